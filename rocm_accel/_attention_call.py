@@ -1,0 +1,157 @@
+"""An attention kernel call, described without reference to any host or kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Window(NamedTuple):
+    """How many keys a query sees before and after its own position. None is unbounded."""
+
+    left: int | None = None
+    right: int | None = None
+
+    def visible(self, positions: Tensor, keys: int) -> Tensor:
+        """[queries, keys] booleans, for queries at these positions among the keys."""
+        key_positions = torch.arange(keys, device=positions.device)
+        seen = torch.ones((), dtype=torch.bool, device=positions.device).expand(positions.shape[0], keys)
+        if self.left is not None:
+            seen = seen & (key_positions >= positions[:, None] - self.left)
+        if self.right is not None:
+            seen = seen & (key_positions <= positions[:, None] + self.right)
+        return seen
+
+
+FULL = Window()
+CAUSAL = Window(None, 0)
+
+
+class Segments(NamedTuple):
+    """The lengths of packed sequences, on the host and as int32 bounds on the device."""
+
+    query_lengths: Sequence[int]
+    key_lengths: Sequence[int]
+    cu_queries: Tensor
+    cu_keys: Tensor
+    max_queries: int
+    max_keys: int
+
+    @classmethod
+    def of(cls, query_lengths: Sequence[int], key_lengths: Sequence[int], device: torch.device) -> Segments:
+        def bounds(lengths: Sequence[int]) -> Tensor:
+            on_host = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
+            return on_host.to(device, non_blocking=True)
+
+        cu_queries = bounds(query_lengths)
+        cu_keys = cu_queries if query_lengths == key_lengths else bounds(key_lengths)
+        return cls(query_lengths, key_lengths, cu_queries, cu_keys, max(query_lengths), max(key_lengths))
+
+    def ranges(self) -> Iterator[tuple[range, range]]:
+        query_start = key_start = 0
+        for queries, keys in zip(self.query_lengths, self.key_lengths, strict=True):
+            yield range(query_start, query_start + queries), range(key_start, key_start + keys)
+            query_start += queries
+            key_start += keys
+
+
+class Pattern(NamedTuple):
+    """The shape of a call's mask, without its sizes."""
+
+    packed: bool
+    #: "window" is causal with a left bound; "band" is any other bound.
+    mask: Literal["full", "causal", "window", "band"]
+    #: "square" where every sequence has as many queries as keys; "single" where each has one query.
+    lengths: Literal["square", "single", "unequal"]
+
+    @classmethod
+    def of(cls, window: Window, single: bool, square: bool, packed: bool) -> Pattern:
+        return cls(
+            packed,
+            "full"
+            if window == FULL
+            else "causal"
+            if window == CAUSAL
+            else "band"
+            if window.right != 0
+            else "window",
+            "single" if single else "square" if square else "unequal",
+        )
+
+
+class AttentionKind(NamedTuple):
+    """What decides the route of a call: everything but its lengths and strides."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_dim: int
+    value_dim: int
+    #: Fewer key heads than query heads.
+    grouped: bool
+    pattern: Pattern
+    bias: bool
+    dropout: bool
+    determinism: Literal["off", "warn", "on"]
+
+
+class AttentionCall(NamedTuple):
+    """One kernel launch, in the only form that back ends have to know.
+
+    The last query of a sequence lines up with its last key. No sequence is empty. Under a window
+    other than ``FULL``, none has more queries than keys, and every key is seen by some query.
+    """
+
+    #: [batch, length, heads, channels], or [tokens, heads, channels] with ``segments``.
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float
+    window: Window = FULL
+    segments: Segments | None = None
+    #: [batch, heads, queries, keys] in the query's dtype, added after scaling. Never with ``segments``.
+    bias: Tensor | None = None
+    dropout: float = 0.0
+
+    def kind(self) -> AttentionKind:
+        query, segments = self.query, self.segments
+        if segments is None:
+            queries, keys = query.shape[1], self.key.shape[1]
+            square = queries == keys
+        else:
+            queries, square = segments.max_queries, segments.cu_queries is segments.cu_keys
+        return AttentionKind(
+            query.device,
+            query.dtype,
+            query.shape[-1],
+            self.value.shape[-1],
+            query.shape[-2] != self.key.shape[-2],
+            Pattern.of(self.window, queries == 1, square, segments is not None),
+            self.bias is not None,
+            self.dropout > 0,
+            _determinism(),
+        )
+
+
+def _determinism() -> Literal["off", "warn", "on"]:
+    if not torch.are_deterministic_algorithms_enabled():
+        return "off"
+    return "warn" if torch.is_deterministic_algorithms_warn_only_enabled() else "on"
+
+
+class AttentionResult(NamedTuple):
+    out: Tensor
+    #: Natural log-sum-exp of the scores: [batch, heads, queries], or [heads, tokens] when packed.
+    lse: Tensor
+    #: Whatever else the back end's backward needs, such as its random state.
+    state: tuple[Tensor, ...] = ()
+
+
+class AttentionGradients(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None = None

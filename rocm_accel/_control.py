@@ -1,0 +1,74 @@
+"""Turning the library on and off, and asking what it did."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from . import _settings
+from ._report import Report, save_for_rank
+from .adapters import _hosts
+from .backends._table import NAMES
+from .routing import _counts, _router
+
+
+def enable(
+    hosts: str | Iterable[str] | None = None,
+    *,
+    anywhere: bool | None = None,
+    strict: bool | None = None,
+    rope: str | None = None,
+    attention: str | None = None,
+) -> Report:
+    """Move the hosts' RoPE and attention onto the fastest kernel that is right on this GPU.
+
+    Works before or after a host is imported, and may be called again with other options.
+    An argument left out takes its ``ROCM_ACCEL_*`` variable, then its default.
+
+    Args:
+        hosts: The libraries to patch. Default: all of them.
+        anywhere: Route NVIDIA and CPU tensors too. Default: AMD GPUs only.
+        strict: Raise ``RuntimeError`` where no back end can serve a call. Default: run the host's code.
+        rope: Back ends to try, in order and comma-separated, or ``"host"`` to leave RoPE alone.
+        attention: The same for attention.
+
+    Raises:
+        ValueError: A setting is invalid. Nothing has changed.
+    """
+    if _settings.read_switch("ROCM_ACCEL") is False:
+        _hosts.apply((), why_off="ROCM_ACCEL is off")
+        return report()
+    chosen_hosts = _settings.resolve_hosts(hosts, tuple(_hosts.ADAPTERS))
+    settings = _settings.resolve(NAMES, anywhere=anywhere, strict=strict, rope=rope, attention=attention)
+    destination = _settings.report_destination()
+
+    _router.configure(settings)
+    ops = frozenset(op for op in NAMES if not settings.leaves_alone(op))
+    _hosts.apply(chosen_hosts, "not among the hosts given to enable()", ops)
+    atexit.unregister(_report_at_exit)
+    if destination:
+        atexit.register(_report_at_exit, destination)
+    return report()
+
+
+def disable() -> None:
+    """Restore everything that is still ours. Other libraries' patches stay, and so do the counts."""
+    _hosts.apply((), why_off="disable() was called")
+    _router.configure(None)
+
+
+def report() -> Report:
+    """What is patched, which back end served how many calls, and why the others did not."""
+    return Report(_hosts.statuses(), _counts.snapshot())
+
+
+def _report_at_exit(destination: Path | bool) -> None:
+    if not isinstance(destination, Path):
+        print(report(), file=sys.stderr)
+        return
+    try:
+        save_for_rank(report(), destination)
+    except OSError as error:
+        print(f"rocm_accel could not write {destination}: {error}\n{report()}", file=sys.stderr)

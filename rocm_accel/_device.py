@@ -1,0 +1,29 @@
+"""Facts about devices and the torch build."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import torch
+from packaging.version import Version
+
+Platform = Literal["rocm", "cuda", "cpu", "other"]
+
+
+def platform(device: torch.device) -> Platform:
+    if device.type == "cuda":
+        return "rocm" if torch.version.hip else "cuda"
+    return "cpu" if device.type == "cpu" else "other"
+
+
+def architecture(device: torch.device) -> str:
+    """An AMD GPU's architecture without its feature flags, such as ``gfx942``."""
+    return str(torch.cuda.get_device_properties(device).gcnArchName).partition(":")[0]
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def torch_release() -> tuple[int, ...]:
+    return Version(torch.__version__).release[:2]

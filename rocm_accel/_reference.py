@@ -1,0 +1,133 @@
+"""Both ops in plain, differentiable PyTorch. In float64 they are the standard for every back end."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._attention_call import AttentionCall, Window
+from ._rope_call import LAYOUT_AXES, RopeCall
+
+
+def working_dtype(*dtypes: torch.dtype) -> torch.dtype:
+    return torch.float64 if torch.float64 in dtypes else torch.float32
+
+
+def rope(call: RopeCall, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]:
+    """The rotated tensors, computed and returned in ``dtype``."""
+    form = call.form
+    cos, sin = _tables_by_token(call, dtype)
+    if form.per_pair:
+        (cos_a, cos_b), (sin_a, sin_b) = (cos, cos), (sin, sin)
+    else:
+        (cos_a, cos_b), (sin_a, sin_b) = _pairs(cos, form.interleaved), _pairs(sin, form.interleaved)
+    if form.transposed:
+        sin_a, sin_b = -sin_b, -sin_a
+    if form.reverse:
+        sin_a, sin_b = -sin_a, -sin_b
+
+    results = []
+    for tensor in call.tensors:
+        x = tensor.to(dtype)
+        start = x.shape[-1] - form.width if form.trailing else 0
+        a, b = _pairs(x[..., start : start + form.width], form.interleaved)
+        pairs = (a * cos_a - b * sin_a, b * cos_b + a * sin_b)
+        rotated = torch.stack(pairs, dim=-1 if form.interleaved_out else -2).flatten(-2)
+        results.append(torch.cat((x[..., :start], rotated, x[..., start + form.width :]), dim=-1))
+    return tuple(results)
+
+
+def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+    half = x.shape[-1] // 2
+    return (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
+
+
+def _tables_by_token(call: RopeCall, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Cosines and sines of each token, shaped to broadcast over the heads of the call's layout."""
+    form = call.form
+    positions, in_a_sequence = _positions(call)
+
+    def look_up(table: Tensor) -> Tensor:
+        table = table[..., : form.width // 2 if form.per_pair else form.width].to(dtype)
+        table = table if table.ndim == 3 else table[None]
+        rows = torch.arange(table.shape[0], device=table.device)[:, None]
+        in_table = (positions >= 0) & (positions < table.shape[1])
+        return table[rows, positions * in_table].where(in_table[..., None], torch.nan)
+
+    def shaped(values: Tensor, outside_sequences: float) -> Tensor:
+        values = values.where(in_a_sequence[..., None], outside_sequences)[:, :, None]
+        if form.layout == "thd":
+            return values[0]
+        return values.permute(["bshd".index(axis) for axis in form.layout])
+
+    first = look_up(call.cos)
+    cos, sin = (first.cos(), first.sin()) if call.sin is None else (first, look_up(call.sin))
+    return shaped(cos, 1.0), shaped(sin, 0.0)
+
+
+def _positions(call: RopeCall) -> tuple[Tensor, Tensor]:
+    """Each token's position, [1 or batch, length], and whether it belongs to a sequence at all."""
+    form, x = call.form, call.tensors[0]
+    length: int | Tensor = x.shape[LAYOUT_AXES[form.layout][1]]
+    index = torch.arange(x.shape[LAYOUT_AXES[form.layout][1]], device=x.device)[None]
+    in_a_sequence = index >= 0
+    offsets = 0 if call.offsets is None else call.offsets[:, None]
+    if call.cu_seqlens is not None:
+        bounds = call.cu_seqlens.long() // form.cp_size
+        in_a_sequence = (index >= bounds[0]) & (index < bounds[-1])
+        sequence = (torch.searchsorted(bounds, index, right=True) - 1).clamp(0, bounds.shape[0] - 2)
+        index, length = index - bounds[sequence], bounds[sequence + 1] - bounds[sequence]
+        offsets = 0 if call.offsets is None else call.offsets[sequence]
+    if form.cp_size > 1:
+        # Of 2 * cp_size chunks, a rank holds number cp_rank and its mirror image from the end.
+        chunk = length // 2
+        index = index + chunk * torch.where(index < chunk, form.cp_rank, 2 * form.cp_size - form.cp_rank - 2)
+    return index + offsets, in_a_sequence
+
+
+def attention(
+    call: AttentionCall,
+    sinks: Tensor | None = None,
+    *,
+    top_left: bool = False,
+    dtype: torch.dtype = torch.float64,
+) -> tuple[Tensor, Tensor]:
+    """Output and log-sum-exp in ``dtype``, for any lengths. A query that sees no key gets zeros."""
+    if call.segments is None:
+        return _dense_attention(call, sinks, top_left, dtype)
+    outs, lses = [], []
+    for queries, keys in call.segments.ranges():
+        query = call.query[None, queries.start : queries.stop]
+        key, value = (x[None, keys.start : keys.stop] for x in (call.key, call.value))
+        out, lse = _dense_attention(call._replace(query=query, key=key, value=value), sinks, top_left, dtype)
+        outs.append(out[0])
+        lses.append(lse[0])
+    return torch.cat(outs), torch.cat(lses, dim=-1)
+
+
+def attention_scores(call: AttentionCall, dtype: torch.dtype, top_left: bool = False) -> Tensor:
+    """The [batch, heads, queries, keys] scores of a dense call, with -inf where a key is hidden."""
+    query, key = call.query.to(dtype), call.key.to(dtype)
+    key = key.repeat_interleave(query.shape[2] // key.shape[2], dim=2)
+    scores = torch.einsum("bqhd,bkhd->bhqk", query, key) * call.scale
+    if call.bias is not None:
+        scores = scores + call.bias.to(dtype)
+    return scores.masked_fill(~_visible(call.window, scores, top_left), -torch.inf)
+
+
+def _visible(window: Window, scores: Tensor, top_left: bool) -> Tensor:
+    queries, keys = scores.shape[-2:]
+    positions = torch.arange(queries, device=scores.device) + (0 if top_left else keys - queries)
+    return window.visible(positions, keys)
+
+
+def _dense_attention(
+    call: AttentionCall, sinks: Tensor | None, top_left: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    scores = attention_scores(call, dtype, top_left)
+    # One more column holds the sink. Without one it is as good as absent, yet keeps empty rows finite.
+    extra = scores.new_full((1,), torch.finfo(dtype).min) if sinks is None else sinks.to(dtype)
+    scores = torch.cat((scores, extra[:, None, None].expand(*scores.shape[:-1], 1)), dim=-1)
+    weights = torch.nn.functional.dropout(scores.softmax(-1)[..., :-1], call.dropout)
+    value = call.value.to(dtype).repeat_interleave(call.query.shape[2] // call.value.shape[2], dim=2)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, value), scores.logsumexp(-1)

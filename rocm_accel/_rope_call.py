@@ -1,0 +1,104 @@
+"""A RoPE call, described without reference to any host or kernel."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+#: The axes that hold batch, sequence and heads. Channels come last; "thd" has no batch axis.
+LAYOUT_AXES: dict[str, tuple[int | None, int, int]] = {
+    "bshd": (0, 1, 2),
+    "sbhd": (1, 0, 2),
+    "bhsd": (0, 2, 1),
+    "thd": (None, 0, 1),
+}
+
+
+class RopeForm(NamedTuple):
+    """Which rotation is meant.
+
+    Each pair of channels ``(a, b)`` becomes ``(a * cos_a - b * sin_a, b * cos_b + a * sin_b)``.
+    """
+
+    layout: str
+    #: How many channels are rotated. The rest are copied.
+    width: int
+    #: Pairs are neighbours (2i, 2i + 1), and not halves (i, i + width / 2), in the input and the output.
+    interleaved: bool = False
+    interleaved_out: bool = False
+    #: The tables' first width / 2 columns serve both members of a pair. Otherwise each channel has its own.
+    per_pair: bool = False
+    #: The last channels are rotated, not the first.
+    trailing: bool = False
+    #: The sines are negated.
+    reverse: bool = False
+    #: The transposed map, which carries gradients back. Not the inverse where sin_a and sin_b differ.
+    transposed: bool = False
+    cp_size: int = 1
+    cp_rank: int = 0
+
+    def transpose(self) -> RopeForm:
+        return self._replace(
+            interleaved=self.interleaved_out, interleaved_out=self.interleaved, transposed=not self.transposed
+        )
+
+
+class RopeKind(NamedTuple):
+    """What decides the route of a call: everything but its lengths and strides."""
+
+    device: torch.device
+    dtype: torch.dtype
+    out_dtype: torch.dtype
+    table_dtype: torch.dtype
+    form: RopeForm
+    heads: tuple[int, ...]
+    head_dim: int
+    angles: bool
+    per_row: bool
+    packed: bool
+    offsets: bool
+
+
+class RopeCall(NamedTuple):
+    #: One or two tensors that differ at most in their number of heads.
+    tensors: tuple[Tensor, ...]
+    #: [positions, columns] or [1 or batch, positions, columns]. Holds angles where ``sin`` is None.
+    cos: Tensor
+    sin: Tensor | None
+    form: RopeForm
+    out_dtype: torch.dtype
+    #: The results' axes from outermost to innermost in memory. None follows each input.
+    out_order: tuple[int, ...] | None = None
+    #: For "thd", contiguous bounds of the sequences before any context-parallel split.
+    cu_seqlens: Tensor | None = None
+    #: Contiguous first positions, one for each sequence.
+    offsets: Tensor | None = None
+
+    def kind(self) -> RopeKind:
+        first, cos = self.tensors[0], self.cos
+        head_axis = LAYOUT_AXES[self.form.layout][2]
+        return RopeKind(
+            first.device,
+            first.dtype,
+            self.out_dtype,
+            cos.dtype,
+            self.form,
+            tuple([tensor.shape[head_axis] for tensor in self.tensors]),
+            first.shape[-1],
+            self.sin is None,
+            cos.ndim == 3 and cos.shape[0] > 1,
+            self.cu_seqlens is not None,
+            self.offsets is not None,
+        )
+
+    def new_result(self, like: Tensor) -> Tensor:
+        if self.out_order is None:
+            return torch.empty_like(like, dtype=self.out_dtype)
+        return torch.empty_permuted(like.shape, self.out_order, dtype=self.out_dtype, device=like.device)
+
+
+def shape_in_layout(layout: str, batch: int, length: int, heads: int, head_dim: int) -> tuple[int, ...]:
+    sizes = {"b": batch, "s": length, "t": length, "h": heads, "d": head_dim}
+    return tuple(sizes[axis] for axis in layout)

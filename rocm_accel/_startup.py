@@ -1,0 +1,12 @@
+"""Acts on ``ROCM_ACCEL`` at interpreter start. ``rocm_accel_startup.pth`` imports this when it is set."""
+
+import sys
+
+from . import _control, _settings
+
+try:
+    if _settings.read_switch("ROCM_ACCEL"):
+        _control.enable()
+except ValueError as error:
+    # Python would bury the message in a traceback about a .pth file, and carry on regardless.
+    print(f"rocm_accel is not enabled: {error}", file=sys.stderr)

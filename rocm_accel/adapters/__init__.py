@@ -1,0 +1,1 @@
+"""Private. One adapter for each host: its versions, its seams, and its calls in neutral terms."""

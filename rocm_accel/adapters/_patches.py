@@ -1,0 +1,61 @@
+"""Replacements that can be taken back without disturbing anyone else's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, MutableMapping
+from typing import Any, NamedTuple
+
+
+class Slot(NamedTuple):
+    """A place that holds a function: an attribute, or an item of a mapping."""
+
+    owner: Any
+    name: str
+
+    def describe(self) -> str:
+        owner = getattr(self.owner, "__name__", None)
+        return f"{owner.rpartition('.')[2]}.{self.name}" if owner else f"the {self.name!r} entry"
+
+    def get(self) -> Any:
+        if isinstance(self.owner, MutableMapping):
+            return self.owner.get(self.name)
+        return getattr(self.owner, self.name, None)
+
+    def set(self, value: Any) -> None:
+        if isinstance(self.owner, MutableMapping):
+            self.owner[self.name] = value
+        else:
+            setattr(self.owner, self.name, value)
+
+
+class Patches:
+    """One installation of an adapter, for some of the ops.
+
+    Another library may have wrapped or saved a replacement, which then outlives ``restore``. So every
+    replacement checks ``active`` first, and passes the call on once that is false.
+    """
+
+    def __init__(self, ops: frozenset[str]) -> None:
+        self.ops = ops
+        self.active = True
+        self._made: list[tuple[Slot, Any, Any]] = []
+
+    def wrap(self, slot: Slot, make_replacement: Callable[[Any], Any]) -> None:
+        original = slot.get()
+        # A plain function, because torch.compile skips wrapt's proxies, and skips a wrapper that has
+        # inherited the attributes of a compiled function.
+        replacement = functools.update_wrapper(make_replacement(original), original, updated=())
+        slot.set(replacement)
+        self._made.append((slot, original, replacement))
+
+    def displaced(self) -> list[tuple[Slot, Any]]:
+        """The slots that someone else has filled since, and with what."""
+        return [(slot, slot.get()) for slot, _, replacement in self._made if slot.get() is not replacement]
+
+    def restore(self) -> None:
+        self.active = False
+        while self._made:
+            slot, original, replacement = self._made.pop()
+            if slot.get() is replacement:
+                slot.set(original)

@@ -1,0 +1,36 @@
+"""What every replacement asks before it translates a call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from ..ops._interception import why_intercepted
+from ..routing import _router
+
+
+def is_compiling(host: str, op: str) -> bool:
+    """Under ``torch.compile`` the host's own code is traced, so that no graph breaks."""
+    if not torch.compiler.is_compiling():
+        return False
+    _count_trace(host, op)
+    return True
+
+
+@torch.compiler.assume_constant_result
+def _count_trace(host: str, op: str) -> bool:
+    _router.leave(host, op, "torch.compile traced the host's code (counted once for each trace)")
+    return True
+
+
+def is_routable(host: str, op: str, tensors: Sequence[object]) -> bool:
+    """Whether these arguments can go to a kernel. If not, the call has been counted as the host's."""
+    first = tensors[0]
+    if isinstance(first, torch.Tensor) and (reason := _router.why_unrouted(first.device)):
+        _router.leave(host, op, reason)
+        return False
+    if reason := why_intercepted(tensors):
+        _router.decline(host, op, reason)
+        return False
+    return True

@@ -1,0 +1,121 @@
+"""From the arguments of a transformers attention function to a neutral call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._attention_call import CAUSAL, FULL, AttentionCall
+from ...backends._base import Rival
+from ...ops import _attention
+from ...ops._pieces import Span
+from ...ops._plan import Plan, dense_plan
+from ...routing import _router
+from .._seam import is_routable
+from ._lazy_mask import LazyMask
+from ._masks import why_not_worth_it
+from ._packing import LeakCheck
+from ._rope import HOST
+
+#: Options that we honour, and those that cannot change the result: the mask already holds the
+#: window and the documents, and the rest are meant for other layers.
+_KNOWN_OPTIONS = {
+    *("dropout", "scaling", "is_causal", "output_attentions"),
+    *("sliding_window", "position_ids", "cache_position", "seq_idx", "deterministic"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+    *("use_cache", "return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"),
+    *("labels", "shift_labels", "num_items_in_batch", "token_type_ids", "mm_token_type_ids"),
+}
+_SINKS = "s_aux"
+
+_check_for_leaks = LeakCheck()
+
+
+def run(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any], eager: bool
+) -> Tensor | None:
+    """The [batch, queries, heads, channels] output, or None after counting why the host has to run."""
+    sinks = options.get(_SINKS)
+    if not is_routable(HOST, "attention", (query, key, value, sinks)):
+        return None
+    if reason := _why_unknown(module, options, eager) or _why_misshapen(query, key, value, sinks):
+        return _decline(reason)
+    _check_for_leaks(query, key, mask, options)
+    plan = _plan(module, query, key, mask, options, eager)
+    if plan is None:
+        return None
+
+    query, key, value = _attention.autocast(query, key, value)
+    if not query.dtype == key.dtype == value.dtype:
+        return _decline("query, key and value differ in dtype")
+    scale = options.get("scaling")
+    dropout = (options.get("dropout") or 0.0) if not eager or module.training else 0.0
+    whole = AttentionCall(
+        *(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)),
+        scale=query.shape[-1] ** -0.5 if scale is None else float(scale),
+        dropout=float(dropout),
+    )
+    rival = Rival.UNFUSED if eager else Rival.FUSED if mask is None else Rival.MASKED
+    out = _attention.run(HOST, whole, plan, sinks, rival)
+    return None if out is None else out.contiguous()
+
+
+def _plan(
+    module: Any, query: Tensor, key: Tensor, mask: Any, options: dict[str, Any], eager: bool
+) -> Plan | None:
+    batch, _, queries, _ = query.shape
+    keys = key.shape[2]
+    if mask is None:
+        causal = options.get("is_causal")
+        causal = getattr(module, "is_causal", True) if causal is None else causal
+        # Without a mask, SDPA is causal from the top left, and eager attention sees everything.
+        return dense_plan(
+            Span(range(queries), range(keys), 0), CAUSAL if causal and queries > 1 and not eager else FULL
+        )
+    if not isinstance(mask, LazyMask):
+        if reason := why_not_worth_it(queries, keys, query.device, eager):
+            _router.leave(HOST, "attention", reason)
+            return None
+        return _decline(
+            "the mask is dense: the caller's own, an overlay that we do not know, or derived by the model"
+        )
+    if mask.shape != (batch, 1, queries, keys) or mask.device != query.device:
+        return _decline("the mask was made for tensors of another shape or device")
+    plan = mask.plan()
+    return _decline(plan) if isinstance(plan, str) else plan
+
+
+def _why_unknown(module: Any, options: dict[str, Any], eager: bool) -> str | None:
+    for name, value in options.items():
+        if name not in _KNOWN_OPTIONS and value is not None and not (eager and name == _SINKS):
+            return f"the option {name!r} is not one that we honour"
+    if options.get("output_attentions", eager and module.config.output_attentions):
+        return "output_attentions needs the weights, which no fused kernel keeps"
+    if eager and options.get(_SINKS) is None:
+        return f"the model passed no {_SINKS!r}"
+    if isinstance(options.get("scaling"), Tensor) or not 0 <= (options.get("dropout") or 0) < 1:
+        return "scaling is a tensor, or dropout is not below 1"
+    if torch.nn.functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
+        return "torch's scaled_dot_product_attention has been replaced, as context parallelism does"
+    return None
+
+
+def _why_misshapen(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> str | None:
+    fits = (
+        query.ndim == key.ndim == value.ndim == 4
+        and 0 not in (*query.shape, *value.shape)
+        and key.shape[:3] == value.shape[:3]
+        and key.shape[::3] == query.shape[::3]
+        and query.shape[1] % key.shape[1] == 0
+        and query.device == key.device == value.device
+        and (sinks is None or (sinks.shape == query.shape[1:2] and sinks.device == query.device))
+    )
+    return (
+        None if fits else "the tensors are empty, broadcast against each other, or lie on different devices"
+    )
+
+
+def _decline(reason: str) -> Any:
+    _router.decline(HOST, "attention", reason)

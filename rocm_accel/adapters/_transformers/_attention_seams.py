@@ -1,0 +1,107 @@
+"""Routing attention: the ``sdpa`` entry of both registries, and the eager attention of models with sinks."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...routing import _router
+from .._adapter import Unsupported, foreign_note, owner_of, require_parameters
+from .._patches import Patches, Slot
+from .._seam import is_compiling
+from . import _attention, _masks
+from ._lazy_mask import LazyMask
+from ._loading import NAME, SINK_MODELS, host_choice_note, is_eager_by_default
+from ._mask_rules import MaskReader
+from ._rope import HOST
+
+_PARAMETERS = ("module", "query", "key", "value", "attention_mask")
+_EAGER_BY_CHOICE = (
+    "the model asked for eager attention, or was loaded before enable(): "
+    f'model.set_attn_implementation("{NAME}") routes it'
+)
+
+
+def patch_registries(modeling_utils: ModuleType, patches: Patches, note: Callable[[str], None]) -> None:
+    masking_utils = importlib.import_module("transformers.masking_utils")
+    attention = _entry(modeling_utils, "ALL_ATTENTION_FUNCTIONS", "sdpa")
+    masks = {name: _entry(masking_utils, "ALL_MASK_ATTENTION_FUNCTIONS", name) for name in ("sdpa", "eager")}
+    # Going around someone's sequence-parallel attention, say, would be silently wrong.
+    for slot in (attention, *masks.values()):
+        if owner_of(slot.get()) != HOST:
+            note(foreign_note(slot.describe(), slot.get()))
+            return
+    require_parameters(attention.get(), "the sdpa attention function", *_PARAMETERS)
+    for name, slot in masks.items():
+        require_parameters(slot.get(), f"the {name} mask function", "batch_size")
+
+    reader = MaskReader(masking_utils)
+    patches.wrap(attention, lambda original: _routed_attention(original, patches, eager=False))
+    patches.wrap(
+        masks["sdpa"], lambda original: _described_mask(original, patches, reader, note, eager=False)
+    )
+    patches.wrap(
+        masks["eager"], lambda original: _described_mask(original, patches, reader, note, eager=True)
+    )
+
+
+def patch_eager(module: ModuleType, patches: Patches, note: Callable[[str], None]) -> None:
+    if module.__name__.split(".")[-2] not in SINK_MODELS:
+        return
+    slot = Slot(module, "eager_attention_forward")
+    if owner_of(slot.get()) != HOST:
+        note(foreign_note(slot.describe(), slot.get()))
+        return
+    require_parameters(slot.get(), slot.describe(), *_PARAMETERS)
+    patches.wrap(slot, lambda original: _routed_attention(original, patches, eager=True))
+
+
+def _entry(module: ModuleType, registry_name: str, name: str) -> Slot:
+    """The slot that a look-up finds: item assignment on the registry wins over ``register``."""
+    registry = getattr(module, registry_name, None)
+    for layer in ("_local_mapping", "_global_mapping"):
+        if name in getattr(registry, layer, ()):
+            return Slot(getattr(registry, layer), name)
+    raise Unsupported(f"{registry_name} has no {name!r} entry")
+
+
+def _routed_attention(original: Callable[..., Any], patches: Patches, eager: bool) -> Callable[..., Any]:
+    def routed_attention(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if patches.active and not is_compiling(HOST, "attention"):
+            if eager and not is_eager_by_default(getattr(module, "config", None)):
+                _router.leave(HOST, "attention", _EAGER_BY_CHOICE)
+            elif args:
+                _router.decline(HOST, "attention", "its options were passed by position")
+            elif (
+                out := _attention.run(module, query, key, value, attention_mask, kwargs, eager)
+            ) is not None:
+                return out, None
+            if isinstance(attention_mask, LazyMask):
+                attention_mask = attention_mask.dense()
+        return original(module, query, key, value, attention_mask, *args, **kwargs)
+
+    return routed_attention
+
+
+def _described_mask(
+    original: Callable[..., Any],
+    patches: Patches,
+    reader: MaskReader,
+    note: Callable[[str], None],
+    eager: bool,
+) -> Callable[..., Any]:
+    def described_mask(*args: Any, **kwargs: Any) -> Any:
+        if patches.active and not args and not torch.compiler.is_compiling():
+            if not eager or is_eager_by_default(kwargs.get("config")):
+                return _masks.build(original, reader, kwargs, eager)
+            note(host_choice_note("eager"))
+        return original(*args, **kwargs)
+
+    return described_mask

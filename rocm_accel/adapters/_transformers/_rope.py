@@ -1,0 +1,131 @@
+"""Routing the RoPE functions of a modeling module."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._rope_call import LAYOUT_AXES, RopeCall
+from ..._threads import on_fresh_thread
+from ...ops import _rope
+from ...routing import _router
+from .._adapter import foreign_note, owner_of
+from .._patches import Patches, Slot
+from .._seam import is_compiling, is_routable
+from ._rope_probe import Behaviour, Parameters, Usage, probe
+
+HOST = "transformers"
+_OPTION_TYPES = (type(None), bool, int, str)
+#: A function whose integer options follow the length would otherwise be probed for ever.
+_MAX_USAGES = 64
+
+
+def patch(module: ModuleType, patches: Patches, note: Callable[[str], None]) -> None:
+    for name, value in list(vars(module).items()):
+        slot = None if name.startswith("_") else _slot_of(module, name, value)
+        if slot is None or (parameters := Parameters.of(slot.get())) is None:
+            continue
+        if (owner := owner_of(slot.get())) == HOST:
+            _wrap(slot, parameters, patches)
+        elif owner != owner_of(patch):
+            note(foreign_note(Slot(module, name).describe(), slot.get()))
+
+
+def _slot_of(module: ModuleType, name: str, value: object) -> Slot | None:
+    if inspect.isfunction(value):
+        return Slot(module, name)
+    if not (isinstance(value, torch.nn.Module) and hasattr(value, "kernel_layer_name")):
+        return None
+    # The kernels library turns a function into a layer object that is pickled by name, and whose forward
+    # calls a Hub kernel if the user chose one. Replacing only the function inside keeps both working.
+    forward = type(value).forward
+    cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
+    return Slot(cells["func"], "cell_contents") if "func" in cells else None
+
+
+def _wrap(slot: Slot, parameters: Parameters, patches: Patches) -> None:
+    def make_replacement(original: Callable[..., Any]) -> Callable[..., Any]:
+        translator = _Translator(original, parameters)
+
+        def routed_rope(*args: Any, **kwargs: Any) -> Any:
+            if patches.active and not is_compiling(HOST, "rope"):
+                call = translator.translate(args, kwargs)
+                if call is not None and (results := _rope.run(HOST, call)) is not None:
+                    return results if len(results) > 1 else results[0]
+            return original(*args, **kwargs)
+
+        return routed_rope
+
+    patches.wrap(slot, make_replacement)
+
+
+class _Translator:
+    def __init__(self, function: Callable[..., Any], parameters: Parameters) -> None:
+        self._function = function
+        self._parameters = parameters
+        self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+        self._behaviours: dict[tuple[Any, ...], Behaviour | None] = {}
+
+    def translate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RopeCall | None:
+        """The neutral call, or None after counting why there is none."""
+        names, tensor_names, defaults = self._parameters
+        options = defaults.copy()
+        options.update(zip(names, args, strict=False), **kwargs)
+        first, cos, sin = options.pop(names[0], None), options.pop("cos", None), options.pop("sin", None)
+        has_second = len(tensor_names) > 1 and options.get(names[1]) is not None
+        tensors = (first, options.pop(names[1])) if has_second else (first,)
+        if first is None or cos is None or sin is None or len(args) > len(names):
+            return self._decline("was called with arguments that do not fit its signature")
+        if not is_routable(HOST, "rope", (*tensors, cos, sin)):
+            return None
+        for name, value in options.items():
+            if type(value) not in _OPTION_TYPES:
+                return self._decline(f"was given {name}, which is not known to be harmless")
+
+        shape, table_shape = first.shape, cos.shape
+        if not shape or not table_shape:
+            return self._decline("was given a scalar")
+        usage = (
+            *(len(tensors), len(shape), shape[-1], first.dtype),
+            *(len(table_shape), table_shape[-1], cos.dtype),
+            tuple(options.items()),
+        )
+        behaviour = self._behaviours.get(usage) or self._probe(Usage(*usage))
+        if behaviour is None:
+            return self._decline("is not a rotation that we know")
+        if not _fit_together(tensors, cos, sin, behaviour.form.layout):
+            return self._decline("was given tensors that are empty, or differ in length, dtype or device")
+        return RopeCall(tensors, cos, sin, *behaviour)
+
+    def _probe(self, usage: Usage) -> Behaviour | None:
+        if usage not in self._behaviours and len(self._behaviours) < _MAX_USAGES:
+            self._behaviours[usage] = on_fresh_thread(lambda: probe(self._function, self._parameters, usage))
+        return self._behaviours.get(usage)
+
+    def _decline(self, what: str) -> RopeCall | None:
+        _router.decline(HOST, "rope", f"{self._name} {what}")
+        return None
+
+
+def _fit_together(tensors: tuple[Tensor, ...], cos: Tensor, sin: Tensor, layout: str) -> bool:
+    """Whether the call is the probed one at another size, with no broadcasting that the probe lacked."""
+    batch_axis, length_axis, head_axis = LAYOUT_AXES[layout]
+    first, last = tensors[0], tensors[-1]
+    shape, last_shape, table_shape = [*first.shape], [*last.shape], cos.shape
+    if 0 in shape or 0 in last_shape or len(shape) != len(last_shape):
+        return False
+    last_shape[head_axis] = shape[head_axis]
+    return (
+        last_shape == shape
+        and table_shape[-2] == shape[length_axis]
+        and (len(table_shape) == 2 or table_shape[0] in (1, 1 if batch_axis is None else shape[batch_axis]))
+        and sin.shape == table_shape
+        and last.dtype == first.dtype
+        and sin.dtype == cos.dtype
+        and first.device == last.device == cos.device == sin.device
+    )

@@ -1,0 +1,1 @@
+"""Private. One module for each kernel family: its versions, refusals, forward and backward."""

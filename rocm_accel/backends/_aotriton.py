@@ -1,0 +1,160 @@
+"""torch's fused attention ops on ROCm, where they are AOTriton.
+
+The ops drop AOTriton's error codes, and some of its faults depend on scheduling, so a small probe
+can miss them. Everything known is therefore a rule here, and vetting is only the second line.
+The worst fault, a fully masked row that corrupts others, cannot arise: no ``AttentionCall`` has one.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from .. import _device
+from .._attention_call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
+from . import _aotriton_install, _aten_efficient, _aten_flash
+from ._aten_backend import AtenBackend, torch_accepts
+from ._aten_inputs import padded_head_dim
+from ._aten_tiles import TiledKernel
+
+# AOTriton releases.
+_OLDEST = (0, 8)
+_RIGHT_WITH_MASKS = (0, 8, 2)
+_WIDE_HEADS = (0, 9)
+_WINDOWS = (0, 10)
+#: Natural log-sum-exp, bottom-right causal masks, and an assembly backward with atomic adds.
+_V3 = (0, 11)
+_PACKED_LSE = _DETERMINISM_SWITCH = (0, 12)
+#: The anchor of windows moves to the bottom right at some point from here on.
+_WINDOW_ANCHOR_UNKNOWN = (0, 14)
+
+# torch releases, whose glue code has to pass on what AOTriton can do.
+_TORCH_WINDOWS = (2, 8)
+_TORCH_V3 = (2, 9)
+
+_ASSEMBLY_ARCHITECTURES = ("gfx942", "gfx950")
+_ASSEMBLY_MAX_HEAD_DIM = 192
+_ALWAYS_SUPPORTED = ("gfx90a", "gfx942")
+_EXPERIMENTAL_SWITCH = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
+
+
+class AotritonAttention(AtenBackend):
+    def __init__(self) -> None:
+        self._install = _aotriton_install.find() if torch.version.hip else None
+        self._version = self._install.version if self._install else (0, 0, 0)
+        self._kernels: dict[AttentionKind, _aten_flash.FlashKernel | TiledKernel] = {}
+
+    def refusals(self, kind: AttentionKind) -> list[str]:
+        if _device.platform(kind.device) != "rocm":
+            return ["needs an AMD GPU"]
+        if self._install is None:
+            return ["this torch has no AOTriton, or its version cannot be read"]
+        if self._version < _OLDEST:
+            return [f"{self._install} is too old: upgrade to torch 2.6 or later"]
+        if _prefers_ck():
+            return [_CK_REASON]
+        architecture = _device.architecture(kind.device)
+        if reasons := self._broken_rules(kind, architecture):
+            return reasons
+        if not torch_accepts(kind, flash=self._fits_flash(kind)):
+            remedy = "" if architecture in _ALWAYS_SUPPORTED else f"; {_EXPERIMENTAL_SWITCH}=1 may allow it"
+            return [f"torch does not offer {self._install} for this call on {architecture}{remedy}"]
+        if not self._install.has_images(architecture):
+            return [f"aotriton.images beside the library has no kernels for {architecture}: reinstall torch"]
+        return []
+
+    def objection(self, call: AttentionCall) -> str | None:
+        # The preference is process-wide and can change between calls.
+        return _CK_REASON if _prefers_ck() else super().objection(call)
+
+    def forward(self, call: AttentionCall) -> AttentionResult:
+        return super().forward(self._with_matching_strides(call))
+
+    def backward(
+        self, call: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool
+    ) -> AttentionGradients:
+        return super().backward(self._with_matching_strides(call), result, grad_out, bias_grad)
+
+    def _with_matching_strides(self, call: AttentionCall) -> AttentionCall:
+        """Values laid out unlike their keys gave wrong results on gfx942 (ROCm/pytorch 3230).
+
+        The faulty builds are not known, so this holds wherever the assembly kernels can be picked.
+        """
+        key, value = call.key, call.value
+        if call.segments is not None or key.stride() == value.stride():
+            return call
+        if _device.architecture(key.device) not in _ASSEMBLY_ARCHITECTURES:
+            return call
+        if key.shape == value.shape and (twin := torch.empty_like(key)).stride() == key.stride():
+            return call._replace(value=twin.copy_(value))
+        return call._replace(key=key.contiguous(), value=value.contiguous())
+
+    def kernel(self, kind: AttentionKind) -> _aten_flash.FlashKernel | TiledKernel:
+        if kind not in self._kernels:
+            base_two = self._version < _V3
+            self._kernels[kind] = (
+                _aten_flash.FlashKernel(
+                    windows_top_left=True, lse_base_two=base_two, lse_padded=self._version < _PACKED_LSE
+                )
+                if self._fits_flash(kind)
+                else _aten_efficient.EfficientKernel(
+                    lse_multiple=1, lse_unit=math.log(2) if base_two else 1.0
+                )
+            )
+        return self._kernels[kind]
+
+    def _fits_flash(self, kind: AttentionKind) -> bool:
+        """Whether the flash op means what we mean. If not, the efficient op gets the mask as a bias."""
+        if kind.dtype not in _aten_flash.DTYPES or kind.bias:
+            return False
+        packed, mask, lengths = kind.pattern
+        has_v3 = self._version >= _V3 and _device.torch_release() >= _TORCH_V3
+        if mask == "full" or (mask == "causal" and lengths == "square"):
+            return True
+        if mask == "causal":
+            return has_v3
+        if lengths != "square":
+            # Top-left numbers can be shifted to the bottom right, but only by one amount for all sequences.
+            return has_v3 and not packed and self._version < _WINDOW_ANCHOR_UNKNOWN
+        if mask == "band":
+            # Before V3, a window without the causal flag launches with a null counter.
+            return has_v3
+        return self._version >= _WINDOWS and _device.torch_release() >= _TORCH_WINDOWS
+
+    def _broken_rules(self, kind: AttentionKind, architecture: str) -> list[str]:
+        reasons = []
+        if kind.dtype not in _aten_efficient.DTYPES:
+            reasons.append(f"does not take {kind.dtype}")
+        head_dim = padded_head_dim(kind.head_dim, kind.value_dim)
+        narrow = self._version < _WIDE_HEADS or (self._version >= _V3 and architecture.startswith("gfx11"))
+        if head_dim > (limit := 256 if narrow else 512):
+            reasons.append(f"{self._install} takes heads up to {limit} on {architecture}, not {head_dim}")
+        packed, mask, lengths = kind.pattern
+        plain = mask == "full" or (mask == "causal" and lengths == "square")
+        if self._version < _RIGHT_WITH_MASKS and (kind.bias or packed or not plain):
+            reasons.append(f"{self._install} is wrong with padding and custom masks: upgrade torch")
+        if self._may_use_atomics(kind, architecture, head_dim):
+            reasons.append(f"{self._install} cannot promise a deterministic backward on {architecture}")
+        return reasons
+
+    def _may_use_atomics(self, kind: AttentionKind, architecture: str, head_dim: int) -> bool:
+        """Whether the assembly backward could be picked although determinism was asked for."""
+        if kind.determinism == "off" or (kind.determinism == "on" and self._version >= _DETERMINISM_SWITCH):
+            return False
+        if self._version < _V3 or architecture not in _ASSEMBLY_ARCHITECTURES:
+            return False
+        if kind.dtype not in _aten_flash.DTYPES or kind.bias or kind.dropout:
+            return False
+        # Tiles of the efficient op are dense and ungrouped, whatever the call was.
+        rules_it_out = kind.grouped or kind.pattern.packed or kind.pattern.mask in ("window", "band")
+        return head_dim <= _ASSEMBLY_MAX_HEAD_DIM and not (rules_it_out and self._fits_flash(kind))
+
+
+_CK_REASON = "torch is set to prefer CK (preferred_rocm_fa_library, TORCH_ROCM_FA_PREFER_CK), not AOTriton"
+
+
+def _prefers_ck() -> bool:
+    preferred = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)
+    return preferred is not None and preferred().name.lower() == "ck"

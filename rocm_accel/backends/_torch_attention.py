@@ -1,0 +1,41 @@
+"""torch's fused attention ops on NVIDIA GPUs and on the CPU."""
+
+from __future__ import annotations
+
+import functools
+
+from .. import _device
+from .._attention_call import AttentionKind
+from . import _aten_cpu, _aten_efficient, _aten_flash
+from ._aten_backend import AtenBackend, torch_accepts
+from ._aten_tiles import TiledKernel
+
+_FLASH = _aten_flash.FlashKernel()
+_EFFICIENT = _aten_efficient.EfficientKernel(lse_multiple=32)
+_CPU = _aten_cpu.CpuKernel()
+
+
+class TorchAttention(AtenBackend):
+    def refusals(self, kind: AttentionKind) -> list[str]:
+        platform = _device.platform(kind.device)
+        if platform == "cpu":
+            reasons = [] if kind.dtype in _aten_cpu.DTYPES else [f"does not take {kind.dtype}"]
+            return reasons + ["torch's fused CPU attention has no dropout"] * kind.dropout
+        if platform != "cuda":
+            return ["runs on NVIDIA GPUs and the CPU only"]
+        if kind.dtype not in _aten_efficient.DTYPES:
+            return [f"does not take {kind.dtype}"]
+        if self.kernel(kind) is _EFFICIENT and not torch_accepts(kind, flash=False):
+            return [f"torch has no fused kernel for {kind.dtype} and heads of {kind.head_dim} on this GPU"]
+        return []
+
+    def kernel(self, kind: AttentionKind) -> _aten_flash.FlashKernel | TiledKernel:
+        return _kernel(kind)
+
+
+@functools.cache
+def _kernel(kind: AttentionKind) -> _aten_flash.FlashKernel | TiledKernel:
+    if kind.device.type == "cpu":
+        return _CPU
+    fits_flash = kind.dtype in _aten_flash.DTYPES and not kind.bias and torch_accepts(kind, flash=True)
+    return _FLASH if fits_flash else _EFFICIENT

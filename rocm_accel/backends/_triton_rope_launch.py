@@ -1,0 +1,108 @@
+"""From a call's shapes and strides to the RoPE kernel's grid and arguments.
+
+Tiles come from a rule, not from timing, so first use costs one compilation and every rank agrees.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._rope_call import LAYOUT_AXES, RopeCall
+
+_TILE_ELEMENTS = 4096
+_ELEMENTS_PER_THREAD = 32
+_MAX_WARPS = 8
+#: Eight 16-bit elements fill the widest memory access.
+_VECTOR = 8
+
+
+class Launch(NamedTuple):
+    programs: int
+    warps: int
+    #: The kernel's arguments after its pointers, by name.
+    arguments: dict[str, int]
+
+
+def describe_launch(call: RopeCall, results: tuple[Tensor, ...], wave_size: int) -> Launch:
+    form, x = call.form, call.tensors[0]
+    batch_axis, length_axis, head_axis = LAYOUT_AXES[form.layout]
+    batch, length = 1 if batch_axis is None else x.shape[batch_axis], x.shape[length_axis]
+    x_heads = x.shape[head_axis]
+    y_heads = call.tensors[1].shape[head_axis] if len(call.tensors) > 1 else 0
+    pairs, copied = form.width // 2, x.shape[-1] - form.width
+
+    data = {"x": x, "x_out": results[0], "y": call.tensors[-1], "y_out": results[-1]}
+    strides, align = _strides(data, dict(zip("bsh", LAYOUT_AXES[form.layout], strict=True)))
+    tables = {"cos": call.cos, "sin": call.cos if call.sin is None else call.sin}
+    table_strides, table_align = _strides(tables, {"row": 0 if call.cos.ndim == 3 else None, "position": -2})
+
+    channels = 2 * _power_of_two(pairs) + (_power_of_two(copied) if copied else 0)
+    most_heads = max(x_heads, y_heads)
+    # The largest power of two that divides the heads leaves no lane idle, if it fills a wave.
+    block_heads = most_heads & -most_heads
+    if block_heads * channels < wave_size * 2 * _VECTOR:
+        block_heads = _power_of_two(most_heads)
+    block_heads = min(block_heads, _power_of_two_below(_TILE_ELEMENTS // channels))
+    head_blocks = -(-most_heads // block_heads)
+    block_x, block_y = (_power_of_two(-(-heads // head_blocks)) for heads in (x_heads, y_heads))
+    wave_elements = wave_size * _ELEMENTS_PER_THREAD
+    block_tokens = _power_of_two_below(wave_elements // (block_heads * channels))
+    warps = min(_power_of_two_below(block_tokens * block_heads * channels // wave_elements), _MAX_WARPS)
+
+    arguments = {
+        "tokens": batch * length,
+        "batch": batch,
+        "length": length,
+        "table_length": call.cos.shape[-2],
+        "sequences": batch if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1,
+        "cp_rank": form.cp_rank,
+        **strides,
+        **table_strides,
+        "ALIGN": align,
+        "TABLE_ALIGN": table_align,
+        "X_HEADS": x_heads,
+        "Y_HEADS": y_heads,
+        "PAIRS": pairs,
+        "COPIED": copied,
+        "TRAILING": form.trailing,
+        "INTERLEAVED": form.interleaved,
+        "INTERLEAVED_OUT": form.interleaved_out,
+        "PER_PAIR": form.per_pair,
+        "ANGLES": call.sin is None,
+        "REVERSE": form.reverse,
+        "TRANSPOSED": form.transposed,
+        "PACKED": call.cu_seqlens is not None,
+        "OFFSETS": call.offsets is not None,
+        "CP_SIZE": form.cp_size,
+        "BATCH_INNER": form.layout == "sbhd",
+        "BLOCK_TOKENS": block_tokens,
+        "HEAD_BLOCKS": head_blocks,
+        "BLOCK_X": block_x,
+        "BLOCK_Y": block_y,
+        "BLOCK_PAIRS": _power_of_two(pairs),
+        "BLOCK_COPIED": _power_of_two(copied),
+    }
+    return Launch(-(-batch * length // block_tokens) * head_blocks, warps, arguments)
+
+
+def _strides(tensors: dict[str, Tensor], axes: dict[str, int | None]) -> tuple[dict[str, int], int]:
+    """Outer strides divided by their common alignment, which lets the compiler widen accesses."""
+    outer = {
+        f"{name}_{label}": 0 if axis is None or tensor.shape[axis] == 1 else tensor.stride(axis)
+        for name, tensor in tensors.items()
+        for label, axis in axes.items()
+    }
+    align = math.gcd(_VECTOR, *outer.values())
+    channel = {f"{name}_d": tensor.stride(-1) for name, tensor in tensors.items()}
+    return {name: stride // align for name, stride in outer.items()} | channel, align
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def _power_of_two_below(most: int) -> int:
+    return 1 << max(most.bit_length() - 1, 0)

@@ -1,0 +1,1 @@
+"""Private. The ``rocm-accel`` command, with one module for each subcommand."""

@@ -1,0 +1,67 @@
+"""Attention alone, forward and backward."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from ... import attention
+from ..._attention_call import Window
+from ._case import OURS, Case, Contender, Rig, Work, first_module, is_installed
+
+_HEADS, _KEY_HEADS, _HEAD_DIM = 32, 8, 128
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def _window_case(rig: Rig) -> Case:
+    length, window = rig.length(4096), Window(rig.length(128), 0)
+    inputs = [
+        rig.random(2, length, heads, _HEAD_DIM).requires_grad_() for heads in (_HEADS, _KEY_HEADS, _KEY_HEADS)
+    ]
+    grad = torch.randn_like(inputs[0])
+
+    def step(attend: Attend) -> Work:
+        def work() -> list[Tensor]:
+            out = attend(*inputs).view_as(grad)
+            return [out, *torch.autograd.grad(out, inputs, grad)]
+
+        return work
+
+    def masked(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = (x.repeat_interleave(_HEADS // _KEY_HEADS, dim=2) for x in (k, v))
+        mask = window.visible(torch.arange(length, device=rig.device), length)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
+
+    def transformer_engine() -> Work:
+        layer = first_module("transformer_engine.pytorch").DotProductAttention
+        return step(layer(_HEADS, _HEAD_DIM, _KEY_HEADS, qkv_format="bshd", window_size=tuple(window)))
+
+    contenders = [
+        Contender.of("masked SDPA", lambda: step(masked)),
+        Contender.of(OURS, lambda: step(lambda q, k, v: attention(q, k, v, window=window))),
+    ]
+    if is_installed("transformer_engine", rig):
+        for name, fused in (("TE unfused", False), ("TE default", True)):
+            contenders.append(Contender.of(name, transformer_engine, functools.partial(_te_backends, fused)))
+    return Case(contenders, "step")
+
+
+@contextlib.contextmanager
+def _te_backends(fused: bool) -> Iterator[None]:
+    paths = ("attention.dot_product_attention.dot_product_attention", "attention")
+    cached_choice = first_module(
+        *(f"transformer_engine.pytorch.{path}" for path in paths)
+    )._attention_backends
+    cached_choice["backend_selection_requires_update"] = True
+    with mock.patch.dict(os.environ, {} if fused else {"NVTE_FLASH_ATTN": "0", "NVTE_FUSED_ATTN": "0"}):
+        yield
+
+
+CASES: dict[str, Callable[[Rig], Case]] = {"attention-window": _window_case}

@@ -1,0 +1,74 @@
+"""How a benchmark case is described."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+OURS = "rocm_accel"
+Work = Callable[[], Sequence[Tensor]]
+
+
+class Rig(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    small: bool
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+    def length(self, full: int) -> int:
+        return max(full // 64, 1) if self.small else full
+
+
+class Contender(NamedTuple):
+    name: str
+    #: Entering sets the contender up and gives the work to time.
+    prepare: Callable[[], AbstractContextManager[Work]]
+    checked: bool = True
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        make_work: Callable[[], Work],
+        within: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> Contender:
+        @contextlib.contextmanager
+        def prepare() -> Iterator[Work]:
+            with within():
+                yield make_work()
+
+        return cls(name, prepare)
+
+
+class Case(NamedTuple):
+    #: The first is the baseline of the ratios.
+    contenders: Sequence[Contender]
+    #: "kernel": device time, caches cold. "call": wall time in a tight loop. "step": wall time and memory.
+    clock: Literal["kernel", "call", "step"]
+    #: What the work must return. Without it, the baseline's results are the standard.
+    expected: Sequence[Tensor] | None = None
+    #: Turns between the contenders, which spreads any drift of the clocks over them all.
+    rounds: int = 3
+
+
+def is_installed(package: str, rig: Rig) -> bool:
+    """Peers are GPU libraries. One that is installed but broken gets a row that says so."""
+    return rig.device.type == "cuda" and importlib.util.find_spec(package) is not None
+
+
+def first_module(*names: str) -> ModuleType:
+    """A peer's module, whose path differs by version."""
+    for name in names[:-1]:
+        with contextlib.suppress(ModuleNotFoundError):
+            return importlib.import_module(name)
+    return importlib.import_module(names[-1])

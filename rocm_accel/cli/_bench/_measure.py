@@ -1,0 +1,100 @@
+"""Checking and timing the contenders of a case."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import report
+from .. import _session
+from ._case import Case, Rig, Work
+
+#: Relative error of a single op against float64, and of a whole model against stock.
+_OP_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
+_MODEL_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+_CACHE_FLUSH_BYTES = 512 * 2**20
+#: About a millisecond, in which the host queues the work, so that its own pace is not measured.
+_HEAD_START_CYCLES = 2_000_000
+
+
+def measure(case: Case, rig: Rig) -> dict[str, Any]:
+    tolerance = (_MODEL_TOLERANCE if case.expected is None else _OP_TOLERANCE)[rig.dtype]
+    expected = case.expected
+    rows: list[dict[str, Any]] = [
+        {"name": c.name, "seconds": None, "peak_bytes": None, "error": None, "problem": None, "routes": []}
+        for c in case.contenders
+    ]
+    samples: list[list[float]] = [[] for _ in rows]
+
+    for turn in range(1 if rig.small else case.rounds):
+        for contender, row, seconds in zip(case.contenders, rows, samples, strict=True):
+            if row["problem"]:
+                continue
+            try:
+                before = _calls()
+                with contender.prepare() as work:
+                    if turn == 0 and contender.checked:
+                        expected, row["error"] = _check(work, expected)
+                        if not row["error"] <= tolerance:
+                            row["problem"], row["error"] = f"wrong: relative error {row['error']:.1e}", None
+                            continue
+                    work()
+                    _session.reset_peak_memory(rig.device)
+                    seconds += _time(work, case.clock, rig)
+                    row["peak_bytes"] = _session.peak_memory(rig.device) if case.clock == "step" else None
+                row["routes"] = sorted({*row["routes"], *(_calls() - before)})
+            except Exception as error:
+                row["problem"] = f"failed: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+    for row, seconds in zip(rows, samples, strict=True):
+        if not row["problem"]:
+            row["seconds"] = statistics.median(seconds)
+        row["time_over_baseline"] = (
+            row["seconds"] and rows[0]["seconds"] and row["seconds"] / rows[0]["seconds"]
+        )
+    return {"clock": case.clock, "baseline": rows[0]["name"], "results": rows}
+
+
+def _check(work: Work, expected: Sequence[Tensor] | None) -> tuple[Sequence[Tensor], float]:
+    results = work()
+    if expected is None:
+        # Kept on the host, so that it does not count as anyone's peak memory.
+        return [result.detach().to("cpu", copy=True) for result in results], 0.0
+    return expected, _session.relative_error(results, expected)
+
+
+def _calls() -> Counter[str]:
+    calls: Counter[str] = Counter()
+    for route in report().to_dict()["routes"]:
+        calls[f"{route['op']}: {route['backend']}"] += route["calls"]
+    return calls
+
+
+def _time(work: Work, clock: str, rig: Rig) -> list[float]:
+    if clock == "kernel" and rig.device.type == "cuda":
+        return _device_seconds(work, rig.device)
+    repeats = 200 if clock == "call" else 1
+
+    def loop() -> None:
+        for _ in range(repeats):
+            work()
+
+    return [_session.wall_seconds(loop, rig.device) / repeats for _ in range(2 if rig.small else 5)]
+
+
+def _device_seconds(work: Work, device: torch.device) -> list[float]:
+    flush = torch.empty(_CACHE_FLUSH_BYTES, dtype=torch.int8, device=device)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(20)]
+    for start, end in events:
+        torch.cuda._sleep(_HEAD_START_CYCLES)
+        flush.zero_()
+        start.record()
+        work()
+        end.record()
+    torch.cuda.synchronize(device)
+    return [start.elapsed_time(end) / 1e3 for start, end in events]

@@ -1,0 +1,120 @@
+"""Whole transformers models with random weights: training steps and generation."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _session
+from ._case import OURS, Case, Contender, Rig, Work
+
+_VOCABULARY, _LENGTH, _ROWS, _DOCUMENTS = 8192, 4096, 4, 16
+
+
+def _build(rig: Rig, model_type: str, **sizes: int) -> Any:
+    import transformers
+
+    if rig.small:
+        sizes |= {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=_VOCABULARY, eos_token_id=None, **sizes)
+    # Built while enabled, as in a user's script. Once disabled it is a stock model in every way.
+    with rig.device, _session.enabled():
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=rig.dtype)
+
+
+def _llama(rig: Rig) -> Any:
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 4}
+    return _build(
+        rig, "llama", **sizes, num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=_LENGTH
+    )
+
+
+def _tokens(rig: Rig, rows: int, length: int) -> Tensor:
+    return torch.randint(_VOCABULARY, (rows, length), device=rig.device)
+
+
+def _stock_and_ours(make_work: Callable[[], Work], rounds: int = 3) -> Case:
+    contenders = [Contender.of("stock", make_work), Contender.of(OURS, make_work, _session.enabled)]
+    return Case(contenders, "step", rounds=rounds)
+
+
+def _step(model: Any, forward: Callable[..., Any], inputs: dict[str, Tensor]) -> Work:
+    projections = [
+        p for name, p in model.named_parameters() if "self_attn" in name and name.endswith("proj.weight")
+    ]
+
+    def work() -> list[Tensor]:
+        model.zero_grad()
+        loss = forward(**{"labels": inputs["input_ids"], **inputs}, use_cache=False).loss
+        loss.backward()
+        return [loss.detach(), *(weight.grad for weight in projections)]
+
+    return work
+
+
+def _llama_step(rig: Rig, form: str, compiled: bool = False) -> Case:
+    model, length = _llama(rig), rig.length(_LENGTH)
+    inputs = {"input_ids": _tokens(rig, _ROWS, length)}
+    if form == "padded":
+        lengths = torch.arange(_ROWS, 0, -1, device=rig.device) * (length // _ROWS)
+        real = torch.arange(length, device=rig.device) < lengths[:, None]
+        inputs |= {"attention_mask": real.long(), "labels": inputs["input_ids"].masked_fill(~real, -100)}
+    elif form == "packed":
+        positions = torch.arange(_ROWS * length, device=rig.device) % (_ROWS * length // _DOCUMENTS)
+        inputs = {"input_ids": inputs["input_ids"].view(1, -1), "position_ids": positions[None]}
+    if not compiled:
+        return _stock_and_ours(lambda: _step(model, model, inputs))
+
+    def compile_afresh() -> Work:
+        torch.compiler.reset()
+        return _step(model, torch.compile(model, backend="aot_eager" if rig.small else "inductor"), inputs)
+
+    return _stock_and_ours(compile_afresh, rounds=1)
+
+
+def _gpt_oss_step(rig: Rig) -> Case:
+    model = _build(rig, "gpt_oss", num_hidden_layers=2, num_local_experts=4, num_experts_per_tok=2)
+    inputs = {"input_ids": _tokens(rig, 1, rig.length(_LENGTH))}
+    return _stock_and_ours(lambda: _step(model, model, inputs))
+
+
+def _generate(rig: Rig) -> Case:
+    model, new_tokens = _llama(rig).eval(), 4 if rig.small else 64
+    prompts, script = _tokens(rig, _ROWS, rig.length(512)), _tokens(rig, _ROWS, new_tokens)
+    mask = torch.ones_like(prompts)
+    mask[0, : prompts.shape[1] // 4] = 0
+
+    def follow_script(so_far: Tensor, scores: Tensor) -> Tensor:
+        # Random weights give near ties. With fixed tokens, the logits of every step can be compared.
+        return scores.scatter(1, script[:, so_far.shape[1] - prompts.shape[1], None], torch.inf)
+
+    def work() -> list[Tensor]:
+        options = {
+            "do_sample": False,
+            "pad_token_id": 0,
+            "output_logits": True,
+            "return_dict_in_generate": True,
+        }
+        result = model.generate(
+            prompts,
+            attention_mask=mask,
+            max_new_tokens=new_tokens,
+            logits_processor=[follow_script],
+            **options,
+        )
+        return [torch.stack(result.logits)]
+
+    return _stock_and_ours(lambda: work)
+
+
+CASES: dict[str, Callable[[Rig], Case]] = {
+    **{f"step-{form}": functools.partial(_llama_step, form=form) for form in ("plain", "padded", "packed")},
+    "step-gpt-oss": _gpt_oss_step,
+    "compiled-step-packed": functools.partial(_llama_step, form="packed", compiled=True),
+    "generate": _generate,
+}

@@ -1,0 +1,5 @@
+"""Mistakes that deserve a message and not a traceback."""
+
+
+class UsageError(Exception):
+    pass

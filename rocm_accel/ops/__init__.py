@@ -1,0 +1,1 @@
+"""Private. The two ops: autograd, and everything that is added around a kernel."""

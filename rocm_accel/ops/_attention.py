@@ -1,0 +1,148 @@
+"""Running an attention plan on a back end, with gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .._attention_call import AttentionCall, AttentionResult
+from ..backends._base import AttentionBackend, Rival
+from ..routing import _router
+from ._plan import Launch, Plan
+from ._sinks import add_sinks, sink_gradient
+from ._tokens import assemble, take
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The tensors as torch's own attention would see them."""
+    device_type = tensors[0].device.type
+    if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
+        return tensors
+    dtype = torch.get_autocast_dtype(device_type)
+    return tuple(x if x.dtype == torch.float64 else x.to(dtype) for x in tensors)
+
+
+def run(
+    host: str, whole: AttentionCall, plan: Plan, sinks: Tensor | None = None, rival: Rival = Rival.UNFUSED
+) -> Tensor | None:
+    """The output, or None where the host's own code has to run.
+
+    ``whole`` holds the uncut tensors. Windows and lengths come from the plan.
+    """
+    if not plan.launches:
+        _router.leave(host, "attention", "no query sees a key")
+        return None
+    backend = _router.choose(host, "attention", [_outline(whole, launch) for launch in plan.launches], rival)
+    if backend is None:
+        return None
+
+    query, key, value = whole.query, whole.key, whole.value
+    flatten = plan.packed and query.ndim == 4
+    if flatten:
+        query, key, value = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
+    tensors = (query, key, value, whole.bias, sinks)
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+        out = _Attention.apply(*tensors, backend, plan, whole.scale, whole.dropout)
+    else:
+        out, _ = _forward(backend, plan, whole._replace(query=query, key=key, value=value), sinks)
+    return out.unflatten(0, whole.query.shape[:2]) if flatten else out
+
+
+def _outline(whole: AttentionCall, launch: Launch) -> AttentionCall:
+    """A launch's call as far as routing needs it, without copying a token."""
+    query, key, value = whole.query, whole.key, whole.value
+    if launch.segments is None:
+        query = take(query, range(len(launch.queries)))
+        key, value = (take(x, range(len(launch.keys))) for x in (key, value))
+    return AttentionCall(
+        query, key, value, whole.scale, launch.window, launch.segments, whole.bias, whole.dropout
+    )
+
+
+def _cut(whole: AttentionCall, launch: Launch) -> AttentionCall:
+    bias = None if whole.bias is None else take(take(whole.bias, launch.queries, -2), launch.keys, -1)
+    query, key, value = (
+        take(whole.query, launch.queries),
+        take(whole.key, launch.keys),
+        take(whole.value, launch.keys),
+    )
+    return AttentionCall(query, key, value, whole.scale, launch.window, launch.segments, bias, whole.dropout)
+
+
+def _forward(
+    backend: AttentionBackend, plan: Plan, whole: AttentionCall, sinks: Tensor | None
+) -> tuple[Tensor, list[AttentionResult]]:
+    results = [backend.forward(_cut(whole, launch)) for launch in plan.launches]
+    if sinks is not None:
+        results = [add_sinks(result, sinks) for result in results]
+    parts = [(launch.queries, result.out) for launch, result in zip(plan.launches, results, strict=True)]
+    return assemble(parts, whole.query, whole.value.shape[-1], overlap=False), results
+
+
+class _Attention(torch.autograd.Function):
+    """Saves the uncut tensors and cuts them again, so padding costs no extra memory between the passes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        sinks: Tensor | None,
+        backend: AttentionBackend,
+        plan: Plan,
+        scale: float,
+        dropout: float,
+    ) -> Tensor:
+        whole = AttentionCall(query, key, value, scale, bias=bias, dropout=dropout)
+        out, results = _forward(backend, plan, whole, sinks)
+        statistics = [x for result in results for x in (result.lse, *result.state)]
+        ctx.save_for_backward(query, key, value, bias, sinks, out, *statistics)
+        ctx.backend, ctx.plan, ctx.scale, ctx.dropout = backend, plan, scale, dropout
+        ctx.state_sizes = [len(result.state) for result in results]
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, bias, sinks, out, *rest = ctx.saved_tensors
+        whole = AttentionCall(query, key, value, ctx.scale, bias=bias, dropout=ctx.dropout)
+        statistics = iter(rest)
+        bias_learns, sinks_learn = ctx.needs_input_grad[3:5]
+        grad_bias = bias.new_zeros(bias.shape) if bias_learns else None
+        sink_parts, query_parts, key_parts, value_parts = [], [], [], []
+
+        for launch, state_size in zip(ctx.plan.launches, ctx.state_sizes, strict=True):
+            lse, *state = (next(statistics) for _ in range(1 + state_size))
+            result = AttentionResult(take(out, launch.queries), lse, tuple(state))
+            grad_part = take(grad_out, launch.queries)
+            gradients = ctx.backend.backward(_cut(whole, launch), result, grad_part, bias_learns)
+            query_parts.append((launch.queries, gradients.query))
+            key_parts.append((launch.keys, gradients.key))
+            value_parts.append((launch.keys, gradients.value))
+            if sinks_learn:
+                sink_parts.append(sink_gradient(result, sinks, grad_part))
+            if grad_bias is not None:
+                _put_bias_gradient(grad_bias, launch, gradients.bias)
+
+        return (
+            assemble(query_parts, query, query.shape[-1], overlap=False),
+            assemble(key_parts, key, key.shape[-1], overlap=True),
+            assemble(value_parts, value, value.shape[-1], overlap=True),
+            grad_bias,
+            torch.stack(sink_parts).sum(0) if sinks_learn else None,
+            *(None,) * 4,
+        )
+
+
+def _put_bias_gradient(whole: Tensor, launch: Launch, part: Tensor) -> None:
+    queries, keys = launch.queries, launch.keys
+    assert isinstance(queries, range), "only dense plans take a bias"
+    assert isinstance(keys, range)
+    if queries.step < 0:
+        queries, keys, part = queries[::-1], keys[::-1], part.flip(-2, -1)
+    take(take(whole, queries, -2), keys, -1).copy_(part)

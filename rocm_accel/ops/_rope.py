@@ -1,0 +1,74 @@
+"""Running a RoPE call on a back end, with gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _reference
+from .._rope_call import RopeCall
+from ..backends._base import RopeBackend
+from ..routing import _router
+
+
+def run(host: str, call: RopeCall) -> tuple[Tensor, ...] | None:
+    """The rotated tensors, or None where the host's own code has to run."""
+    backend = _router.choose(host, "rope", (call,))
+    return None if backend is None else _rotate(backend, call)
+
+
+def _rotate(backend: RopeBackend, call: RopeCall) -> tuple[Tensor, ...]:
+    if torch.is_grad_enabled():
+        for tensor in (*call.tensors, call.cos, call.sin):
+            if tensor is not None and tensor.requires_grad:
+                return _Rope.apply(backend, call, call.cos, call.sin, *call.tensors)
+    return backend.rotate(call)
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: RopeBackend, call: RopeCall, cos: Tensor, sin: Tensor | None, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        tables_learn = any(ctx.needs_input_grad[2:4])
+        ctx.save_for_backward(cos, sin, call.cu_seqlens, call.offsets, *(tensors if tables_learn else ()))
+        ctx.backend, ctx.form, ctx.dtype = backend, call.form, tensors[0].dtype
+        # A gradient laid out like its input passes through the views before it without a copy.
+        strides = tensors[0].stride()
+        ctx.order = (*sorted(range(len(strides) - 1), key=lambda axis: -strides[axis]), len(strides) - 1)
+        results = backend.rotate(call)
+        if not tables_learn:
+            needs = ctx.needs_input_grad[4:]
+            ctx.mark_non_differentiable(*(y for y, needed in zip(results, needs, strict=True) if not needed))
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outs: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin, cu_seqlens, offsets, *inputs = ctx.saved_tensors
+        call = RopeCall(grad_outs, cos, sin, ctx.form.transpose(), ctx.dtype, ctx.order, cu_seqlens, offsets)
+        grad_cos = grad_sin = None
+        if inputs:
+            forward = call._replace(tensors=tuple(inputs), form=ctx.form)
+            grad_cos, grad_sin = _table_gradients(forward, grad_outs, *ctx.needs_input_grad[2:4])
+        return None, None, grad_cos, grad_sin, *_rotate(ctx.backend, call)
+
+
+def _table_gradients(
+    call: RopeCall, grad_outs: tuple[Tensor, ...], cos_learns: bool, sin_learns: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """Learned tables are rare, so autograd over plain PyTorch serves them."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh views, so that a table which also fed the inputs is not credited with that path twice.
+        cos, sin = call.cos[...], None if call.sin is None else call.sin[...]
+        dtype = _reference.working_dtype(call.out_dtype, cos.dtype)
+        outs = _reference.rope(call._replace(cos=cos, sin=sin), dtype)
+        learning = [
+            table for table, learns in ((cos, cos_learns), (sin, sin_learns)) if learns and table is not None
+        ]
+        grads = torch.autograd.grad(
+            outs, learning, [g.to(dtype) for g in grad_outs], create_graph=create_graph
+        )
+    return grads[0] if cos_learns else None, grads[-1] if sin_learns else None

@@ -1,0 +1,92 @@
+"""A small attention call of a given kind, in both directions."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .. import _reference
+from .._attention_call import CAUSAL, FULL, AttentionCall, AttentionKind, Segments, Window
+from ..backends._base import AttentionBackend
+from ._tolerance import WrongResult, epsilon, expect_close
+
+_WINDOWS = {"full": FULL, "causal": CAUSAL, "window": Window(4, 0), "band": Window(4, 2)}
+#: Query and key lengths of two sequences. A dense call takes the last for both of its rows.
+_LENGTHS = {"square": ((3, 37), (3, 37)), "single": ((1, 1), (3, 9)), "unequal": ((3, 5), (4, 9))}
+_DROPOUT = 0.25
+_ROUNDINGS = 8
+#: fp32 kernels split their products across narrower matrix units.
+_FINEST_TOLERANCE = 1e-4
+
+
+def run(backend: AttentionBackend, kind: AttentionKind, generator: torch.Generator) -> None:
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(kind.dtype)
+
+    packed, mask, lengths = kind.pattern
+    query_lengths, key_lengths = _LENGTHS[lengths]
+    queries, keys = ((sum(n),) if packed else (2, n[-1]) for n in (query_lengths, key_lengths))
+    heads, key_heads = 4, 2 if kind.grouped else 4
+    bias = random(2, heads, queries[-1], keys[-1]) if kind.bias else None
+    if bias is not None:
+        bias[0, 1, -1] = -torch.inf
+    call = AttentionCall(
+        random(*queries, heads, kind.head_dim),
+        random(*keys, key_heads, kind.head_dim),
+        random(*keys, key_heads, kind.value_dim),
+        0.8 * kind.head_dim**-0.5,
+        _WINDOWS[mask],
+        Segments.of(query_lengths, key_lengths, kind.device) if packed else None,
+        bias,
+    )
+    grad_out = random(*queries, heads, kind.value_dim)
+    tolerance = max(_ROUNDINGS * epsilon(kind.dtype), _FINEST_TOLERANCE)
+    _check_values(backend, call, grad_out, kind.device, tolerance)
+    if kind.dropout:
+        # The kernels draw from the global generator, whose stream is the user's.
+        with torch.random.fork_rng([kind.device] if kind.device.type == "cuda" else []):
+            _check_dropout(backend, _moved(call, kind.device)._replace(dropout=_DROPOUT), tolerance)
+
+
+def _check_values(
+    backend: AttentionBackend, call: AttentionCall, grad_out: Tensor, device: torch.device, tolerance: float
+) -> None:
+    leaves = {
+        name: x.detach().double().requires_grad_()
+        for name, x in call._asdict().items()
+        if isinstance(x, Tensor)
+    }
+    out, lse = _reference.attention(AttentionCall(**{**call._asdict(), **leaves}))
+    expected = torch.autograd.grad(out, list(leaves.values()), grad_out.double())
+
+    call = _moved(call, device)
+    result = backend.forward(call)
+    expect_close("the output", result.out, out.detach(), tolerance)
+    if result.lse.shape != lse.shape:
+        raise WrongResult(f"the log-sum-exp has shape {tuple(result.lse.shape)}, not {tuple(lse.shape)}")
+    # Kernels disagree on the log-sum-exp of a query that sees no key, and it does not matter.
+    sees_a_key = lse > -1e30
+    expect_close("the log-sum-exp", result.lse.cpu()[sees_a_key], lse.detach()[sees_a_key], tolerance)
+    gradients = backend.backward(call, result, grad_out.to(device), call.bias is not None)
+    for name, wanted in zip(leaves, expected, strict=True):
+        expect_close(f"the {name} gradient", getattr(gradients, name), wanted, tolerance)
+
+
+def _check_dropout(backend: AttentionBackend, call: AttentionCall, tolerance: float) -> None:
+    """The backward must drop what the forward dropped.
+
+    The output is linear in the values, so ``<out, g>`` equals ``<value, grad_value>`` for each channel,
+    but only under the same mask.
+    """
+    result = backend.forward(call)
+    change = result.out - backend.forward(call._replace(dropout=0.0)).out
+    if not change.any():
+        raise WrongResult("dropout drops nothing")
+    grad_value = backend.backward(call, result, change, False).value
+    by_output = (result.out.double() * change).flatten(0, -2).sum(0)
+    by_value = (call.value.double() * grad_value).flatten(0, -2).sum(0)
+    expect_close("the value gradient under dropout", by_value, by_output.cpu(), tolerance)
+
+
+def _moved(call: AttentionCall, device: torch.device) -> AttentionCall:
+    return AttentionCall._make(x.to(device) if isinstance(x, Tensor) else x for x in call)

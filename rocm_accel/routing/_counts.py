@@ -1,0 +1,27 @@
+"""Calls by route, for the life of the process."""
+
+from __future__ import annotations
+
+from .._report import RouteCount
+
+
+class Counter:
+    __slots__ = ("calls",)
+
+    def __init__(self) -> None:
+        self.calls = 0
+
+
+_counters: dict[tuple[str, str, str, tuple[str, ...]], Counter] = {}
+
+
+def counter(host: str, op: str, backend: str, reasons: tuple[str, ...]) -> Counter:
+    return _counters.setdefault((host, op, backend, reasons), Counter())
+
+
+def snapshot() -> list[RouteCount]:
+    return sorted(
+        RouteCount(host, op, backend, count.calls, reasons)
+        for (host, op, backend, reasons), count in _counters.copy().items()
+        if count.calls
+    )

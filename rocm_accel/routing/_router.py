@@ -1,0 +1,126 @@
+"""The choice of back end. It is made once for each kind of call, and stands until the settings change."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .. import _settings
+from .._settings import HOST, Settings
+from ..backends import _table
+from ..backends._base import Backend, Rival
+from . import _counts
+
+if TYPE_CHECKING:
+    import torch
+
+
+class _Route(NamedTuple):
+    name: str
+    backend: Backend[Any, Any] | None
+    counter: _counts.Counter
+
+
+_settings_in_force: Settings | None = None
+_routes: dict[Hashable, _Route] = {}
+_devices: dict[torch.device, str | None] = {}
+
+
+def configure(new: Settings | None) -> None:
+    """None goes back to the environment's settings, which the public ops follow without ``enable()``."""
+    global _settings_in_force
+    _settings_in_force = new
+    _routes.clear()
+    _devices.clear()
+
+
+def settings() -> Settings:
+    global _settings_in_force
+    if _settings_in_force is None:
+        order = HOST if _settings.read_switch("ROCM_ACCEL") is False else None
+        _settings_in_force = _settings.resolve(_table.NAMES, rope=order, attention=order)
+    return _settings_in_force
+
+
+def why_unrouted(device: torch.device) -> str | None:
+    """Why a host's tensors on this device are not ours to route, or None if they are."""
+    if device not in _devices:
+        from .. import _device
+
+        platform = _device.platform(device)
+        if platform == "other":
+            _devices[device] = f"{device.type} tensors are never routed"
+        elif platform == "rocm" or settings().anywhere:
+            _devices[device] = None
+        else:
+            _devices[device] = f"{platform} is not an AMD GPU; enable(anywhere=True) routes it too"
+    return _devices[device]
+
+
+def leave(host: str, op: str, reason: str) -> None:
+    """Count a call that is the host's by design."""
+    _counts.counter(host, op, HOST, (reason,)).calls += 1
+
+
+def decline(host: str, op: str, reason: str) -> None:
+    """Count a call that no back end can serve, for a reason common to them all."""
+    if settings().strict:
+        raise _strict_error(host, op, [reason])
+    leave(host, op, reason)
+
+
+def choose(host: str, op: str, calls: Sequence[Any], rival: Rival = Rival.UNFUSED) -> Any:
+    """The back end for the kernel calls that make up one host call, or None for the host's own code."""
+    kinds = tuple([call.kind() for call in calls])
+    objections: tuple[tuple[str, str], ...] = ()
+    while True:
+        route = _routes.get((host, kinds, rival, objections)) or _decide(host, op, kinds, rival, objections)
+        objection = route.backend and next(filter(None, map(route.backend.objection, calls)), None)
+        if not objection:
+            route.counter.calls += 1
+            return route.backend
+        objections += ((route.name, objection),)
+
+
+def _decide(
+    host: str, op: str, kinds: tuple[Any, ...], rival: Rival, objections: tuple[tuple[str, str], ...]
+) -> _Route:
+    from . import _vetting
+
+    named = settings().named.get(op)
+    reasons: list[str] = []
+    chosen, by_design, provisional = HOST, False, False
+    for name in named or _table.NAMES[op]:
+        if name == HOST:
+            by_design = True
+            reasons.append(f"{HOST}: named in the settings")
+            break
+        backend = _table.load(op, name)
+        against = [reason for objector, reason in objections if objector == name]
+        against = against or [reason for kind in kinds for reason in backend.refusals(kind)]
+        if not against and not named:
+            against = [reason for kind in kinds if (reason := backend.no_gain(kind, rival))]
+            by_design |= bool(against)
+        if not against:
+            against = [reason for kind in kinds if (reason := _vetting.verdict(op, name, kind))]
+            provisional |= _vetting.POSTPONED in against
+        if not against:
+            chosen = name
+            break
+        reasons += [f"{name}: {reason}" for reason in dict.fromkeys(against)]
+
+    if chosen == HOST and settings().strict and not by_design:
+        raise _strict_error(host, op, reasons)
+    route = _Route(
+        chosen,
+        None if chosen == HOST else _table.load(op, chosen),
+        _counts.counter(host, op, chosen, tuple(reasons)),
+    )
+    if not provisional:
+        _routes[host, kinds, rival, objections] = route
+    return route
+
+
+def _strict_error(host: str, op: str, reasons: Sequence[str]) -> RuntimeError:
+    lines = "".join(f"\n  {reason}" for reason in reasons)
+    return RuntimeError(f"rocm_accel is strict, and no back end can serve this {op} call ({host}):{lines}")

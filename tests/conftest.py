@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    # Read when Triton is first imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+import rocm_accel
+from rocm_accel.routing import _vetting
+from tests.support import Routes
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("ROCM_ACCEL")]:
+        monkeypatch.delenv(name)
+    rocm_accel.disable()
+    torch.manual_seed(0)
+    yield
+    rocm_accel.disable()
+
+
+@pytest.fixture
+def device():
+    """The GPU where there is one, so that the same suite checks real kernels."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def routes():
+    return Routes()
+
+
+@pytest.fixture
+def unvetted(monkeypatch):
+    """Forget all verdicts, and keep this test's from the others."""
+    monkeypatch.setattr(_vetting, "_verdicts", {})
+    monkeypatch.setattr(_vetting, "_warned", set())

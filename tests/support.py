@@ -1,0 +1,83 @@
+import os
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+import rocm_accel
+
+ROOT = Path(__file__).parent.parent
+#: The attention back end that this machine's best device has.
+ATTENTION = "aotriton" if torch.version.hip and torch.cuda.is_available() else "torch"
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+class Routes:
+    """The report's routes since this object was made. Equal results alone never show what ran."""
+
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self._start = self._counts()
+
+    @staticmethod
+    def _counts():
+        rows = rocm_accel.report().to_dict()["routes"]
+        return Counter({(r["host"], r["op"], r["backend"], tuple(r["reasons"])): r["calls"] for r in rows})
+
+    def calls(self, op):
+        calls = Counter()
+        for (_, row_op, backend, _), count in (self._counts() - self._start).items():
+            if row_op == op:
+                calls[backend] += count
+        return dict(calls)
+
+    def backends(self, op):
+        return set(self.calls(op))
+
+    def reasons(self, op):
+        return "\n".join(r for _, row_op, _, reasons in self._counts() - self._start if row_op == op for r in reasons)
+
+
+def run_python(code, *, check=True, **variables):
+    path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+    environment = {**os.environ, "PYTHONPATH": path, **variables}
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)], env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert not check or result.returncode == 0, result.stderr
+    return result
+
+
+def results_and_gradients(function, inputs, dtype=None, seed=1):
+    """The outputs, then the inputs' gradients for random output gradients that any dtype holds exactly."""
+    leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in inputs]
+    outs = function(*leaves)
+    outs = [outs] if isinstance(outs, torch.Tensor) else list(outs)
+    generator = torch.Generator().manual_seed(seed)
+    grads = [(torch.randn(out.shape, generator=generator) * 16).round().div(16).to(out) for out in outs]
+    return [*(out.detach() for out in outs), *torch.autograd.grad(outs, leaves, grads)]
+
+
+def error(actual, exact):
+    assert actual.shape == exact.shape
+    return float((actual.double() - exact.double()).abs().max()) if exact.numel() else 0.0
+
+
+def assert_as_accurate(ours, host, exact):
+    """The library's promise: at most twice the host's error, plus one unit in the last place."""
+    for number, (actual, rival, wanted) in enumerate(zip(ours, host, exact, strict=True)):
+        assert actual.dtype == rival.dtype
+        last_place = torch.finfo(actual.dtype).eps * float(wanted.abs().max())
+        assert error(actual, wanted) <= 2 * error(rival, wanted) + last_place, f"result {number}"
+
+
+def assert_near(ours, exact, tolerance):
+    for number, (actual, wanted) in enumerate(zip(ours, exact, strict=True)):
+        scale = max(float(wanted.abs().max()), 1.0) if wanted.numel() else 1.0
+        assert error(actual, wanted) <= tolerance * scale, f"result {number}"
