@@ -20,7 +20,7 @@ def rope(call: RopeCall, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ..
     if form.per_pair:
         (cos_a, cos_b), (sin_a, sin_b) = (cos, cos), (sin, sin)
     else:
-        (cos_a, cos_b), (sin_a, sin_b) = _pairs(cos, form.interleaved), _pairs(sin, form.interleaved)
+        (cos_a, cos_b), (sin_a, sin_b) = (_pairs(t, form.tables_interleaved()) for t in (cos, sin))
     if form.transposed:
         sin_a, sin_b = -sin_b, -sin_a
     if form.reverse:

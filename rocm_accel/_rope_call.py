@@ -39,6 +39,10 @@ class RopeForm(NamedTuple):
     cp_size: int = 1
     cp_rank: int = 0
 
+    def tables_interleaved(self) -> bool:
+        """A column for each channel follows the order of the forward's output."""
+        return self.interleaved if self.transposed else self.interleaved_out
+
     def transpose(self) -> RopeForm:
         return self._replace(
             interleaved=self.interleaved_out, interleaved_out=self.interleaved, transposed=not self.transposed

@@ -21,12 +21,18 @@ class Case(NamedTuple):
 
     def inputs(self, device, dtype):
         sizes = [(n[-1],) if isinstance(n, tuple) else (2, n) for n in (self.queries, self.keys)]
-        shapes = [(*sizes[0], self.heads[0], self.dims[0]), *((*sizes[1], self.heads[1], d) for d in self.dims)]
+        shapes = [
+            (*sizes[0], self.heads[0], self.dims[0]),
+            *((*sizes[1], self.heads[1], d) for d in self.dims),
+        ]
         shapes += [self.bias] * bool(self.bias) + [self.heads[:1]] * self.sinks
         return [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
 
     def _options(self, extra):
-        return {**dict(zip(["bias"] * bool(self.bias) + ["sinks"] * self.sinks, extra, strict=True)), **self.options}
+        return {
+            **dict(zip(["bias"] * bool(self.bias) + ["sinks"] * self.sinks, extra, strict=True)),
+            **self.options,
+        }
 
     def ours(self, q, k, v, *extra):
         bounds = {}
@@ -70,7 +76,11 @@ LENGTHS = {
 }
 CAUSAL = MASKS["causal"]
 CASES = {
-    **{f"{a}-{b}": Case(*lengths, options=mask) for a, lengths in LENGTHS.items() for b, mask in MASKS.items()},
+    **{
+        f"{a}-{b}": Case(*lengths, options=mask)
+        for a, lengths in LENGTHS.items()
+        for b, mask in MASKS.items()
+    },
     **{f"{a}-sinks": Case(*lengths, sinks=True, options=MASKS["window"]) for a, lengths in LENGTHS.items()},
     "only-itself": Case(options={"window": (0, 0)}),
     "ungrouped": Case(heads=(3, 3), options=CAUSAL),

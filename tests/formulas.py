@@ -26,10 +26,14 @@ def local_positions(length, cp_size=1, cp_rank=0):
 
 
 def visible(queries, keys, causal=False, window=None, align="bottom_right"):
-    distance = torch.arange(keys) - torch.arange(queries)[:, None] - (keys - queries) * (align == "bottom_right")
+    distance = (
+        torch.arange(keys) - torch.arange(queries)[:, None] - (keys - queries) * (align == "bottom_right")
+    )
     before, after = window or (None, None)
     after = 0 if causal else after
-    return (distance >= -(10**9 if before is None else before)) & (distance <= (10**9 if after is None else after))
+    return (distance >= -(10**9 if before is None else before)) & (
+        distance <= (10**9 if after is None else after)
+    )
 
 
 def attend(q, k, v, seen=None, *, bias=None, sinks=None, scale=None, **mask):
@@ -48,4 +52,6 @@ def attend(q, k, v, seen=None, *, bias=None, sinks=None, scale=None, **mask):
 
 def attend_packed(q, k, v, query_bounds, key_bounds, **options):
     parts = zip(pairwise(query_bounds), pairwise(key_bounds), strict=True)
-    return torch.cat([attend(q[None, a:b], k[None, c:d], v[None, c:d], **options)[0] for (a, b), (c, d) in parts])
+    return torch.cat(
+        [attend(q[None, a:b], k[None, c:d], v[None, c:d], **options)[0] for (a, b), (c, d) in parts]
+    )

@@ -41,14 +41,20 @@ class Routes:
         return set(self.calls(op))
 
     def reasons(self, op):
-        return "\n".join(r for _, row_op, _, reasons in self._counts() - self._start if row_op == op for r in reasons)
+        return "\n".join(
+            r for _, row_op, _, reasons in self._counts() - self._start if row_op == op for r in reasons
+        )
 
 
 def run_python(code, *, check=True, **variables):
     path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     environment = {**os.environ, "PYTHONPATH": path, **variables}
     result = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code)], env=environment, capture_output=True, text=True, timeout=300
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
     )
     assert not check or result.returncode == 0, result.stderr
     return result

@@ -80,7 +80,11 @@ def test_jagged_nested_tensors(device, routes):
         return out.values()
 
     inputs = case.inputs(device, torch.float32)
-    assert_near(results_and_gradients(nested, inputs), results_and_gradients(case.formula, inputs, torch.float64), FP32)
+    assert_near(
+        results_and_gradients(nested, inputs),
+        results_and_gradients(case.formula, inputs, torch.float64),
+        FP32,
+    )
     assert routes.backends("attention") == {ATTENTION}
 
 
@@ -103,7 +107,10 @@ def test_edited_bounds_are_read_again(device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("packed", [False, True])
 def test_dropout_drops_the_same_weights_in_both_directions(device, routes, dtype, packed):
-    q, k = torch.randn(1, 32, 4, 32, device=device, dtype=dtype), torch.randn(1, 32, 2, 32, device=device, dtype=dtype)
+    q, k = (
+        torch.randn(1, 32, 4, 32, device=device, dtype=dtype),
+        torch.randn(1, 32, 2, 32, device=device, dtype=dtype),
+    )
     # With the identity as values, the output is the matrix of weights.
     v = torch.eye(32, device=device, dtype=dtype)[None, :, None].repeat(1, 1, 2, 1)
     sinks = torch.randn(4, device=device, dtype=dtype)
@@ -125,7 +132,9 @@ def test_dropout_drops_the_same_weights_in_both_directions(device, routes, dtype
     assert_near(actual, exact, max(FP32, 4 * torch.finfo(dtype).eps))
     assert 0.70 < kept.sum() / (4 * 32 * 33 / 2) < 0.80
     assert routes.backends("attention") == {"host" if device.type == "cpu" else ATTENTION}
-    assert device.type != "cpu" or "torch: torch's fused CPU attention has no dropout" in routes.reasons("attention")
+    assert device.type != "cpu" or "torch: torch's fused CPU attention has no dropout" in routes.reasons(
+        "attention"
+    )
 
 
 def test_autocast(device, routes):
@@ -182,7 +191,10 @@ PACKED = {name: torch.zeros(6, 2, 8) for name in "qkv"}
         ({**PACKED, "cu_seqlens_q": torch.tensor([0, 9])}, "cu_seqlens_q must run from 0 to the 6"),
         ({**PACKED, "cu_seqlens_q": torch.tensor([0, 7, 6])}, "cu_seqlens_q must not decrease"),
         ({**PACKED, "cu_seqlens_q": [0, 6]}, "cu_seqlens_q must be an int32"),
-        ({**PACKED, "cu_seqlens_q": torch.tensor([0, 6]), "cu_seqlens_k": torch.tensor([0, 2, 6])}, "bounds 1 seq"),
+        (
+            {**PACKED, "cu_seqlens_q": torch.tensor([0, 6]), "cu_seqlens_k": torch.tensor([0, 2, 6])},
+            "bounds 1 seq",
+        ),
         ({**PACKED, "cu_seqlens_q": torch.tensor([0, 6]), "bias": torch.zeros(6, 6)}, "bias cannot be given"),
     ],
 )

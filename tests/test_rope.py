@@ -49,7 +49,14 @@ def test_tables_and_layouts(backend, device, routes, layout, interleaved, column
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(
     ("heads", "head_dim", "width"),
-    [((3, 1), 80, 20), ((12, 12), 96, 96), ((2, 5), 7, 2), ((1, 1), 128, 32), ((71, 1), 64, 64), ((40, 8), 256, 192)],
+    [
+        ((3, 1), 80, 20),
+        ((12, 12), 96, 96),
+        ((2, 5), 7, 2),
+        ((1, 1), 128, 32),
+        ((71, 1), 64, 64),
+        ((40, 8), 256, 192),
+    ],
 )
 def test_any_heads_and_widths(backend, device, routes, heads, head_dim, width, interleaved):
     q, k = (torch.randn(2, 3, count, head_dim, device=device) for count in heads)
@@ -86,7 +93,9 @@ def test_offsets_and_context_parallelism(backend, device, routes, cp_size, cp_ra
     chosen = angles.double()[positions][:, :, None]
     offsets = offsets if isinstance(offsets, int) else torch.tensor(offsets, device=device)
     compare(
-        lambda x: rocm_accel.rope(x, angles=angles, layout="sbhd", offsets=offsets, cp_size=cp_size, cp_rank=cp_rank),
+        lambda x: rocm_accel.rope(
+            x, angles=angles, layout="sbhd", offsets=offsets, cp_size=cp_size, cp_rank=cp_rank
+        ),
         lambda x: formulas.rotate(x, chosen.cos(), chosen.sin()),
         [x],
         routes,
@@ -100,7 +109,9 @@ def test_packed(backend, device, routes, lengths, cp_size, cp_rank, with_offsets
     q, k = (torch.randn(sum(lengths), heads, 8, device=device) for heads in (2, 1))
     angles = torch.randn(24, 4, device=device)
     starts = torch.randint(8, (len(lengths),)) * with_offsets
-    positions = [formulas.local_positions(n, cp_size, cp_rank) + s for n, s in zip(lengths, starts, strict=True)]
+    positions = [
+        formulas.local_positions(n, cp_size, cp_rank) + s for n, s in zip(lengths, starts, strict=True)
+    ]
     chosen = angles.double()[torch.cat(positions)][:, None]
     options = {
         "cu_seqlens": torch.tensor([0, *lengths], device=device).cumsum(0).int() * cp_size,
@@ -187,14 +198,19 @@ def test_more_than_two_to_the_31_elements(device, routes):
     (grad,) = torch.autograd.grad(out, x, x.detach())
     tail, chosen = x[-8:].detach().double().requires_grad_(), angles[-8:, None, None].double()
     exact = formulas.rotate(tail, chosen.cos(), chosen.sin())
-    assert_near([out[-8:].detach(), grad[-8:]], [exact.detach(), *torch.autograd.grad(exact, tail, tail)], 2**-8)
+    assert_near(
+        [out[-8:].detach(), grad[-8:]], [exact.detach(), *torch.autograd.grad(exact, tail, tail)], 2**-8
+    )
     assert routes.backends("rope") == {"triton"}
 
 
 @needs_gpu
 def test_the_host_never_waits_for_the_device(device, routes):
     x, angles = torch.randn(12, 2, 8, device=device, requires_grad=True), torch.randn(16, 8, device=device)
-    options = {"cu_seqlens": torch.tensor([0, 4, 12], device=device), "offsets": torch.tensor([1, 2], device=device)}
+    options = {
+        "cu_seqlens": torch.tensor([0, 4, 12], device=device),
+        "offsets": torch.tensor([1, 2], device=device),
+    }
     rocm_accel.rope(x, angles=angles, layout="thd", **options)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -209,7 +225,9 @@ def test_tables_get_their_gradient(backend, device, routes, learned):
     q, k, tables = (torch.randn(shape, device=device) for shape in ((2, 3, 4, 8), (2, 3, 1, 8), (2, 3, 8)))
 
     def ours(q, k, t):
-        return rocm_accel.rope(q, k, **({"angles": t[0]} if learned == "angles" else {"cos": t[0], "sin": t[1]}))
+        return rocm_accel.rope(
+            q, k, **({"angles": t[0]} if learned == "angles" else {"cos": t[0], "sin": t[1]})
+        )
 
     def formula(q, k, t):
         cos, sin = (t[0].cos(), t[0].sin()) if learned == "angles" else t
@@ -233,7 +251,10 @@ def test_a_frozen_key_stays_frozen(backend, device):
 
 @pytest.mark.parametrize("shape", [(0, 3, 2, 8), (2, 0, 2, 8), (2, 3, 0, 8)])
 def test_empty_input(device, shape):
-    assert rocm_accel.rope(torch.randn(shape, device=device), angles=torch.randn(3, 8, device=device)).shape == shape
+    assert (
+        rocm_accel.rope(torch.randn(shape, device=device), angles=torch.randn(3, 8, device=device)).shape
+        == shape
+    )
 
 
 def test_transforms_and_compilation_get_plain_pytorch(routes):

@@ -49,6 +49,10 @@ class Patches:
         slot.set(replacement)
         self._made.append((slot, original, replacement))
 
+    def rely_on(self, slot: Slot) -> None:
+        """Record a slot that we did not change, but through which a replacement is reached."""
+        self._made.append((slot, slot.get(), slot.get()))
+
     def displaced(self) -> list[tuple[Slot, Any]]:
         """The slots that someone else has filled since, and with what."""
         return [(slot, slot.get()) for slot, _, replacement in self._made if slot.get() is not replacement]

@@ -53,8 +53,6 @@ class AotritonAttention(AtenBackend):
             return ["this torch has no AOTriton, or its version cannot be read"]
         if self._version < _OLDEST:
             return [f"{self._install} is too old: upgrade to torch 2.6 or later"]
-        if _prefers_ck():
-            return [_CK_REASON]
         architecture = _device.architecture(kind.device)
         if reasons := self._broken_rules(kind, architecture):
             return reasons
@@ -67,7 +65,10 @@ class AotritonAttention(AtenBackend):
 
     def objection(self, call: AttentionCall) -> str | None:
         # The preference is process-wide and can change between calls.
-        return _CK_REASON if _prefers_ck() else super().objection(call)
+        preferred = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)
+        if preferred is not None and preferred().name.lower() == "ck":
+            return "torch is set to prefer CK (preferred_rocm_fa_library, TORCH_ROCM_FA_PREFER_CK)"
+        return super().objection(call)
 
     def forward(self, call: AttentionCall) -> AttentionResult:
         return super().forward(self._with_matching_strides(call))
@@ -150,11 +151,3 @@ class AotritonAttention(AtenBackend):
         # Tiles of the efficient op are dense and ungrouped, whatever the call was.
         rules_it_out = kind.grouped or kind.pattern.packed or kind.pattern.mask in ("window", "band")
         return head_dim <= _ASSEMBLY_MAX_HEAD_DIM and not (rules_it_out and self._fits_flash(kind))
-
-
-_CK_REASON = "torch is set to prefer CK (preferred_rocm_fa_library, TORCH_ROCM_FA_PREFER_CK), not AOTriton"
-
-
-def _prefers_ck() -> bool:
-    preferred = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)
-    return preferred is not None and preferred().name.lower() == "ck"

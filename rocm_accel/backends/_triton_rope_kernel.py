@@ -130,8 +130,8 @@ def rope_kernel(
     sin_row: tl.tensor, sin_position: tl.tensor, sin_d: tl.tensor,
     ALIGN: tl.constexpr, TABLE_ALIGN: tl.constexpr, X_HEADS: tl.constexpr, Y_HEADS: tl.constexpr,
     PAIRS: tl.constexpr, COPIED: tl.constexpr, TRAILING: tl.constexpr,
-    INTERLEAVED: tl.constexpr, INTERLEAVED_OUT: tl.constexpr, PER_PAIR: tl.constexpr, ANGLES: tl.constexpr,
-    REVERSE: tl.constexpr, TRANSPOSED: tl.constexpr,
+    INTERLEAVED: tl.constexpr, INTERLEAVED_OUT: tl.constexpr, TABLES_INTERLEAVED: tl.constexpr,
+    PER_PAIR: tl.constexpr, ANGLES: tl.constexpr, REVERSE: tl.constexpr, TRANSPOSED: tl.constexpr,
     PACKED: tl.constexpr, OFFSETS: tl.constexpr, CP_SIZE: tl.constexpr, BATCH_INNER: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, HEAD_BLOCKS: tl.constexpr, BLOCK_X: tl.constexpr, BLOCK_Y: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr, BLOCK_COPIED: tl.constexpr,
@@ -177,13 +177,13 @@ def rope_kernel(
     in_table = live & (position >= 0) & (position < table_length)
 
     cos += (row * cos_row + position * cos_position) * TABLE_ALIGN
-    cos_a, cos_b = _load_table(cos, cos_d, in_table, PAIRS, BLOCK_PAIRS, INTERLEAVED, PER_PAIR)
+    cos_a, cos_b = _load_table(cos, cos_d, in_table, PAIRS, BLOCK_PAIRS, TABLES_INTERLEAVED, PER_PAIR)
     if ANGLES:
         sin_a, sin_b = tl.sin(cos_a), tl.sin(cos_b)
         cos_a, cos_b = tl.cos(cos_a), tl.cos(cos_b)
     else:
         sin += (row * sin_row + position * sin_position) * TABLE_ALIGN
-        sin_a, sin_b = _load_table(sin, sin_d, in_table, PAIRS, BLOCK_PAIRS, INTERLEAVED, PER_PAIR)
+        sin_a, sin_b = _load_table(sin, sin_d, in_table, PAIRS, BLOCK_PAIRS, TABLES_INTERLEAVED, PER_PAIR)
     if PACKED or OFFSETS:
         # Only the device knows these positions. One outside the table must not pass for a result.
         cos_a, cos_b = tl.where(in_table, cos_a, float("nan")), tl.where(in_table, cos_b, float("nan"))

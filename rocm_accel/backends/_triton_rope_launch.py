@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._rope_call import LAYOUT_AXES, RopeCall
 
-_TILE_ELEMENTS = 4096
+#: A program is one wave. Several would each work out the same sines, which costs up to 2.5 x with angles.
 _ELEMENTS_PER_THREAD = 32
 _MAX_WARPS = 8
 #: Eight 16-bit elements fill the widest memory access.
@@ -40,17 +40,17 @@ def describe_launch(call: RopeCall, results: tuple[Tensor, ...], wave_size: int)
     table_strides, table_align = _strides(tables, {"row": 0 if call.cos.ndim == 3 else None, "position": -2})
 
     channels = 2 * _power_of_two(pairs) + (_power_of_two(copied) if copied else 0)
+    wave_elements = wave_size * _ELEMENTS_PER_THREAD
     most_heads = max(x_heads, y_heads)
     # The largest power of two that divides the heads leaves no lane idle, if it fills a wave.
     block_heads = most_heads & -most_heads
     if block_heads * channels < wave_size * 2 * _VECTOR:
         block_heads = _power_of_two(most_heads)
-    block_heads = min(block_heads, _power_of_two_below(_TILE_ELEMENTS // channels))
+    block_heads = min(block_heads, _power_of_two_below(wave_elements // channels))
     head_blocks = -(-most_heads // block_heads)
     block_x, block_y = (_power_of_two(-(-heads // head_blocks)) for heads in (x_heads, y_heads))
-    wave_elements = wave_size * _ELEMENTS_PER_THREAD
     block_tokens = _power_of_two_below(wave_elements // (block_heads * channels))
-    warps = min(_power_of_two_below(block_tokens * block_heads * channels // wave_elements), _MAX_WARPS)
+    warps = min(_power_of_two_below(channels // wave_elements), _MAX_WARPS)
 
     arguments = {
         "tokens": batch * length,
@@ -70,6 +70,7 @@ def describe_launch(call: RopeCall, results: tuple[Tensor, ...], wave_size: int)
         "TRAILING": form.trailing,
         "INTERLEAVED": form.interleaved,
         "INTERLEAVED_OUT": form.interleaved_out,
+        "TABLES_INTERLEAVED": form.tables_interleaved(),
         "PER_PAIR": form.per_pair,
         "ANGLES": call.sin is None,
         "REVERSE": form.reverse,

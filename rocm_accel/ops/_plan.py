@@ -1,4 +1,8 @@
-"""The kernel launches that make up one attention call. A plan is made once and serves every layer."""
+"""The kernel launches that make up one attention call. A plan is made once and serves every layer.
+
+The work on the host is done in NumPy: torch would wake its thread pool, which takes milliseconds while
+data loaders keep the cores busy.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,9 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from .._attention_call import Segments, Window
 from ._pieces import Piece, Span, cut
@@ -37,7 +42,7 @@ def dense_plan(span: Span, window: Window) -> Plan:
 
 
 def packed_plan(
-    spans: Iterable[Span], window: Window, device: torch.device, keys: Tensor | None = None
+    spans: Iterable[Span], window: Window, device: torch.device, keys: NDArray[np.intp] | None = None
 ) -> Plan:
     """For sequences of different lengths. ``keys`` maps the spans' key numbers to tokens."""
     groups: dict[Window, list[Piece]] = defaultdict(list)
@@ -65,17 +70,17 @@ def documents_plan(starts: Sequence[int], tokens: int, window: Window, device: t
 
 
 def padded_plan(
-    keep: Tensor, queries: int, position: int, window: Window, device: torch.device
+    keep: NDArray[np.bool_], queries: int, position: int, window: Window, device: torch.device
 ) -> Plan | str:
-    """For a batch with a [batch, keys] CPU mask of real keys; or why there is no plan.
+    """For a batch with a [batch, keys] mask of real keys; or why there is no plan.
 
     Queries at padded positions are served too, because some models use their outputs.
     """
     batch, keys = keep.shape
-    edges = torch.nn.functional.pad(keep, (1, 1)).diff().nonzero().tolist()
+    edges = np.argwhere(np.diff(keep, prepend=False, append=False)).tolist()
     runs: list[list[range]] = [[] for _ in range(batch)]
-    for (row, start), (_, stop) in zip(edges[0::2], edges[1::2], strict=True):
-        runs[row].append(range(start, stop))
+    for (number, start), (_, stop) in zip(edges[0::2], edges[1::2], strict=True):
+        runs[number].append(range(start, stop))
     if len(runs[0]) == 1 and all(row == runs[0] for row in runs):
         return dense_plan(Span(range(queries), runs[0][0], position - runs[0][0].start), window)
 
@@ -100,7 +105,7 @@ def padded_plan(
                 )
     if sum(len(span.keys) for span in spans) > _MAX_KEY_COPIES * batch * keys:
         return "the padding has too many holes"
-    return packed_plan(spans, window, device, keep.flatten().nonzero()[:, 0])
+    return packed_plan(spans, window, device, np.flatnonzero(keep))
 
 
 def _tightest(window: Window, pieces: Sequence[Piece]) -> Window:
@@ -113,15 +118,12 @@ def _tightest(window: Window, pieces: Sequence[Piece]) -> Window:
     return Window(left, right)
 
 
-def _joined(ranges: Sequence[range], device: torch.device, mapping: Tensor | None = None) -> Tokens:
+def _joined(ranges: Sequence[range], device: torch.device, mapping: NDArray[np.intp] | None = None) -> Tokens:
     if (
         mapping is None
         and all(r.step == 1 for r in ranges)
         and all(a.stop == b.start for a, b in pairwise(ranges))
     ):
         return range(ranges[0].start, ranges[-1].stop)
-    starts, steps, lengths = torch.tensor([(r.start, r.step, len(r)) for r in ranges], device="cpu").unbind(1)
-    owner = torch.repeat_interleave(lengths)
-    within = torch.arange(owner.shape[0], device="cpu") - (lengths.cumsum(0) - lengths)[owner]
-    tokens = starts[owner] + steps[owner] * within
-    return (tokens if mapping is None else mapping[tokens]).to(device, non_blocking=True)
+    tokens = np.concatenate([np.arange(r.start, r.stop, r.step, dtype=np.int64) for r in ranges])
+    return torch.from_numpy(tokens if mapping is None else mapping[tokens]).to(device, non_blocking=True)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from .. import _settings
 from .._settings import HOST, Settings
@@ -15,10 +16,12 @@ if TYPE_CHECKING:
     import torch
 
 
-class _Route(NamedTuple):
+@dataclass(slots=True)
+class _Route:
     name: str
     backend: Backend[Any, Any] | None
     counter: _counts.Counter
+    vetted: bool = False
 
 
 _settings_in_force: Settings | None = None
@@ -74,51 +77,47 @@ def choose(host: str, op: str, calls: Sequence[Any], rival: Rival = Rival.UNFUSE
     kinds = tuple([call.kind() for call in calls])
     objections: tuple[tuple[str, str], ...] = ()
     while True:
-        route = _routes.get((host, kinds, rival, objections)) or _decide(host, op, kinds, rival, objections)
+        key = (host, kinds, rival, objections)
+        if (route := _routes.get(key)) is None:
+            route = _routes[key] = _first_candidate(host, op, kinds, rival, dict(objections))
         objection = route.backend and next(filter(None, map(route.backend.objection, calls)), None)
+        if route.backend and not objection and not route.vetted:
+            from . import _vetting
+
+            objection = next(filter(None, (_vetting.verdict(op, route.name, kind) for kind in kinds)), None)
+            route.vetted = not objection
         if not objection:
             route.counter.calls += 1
             return route.backend
         objections += ((route.name, objection),)
 
 
-def _decide(
-    host: str, op: str, kinds: tuple[Any, ...], rival: Rival, objections: tuple[tuple[str, str], ...]
+def _first_candidate(
+    host: str, op: str, kinds: tuple[Any, ...], rival: Rival, objections: dict[str, str]
 ) -> _Route:
-    from . import _vetting
-
     named = settings().named.get(op)
     reasons: list[str] = []
-    chosen, by_design, provisional = HOST, False, False
+    by_design = False
     for name in named or _table.NAMES[op]:
         if name == HOST:
             by_design = True
             reasons.append(f"{HOST}: named in the settings")
             break
         backend = _table.load(op, name)
-        against = [reason for objector, reason in objections if objector == name]
-        against = against or [reason for kind in kinds for reason in backend.refusals(kind)]
+        against = (
+            [objections[name]]
+            if name in objections
+            else [r for kind in kinds for r in backend.refusals(kind)]
+        )
         if not against and not named:
             against = [reason for kind in kinds if (reason := backend.no_gain(kind, rival))]
             by_design |= bool(against)
         if not against:
-            against = [reason for kind in kinds if (reason := _vetting.verdict(op, name, kind))]
-            provisional |= _vetting.POSTPONED in against
-        if not against:
-            chosen = name
-            break
+            return _Route(name, backend, _counts.counter(host, op, name, tuple(reasons)))
         reasons += [f"{name}: {reason}" for reason in dict.fromkeys(against)]
-
-    if chosen == HOST and settings().strict and not by_design:
+    if settings().strict and not by_design:
         raise _strict_error(host, op, reasons)
-    route = _Route(
-        chosen,
-        None if chosen == HOST else _table.load(op, chosen),
-        _counts.counter(host, op, chosen, tuple(reasons)),
-    )
-    if not provisional:
-        _routes[host, kinds, rival, objections] = route
-    return route
+    return _Route(HOST, None, _counts.counter(host, op, HOST, tuple(reasons)))
 
 
 def _strict_error(host: str, op: str, reasons: Sequence[str]) -> RuntimeError:

@@ -15,7 +15,6 @@ from ..backends import _table
 from . import _attention_trial, _rope_trial
 from ._tolerance import WrongResult
 
-POSTPONED = "not vetted yet, and vetting cannot run during graph capture"
 _TRIALS: dict[str, Callable[[Any, Any, torch.Generator], None]] = {
     "rope": _rope_trial.run,
     "attention": _attention_trial.run,
@@ -31,7 +30,7 @@ def verdict(op: str, name: str, kind: Any) -> str | None:
     with _lock:
         if (name, kind) not in _verdicts:
             if _device.is_capturing(kind.device):
-                return POSTPONED
+                return "not vetted yet, and vetting cannot run during graph capture"
             _verdicts[name, kind] = on_fresh_thread(lambda: _try(op, name, kind))
         failure = _verdicts[name, kind]
     if failure and (op, name) not in _warned:

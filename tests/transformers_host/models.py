@@ -34,7 +34,12 @@ DECODERS = {
 }
 # In 4.57 no encoder builds its mask through the registry, except Gemma 3's with an overlay of its own.
 ENCODERS = {
-    "modernbert": {"local_attention": WINDOW, "global_attn_every_n_layers": 2, "cls_token_id": 1, "sep_token_id": 2},
+    "modernbert": {
+        "local_attention": WINDOW,
+        "global_attn_every_n_layers": 2,
+        "cls_token_id": 1,
+        "sep_token_id": 2,
+    },
     "bert": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
 }
 WINDOWED = {"mistral", "gemma3_text", "gpt_oss", "modernbert"}
@@ -57,7 +62,12 @@ def batch(form, device="cpu"):
         rows = ((5, 1, 8), (LENGTH,), (7, 7))
         inputs["position_ids"] = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
     elif form != "plain":
-        gaps = {"left": ((0, 3), (0, 11)), "right": ((12, 14), (2, 14)), "holes": ((3, 5), (6, 7)), "ones": ()}[form]
+        gaps = {
+            "left": ((0, 3), (0, 11)),
+            "right": ((12, 14), (2, 14)),
+            "holes": ((3, 5), (6, 7)),
+            "ones": (),
+        }[form]
         for row, (start, stop) in enumerate(gaps):
             mask[row, start:stop] = 0
         inputs |= {"attention_mask": mask, "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)}

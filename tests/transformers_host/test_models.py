@@ -7,10 +7,20 @@ import rocm_accel
 from rocm_accel.adapters._transformers._lazy_mask import LazyMask
 from tests.support import ATTENTION, assert_near, needs_gpu
 from tests.transformers_host import models
-from tests.transformers_host.models import DECODERS, ENCODERS, IS_V5, WINDOWED, batch, build, logits_and_gradients
+from tests.transformers_host.models import (
+    DECODERS,
+    ENCODERS,
+    IS_V5,
+    WINDOWED,
+    batch,
+    build,
+    logits_and_gradients,
+)
 
 FORMS = ["plain", "ones", "left", "right", "holes", "packed"]
 FP32 = 1e-4
+# Some models ignore packing, in some versions. The warning for that has its own tests.
+pytestmark = pytest.mark.filterwarnings("ignore:.*looks packed")
 
 
 @pytest.fixture
@@ -36,10 +46,7 @@ def test_outputs_and_gradients(device, routes, enable, dense_masks, model_type, 
     inputs = batch(form, device)
     stock = logits_and_gradients(build(model_type, device), inputs)
     enable()
-    with pytest.MonkeyPatch.context() as patch:
-        # Encoders may ignore packing, which earns a warning that is tested elsewhere.
-        patch.setattr("rocm_accel.adapters._transformers._attention._check_for_leaks._warned", model_type in ENCODERS)
-        assert_near(logits_and_gradients(build(model_type, device), inputs), stock, FP32)
+    assert_near(logits_and_gradients(build(model_type, device), inputs), stock, FP32)
     if IS_V5 or model_type in DECODERS:
         assert_routed(routes, dense_masks, model_type, form)
 

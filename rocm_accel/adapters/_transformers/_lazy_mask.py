@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -53,7 +56,8 @@ class LazyMask(Tensor):
         keep: Tensor | None = None,
         documents: Tensor | None = None,
     ) -> LazyMask:
-        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=positions.device)
+        with _versioned():
+            mask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=positions.device)
         mask.positions, mask.keep, mask.documents = positions, keep, documents
         mask.window, mask.derived = window, _Derived()
         return mask
@@ -62,7 +66,7 @@ class LazyMask(Tensor):
         super().__init__()
 
     def is_edited(self) -> bool:
-        return self.derived.dense is not None and (self.is_inference() or self._version > 0)
+        return self._version > 0
 
     def dense(self) -> Tensor:
         if self.derived.dense is not None:
@@ -74,7 +78,8 @@ class LazyMask(Tensor):
             seen = seen & (self.documents[:, :, None] == self.documents[:, None])
         if self.dtype != torch.bool:
             seen = torch.zeros_like(seen, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)
-        dense = seen[:, None].expand(self.shape).contiguous()
+        with _versioned():
+            dense = seen[:, None].expand(self.shape).clone(memory_format=torch.contiguous_format)
         # A tensor made while tracing belongs to that one trace.
         if type(dense) is Tensor and not torch.compiler.is_compiling():
             self.derived.dense = dense
@@ -100,17 +105,17 @@ class LazyMask(Tensor):
             self.positions if first is None else None, self.keep, self.documents
         )
         if positions is not None:
-            if (positions.diff() != 1).any():
+            if (np.diff(positions) != 1).any():
                 return "the queries' positions are not consecutive"
             first = int(positions[0])
         assert first is not None
-        if documents is not None and (steps := documents.diff()).any():
+        if documents is not None and (steps := np.diff(documents)).any():
             if keep is not None or first or (steps < 0).any():
                 return "packed documents come with padding, with a cache, or out of order"
-            starts = torch.nn.functional.pad(steps, (1, 0), value=1).flatten().nonzero()[:, 0]
+            starts = np.flatnonzero(np.insert(steps, 0, 1, axis=1))
             return documents_plan(starts.tolist(), batch * queries, self.window, self.device)
         if keep is not None:
-            return padded_plan(keep.bool(), queries, first, self.window, self.device)
+            return padded_plan(keep.astype(bool), queries, first, self.window, self.device)
         return dense_plan(Span(range(queries), range(keys), first), self.window)
 
     @classmethod
@@ -153,10 +158,16 @@ class LazyMask(Tensor):
         return f"LazyMask(shape={tuple(self.shape)}, dtype={self.dtype}, {self.window})"
 
 
-def _to_host(*tensors: Tensor | None) -> list[Tensor | None]:
+def _versioned() -> contextlib.AbstractContextManager[Any]:
+    """Edits are noticed by a tensor's version, which those made in inference mode lack."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+
+
+def _to_host(*tensors: Tensor | None) -> list[NDArray[Any] | None]:
     """All in one transfer, so the host waits for the device once."""
-    present = [tensor.flatten().long() for tensor in tensors if tensor is not None]
+    present = [tensor.flatten() for tensor in tensors if tensor is not None]
     if not present:
-        return list(tensors)
-    pieces = iter(torch.cat(present).cpu().split([len(tensor) for tensor in present]))
-    return [None if tensor is None else next(pieces).view(tensor.shape) for tensor in tensors]
+        return [None] * len(tensors)
+    joined = (present[0] if len(present) == 1 else torch.cat(present)).cpu().numpy()
+    pieces = iter(np.split(joined, np.cumsum([len(tensor) for tensor in present])))
+    return [None if tensor is None else next(pieces).reshape(tensor.shape) for tensor in tensors]

@@ -65,10 +65,8 @@ def build(original: Callable[..., Any], reader: MaskReader, arguments: dict[str,
     if padding is not None:
         padding = padding[:, key_offset : key_offset + shape[-1]]
         keep = torch.nn.functional.pad(padding, (0, shape[-1] - padding.shape[1]))
-    # Outside inference mode a tensor has a version, by which edits are noticed.
-    with torch.inference_mode(False):
-        dtype = arguments.get("dtype", torch.float32) if eager else torch.bool
-        mask = LazyMask(shape, dtype, rule.window, positions, keep, rule.documents)
+    dtype = arguments.get("dtype", torch.float32) if eager else torch.bool
+    mask = LazyMask(shape, dtype, rule.window, positions, keep, rule.documents)
     if not by_position and type(offset) is int:
         mask.derived.first_position = offset - key_offset
     return mask

@@ -32,6 +32,8 @@ def patch(module: ModuleType, patches: Patches, note: Callable[[str], None]) -> 
             continue
         if (owner := owner_of(slot.get())) == HOST:
             _wrap(slot, parameters, patches)
+            if slot.owner is not module:
+                patches.rely_on(Slot(module, name))
         elif owner != owner_of(patch):
             note(foreign_note(Slot(module, name).describe(), slot.get()))
 

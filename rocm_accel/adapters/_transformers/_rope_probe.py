@@ -122,6 +122,5 @@ def _candidates(layout: str, usage: Usage) -> Iterator[RopeForm]:
     for reverse, trailing, (width, per_pair), (interleaved, interleaved_out) in product(
         (False, True), (False, True), tables, pairings
     ):
-        fits = 0 < width <= usage.head_dim - trailing and width % 2 == 0
-        if fits and (per_pair or interleaved == interleaved_out):
+        if 0 < width <= usage.head_dim - trailing and width % 2 == 0:
             yield RopeForm(layout, width, interleaved, interleaved_out, per_pair, trailing, reverse)

@@ -50,7 +50,8 @@ def _window_case(rig: Rig) -> Case:
     if is_installed("transformer_engine", rig):
         for name, fused in (("TE unfused", False), ("TE default", True)):
             contenders.append(Contender.of(name, transformer_engine, functools.partial(_te_backends, fused)))
-    return Case(contenders, "step")
+    exact = step(lambda *inputs: masked(*(x.float() for x in inputs)))()
+    return Case(contenders, "step", [result.detach().cpu() for result in exact])
 
 
 @contextlib.contextmanager

@@ -55,8 +55,8 @@ class Case(NamedTuple):
     contenders: Sequence[Contender]
     #: "kernel": device time, caches cold. "call": wall time in a tight loop. "step": wall time and memory.
     clock: Literal["kernel", "call", "step"]
-    #: What the work must return. Without it, the baseline's results are the standard.
-    expected: Sequence[Tensor] | None = None
+    #: What the work must return, from a run in higher precision.
+    expected: Sequence[Tensor]
     #: Turns between the contenders, which spreads any drift of the clocks over them all.
     rounds: int = 3
 

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ... import report
 from .. import _session
 from ._case import Case, Rig, Work
 
-#: Relative error of a single op against float64, and of a whole model against stock.
-_OP_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
-_MODEL_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+#: The relative error that rounding alone explains. Twice the baseline's own error is allowed too.
+_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 _CACHE_FLUSH_BYTES = 512 * 2**20
 #: About a millisecond, in which the host queues the work, so that its own pace is not measured.
 _HEAD_START_CYCLES = 2_000_000
 
 
 def measure(case: Case, rig: Rig) -> dict[str, Any]:
-    tolerance = (_MODEL_TOLERANCE if case.expected is None else _OP_TOLERANCE)[rig.dtype]
-    expected = case.expected
     rows: list[dict[str, Any]] = [
         {"name": c.name, "seconds": None, "peak_bytes": None, "error": None, "problem": None, "routes": []}
         for c in case.contenders
@@ -39,10 +35,12 @@ def measure(case: Case, rig: Rig) -> dict[str, Any]:
                 before = _calls()
                 with contender.prepare() as work:
                     if turn == 0 and contender.checked:
-                        expected, row["error"] = _check(work, expected)
-                        if not row["error"] <= tolerance:
-                            row["problem"], row["error"] = f"wrong: relative error {row['error']:.1e}", None
+                        found = _session.relative_error(work(), case.expected)
+                        allowed = max(_TOLERANCE[rig.dtype], 2 * (rows[0]["error"] or 0))
+                        if not found <= (math.inf if row is rows[0] else allowed):
+                            row["problem"] = f"wrong: relative error {found:.1e}"
                             continue
+                        row["error"] = found
                     work()
                     _session.reset_peak_memory(rig.device)
                     seconds += _time(work, case.clock, rig)
@@ -58,14 +56,6 @@ def measure(case: Case, rig: Rig) -> dict[str, Any]:
             row["seconds"] and rows[0]["seconds"] and row["seconds"] / rows[0]["seconds"]
         )
     return {"clock": case.clock, "baseline": rows[0]["name"], "results": rows}
-
-
-def _check(work: Work, expected: Sequence[Tensor] | None) -> tuple[Sequence[Tensor], float]:
-    results = work()
-    if expected is None:
-        # Kept on the host, so that it does not count as anyone's peak memory.
-        return [result.detach().to("cpu", copy=True) for result in results], 0.0
-    return expected, _session.relative_error(results, expected)
 
 
 def _calls() -> Counter[str]:

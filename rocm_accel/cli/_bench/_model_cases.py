@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -38,19 +39,27 @@ def _tokens(rig: Rig, rows: int, length: int) -> Tensor:
     return torch.randint(_VOCABULARY, (rows, length), device=rig.device)
 
 
-def _stock_and_ours(make_work: Callable[[], Work], rounds: int = 3) -> Case:
+def _stock_and_ours(model: Any, work_on: Callable[[Any], Work], compile_with: str | None = None) -> Case:
+    def make_work() -> Work:
+        if compile_with is None:
+            return work_on(model)
+        torch.compiler.reset()
+        return work_on(torch.compile(model, backend=compile_with))
+
+    # Kept on the host, so that it does not count as anyone's peak memory.
+    exact = [result.cpu() for result in work_on(copy.deepcopy(model).float())()]
     contenders = [Contender.of("stock", make_work), Contender.of(OURS, make_work, _session.enabled)]
-    return Case(contenders, "step", rounds=rounds)
+    return Case(contenders, "step", exact, rounds=1 if compile_with else 3)
 
 
-def _step(model: Any, forward: Callable[..., Any], inputs: dict[str, Tensor]) -> Work:
+def _step(model: Any, inputs: dict[str, Tensor]) -> Work:
     projections = [
         p for name, p in model.named_parameters() if "self_attn" in name and name.endswith("proj.weight")
     ]
 
     def work() -> list[Tensor]:
         model.zero_grad()
-        loss = forward(**{"labels": inputs["input_ids"], **inputs}, use_cache=False).loss
+        loss = model(**{"labels": inputs["input_ids"], **inputs}, use_cache=False).loss
         loss.backward()
         return [loss.detach(), *(weight.grad for weight in projections)]
 
@@ -67,20 +76,14 @@ def _llama_step(rig: Rig, form: str, compiled: bool = False) -> Case:
     elif form == "packed":
         positions = torch.arange(_ROWS * length, device=rig.device) % (_ROWS * length // _DOCUMENTS)
         inputs = {"input_ids": inputs["input_ids"].view(1, -1), "position_ids": positions[None]}
-    if not compiled:
-        return _stock_and_ours(lambda: _step(model, model, inputs))
-
-    def compile_afresh() -> Work:
-        torch.compiler.reset()
-        return _step(model, torch.compile(model, backend="aot_eager" if rig.small else "inductor"), inputs)
-
-    return _stock_and_ours(compile_afresh, rounds=1)
+    compiler = "aot_eager" if rig.small else "inductor"
+    return _stock_and_ours(model, lambda model: _step(model, inputs), compiler if compiled else None)
 
 
 def _gpt_oss_step(rig: Rig) -> Case:
     model = _build(rig, "gpt_oss", num_hidden_layers=2, num_local_experts=4, num_experts_per_tok=2)
     inputs = {"input_ids": _tokens(rig, 1, rig.length(_LENGTH))}
-    return _stock_and_ours(lambda: _step(model, model, inputs))
+    return _stock_and_ours(model, lambda model: _step(model, inputs))
 
 
 def _generate(rig: Rig) -> Case:
@@ -93,7 +96,7 @@ def _generate(rig: Rig) -> Case:
         # Random weights give near ties. With fixed tokens, the logits of every step can be compared.
         return scores.scatter(1, script[:, so_far.shape[1] - prompts.shape[1], None], torch.inf)
 
-    def work() -> list[Tensor]:
+    def work(model: Any) -> list[Tensor]:
         options = {
             "do_sample": False,
             "pad_token_id": 0,
@@ -109,7 +112,7 @@ def _generate(rig: Rig) -> Case:
         )
         return [torch.stack(result.logits)]
 
-    return _stock_and_ours(lambda: work)
+    return _stock_and_ours(model, lambda model: functools.partial(work, model))
 
 
 CASES: dict[str, Callable[[Rig], Case]] = {

@@ -1,0 +1,262 @@
+"""ROCm's attention ops, played on the CPU with their known differences and defects.
+
+Where the real op would silently go wrong, so does this one, or it raises ``Fault``. A missing guard
+in the back end therefore fails a test.
+"""
+
+import math
+from itertools import pairwise
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+
+HALVES = (torch.float16, torch.bfloat16)
+
+
+class Fault(BaseException):
+    """A crash or memory corruption. Vetting cannot catch these, so it is no ``Exception``."""
+
+
+class Build(NamedTuple):
+    torch: tuple
+    aotriton: tuple
+    architecture: str = "gfx942"
+
+
+RELEASES = {
+    "2.6": Build((2, 6), (0, 8, 2)),
+    "2.7": Build((2, 7), (0, 9, 2)),
+    "2.8": Build((2, 8), (0, 10, 0)),
+    "2.9": Build((2, 9), (0, 11, 0)),
+    "2.11": Build((2, 11), (0, 11, 2)),
+    "2.12-amd": Build((2, 12), (0, 13, 0)),
+    "2.13": Build((2, 13), (0, 12, 0)),
+    "main": Build((2, 15), (0, 15, 0)),
+}
+
+
+class Rocm:
+    def __init__(self, build):
+        self.build = build
+        self.launches = []
+        self.library = "AOTriton"
+        self.selector_accepts = True
+        #: As when a kernel image fails to load: the error code is dropped and nothing is written.
+        self.writes_nothing = False
+
+    def install(self, monkeypatch, folder, library):
+        from rocm_accel import _device
+        from rocm_accel.backends import _aotriton_install
+
+        images = {"gfx1100": "gfx11xx", "gfx1151": "gfx115x", "gfx1201": "gfx120x"}
+        pack = images.get(self.build.architecture, self.build.architecture)
+        self.images = folder / "lib/aotriton.images" / f"amd-{pack}"
+        self.images.mkdir(parents=True)
+        (folder / "lib/libaotriton_v2.so.{}.{}.{}".format(*self.build.aotriton)).touch()
+        monkeypatch.setattr(_aotriton_install, "_TORCH", folder)
+        monkeypatch.setattr(_aotriton_install, "_MAPS", folder / "maps")
+        monkeypatch.setattr(torch.version, "hip", "7.0")
+        monkeypatch.setattr(_device, "platform", lambda device: "rocm")
+        monkeypatch.setattr(_device, "architecture", lambda device: self.build.architecture)
+        monkeypatch.setattr(_device, "torch_release", lambda: self.build.torch)
+        cuda = torch.backends.cuda
+        monkeypatch.setattr(
+            cuda, "preferred_rocm_fa_library", lambda: SimpleNamespace(name=self.library), False
+        )
+        for selector in ("can_use_flash_attention", "can_use_efficient_attention"):
+            monkeypatch.setattr(cuda, selector, lambda params: self.selector_accepts)
+        for name in ("flash", "efficient"):
+            for direction in ("forward", "backward"):
+                library.impl(f"_{name}_attention_{direction}", getattr(self, f"{name}_{direction}"), "CPU")
+
+    def flash_forward(self, q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale, **window):
+        state = self._new_random_state(dropout)
+        parts = self._flash_parts(q, k, v, cu_q, cu_k, causal, window)
+        results = [self._forward(*cut(q, k, v), seen, None, scale, dropout, state) for cut, seen in parts]
+        outs, lses = zip(*results, strict=True)
+        if cu_q is None:
+            return outs[0], lses[0], *state, torch.empty(0)
+        if self.build.aotriton >= (0, 12):
+            lse = torch.cat(lses, -1)[0]
+        else:
+            lse = torch.cat(
+                [torch.nn.functional.pad(x, (0, max_q - x.shape[-1]), value=math.nan) for x in lses]
+            )
+        return torch.cat(outs, 1)[0], lse, *state, torch.empty(0)
+
+    def flash_backward(
+        self, grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, *state, scale, **window
+    ):
+        parts = self._flash_parts(q, k, v, cu_q, cu_k, causal, window)
+        if cu_q is None:
+            lses = [lse]
+        elif self.build.aotriton >= (0, 12):
+            self._require(lse.shape == (q.shape[1], q.shape[0]), "read past the log-sum-exp")
+            lses = [lse[None, :, a:b] for a, b in pairwise(cu_q.tolist())]
+        else:
+            self._require(lse.shape == (len(cu_q) - 1, q.shape[1], max_q), "read past the log-sum-exp")
+            lses = [lse[None, n, :, : b - a] for n, (a, b) in enumerate(pairwise(cu_q.tolist()))]
+        self._require(lse.is_contiguous(), "the log-sum-exp's strides are never read")
+        self._check_determinism(q, k, plain=cu_q is None and not dropout and not window)
+        results = [
+            self._backward(
+                *cut(q, k, v), cut(grad, k, v)[0], cut(out, k, v)[0], part, seen, None, scale, dropout, state
+            )
+            for (cut, seen), part in zip(parts, lses, strict=True)
+        ]
+        gradients = [torch.cat(pieces, 1) for pieces in list(zip(*results, strict=True))[:3]]
+        return tuple(gradients if cu_q is None else (x[0] for x in gradients))
+
+    def efficient_forward(
+        self, q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask, lse=False, *, scale, **ignored
+    ):
+        state = self._new_random_state(dropout)
+        seen = self._efficient_mask(q, k, v, bias, cu_q, mask)
+        return *self._forward(q, k, v, seen, bias, scale, dropout, state), *state, q.shape[1], k.shape[1]
+
+    def efficient_backward(
+        self,
+        grad,
+        q,
+        k,
+        v,
+        bias,
+        out,
+        cu_q,
+        cu_k,
+        max_q,
+        max_k,
+        lse,
+        dropout,
+        seed,
+        offset,
+        mask,
+        bias_grad,
+        *,
+        scale,
+    ):
+        seen = self._efficient_mask(q, k, v, bias, cu_q, mask)
+        self._require(lse.shape[-1] == q.shape[1] and lse.is_contiguous(), "the log-sum-exp is never padded")
+        self._check_determinism(q, k, plain=bias is None and not dropout)
+        *gradients, grad_bias = self._backward(
+            q, k, v, grad, out, lse, seen, bias, scale, dropout, (seed, offset)
+        )
+        return *gradients, grad_bias if bias_grad else None
+
+    def _flash_parts(self, q, k, v, cu_q, cu_k, causal, window):
+        """For each sequence, how to cut it out and which keys its queries see."""
+        self._check_tensors("flash", q, k, v)
+        if q.dtype not in HALVES or q.shape[-1] != v.shape[-1]:
+            raise RuntimeError("flash takes half precision and equal head sizes")
+        left, right = window.pop("window_size_left", None), window.pop("window_size_right", None)
+        self._require(not window, f"{window} is ignored or raises")
+        window.update({name: n for name, n in (("left", left), ("right", right)) if n is not None})
+        if cu_q is None:
+            return [(lambda *xs: xs, self._flash_mask(q.shape[1], k.shape[1], causal, left, right))]
+        self._require(cu_q.dtype == cu_k.dtype == torch.int32, "bounds are read as int32")
+        self._require(self.build.aotriton >= (0, 8, 2), "wrong with padding")
+        return [
+            (
+                lambda q, k, v, a=a, b=b, c=c, d=d: (q[None, a:b], k[None, c:d], v[None, c:d]),
+                self._flash_mask(b - a, d - c, causal, left, right),
+            )
+            for (a, b), (c, d) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True)
+        ]
+
+    def _flash_mask(self, queries, keys, causal, left, right):
+        torch_release = self.build.torch
+        if torch_release < (2, 8):
+            left = right = None
+        if torch_release >= (2, 11):
+            left, right = (None if n is None or n < 0 else n for n in (left, right))
+        windowed = left is not None or right is not None
+        self._require(torch_release != (2, 8) or causal or not windowed, "launched with a null counter")
+        distance = torch.arange(keys) - torch.arange(queries)[:, None]
+        window_distance = distance - (keys - queries) * (self.build.aotriton >= (0, 15))
+        seen = torch.ones(queries, keys, dtype=torch.bool)
+        if left is not None:
+            seen &= window_distance >= -left
+        if right is not None:
+            seen &= window_distance <= right
+        elif causal:
+            seen &= distance <= (keys - queries) * (torch_release >= (2, 9))
+        self._require(bool(seen.any(-1).all()), "a fully masked row corrupts other rows")
+        return seen
+
+    def _efficient_mask(self, q, k, v, bias, cu_q, mask_type):
+        self._check_tensors("efficient", q, k, v)
+        self._require(cu_q is None, "the packed log-sum-exp is sized for one sequence")
+        if q.shape[2] != k.shape[2] or (q.shape[-1] != v.shape[-1] and self.build.aotriton < (0, 12)):
+            raise RuntimeError("efficient takes equal head counts and sizes")
+        if mask_type == 2 and self.build.torch < (2, 9):
+            raise RuntimeError("unsupported mask type")
+        if bias is not None:
+            self._require(not mask_type, "no kernel has both a causal mask and a bias")
+            self._require(self.build.aotriton >= (0, 8, 2), "wrong with a custom mask")
+            self._require(bias.dtype == q.dtype and bias.stride(-1) == 1, "the bias is read as it lies")
+            self._require(bias.shape == (len(q), q.shape[2], q.shape[1], k.shape[1]), "read past the bias")
+        seen = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool)
+        return seen.tril((k.shape[1] - q.shape[1]) * (mask_type == 2)) if mask_type else seen
+
+    def _check_tensors(self, op, q, k, v):
+        self.launches.append(op)
+        version, gfx11 = self.build.aotriton, self.build.architecture.startswith("gfx11")
+        limit = 256 if version < (0, 9) or (version >= (0, 11) and gfx11) else 512
+        self._require(self.library == "AOTriton" and self.selector_accepts, "not AOTriton's call")
+        self._require(self.images.exists(), "launched a null kernel")
+        self._require(q.shape[-1] % 8 == 0 and q.shape[-1] <= limit, "no kernel for this head size")
+        self._require(all(x.stride(-1) == 1 and x.numel() for x in (q, k, v)), "bad strides or no tokens")
+        if op == "flash" and q.ndim == 4 and self.build.architecture == "gfx942":
+            self._require(k.stride() == v.stride(), "the values are read with the keys' strides")
+
+    def _check_determinism(self, q, k, plain):
+        assembly = self.build.aotriton >= (0, 11) and self.build.architecture in ("gfx942", "gfx950")
+        assembly &= plain and q.dtype in HALVES and q.shape[-2] == k.shape[-2] and q.shape[-1] <= 192
+        switch_works = (
+            self.build.aotriton >= (0, 12) and not torch.is_deterministic_algorithms_warn_only_enabled()
+        )
+        self._require(
+            not (assembly and torch.are_deterministic_algorithms_enabled()) or switch_works, "atomic adds"
+        )
+
+    @staticmethod
+    def _require(condition, fault):
+        if not condition:
+            raise Fault(fault)
+
+    @staticmethod
+    def _new_random_state(dropout):
+        return tuple(torch.randint(2**30, (2,)) if dropout else torch.zeros(2, dtype=torch.long))
+
+    def _lse_unit(self):
+        return math.log(2) if self.build.aotriton < (0, 11) else 1.0
+
+    @staticmethod
+    def _scores(q, k, seen, bias, scale, dropout, state):
+        k = k.repeat_interleave(q.shape[2] // k.shape[2], 2)
+        scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float()) * scale + (0 if bias is None else bias)
+        generator = torch.Generator().manual_seed(int(state[0]) + int(state[1]))
+        kept = (torch.rand(scores.shape, generator=generator) >= dropout) / (1 - dropout)
+        return scores.masked_fill(~seen, -math.inf), kept
+
+    def _forward(self, q, k, v, seen, bias, scale, dropout, state):
+        scores, kept = self._scores(q, k, seen, bias, scale, dropout, state)
+        lse = scores.logsumexp(-1).nan_to_num(neginf=math.inf)
+        values = v.float().repeat_interleave(q.shape[2] // v.shape[2], 2)
+        out = torch.einsum("bhqk,bkhd->bqhd", (scores - lse[..., None]).exp() * kept, values)
+        return (out * (not self.writes_nothing)).to(q.dtype).contiguous(), lse / self._lse_unit()
+
+    def _backward(self, q, k, v, grad, out, lse, seen, bias, scale, dropout, state):
+        """From the saved output and log-sum-exp, as a real kernel works."""
+        scores, kept = self._scores(q, k, seen, bias, scale, dropout, state)
+        weights = (scores - lse[..., None] * self._lse_unit()).exp()
+        group, grad = q.shape[2] // k.shape[2], grad.float()
+        keys, values = (x.float().repeat_interleave(group, 2) for x in (k, v))
+        delta = (grad * out).sum(-1).transpose(1, 2)[..., None]
+        grad_scores = weights * (torch.einsum("bqhd,bkhd->bhqk", grad, values) * kept - delta)
+        grad_q = torch.einsum("bhqk,bkhd->bqhd", grad_scores, keys) * scale
+        grad_k = torch.einsum("bhqk,bqhd->bkhd", grad_scores, q.float()) * scale
+        grad_v = torch.einsum("bhqk,bqhd->bkhd", weights * kept, grad)
+        grad_k, grad_v = (x.unflatten(2, (-1, group)).sum(3) for x in (grad_k, grad_v))
+        return tuple(x.to(q.dtype) for x in (grad_q, grad_k, grad_v, grad_scores))

@@ -1,0 +1,84 @@
+"""The wheel, installed on its own and used from outside the checkout."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.network
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Runs a command of an environment that has our wheel and its requirements, but no torch."""
+    folder = tmp_path_factory.mktemp("installed")
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True, capture_output=True)
+    venv.create(folder)
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        folder / "bin/python",
+        "install",
+        *folder.glob("*.whl"),
+    ]
+    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    subprocess.run(install, check=True, capture_output=True, env=clean)
+
+    def run(program, *arguments, **variables):
+        command = [folder / "bin" / program, *arguments]
+        return subprocess.run(command, cwd=folder, env={**clean, **variables}, capture_output=True, text=True)
+
+    return run
+
+
+def test_it_brings_no_torch_and_says_how_to_get_one(run):
+    result = run("rocm-accel", "demo")
+    assert result.returncode == 2
+    assert "demo needs torch: install the build for your GPU" in result.stderr
+
+
+def test_enable_without_any_host(run):
+    code = "import rocm_accel; print({h['state'] for h in rocm_accel.enable().to_dict()['hosts'].values()})"
+    assert run("python", "-c", code).stdout == "{'absent'}\n"
+
+
+@pytest.mark.parametrize(("value", "loaded"), [("", False), ("1", True)])
+def test_the_start_up_hook_costs_nothing_unless_asked_for(run, value, loaded):
+    result = run("python", "-c", "import sys; print('rocm_accel' in sys.modules)", ROCM_ACCEL=value)
+    assert (result.stdout, result.stderr) == (f"{loaded}\n", "")
+
+
+def test_a_bad_switch_at_start_up_is_one_line(run):
+    result = run("python", "-c", "pass", ROCM_ACCEL="maybe")
+    assert result.stderr.startswith("rocm_accel is not enabled: ROCM_ACCEL='maybe' is not a switch")
+    assert "Traceback" not in result.stderr
+
+
+def test_an_unchanged_script_is_routed_by_the_variable_alone(run):
+    script = """
+import torch, transformers
+config = transformers.LlamaConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
+transformers.LlamaModel(config)(torch.ones(1, 3, dtype=torch.long))
+"""
+    variables = {
+        "ROCM_ACCEL": "1",
+        "ROCM_ACCEL_ANYWHERE": "1",
+        "ROCM_ACCEL_REPORT": "1",
+        "ROCM_ACCEL_ROPE": "torch",
+    }
+    hosts = os.pathsep.join(
+        [*(p for p in sys.path if p.endswith("site-packages")), sysconfig.get_path("purelib")]
+    )
+    rows = [
+        line.split()[:4]
+        for line in run("python", "-c", script, PYTHONPATH=hosts, **variables).stderr.splitlines()
+    ]
+    assert ["transformers", "rope", "torch", "1"] in rows
+    assert ["transformers", "attention", "torch", "1"] in rows

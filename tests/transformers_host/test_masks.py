@@ -1,0 +1,175 @@
+"""The mask that we hand to models is the host's, for everyone who looks."""
+
+import copy
+import functools
+import pickle
+import warnings
+
+import pytest
+import torch
+import transformers
+from transformers import masking_utils
+
+import rocm_accel
+from rocm_accel.adapters._transformers import _attention
+from rocm_accel.adapters._transformers._lazy_mask import LazyMask
+from rocm_accel.adapters._transformers._packing import LeakCheck
+from tests.support import assert_near, results_and_gradients
+from tests.transformers_host import models
+from tests.transformers_host.models import IS_V5, LENGTH, batch, build
+
+
+def masks_of(model, run):
+    seen = []
+    for layer in model.model.layers:
+        layer.self_attn.register_forward_pre_hook(
+            lambda module, args, kwargs: seen.append(kwargs["attention_mask"]), with_kwargs=True
+        )
+    run(model)
+    return seen
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize("how", ["plain", "left", "holes", "packed", "dynamic", "static"])
+@pytest.mark.filterwarnings("ignore:.*looks packed")
+def test_it_equals_the_host_s_mask(model_type, how):
+    def run(model):
+        if how in ("dynamic", "static"):
+            return models.generate(model, batch("left"), cache_implementation=how)
+        return model(**batch(how), use_cache=False)
+
+    stock = masks_of(build(model_type), run)
+    rocm_accel.enable(anywhere=True, rope="host")
+    ours = masks_of(build(model_type), run)
+    assert any(isinstance(mask, LazyMask) for mask in ours)
+    for mask, expected in zip(ours, stock, strict=True):
+        assert mask is expected is None or (mask.dtype == expected.dtype and torch.equal(mask, expected))
+
+
+def test_it_survives_what_bypasses_dispatch():
+    rocm_accel.enable(anywhere=True, rope="host")
+    mask = masks_of(build("llama"), lambda model: model(**batch("left")))[0]
+    dense = mask.clone()
+    assert mask.tolist() == mask.numpy().tolist() == dense.tolist()
+    assert torch.equal(copy.deepcopy(mask), dense)
+    assert b"rocm_accel" not in pickle.dumps(mask)
+    assert torch.equal(pickle.loads(pickle.dumps(mask)), dense)
+
+
+def _through_a_view(mask):
+    mask[:, :, 5:, 4] = False
+
+
+def _through_an_alias(mask):
+    mask.detach().logical_and_(torch.arange(LENGTH) != 4)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("edit", [_through_a_view, _through_an_alias, lambda mask: mask.fill_(True)])
+def test_an_edit_in_place_is_honoured(routes, edit, mode):
+    def run():
+        model = build("llama")
+        model.model.layers[1].self_attn.register_forward_pre_hook(
+            lambda module, args, kwargs: [edit(kwargs["attention_mask"]), None][1], with_kwargs=True
+        )
+        with mode():
+            return model(**batch("left")).logits.detach()
+
+    stock = run()
+    rocm_accel.enable(anywhere=True, rope="host")
+    assert_near([run()], [stock], 1e-5)
+    assert routes.calls("attention") == {"torch": 1, "host": 1}
+    assert "edited the mask in place" in routes.reasons("attention")
+
+
+@pytest.mark.parametrize("overlay", ["or_mask_function", "and_mask_function"])
+def test_an_unknown_overlay_stays_with_the_host(routes, monkeypatch, overlay):
+    def with_overlay(**arguments):
+        return masking_utils.create_causal_mask(**arguments, **{overlay: lambda b, h, q, k: k % 3 == 0})
+
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.create_causal_mask", with_overlay)
+    stock = build("llama")(**batch("left")).logits
+    rocm_accel.enable(anywhere=True, rope="torch")
+    assert_near([build("llama")(**batch("left")).logits.detach()], [stock.detach()], 1e-5)
+    assert routes.calls("attention") == {"host": 2}
+    assert routes.calls("rope") == {"torch": 2}
+    assert "the mask is dense" in routes.reasons("attention")
+
+
+def test_a_model_may_pass_it_to_sdpa_itself():
+    rocm_accel.enable(anywhere=True, rope="host")
+    mask = masks_of(build("llama"), lambda model: model(**batch("right")))[0]
+
+    def attend(mask):
+        sdpa = functools.partial(torch.nn.functional.scaled_dot_product_attention, attn_mask=mask)
+        return results_and_gradients(sdpa, torch.randn(3, 3, 2, LENGTH, 8, generator=torch.manual_seed(0)))
+
+    assert isinstance(mask, LazyMask)
+    assert all(map(torch.equal, attend(mask), attend(mask.clone())))
+
+
+@pytest.mark.parametrize(
+    ("form", "options", "leaks"),
+    [
+        ("packed", {"use_cache": True}, True),
+        ("packed", {"use_cache": False, "attention_mask": torch.ones(3, LENGTH)}, True),
+        (
+            "packed",
+            {"use_cache": False, "attention_mask": torch.arange(LENGTH).expand(3, -1) < LENGTH - 1},
+            True,
+        ),
+        (
+            "packed",
+            {"use_cache": False, "attention_mask": torch.ones(3, 1, LENGTH, LENGTH).tril().bool()},
+            True,
+        ),
+        ("packed", {"use_cache": False}, False),
+        ("left", {}, False),
+        ("right", {}, False),
+        # How 4.57's generate numbers left padding.
+        (
+            "left",
+            {"position_ids": batch("left")["position_ids"] + 1 - batch("left")["attention_mask"]},
+            False,
+        ),
+    ],
+)
+def test_one_warning_where_documents_see_each_other(monkeypatch, form, options, leaks):
+    monkeypatch.setattr(_attention, "_check_for_leaks", LeakCheck())
+    rocm_accel.enable(anywhere=True, rope="host")
+    model = build("llama")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            model(**{**batch(form), **options})
+    assert sum("looks packed" in str(warning.message) for warning in caught) == leaks
+
+
+def test_a_compiled_model_has_no_new_graph_break(routes):
+    model, inputs = build("mistral"), batch("left")
+    stock = models.logits_and_gradients(model, inputs)
+    rocm_accel.enable(anywhere=True)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_near(models.logits_and_gradients(compiled, inputs), stock, 1e-4)
+    assert "torch.compile traced the host's code" in routes.reasons("attention")
+
+
+def test_it_can_be_passed_into_a_compiled_layer():
+    model, inputs = build("mistral"), batch("left")
+    stock = models.logits_and_gradients(model, inputs)
+    rocm_accel.enable(anywhere=True)
+    torch.compiler.reset()
+    model.model.layers[1].compile(backend="aot_eager", fullgraph=True)
+    assert_near(models.logits_and_gradients(model, inputs), stock, 1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"] if IS_V5 else ["llama"])
+def test_compiled_static_cache_generate(device, enable, model_type):
+    stock, _ = models.generate(build(model_type, device), batch("left", device))
+    enable()
+    torch.compiler.reset()
+    config = transformers.CompileConfig(fullgraph=model_type == "llama", backend="aot_eager", mode=None)
+    config._compile_all_devices = True
+    options = {"cache_implementation": "static", "disable_compile": False, "compile_config": config}
+    assert torch.equal(models.generate(build(model_type, device), batch("left", device), **options)[0], stock)
