@@ -14,6 +14,7 @@ LAYOUT_AXES: dict[str, tuple[int | None, int, int]] = {
     "bhsd": (0, 2, 1),
     "thd": (None, 0, 1),
 }
+_IN_ORDER = ((0, 1, 2), (0, 1, 2, 3))
 
 
 class RopeForm(NamedTuple):
@@ -100,6 +101,8 @@ class RopeCall(NamedTuple):
     def new_result(self, like: Tensor) -> Tensor:
         if self.out_order is None:
             return torch.empty_like(like, dtype=self.out_dtype)
+        if self.out_order in _IN_ORDER:
+            return torch.empty_like(like, dtype=self.out_dtype, memory_format=torch.contiguous_format)
         return torch.empty_permuted(like.shape, self.out_order, dtype=self.out_dtype, device=like.device)
 
 

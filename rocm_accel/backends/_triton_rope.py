@@ -92,10 +92,10 @@ def _make_launcher(
     grid = (launch.programs, 1, 1)
     arguments = [launch.arguments[name] for name in rope_kernel.arg_names[len(example) :]]
     if _is_interpreted() or _triton_release() < _DIRECT_LAUNCH_TRITON:
-        run = functools.partial(rope_kernel[grid], num_warps=launch.warps)
-    else:
-        run = rope_kernel.warmup(*example, *arguments, grid=grid, num_warps=launch.warps)[grid]
-    return lambda pointers: run(*pointers, *arguments)
+        return lambda pointers: rope_kernel[grid](*pointers, *arguments, num_warps=launch.warps)
+    run = rope_kernel.warmup(*example, *arguments, grid=grid, num_warps=launch.warps)[grid]
+    # Given tensors, Triton would ask the driver about each address.
+    return lambda pointers: run(*[None if t is None else t.data_ptr() for t in pointers], *arguments)
 
 
 @functools.cache

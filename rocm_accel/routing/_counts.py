@@ -16,7 +16,8 @@ _counters: dict[tuple[str, str, str, tuple[str, ...]], Counter] = {}
 
 
 def counter(host: str, op: str, backend: str, reasons: tuple[str, ...]) -> Counter:
-    return _counters.setdefault((host, op, backend, reasons), Counter())
+    key = (host, op, backend, reasons)
+    return _counters.get(key) or _counters.setdefault(key, Counter())
 
 
 def snapshot() -> list[RouteCount]:

@@ -134,14 +134,14 @@ def test_inference_mode_then_training(device, routes, enable, unvetted):
 @pytest.mark.parametrize(
     ("length", "padded", "dtype", "backend", "reason"),
     [
-        (2048, True, torch.bfloat16, ATTENTION, ""),
-        (2048, False, torch.bfloat16, "host", "already runs this call on a fused kernel"),
-        (2048, True, torch.float32, "host", "the flash kernel cannot take"),
-        (64, True, torch.bfloat16, "host", "the host's masked kernel is as fast"),
+        (4096, True, torch.bfloat16, ATTENTION, ""),
+        (4096, False, torch.bfloat16, "host", "already runs this call on a fused kernel"),
+        (4096, True, torch.float32, "host", "the flash kernel cannot take"),
+        (64, True, torch.bfloat16, "host", "too small to gain"),
     ],
 )
 def test_a_gpu_call_is_taken_only_for_a_gain(device, routes, length, padded, dtype, backend, reason):
-    tokens = torch.ones(2, length, dtype=torch.long, device=device)
+    tokens = torch.ones(4, length, dtype=torch.long, device=device)
     mask = torch.ones_like(tokens)
     mask[0, -5:] = int(not padded)
     rocm_accel.enable(anywhere=True, strict=True)

@@ -14,8 +14,8 @@ from ...ops._pieces import Span
 from ...ops._plan import Plan, dense_plan
 from ...routing import _router
 from .._seam import is_routable
+from ._break_even import why_no_gain
 from ._lazy_mask import LazyMask
-from ._masks import why_not_worth_it
 from ._packing import LeakCheck
 from ._rope import HOST
 
@@ -40,9 +40,18 @@ def run(
     sinks = options.get(_SINKS)
     if not is_routable(HOST, "attention", (query, key, value, sinks)):
         return None
+    if not query.ndim == key.ndim == value.ndim == 4:
+        return _decline("the tensors are not [batch, heads, length, channels]")
+    batch, _, queries, _ = query.shape
+    if queries > 1:
+        _check_for_leaks(query, key, mask, options)
+    # First, because every step of generation leaves here.
+    undescribed = (queries == 1 or mask is not None) and type(mask) is not LazyMask
+    if undescribed and (reason := why_no_gain(batch, queries, key.shape[2], query.device, True, eager)):
+        _router.leave(HOST, "attention", reason)
+        return None
     if reason := _why_unknown(module, options, eager) or _why_misshapen(query, key, value, sinks):
         return _decline(reason)
-    _check_for_leaks(query, key, mask, options)
     plan = _plan(module, query, key, mask, options, eager)
     if plan is None:
         return None
@@ -75,9 +84,6 @@ def _plan(
             Span(range(queries), range(keys), 0), CAUSAL if causal and queries > 1 and not eager else FULL
         )
     if not isinstance(mask, LazyMask):
-        if reason := why_not_worth_it(queries, keys, query.device, eager):
-            _router.leave(HOST, "attention", reason)
-            return None
         return _decline(
             "the mask is dense: the caller's own, an overlay that we do not know, or derived by the model"
         )
@@ -104,8 +110,7 @@ def _why_unknown(module: Any, options: dict[str, Any], eager: bool) -> str | Non
 
 def _why_misshapen(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> str | None:
     fits = (
-        query.ndim == key.ndim == value.ndim == 4
-        and 0 not in (*query.shape, *value.shape)
+        0 not in (*query.shape, *value.shape)
         and key.shape[:3] == value.shape[:3]
         and key.shape[::3] == query.shape[::3]
         and query.shape[1] % key.shape[1] == 0

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...ops._interception import why_intercepted
 from ...routing import _router
+from ._break_even import why_no_gain
 from ._lazy_mask import LazyMask
 from ._mask_rules import MaskReader, MaskRule
 
@@ -19,18 +20,6 @@ _KNOWN_ARGUMENTS = {
     *("mask_function", "attention_mask", "local_size", "dtype", "device", "config", "use_vmap"),
     *_SKIP_FLAGS,
 }
-#: Below this many keys, gathering tokens costs a GPU more than a fused kernel spends on reading the mask.
-_MIN_KEYS = 1024
-
-
-def why_not_worth_it(queries: int, keys: int, device: torch.device, eager: bool) -> str | None:
-    if device.type == "cpu" or "attention" in _router.settings().named:
-        return None
-    if queries == 1:
-        return "with one query the mask is a single row, which costs the host nothing"
-    if keys < _MIN_KEYS and not eager:
-        return f"below {_MIN_KEYS} keys the host's masked kernel is as fast"
-    return None
 
 
 def build(original: Callable[..., Any], reader: MaskReader, arguments: dict[str, Any], eager: bool) -> Any:
@@ -49,7 +38,7 @@ def build(original: Callable[..., Any], reader: MaskReader, arguments: dict[str,
         _router.why_unrouted(device)
         or not all(type(size) is int for size in (*shape, key_offset))
         or 0 in shape
-        or why_not_worth_it(queries, shape[-1], device, eager)
+        or why_no_gain(shape[0], queries, shape[-1], device, padding is not None, eager)
         or why_intercepted((padding, cache_position))
         or (rule := reader.read(arguments.get("mask_function"))) is None
         or not _fits(shape, key_offset, padding, rule)

@@ -1,0 +1,36 @@
+"""The sizes from which dropping a mask pays on a GPU. docs/performance.md says how they were measured."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from ... import _device
+from ...routing import _router
+
+
+class _Least(NamedTuple):
+    keys: int
+    #: Batch x queries x keys. Below it a model is bound by launches, of which we make more.
+    mask_entries: int
+
+
+#: By platform, then by whether tokens have to be gathered. On NVIDIA the rival is cuDNN, which ROCm lacks.
+_BREAK_EVEN = {
+    "rocm": {False: _Least(512, 2**24), True: _Least(1024, 2**25)},
+    "cuda": {False: _Least(1024, 2**24), True: _Least(3072, 2**26)},
+}
+
+
+def why_no_gain(
+    batch: int, queries: int, keys: int, device: torch.device, padded: bool, eager: bool
+) -> str | None:
+    if device.type == "cpu" or "attention" in _router.settings().named:
+        return None
+    if queries == 1:
+        return "with one query there is no work for a mask to hide"
+    least = _BREAK_EVEN[_device.platform(device)][padded]
+    if not eager and (keys < least.keys or batch * queries * keys < least.mask_entries):
+        return "the call is too small to gain from dropping its mask"
+    return None
