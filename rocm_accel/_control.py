@@ -38,15 +38,16 @@ def enable(
         ValueError: A setting is invalid. Nothing has changed.
     """
     if _settings.read_switch("ROCM_ACCEL") is False:
-        _hosts.apply((), why_off="ROCM_ACCEL is off")
+        _hosts.restore("ROCM_ACCEL is off")
         return report()
     chosen_hosts = _settings.resolve_hosts(hosts, tuple(_hosts.ADAPTERS))
     settings = _settings.resolve(NAMES, anywhere=anywhere, strict=strict, rope=rope, attention=attention)
+    settings = settings._replace(hosts=chosen_hosts, te_switch=_settings.read_switch(_settings.TE_SWITCH))
+    wanted = _ops_by_host(settings)
     destination = _settings.report_destination()
 
     _router.configure(settings)
-    ops = frozenset(op for op in NAMES if not settings.leaves_alone(op))
-    _hosts.apply(chosen_hosts, "not among the hosts given to enable()", ops)
+    _hosts.apply(wanted)
     atexit.unregister(_report_at_exit)
     if destination:
         atexit.register(_report_at_exit, destination)
@@ -55,13 +56,26 @@ def enable(
 
 def disable() -> None:
     """Restore everything that is still ours. Other libraries' patches stay, and so do the counts."""
-    _hosts.apply((), why_off="disable() was called")
+    _hosts.restore("disable() was called")
     _router.configure(None)
 
 
 def report() -> Report:
     """What is patched, which back end served how many calls, and why the others did not."""
     return Report(_hosts.statuses(), _counts.snapshot())
+
+
+def _ops_by_host(settings: _settings.Settings) -> dict[str, frozenset[str] | str]:
+    ops = frozenset(op for op in NAMES if not settings.leaves_alone(op))
+    wanted: dict[str, frozenset[str] | str] = {
+        host: ops if host in settings.hosts else "not among the hosts given to enable()"
+        for host in _hosts.ADAPTERS
+    }
+    if settings.te_switch and "transformer_engine" not in settings.hosts:
+        wanted["transformer_engine"] = ops & {"rope"}
+    if "apex" in settings.hosts and _settings.read_switch(_settings.APEX_SWITCH) is False:
+        wanted["apex"] = f"{_settings.APEX_SWITCH} is off"
+    return wanted
 
 
 def _report_at_exit(destination: Path | bool) -> None:

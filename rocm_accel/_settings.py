@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 HOST = "host"
+TE_SWITCH = "NVTE_USE_AITER_ROPE"
+APEX_SWITCH = "USE_ROCM_AITER_ROPE_BACKEND"
 _SWITCH_VALUES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -19,6 +21,9 @@ class Settings(NamedTuple):
     strict: bool
     #: Per op, the back ends that the user named. An op that is absent takes the default order.
     named: Mapping[str, tuple[str, ...]]
+    hosts: tuple[str, ...] = ()
+    #: ``TE_SWITCH``, or None where it is unset.
+    te_switch: bool | None = None
 
     def leaves_alone(self, op: str) -> bool:
         return self.named.get(op) == (HOST,)

@@ -22,6 +22,8 @@ class Adapter:
 
     package: str
     versions: str
+    #: The module whose import starts the patching, if it is not the package itself.
+    entry: str | None = None
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -36,6 +38,9 @@ class Adapter:
         """Call ``watch`` for each module to patch. Runs once the host is imported and its version fits."""
         raise NotImplementedError
 
+    def version(self) -> str | None:
+        return getattr(sys.modules.get(self.package), "__version__", None)
+
     def note(self, remark: str) -> None:
         self._notes[remark] = None
 
@@ -46,7 +51,7 @@ class Adapter:
         with self._lock:
             self._patches = Patches(ops)
             self._why_unsupported = None
-        self.watch(self.package, self._on_package)
+        self.watch(self.entry or self.package, self._on_package)
 
     def remove(self, why: str) -> None:
         with self._lock:
@@ -67,10 +72,9 @@ class Adapter:
             wrapt.register_post_import_hook(lambda _: self._on_import(name), name)
 
     def status(self) -> HostStatus:
-        package = sys.modules.get(self.package)
-        if package is None and not self._is_installed():
+        if sys.modules.get(self.package) is None and not self._is_installed():
             return HostStatus("absent")
-        version = getattr(package, "__version__", None)
+        version = self.version()
         if self._patches is None:
             return HostStatus("off", version, self._why_off)
         if self._why_unsupported:
@@ -100,12 +104,21 @@ class Adapter:
 
         try:
             # Development builds count as the release that they lead to.
-            version = Version(getattr(package, "__version__", "")).base_version
+            version = Version(self.version() or "").base_version
         except InvalidVersion:
             version = None
         if version is not None and version not in SpecifierSet(self.versions):
             raise Unsupported(f"needs a version {self.versions}")
         self.watch_modules(package)
+
+
+def installed_version(distribution: str) -> str | None:
+    import importlib.metadata
+
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def owner_of(function: object) -> str:
@@ -125,14 +138,3 @@ def require_parameters(function: object, where: str, *names: str) -> None:
     found = tuple(inspect.signature(function).parameters)
     if found[: len(names)] != names:
         raise Unsupported(f"{where} takes ({', '.join(found)}), not ({', '.join(names)}, ...)")
-
-
-class PlannedAdapter(Adapter):
-    """A host whose name the settings accept, but which this release leaves alone."""
-
-    def __init__(self, package: str) -> None:
-        super().__init__()
-        self.package = package
-
-    def install(self, ops: frozenset[str]) -> None:
-        self._patches, self._why_unsupported = Patches(ops), "this release has no adapter for it"

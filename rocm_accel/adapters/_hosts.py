@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from .._report import HostStatus
-from ._adapter import Adapter, PlannedAdapter
+from ._adapter import Adapter
+from ._apex import ApexAdapter
+from ._transformer_engine import TransformerEngineAdapter
 from ._transformers import TransformersAdapter
 
 ADAPTERS: dict[str, Adapter] = {
     "transformers": TransformersAdapter(),
-    "transformer_engine": PlannedAdapter("transformer_engine"),
-    "apex": PlannedAdapter("apex"),
+    "transformer_engine": TransformerEngineAdapter(),
+    "apex": ApexAdapter(),
 }
 
 
-def apply(hosts: Collection[str], why_off: str, ops: frozenset[str] = frozenset()) -> None:
-    """Patch these ops in these hosts, and restore everything else."""
-    for name, adapter in ADAPTERS.items():
-        if name in hosts:
-            adapter.install(ops)
+def apply(wanted: Mapping[str, frozenset[str] | str]) -> None:
+    """Give each host the ops to patch, or the reason why it is restored."""
+    for name, ops in wanted.items():
+        if isinstance(ops, str):
+            ADAPTERS[name].remove(ops)
         else:
-            adapter.remove(why_off)
+            ADAPTERS[name].install(ops)
+
+
+def restore(why: str) -> None:
+    apply(dict.fromkeys(ADAPTERS, why))
 
 
 def statuses() -> dict[str, HostStatus]:

@@ -40,6 +40,7 @@ class Patches:
         self.ops = ops
         self.active = True
         self._made: list[tuple[Slot, Any, Any]] = []
+        self._undo: list[Callable[[], None]] = []
 
     def wrap(self, slot: Slot, make_replacement: Callable[[Any], Any]) -> None:
         original = slot.get()
@@ -53,6 +54,9 @@ class Patches:
         """Record a slot that we did not change, but through which a replacement is reached."""
         self._made.append((slot, slot.get(), slot.get()))
 
+    def on_restore(self, undo: Callable[[], None]) -> None:
+        self._undo.append(undo)
+
     def displaced(self) -> list[tuple[Slot, Any]]:
         """The slots that someone else has filled since, and with what."""
         return [(slot, slot.get()) for slot, _, replacement in self._made if slot.get() is not replacement]
@@ -63,3 +67,5 @@ class Patches:
             slot, original, replacement = self._made.pop()
             if slot.get() is replacement:
                 slot.set(original)
+        while self._undo:
+            self._undo.pop()()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ def run(
     if not plan.launches:
         _router.leave(host, "attention", "no query sees a key")
         return None
-    backend = _router.choose(host, "attention", [_outline(whole, launch) for launch in plan.launches], rival)
+    backend = _router.choose(host, "attention", [outline(whole, launch) for launch in plan.launches], rival)
     if backend is None:
         return None
 
@@ -47,11 +48,11 @@ def run(
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
         out = _Attention.apply(*tensors, backend, plan, whole.scale, whole.dropout)
     else:
-        out, _ = _forward(backend, plan, whole._replace(query=query, key=key, value=value), sinks)
+        out, _ = forward(backend, plan, whole._replace(query=query, key=key, value=value), sinks)
     return out.unflatten(0, whole.query.shape[:2]) if flatten else out
 
 
-def _outline(whole: AttentionCall, launch: Launch) -> AttentionCall:
+def outline(whole: AttentionCall, launch: Launch) -> AttentionCall:
     """A launch's call as far as routing needs it, without copying a token."""
     query, key, value = whole.query, whole.key, whole.value
     if launch.segments is None:
@@ -62,7 +63,7 @@ def _outline(whole: AttentionCall, launch: Launch) -> AttentionCall:
     )
 
 
-def _cut(whole: AttentionCall, launch: Launch) -> AttentionCall:
+def cut(whole: AttentionCall, launch: Launch) -> AttentionCall:
     bias = None if whole.bias is None else take(take(whole.bias, launch.queries, -2), launch.keys, -1)
     query, key, value = (
         take(whole.query, launch.queries),
@@ -72,10 +73,10 @@ def _cut(whole: AttentionCall, launch: Launch) -> AttentionCall:
     return AttentionCall(query, key, value, whole.scale, launch.window, launch.segments, bias, whole.dropout)
 
 
-def _forward(
+def forward(
     backend: AttentionBackend, plan: Plan, whole: AttentionCall, sinks: Tensor | None
 ) -> tuple[Tensor, list[AttentionResult]]:
-    results = [backend.forward(_cut(whole, launch)) for launch in plan.launches]
+    results = [backend.forward(cut(whole, launch)) for launch in plan.launches]
     if sinks is not None:
         results = [add_sinks(result, sinks) for result in results]
     parts = [(launch.queries, result.out) for launch, result in zip(plan.launches, results, strict=True)]
@@ -99,7 +100,7 @@ class _Attention(torch.autograd.Function):
         dropout: float,
     ) -> Tensor:
         whole = AttentionCall(query, key, value, scale, bias=bias, dropout=dropout)
-        out, results = _forward(backend, plan, whole, sinks)
+        out, results = forward(backend, plan, whole, sinks)
         statistics = [x for result in results for x in (result.lse, *result.state)]
         ctx.save_for_backward(query, key, value, bias, sinks, out, *statistics)
         ctx.backend, ctx.plan, ctx.scale, ctx.dropout = backend, plan, scale, dropout
@@ -112,31 +113,52 @@ class _Attention(torch.autograd.Function):
         query, key, value, bias, sinks, out, *rest = ctx.saved_tensors
         whole = AttentionCall(query, key, value, ctx.scale, bias=bias, dropout=ctx.dropout)
         statistics = iter(rest)
-        bias_learns, sinks_learn = ctx.needs_input_grad[3:5]
-        grad_bias = bias.new_zeros(bias.shape) if bias_learns else None
-        sink_parts, query_parts, key_parts, value_parts = [], [], [], []
-
-        for launch, state_size in zip(ctx.plan.launches, ctx.state_sizes, strict=True):
+        results = []
+        for state_size in ctx.state_sizes:
             lse, *state = (next(statistics) for _ in range(1 + state_size))
-            result = AttentionResult(take(out, launch.queries), lse, tuple(state))
-            grad_part = take(grad_out, launch.queries)
-            gradients = ctx.backend.backward(_cut(whole, launch), result, grad_part, bias_learns)
-            query_parts.append((launch.queries, gradients.query))
-            key_parts.append((launch.keys, gradients.key))
-            value_parts.append((launch.keys, gradients.value))
-            if sinks_learn:
-                sink_parts.append(sink_gradient(result, sinks, grad_part))
-            if grad_bias is not None:
-                _put_bias_gradient(grad_bias, launch, gradients.bias)
-
-        return (
-            assemble(query_parts, query, query.shape[-1], overlap=False),
-            assemble(key_parts, key, key.shape[-1], overlap=True),
-            assemble(value_parts, value, value.shape[-1], overlap=True),
-            grad_bias,
-            torch.stack(sink_parts).sum(0) if sinks_learn else None,
-            *(None,) * 4,
+            results.append((lse, tuple(state)))
+        bias_learns, sinks_learn = ctx.needs_input_grad[3:5]
+        learning_sinks = sinks if sinks_learn else None
+        gradients = backward(
+            ctx.backend, ctx.plan, whole, out, results, grad_out, bias_learns, learning_sinks
         )
+        return (*gradients, None, None, None, None)
+
+
+def backward(
+    backend: AttentionBackend,
+    plan: Plan,
+    whole: AttentionCall,
+    out: Tensor,
+    statistics: Sequence[tuple[Tensor, tuple[Tensor, ...]]],
+    grad_out: Tensor,
+    bias_learns: bool,
+    sinks: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Gradients of query, key, value, bias and sinks, given each launch's log-sum-exp and state."""
+    query, key, value, bias = whole.query, whole.key, whole.value, whole.bias
+    grad_bias = bias.new_zeros(bias.shape) if bias_learns and bias is not None else None
+    sink_parts, query_parts, key_parts, value_parts = [], [], [], []
+
+    for launch, (lse, state) in zip(plan.launches, statistics, strict=True):
+        result = AttentionResult(take(out, launch.queries), lse, state)
+        grad_part = take(grad_out, launch.queries)
+        gradients = backend.backward(cut(whole, launch), result, grad_part, bias_learns)
+        query_parts.append((launch.queries, gradients.query))
+        key_parts.append((launch.keys, gradients.key))
+        value_parts.append((launch.keys, gradients.value))
+        if sinks is not None:
+            sink_parts.append(sink_gradient(result, sinks, grad_part))
+        if grad_bias is not None and gradients.bias is not None:
+            _put_bias_gradient(grad_bias, launch, gradients.bias)
+
+    return (
+        assemble(query_parts, query, query.shape[-1], overlap=False),
+        assemble(key_parts, key, key.shape[-1], overlap=True),
+        assemble(value_parts, value, value.shape[-1], overlap=True),
+        grad_bias,
+        None if sinks is None else sum(sink_parts, torch.zeros_like(sinks)),
+    )
 
 
 def _put_bias_gradient(whole: Tensor, launch: Launch, part: Tensor) -> None:

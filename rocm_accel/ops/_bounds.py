@@ -17,8 +17,7 @@ from ._plan import Plan, packed_plan
 _read: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
-def read_bounds(name: str, bounds: Tensor, tokens: int) -> tuple[int, ...]:
-    """Checked on the host: the kernels would follow a wrong bound out of their tensors."""
+def read_values(name: str, bounds: Tensor) -> tuple[int, ...]:
     check_index_vector(name, bounds, 2)
     if bounds.is_cpu or bounds.is_inference():
         # The first are free to read. The second have no version by which to notice an edit.
@@ -28,6 +27,12 @@ def read_bounds(name: str, bounds: Tensor, tokens: int) -> tuple[int, ...]:
         if version != bounds._version:
             values = tuple(bounds.tolist())
             _read[bounds] = bounds._version, values
+    return values
+
+
+def read_bounds(name: str, bounds: Tensor, tokens: int) -> tuple[int, ...]:
+    """Checked on the host: the kernels would follow a wrong bound out of their tensors."""
+    values = read_values(name, bounds)
     if values[0] != 0 or values[-1] != tokens:
         raise ValueError(
             f"{name} must run from 0 to the {tokens} tokens, not from {values[0]} to {values[-1]}"

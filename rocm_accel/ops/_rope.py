@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,25 +20,40 @@ def run(host: str, call: RopeCall) -> tuple[Tensor, ...] | None:
     return None if backend is None else _rotate(backend, call)
 
 
-def _rotate(backend: RopeBackend, call: RopeCall) -> tuple[Tensor, ...]:
+def run_fused(host: str, calls: Sequence[RopeCall], order: tuple[str, ...] = ()) -> list[Tensor] | None:
+    """Calls that stand in for one fused kernel: one route, and gradients laid out like the results."""
+    backend = _router.choose(host, "rope", calls, order=order)
+    return None if backend is None else [y for call in calls for y in _rotate(backend, call, call.out_order)]
+
+
+def _rotate(
+    backend: RopeBackend, call: RopeCall, grad_order: tuple[int, ...] | None = None
+) -> tuple[Tensor, ...]:
     if torch.is_grad_enabled():
         for tensor in (*call.tensors, call.cos, call.sin):
             if tensor is not None and tensor.requires_grad:
-                return _Rope.apply(backend, call, call.cos, call.sin, *call.tensors)
+                return _Rope.apply(backend, (call, grad_order), call.cos, call.sin, *call.tensors)
     return backend.rotate(call)
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: RopeBackend, call: RopeCall, cos: Tensor, sin: Tensor | None, *tensors: Tensor
+        ctx: Any,
+        backend: RopeBackend,
+        request: tuple[RopeCall, tuple[int, ...] | None],
+        cos: Tensor,
+        sin: Tensor | None,
+        *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
+        call, ctx.order = request
         tables_learn = any(ctx.needs_input_grad[2:4])
         ctx.save_for_backward(cos, sin, call.cu_seqlens, call.offsets, *(tensors if tables_learn else ()))
         ctx.backend, ctx.form, ctx.dtype = backend, call.form, tensors[0].dtype
-        # A gradient laid out like its input passes through the views before it without a copy.
-        strides = tensors[0].stride()
-        ctx.order = (*sorted(range(len(strides) - 1), key=lambda axis: -strides[axis]), len(strides) - 1)
+        if ctx.order is None:
+            # A gradient laid out like its input passes through the views before it without a copy.
+            strides = tensors[0].stride()
+            ctx.order = (*sorted(range(len(strides) - 1), key=lambda axis: -strides[axis]), len(strides) - 1)
         results = backend.rotate(call)
         if not tables_learn:
             needs = ctx.needs_input_grad[4:]

@@ -17,15 +17,18 @@ if TYPE_CHECKING:
 
 
 @dataclass(slots=True)
-class _Route:
+class Route:
     name: str
     backend: Backend[Any, Any] | None
     counter: _counts.Counter
     vetted: bool = False
 
+    def count(self) -> None:
+        self.counter.calls += 1
+
 
 _settings_in_force: Settings | None = None
-_routes: dict[Hashable, _Route] = {}
+_routes: dict[Hashable, Route] = {}
 _devices: dict[torch.device, str | None] = {}
 
 
@@ -72,14 +75,28 @@ def decline(host: str, op: str, reason: str) -> None:
     leave(host, op, reason)
 
 
-def choose(host: str, op: str, calls: Sequence[Any], rival: Rival = Rival.UNFUSED) -> Any:
-    """The back end for the kernel calls that make up one host call, or None for the host's own code."""
+def choose(
+    host: str, op: str, calls: Sequence[Any], rival: Rival = Rival.UNFUSED, order: tuple[str, ...] = ()
+) -> Any:
+    """The back end for the kernel calls that make up one host call, or None for the host's own code.
+
+    ``order`` names back ends on the user's behalf, where the settings name none.
+    """
+    route = find(host, op, calls, rival, order)
+    route.counter.calls += 1
+    return route.backend
+
+
+def find(
+    host: str, op: str, calls: Sequence[Any], rival: Rival = Rival.UNFUSED, order: tuple[str, ...] = ()
+) -> Route:
+    """The vetted route that ``choose`` would take, without counting a call."""
     kinds = tuple([call.kind() for call in calls])
     objections: tuple[tuple[str, str], ...] = ()
     while True:
-        key = (host, kinds, rival, objections)
+        key = (host, kinds, rival, order, objections)
         if (route := _routes.get(key)) is None:
-            route = _routes[key] = _first_candidate(host, op, kinds, rival, dict(objections))
+            route = _routes[key] = _first_candidate(host, op, kinds, rival, order, dict(objections))
         objection = route.backend and next(filter(None, map(route.backend.objection, calls)), None)
         if route.backend and not objection and not route.vetted:
             from . import _vetting
@@ -87,15 +104,19 @@ def choose(host: str, op: str, calls: Sequence[Any], rival: Rival = Rival.UNFUSE
             objection = next(filter(None, (_vetting.verdict(op, route.name, kind) for kind in kinds)), None)
             route.vetted = not objection
         if not objection:
-            route.counter.calls += 1
-            return route.backend
+            return route
         objections += ((route.name, objection),)
 
 
 def _first_candidate(
-    host: str, op: str, kinds: tuple[Any, ...], rival: Rival, objections: dict[str, str]
-) -> _Route:
-    named = settings().named.get(op)
+    host: str,
+    op: str,
+    kinds: tuple[Any, ...],
+    rival: Rival,
+    order: tuple[str, ...],
+    objections: dict[str, str],
+) -> Route:
+    named = settings().named.get(op, order)
     reasons: list[str] = []
     by_design = False
     for name in named or _table.NAMES[op]:
@@ -113,11 +134,11 @@ def _first_candidate(
             against = [reason for kind in kinds if (reason := backend.no_gain(kind, rival))]
             by_design |= bool(against)
         if not against:
-            return _Route(name, backend, _counts.counter(host, op, name, tuple(reasons)))
+            return Route(name, backend, _counts.counter(host, op, name, tuple(reasons)))
         reasons += [f"{name}: {reason}" for reason in dict.fromkeys(against)]
     if settings().strict and not by_design:
         raise _strict_error(host, op, reasons)
-    return _Route(HOST, None, _counts.counter(host, op, HOST, tuple(reasons)))
+    return Route(HOST, None, _counts.counter(host, op, HOST, tuple(reasons)))
 
 
 def _strict_error(host: str, op: str, reasons: Sequence[str]) -> RuntimeError:

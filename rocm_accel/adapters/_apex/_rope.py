@@ -1,0 +1,116 @@
+"""Apex's four kinds of RoPE in neutral terms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..._rope_call import RopeCall, RopeForm
+from ...ops import _rope
+from ...routing import _router
+from .._patches import Patches
+from .._rope_function import route_apply
+from .._seam import is_routable
+from .._signature import Arguments, Signature
+from . import _checks
+
+HOST = "apex"
+_IMAGE_TABLES = ("cos_h", "sin_h", "cos_w", "sin_w")
+
+
+def patch(module: ModuleType, patches: Patches) -> None:
+    for base, (serve, parameters) in _VARIANTS.items():
+        # From ROCm's 1.7 the base class is a stub, and each call picks one of two subclasses.
+        for name in [base + path for path in ("Apex", "Aiter") if hasattr(module, base + path)] or [base]:
+            forward = getattr(getattr(module, name, None), "forward", None)
+            route_apply(HOST, module, name, Signature(forward, f"{name}.forward", parameters), serve, patches)
+
+
+def _plain(arguments: Arguments) -> Tensor | None:
+    t, freqs = arguments["t"], arguments["freqs"]
+    _checks.check_dense(t, freqs=freqs)
+    return _dense(t, freqs, None, arguments["transpose_output_memory"])
+
+
+def _cached(arguments: Arguments) -> Tensor | None:
+    t, cos, sin = arguments["t"], arguments["cos_"], arguments["sin_"]
+    _checks.check_dense(t, cos_=cos, sin_=sin)
+    return _dense(t, cos, sin, arguments["transpose_output_memory"])
+
+
+def _dense(t: Tensor, cos: Tensor, sin: Tensor | None, batch_outermost: bool) -> Tensor | None:
+    if not _can_serve(t, cos, sin):
+        return None
+    form, order = RopeForm("sbhd", cos.shape[3]), (1, 0, 2, 3) if batch_outermost else (0, 1, 2, 3)
+    return _run(RopeCall((t,), _rows(cos), None if sin is None else _rows(sin), form, t.dtype, order))
+
+
+def _packed(arguments: Arguments) -> Tensor | None:
+    t, bounds, freqs = arguments["t"], arguments["cu_seqlens"], arguments["freqs"]
+    _checks.check_packed(t, bounds, freqs)
+    if not _can_serve(t, freqs, bounds):
+        return None
+    if len(bounds) < 2:
+        _router.leave(HOST, "rope", "there is nothing to compute")
+        return None
+    form = RopeForm("thd", freqs.shape[3])
+    return _run(RopeCall((t,), _rows(freqs), None, form, t.dtype, (0, 1, 2), bounds.contiguous()))
+
+
+def _image(arguments: Arguments) -> Tensor | None:
+    """The two halves of each head become a batch of two, whose tables hold rows and columns."""
+    t, height, width = arguments["t"], arguments["img_h"], arguments["img_w"]
+    tables = {name: arguments[name] for name in _IMAGE_TABLES}
+    _checks.check_image(t, height, width, **tables)
+    if not _can_serve(t, *tables.values()):
+        return None
+    batch, _, heads, channels = t.shape
+    if channels % 2:
+        _router.decline(HOST, "rope", f"heads of {channels} have no two halves")
+        return None
+    half = channels // 2
+
+    def by_token(name: str) -> Tensor:
+        by_row, by_column = tables[f"{name}_h"][0, :height], tables[f"{name}_w"][0, :width, 0]
+        grids = [table.detach().expand(batch, height, width, half) for table in (by_row, by_column)]
+        return torch.stack(grids).flatten(1, 3)
+
+    halves = t.reshape(-1, heads, 2, half).permute(2, 0, 1, 3)
+    form = RopeForm("bshd", half)
+    rotated = _run(RopeCall((halves,), by_token("cos"), by_token("sin"), form, t.dtype, (1, 2, 0, 3)))
+    return None if rotated is None else rotated.permute(1, 2, 0, 3).view(t.shape)
+
+
+def _can_serve(t: Tensor, table: Tensor, *others: Tensor | None) -> bool:
+    if not is_routable(HOST, "rope", (t, table, *others)):
+        return False
+    if not t.numel() or not table.numel():
+        _router.leave(HOST, "rope", "there is nothing to compute")
+    elif table.shape[3] % 2:
+        _router.decline(HOST, "rope", f"{table.shape[3]} rotated channels do not make pairs")
+    elif any(x is not None and x.device != t.device for x in (table, *others)):
+        _router.decline(HOST, "rope", "the tensors are on different devices")
+    else:
+        return True
+    return False
+
+
+def _rows(table: Tensor) -> Tensor:
+    """[positions, columns]. Apex gives its tables no gradient."""
+    return (table.detach() if table.requires_grad else table).squeeze((1, 2))
+
+
+def _run(call: RopeCall) -> Tensor | None:
+    results = _rope.run_fused(HOST, (call,))
+    return None if results is None else results[0]
+
+
+_VARIANTS: dict[str, tuple[Callable[[Arguments], Tensor | None], tuple[str, ...]]] = {
+    "FusedRoPEFunc": (_plain, ("t", "freqs", "transpose_output_memory")),
+    "FusedRoPECachedFunc": (_cached, ("t", "cos_", "sin_", "transpose_output_memory")),
+    "FusedRoPETHDFunc": (_packed, ("t", "cu_seqlens", "freqs")),
+    "FusedRoPE2DFunc": (_image, ("t", "img_h", "img_w", *_IMAGE_TABLES)),
+}

@@ -1,0 +1,221 @@
+"""The seams of TE's attention: its layer, its selector and its two kernel calls."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from ... import _device
+from ...backends._base import Rival
+from ...ops._unfused import UNFUSED
+from ...routing import _router
+from .._adapter import Unsupported, require_parameters
+from .._patches import Patches, Slot
+from .._seam import is_compiling, is_routable
+from .._signature import Arguments, Signature
+from . import _random_stream
+from ._kernel_call import KernelCall, describe, why_untranslatable
+from ._modules import HOST, holders_of, home_of
+from ._options import Heads, Masking, has_packed_statistics
+from ._selection import Selection, why_not_deterministic
+
+_SHARED = (
+    *("max_seqlen_q", "max_seqlen_kv", "cu_seqlens_q", "cu_seqlens_kv", "q", "k", "v"),
+    *("fused_attention_backend", "cu_seqlens_q_padded", "cu_seqlens_kv_padded", "attn_scale", "dropout"),
+    *("qkv_layout", "attn_bias_type", "attn_mask_type", "window_size"),
+)
+_SHARED_OPTIONS = (
+    *("fake_dtype", "fast_zero_fill", "o_format", "softmax_type", "bottom_right_diagonal", "cuda_graph"),
+    *("s_quantizer", "qkv_scale_inv_format"),
+)
+#: For each kernel call, the parameters that every version has, and those that some have.
+_PARAMETERS = {
+    "fused_attn_fwd": (
+        ("attn_bias",),
+        (
+            "is_training",
+            "page_table_k",
+            "page_table_v",
+            "o_quantizer",
+            "rng_gen",
+            "softmax_offset",
+            "return_max_logit",
+        ),
+    ),
+    "fused_attn_bwd": (
+        ("o", "d_o", "aux_ctx_tensors", "deterministic"),
+        ("dqkv_dtype", "dp_quantizer", "dqkv_quantizer", "do_format", "dqkv_layout", "do_scale_inv_format"),
+    ),
+}
+
+
+def patch(patches: Patches) -> None:
+    selector = Slot(home_of("get_attention_backend"), "get_attention_backend")
+    require_parameters(selector.get(), selector.name, "attention_params")
+    layer = Slot(home_of("_attention_backends").DotProductAttention, "forward")
+    layer_parameters = list(inspect.signature(layer.get()).parameters)
+    if "attention_mask" not in layer_parameters:
+        raise Unsupported("DotProductAttention.forward takes no attention_mask")
+
+    selection = Selection()
+    kernels = _Kernels(selection)
+    for name, serve in (("fused_attn_fwd", kernels.forward), ("fused_attn_bwd", kernels.backward)):
+        needed, optional = _PARAMETERS[name]
+        function = getattr(home_of("fused_attn_fwd"), name, None)
+        signature = Signature(function, name, (*_SHARED, *needed), (*_SHARED_OPTIONS, *optional))
+        for module in holders_of(name):
+            patches.wrap(Slot(module, name), functools.partial(_kernel_seam, signature, serve, patches))
+    patches.wrap(selector, functools.partial(_selector_seam, selection, patches))
+    mask_position = layer_parameters.index("attention_mask")
+    patches.wrap(layer, functools.partial(_layer_seam, selection, mask_position, patches))
+    selection.forget()
+    patches.on_restore(selection.forget)
+
+
+def _kernel_seam(
+    signature: Signature,
+    serve: Callable[[Arguments | str], Any],
+    patches: Patches,
+    original: Callable[..., Any],
+) -> Callable[..., Any]:
+    def routed_kernel(*args: Any, **kwargs: Any) -> Any:
+        is_ours = patches.active and not is_compiling(HOST, "attention")
+        result = serve(signature.bind(args, kwargs)) if is_ours else None
+        return original(*args, **kwargs) if result is None else result
+
+    return routed_kernel
+
+
+def _selector_seam(
+    selection: Selection, patches: Patches, original: Callable[..., Any]
+) -> Callable[..., Any]:
+    def steered_selector(attention_params: Any = None, *args: Any, **kwargs: Any) -> Any:
+        answer = original(attention_params, *args, **kwargs)
+        if not patches.active or args or kwargs or is_compiling(HOST, "attention"):
+            return answer
+        return selection.revise(attention_params, answer)
+
+    return steered_selector
+
+
+def _layer_seam(
+    selection: Selection, mask_position: int, patches: Patches, original: Callable[..., Any]
+) -> Callable[..., Any]:
+    def watched_forward(*args: Any, **kwargs: Any) -> Any:
+        if not patches.active or torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        mask = args[mask_position] if len(args) > mask_position else kwargs.get("attention_mask")
+        return selection.run_layer(lambda: original(*args, **kwargs), mask)
+
+    return watched_forward
+
+
+class _Kernels:
+    """Each method returns TE's result, or None for TE's own kernel."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        #: TE hands its backward no context. So the kinds of call whose forward we ran are kept, with the
+        #: settings of that time, and whether they were rescued. Either side's backward is right for either's
+        #: statistics, so a kind that both sides run may go to ours.
+        self._served: dict[Hashable, tuple[object, bool]] = {}
+
+    def forward(self, arguments: Arguments | str) -> Any:
+        if isinstance(arguments, str):
+            return _router.decline(HOST, "attention", arguments)
+        if _is_fp8(arguments):
+            return _router.leave(HOST, "attention", "FP8 attention stays TE's")
+        heads, masking = describe(arguments)
+        verdict = self._selection.verdict(heads, masking)
+        kind, settings = _kind(arguments, heads, masking), _router.settings()
+        result = self._forward(arguments, heads, masking, verdict)
+        served_under, was_rescued = self._served.get(kind, (None, False))
+        if result is not None:
+            self._served[kind] = settings, verdict is True or was_rescued
+        elif served_under is not settings:
+            self._served.pop(kind, None)
+        return result
+
+    def _forward(self, arguments: Arguments, heads: Heads, masking: Masking, verdict: bool | str) -> Any:
+        q, rescued = arguments["q"], verdict is True
+        bias = None if masking.bias_type == "no_bias" else arguments["attn_bias"]
+        offset = None if masking.softmax_type == "vanilla" else arguments["softmax_offset"]
+        reason = why_untranslatable(arguments, heads, masking)
+        if not rescued:
+            if not is_routable(HOST, "attention", (q, arguments["k"], arguments["v"], bias, offset)):
+                return None
+            if "attention" not in _router.settings().named:
+                return _router.leave(HOST, "attention", "TE runs this call on its own fused kernel")
+            reason = reason or verdict or _why_not_interchangeable(heads, q.device)  # type: ignore[assignment]
+        if (bias is None and masking.bias_type != "no_bias") or (
+            offset is None and masking.softmax_type != "vanilla"
+        ):
+            reason = reason or "the bias or the softmax offset is missing"
+        if reason:
+            return _router.decline(HOST, "attention", reason)
+
+        call = KernelCall(arguments, heads, masking, bias, offset)
+        backend = None
+        if outlines := call.outlines():
+            backend = _router.choose(HOST, "attention", outlines, Rival.UNFUSED if rescued else Rival.FUSED)
+        else:
+            _router.leave(HOST, "attention", "no query sees a key")
+        if backend is None and not rescued:
+            return None
+        random_state = _random_stream.unused(q.device) if rescued else _random_stream.draw(arguments)
+        with torch.no_grad():
+            out, statistics = call.forward(backend or UNFUSED)
+        return out, [statistics, random_state, *(x for x in (bias, offset) if x is not None)]
+
+    def backward(self, arguments: Arguments | str) -> Any:
+        if isinstance(arguments, str) or not self._served or _is_fp8(arguments):
+            return None
+        heads, masking = describe(arguments)
+        served = self._served.get(_kind(arguments, heads, masking))
+        if served is None or why_untranslatable(arguments, heads, masking):
+            return None
+        rescued = served[1]
+        statistics, _, *extras = arguments["aux_ctx_tensors"]
+        if not rescued and why_not_deterministic(arguments["deterministic"]):
+            return None
+        if statistics.ndim != len(heads.format):
+            return None
+        bias = None if masking.bias_type == "no_bias" else extras[0]
+        offset = None if masking.softmax_type == "vanilla" else extras[-1]
+        call = KernelCall(arguments, heads, masking, bias, offset)
+        outlines = call.outlines()
+        rival = Rival.UNFUSED if rescued else Rival.FUSED
+        backend: Any = _router.find(HOST, "attention", outlines, rival).backend if outlines else None
+        if backend is None and not rescued:
+            return None
+        layout = arguments.get("dqkv_layout") or arguments["qkv_layout"]
+        with torch.no_grad():
+            gradients = call.backward(
+                backend or UNFUSED, arguments["o"], statistics, arguments["d_o"], layout
+            )
+        return gradients if "softmax_type" in arguments else gradients[:-1]
+
+
+def _is_fp8(arguments: Arguments) -> bool:
+    quantizers = ("s_quantizer", "o_quantizer", "dp_quantizer", "dqkv_quantizer")
+    return any(arguments.get(name) is not None for name in quantizers) or hasattr(
+        arguments["q"], "_fp8_dtype"
+    )
+
+
+def _kind(arguments: Arguments, heads: Heads, masking: Masking) -> Hashable:
+    """What both directions see alike."""
+    return heads, masking, arguments["dropout"], arguments["q"].shape[:-2] == arguments["k"].shape[:-2]
+
+
+def _why_not_interchangeable(heads: Heads, device: torch.device) -> str | None:
+    """Why we could not stand in for TE's kernel without a trace."""
+    if heads.format == "thd" and not has_packed_statistics():
+        return "TE pads the statistics of thd calls on this GPU"
+    if _device.is_capturing(device):
+        return "TE's random stream cannot be followed during graph capture"
+    return None
