@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from ..routing import _router
 from ._patches import Patches, Slot
 from ._seam import is_compiling
@@ -30,15 +32,17 @@ def route_apply(
     previous = inspect.getattr_static(function, "apply")
     was_inherited = "apply" not in vars(function)
 
+    # After a graph break the compiler would go on to trace our own code, frame by frame.
+    @torch.compiler.disable
+    def answer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = signature.bind(args, kwargs)
+        return _router.decline(host, "rope", arguments) if isinstance(arguments, str) else serve(arguments)
+
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         # A subclass has a forward of its own.
-        if patches.active and cls is function and not is_compiling(host, "rope"):
-            arguments = signature.bind(args, kwargs)
-            if isinstance(arguments, str):
-                _router.decline(host, "rope", arguments)
-            elif (result := serve(arguments)) is not None:
-                return result
-        return previous.__get__(None, cls)(*args, **kwargs)
+        is_ours = patches.active and cls is function and not is_compiling(host, "rope")
+        result = answer(args, kwargs) if is_ours else None
+        return previous.__get__(None, cls)(*args, **kwargs) if result is None else result
 
     replacement: Any = classmethod(apply)
 

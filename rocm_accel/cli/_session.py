@@ -30,9 +30,9 @@ def describe(device: torch.device) -> str:
 
 
 @contextlib.contextmanager
-def enabled() -> Iterator[None]:
+def enabled(attention: str | None = None) -> Iterator[None]:
     try:
-        enable(anywhere=True)
+        enable(anywhere=True, attention=attention)
     except ValueError as error:
         raise UsageError(str(error)) from None
     try:

@@ -62,7 +62,10 @@ def fork(monkeypatch):
 
     def selector(*args):
         given = stand_in.arguments_of("get_attention_backend")
-        grouped, same = given["num_heads"] != given["num_gqa_groups"], given["head_dim_qk"] == given["head_dim_v"]
+        grouped, same = (
+            given["num_heads"] != given["num_gqa_groups"],
+            given["head_dim_qk"] == given["head_dim_v"],
+        )
         if not refuses(given, grouped, same, given["core_attention_bias_type"]):
             return select(*args)
         none = extension.NVTE_Fused_Attn_Backend.NVTE_No_Backend
@@ -73,7 +76,9 @@ def fork(monkeypatch):
             given = stand_in.arguments_of(name)
             q, v = given["q"].shape, given["v"].shape
             if refuses(given, q[-2] != v[-2], q[-1] == v[-1], given["attn_bias_type"]):
-                raise RuntimeError("Invalid combination of data type and sequence length for rocm fused attention")
+                raise RuntimeError(
+                    "Invalid combination of data type and sequence length for rocm fused attention"
+                )
             return kernel(*args)
 
         return run

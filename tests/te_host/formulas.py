@@ -4,8 +4,15 @@ import torch
 
 
 def rope(
-    t, freqs, tensor_format="sbhd", interleaved=False, start_positions=None, cu_seqlens=None, cp_size=1, cp_rank=0
-):  # fmt: skip
+    t,
+    freqs,
+    tensor_format="sbhd",
+    interleaved=False,
+    start_positions=None,
+    cu_seqlens=None,
+    cp_size=1,
+    cp_rank=0,
+):
     if tensor_format == "thd":
         sequences = t.split((cu_seqlens // cp_size).diff().tolist())
     else:
@@ -45,7 +52,9 @@ def attention(
             scores = scores + bias[number % len(bias), :, :queries, :keys]
         own = torch.arange(queries, device=q.device) + (keys - queries if bottom_right_diagonal else 0)
         ahead = torch.arange(keys, device=q.device) - own[:, None]
-        scores = scores.masked_fill((left >= 0) & (ahead < -left) | (right >= 0) & (ahead > right), -torch.inf)
+        scores = scores.masked_fill(
+            (left >= 0) & (ahead < -left) | (right >= 0) & (ahead > right), -torch.inf
+        )
         sink = scores.new_full((len(scores),), -1e30) if sinks is None else sinks
         scores = torch.cat((scores, sink.view(-1, 1, 1).expand(-1, queries, 1)), -1)
         out[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :-1], value)

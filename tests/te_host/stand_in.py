@@ -71,7 +71,7 @@ def cpu_as_gpu():
     build = base.__init__
 
     def build_without_gpu(*args, **kwargs):
-        with mock.patch.object(torch.cuda, "is_available", lambda: True):
+        with mock.patch.object(torch.cuda, "is_available", return_value=True):
             build(*args, **kwargs)
 
     with contextlib.ExitStack() as stack:
@@ -100,7 +100,9 @@ def _extension(package):
     kernels = module.NVTE_Fused_Attn_Backend
 
     def get_fused_attn_backend(*args):
-        return (kernels.NVTE_F16_arbitrary_seqlen, "") if len(args) == 1 else kernels.NVTE_F16_arbitrary_seqlen
+        return (
+            (kernels.NVTE_F16_arbitrary_seqlen, "") if len(args) == 1 else kernels.NVTE_F16_arbitrary_seqlen
+        )
 
     def anything(name):
         if name.startswith("__"):

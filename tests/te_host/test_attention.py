@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import transformer_engine
+from packaging.version import Version
 
 import rocm_accel
 from rocm_accel.backends import _table
@@ -15,7 +17,6 @@ UNFUSED = {
     "grouped": Case(),
     "sbhd in bf16": Case("sbhd", dtype=torch.bfloat16),
     "window": Case(key_heads=4, window=(3, 0)),
-    "own key only": Case(window=(0, 0)),
     "band": Case("sbhd", "no_mask", window=(2, 3), keys=17),
     "band from the top left": Case(mask="no_mask", window=(2, 3), keys=17, bottom_right_diagonal=False),
     "top left": Case(key_heads=4, queries=5),
@@ -34,8 +35,10 @@ UNFUSED = {
     "off by one": Case(softmax="off-by-one"),
     "sinks": Case("sbhd", softmax="learnable", window=(3, 0)),
 }
-#: Compared with float64 alone: the unfused path lacks these, or gives a query that sees no key no zeros.
+#: Compared with float64 alone: the unfused path lacks these, gives a query that sees no key no zeros, or
+#: (with one key) has gradients of exactly zero.
 OTHERS = {
+    "own key only": Case(window=(0, 0)),
     "queries before the keys": Case(mask="causal_bottom_right", keys=5),
     "queries past the window": Case(keys=5, window=(2, 0)),
     "padded bottom right": Case("sbhd", "padding_causal_bottom_right", lengths=UNEQUAL, window=(4, 0)),
@@ -93,7 +96,9 @@ def test_what_te_fuses_is_taken_only_by_a_named_back_end(fork, kernel_calls, dev
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_rescued_and_fused_layers_alternate_under_saved_tensor_hooks(recompute, fork, kernel_calls, device, routes):
+def test_rescued_and_fused_layers_alternate_under_saved_tensor_hooks(
+    recompute, fork, kernel_calls, device, routes
+):
     cases = [Case(key_heads=HEADS, window=window) for window in ((3, 0), None, (3, 0), None)]
     layers = [case.layer() for case in cases]
     inputs = cases[0].inputs(device)
@@ -166,7 +171,9 @@ def test_a_padding_mask_is_rescued_only_if_it_pads_on_the_right(fork, device, ro
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_rest_stays_with_te(case, layer_options, call_options, variables, reason, fork, device, routes, monkeypatch):
+def test_the_rest_stays_with_te(
+    case, layer_options, call_options, variables, reason, fork, device, routes, monkeypatch
+):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     inputs, layer = case.inputs(device), case.layer(**layer_options)
@@ -233,7 +240,9 @@ def test_lengths_beyond_the_tensor_are_an_error(fork, device):
         Case(mask="padding", lengths=(SAME[0], (12, 13, 2))).check(device)
 
 
-def test_under_torch_compile_the_results_stand(fork, device):
+def test_under_torch_compile_the_results_stand(device):
+    if device.type == "cpu" and Version(transformer_engine.__version__) < Version("2.21"):
+        pytest.skip("the compiler sees that the tensors are not on a GPU")
     case = Case(key_heads=HEADS)
     rocm_accel.enable(anywhere=True, attention=ATTENTION)
     inputs = case.inputs(device)

@@ -31,7 +31,9 @@ def call(name, case, q, k, v, **given):
         **{"qkv_layout": layout, "dqkv_layout": layout, "o_format": format, "do_format": format},
         "attn_mask_type": case.mask,
         "dqkv_dtype": extension.DType.kFloat16,
-        "fused_attention_backend": fused_attn.FusedAttnBackend["CK" if torch.version.hip else "F16_arbitrary_seqlen"],
+        "fused_attention_backend": fused_attn.FusedAttnBackend[
+            "CK" if torch.version.hip else "F16_arbitrary_seqlen"
+        ],
         **given,
     }
     function = getattr(fused_attn, name)
@@ -65,7 +67,9 @@ def test_the_backward_takes_statistics_merged_over_a_ring(device, routes):
     steps = [Case("thd", "padding", lengths=(LENGTHS, keys)) for keys in ((5, 4, 0), (3, 0, 6))]
     tokens = [[0, 1, 2, 3, 4, 8, 9, 10, 11], [5, 6, 7, 12, 13, 14, 15, 16, 17]]
     q, k, v = inputs = whole.inputs(device)
-    parts = [call("fused_attn_fwd", step, q, k[keys], v[keys]) for step, keys in zip(steps, tokens, strict=True)]
+    parts = [
+        call("fused_attn_fwd", step, q, k[keys], v[keys]) for step, keys in zip(steps, tokens, strict=True)
+    ]
     merged = torch.logaddexp(*(aux[0] for _, aux in parts))
     out = sum(part * (aux[0] - merged).exp() for part, aux in parts).half()
     grad_out = torch.randn_like(out)
@@ -78,18 +82,26 @@ def test_the_backward_takes_statistics_merged_over_a_ring(device, routes):
 
     leaves = [x.double().requires_grad_() for x in inputs]
     exact = whole.exact(*leaves).view(out.shape)
-    assert_rounding_only([out, *gradients], [exact.detach(), *torch.autograd.grad(exact, leaves, grad_out.double())])
+    assert_rounding_only(
+        [out, *gradients], [exact.detach(), *torch.autograd.grad(exact, leaves, grad_out.double())]
+    )
     assert routes.calls("attention") == {ATTENTION: 2}
 
 
-@pytest.mark.parametrize(("layout", "count", "axis"), [("sb3hd", 3, 2), ("sbh3d", 3, 3), ("sbhd_sbh2d", 2, 3)])
+@pytest.mark.parametrize(
+    ("layout", "count", "axis"), [("sb3hd", 3, 2), ("sbh3d", 3, 3), ("sbhd_sbh2d", 2, 3)]
+)
 def test_packed_inputs_get_gradients_in_one_buffer(layout, count, axis, device):
     case = Case("sbhd", key_heads=HEADS)
     separate = case.inputs(device)
     inputs = [*separate[: 3 - count], *torch.stack(separate[3 - count :], axis).unbind(axis)]
     out, aux = call("fused_attn_fwd", case, *inputs, qkv_layout=layout)
-    gradients = call("fused_attn_bwd", case, *inputs, qkv_layout=layout, o=out, d_o=out, aux_ctx_tensors=aux)[:3]
-    assert [(x.stride(), x.storage_offset()) for x in gradients] == [(x.stride(), x.storage_offset()) for x in inputs]
+    gradients = call("fused_attn_bwd", case, *inputs, qkv_layout=layout, o=out, d_o=out, aux_ctx_tensors=aux)[
+        :3
+    ]
+    assert [(x.stride(), x.storage_offset()) for x in gradients] == [
+        (x.stride(), x.storage_offset()) for x in inputs
+    ]
     assert len({x.untyped_storage().data_ptr() for x in gradients}) == 4 - count
 
 
@@ -99,7 +111,9 @@ def test_the_generator_moves_as_under_te(is_fork, numbers, device, monkeypatch):
         pytest.skip("this is the fork")
     if is_fork:
         kernels = fused_attn.FusedAttnBackend
-        monkeypatch.setattr(fused_attn, "FusedAttnBackend", {**getattr(kernels, "__members__", kernels), "CK": 1})
+        monkeypatch.setattr(
+            fused_attn, "FusedAttnBackend", {**getattr(kernels, "__members__", kernels), "CK": 1}
+        )
     generator = mock.Mock(initial_seed=lambda: 2**64 - 5, get_offset=lambda: 40)
     _, (_, random_state) = call("fused_attn_fwd", Case(), *Case().inputs(device), rng_gen=generator)
     assert random_state.tolist() == [-5, 40]

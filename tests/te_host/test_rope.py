@@ -49,7 +49,9 @@ def test_every_form(format, form, device, routes, kernel_calls):
         t, freqs, options.get("start_positions"), format, options.get("interleaved", False),
         options.get("cu_seqlens"), options.get("cp_size", 1), options.get("cp_rank", 0),
     ), [t])  # fmt: skip
-    assert_near(ours, results_and_gradients(lambda t: formulas.rope(t, freqs, **options), [t], torch.float64), 1e-6)
+    assert_near(
+        ours, results_and_gradients(lambda t: formulas.rope(t, freqs, **options), [t], torch.float64), 1e-6
+    )
     assert all(x.is_contiguous() for x in ours)
     assert (routes.calls("rope"), kernel_calls) == ({"triton": 1}, {})
 
@@ -60,7 +62,9 @@ def test_a_function_imported_earlier_matches_the_unfused_path(format, device, ro
     options = options_for(format, device, interleaved=True, cp_size=2, cp_rank=1)
     unfused = results_and_gradients(lambda t: imported_early(t, freqs.float(), **options), [t])
     rocm_accel.enable(anywhere=True)
-    assert_near(results_and_gradients(lambda t: imported_early(t, freqs, fused=True, **options), [t]), unfused, 1e-6)
+    assert_near(
+        results_and_gradients(lambda t: imported_early(t, freqs, fused=True, **options), [t]), unfused, 1e-6
+    )
     assert not imported_early(t, freqs, fused=True, **options).requires_grad
     assert routes.calls("rope") == {"triton": 2}
 
@@ -71,7 +75,11 @@ def test_a_function_imported_earlier_matches_the_unfused_path(format, device, ro
 def test_packed_qkv(format, form, device, routes):
     form = dict(FORMS[form])
     width = form.pop("width", 16)
-    q_freqs, k_freqs, options = angles(device, width), angles(device, width), options_for(format, device, **form)
+    q_freqs, k_freqs, options = (
+        angles(device, width),
+        angles(device, width),
+        options_for(format, device, **form),
+    )
     qkv, sizes = torch.randn(*SHAPES[format][:3], 80, device=device), [48, 16, 16]
 
     def fused(qkv):
@@ -97,7 +105,9 @@ def test_a_sum_as_the_loss_and_disable_between_the_passes(device):
     rocm_accel.enable(anywhere=True)
     loss = imported_early(t, freqs, fused=True).sum()
     rocm_accel.disable()
-    assert_near(torch.autograd.grad(loss, t), torch.autograd.grad(formulas.rope(t.double(), freqs).sum(), t), 1e-6)
+    assert_near(
+        torch.autograd.grad(loss, t), torch.autograd.grad(formulas.rope(t.double(), freqs).sum(), t), 1e-6
+    )
     assert "apply" not in vars(module.FusedRoPEFunc)
 
 
@@ -114,7 +124,12 @@ def test_a_sum_as_the_loss_and_disable_between_the_passes(device):
 def test_malformed_calls_reach_no_kernel_of_ours(freqs_shape, options, reason, device):
     rocm_accel.enable(anywhere=True, strict=True)
     with pytest.raises(RuntimeError, match=reason):
-        imported_early(torch.ones(SHAPES["sbhd"], device=device), torch.ones(freqs_shape, device=device), fused=True, **options)
+        imported_early(
+            torch.ones(SHAPES["sbhd"], device=device),
+            torch.ones(freqs_shape, device=device),
+            fused=True,
+            **options,
+        )
 
 
 def replace_function(monkeypatch, forward, **attributes):
@@ -143,7 +158,9 @@ def test_an_unknown_signature_or_version_is_unsupported(monkeypatch):
     assert (host["state"], "without t, freqs" in host["reason"]) == ("unsupported", True)
     rocm_accel.disable()
     monkeypatch.setattr(transformer_engine, "__version__", "2.1.0+abc")
-    assert rocm_accel.enable().to_dict()["hosts"]["transformer_engine"]["reason"] == "needs a version >=2.2,<3"
+    assert (
+        rocm_accel.enable().to_dict()["hosts"]["transformer_engine"]["reason"] == "needs a version >=2.2,<3"
+    )
 
 
 @pytest.mark.parametrize("active", [True, False])

@@ -109,7 +109,13 @@ def _layer_seam(
         if not patches.active or torch.compiler.is_compiling():
             return original(*args, **kwargs)
         mask = args[mask_position] if len(args) > mask_position else kwargs.get("attention_mask")
-        return selection.run_layer(lambda: original(*args, **kwargs), mask)
+        selection.enter_layer(mask)
+        result = None
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            selection.leave_layer(has_run=result is not None)
+        return result
 
     return watched_forward
 

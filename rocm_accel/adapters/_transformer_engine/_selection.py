@@ -64,21 +64,23 @@ class Selection:
         verdicts = self._verdicts.get(heads, {})
         return verdicts.get(masking, verdicts.get(None, False))
 
-    def run_layer(self, forward: Callable[[], Any], attention_mask: object) -> Any:
-        """One call of ``DotProductAttention``, which alone shows its mask."""
+    @torch.compiler.disable
+    def enter_layer(self, attention_mask: object) -> None:
+        """``DotProductAttention`` is called, which alone shows its mask."""
         self._mask, self._is_counted = attention_mask, False
-        try:
-            if self._settings is not _router.settings():
-                self._settings = _router.settings()
-                self.forget()
-            elif self._assumed and self._assumed[1] != self._why_lengths_are_unknown(self._assumed[0]):
-                self.forget()
-            result = forward()
-            self._count()
-            return result
-        finally:
-            self._mask, self._is_counted = None, True
+        if self._settings is not _router.settings():
+            self._settings = _router.settings()
+            self.forget()
+        elif self._assumed and self._assumed[1] != self._why_lengths_are_unknown(self._assumed[0]):
+            self.forget()
 
+    @torch.compiler.disable
+    def leave_layer(self, has_run: bool) -> None:
+        if has_run:
+            self._count()
+        self._mask, self._is_counted = None, True
+
+    @torch.compiler.disable
     def revise(self, params: Any, answer: tuple[Any, ...]) -> tuple[Any, ...]:
         """TE's answer, or one that sends the call down its fused path."""
         self._assumed = self._count_fallback = None

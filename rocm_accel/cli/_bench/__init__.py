@@ -52,7 +52,9 @@ def run(arguments: argparse.Namespace) -> int:
         "cases": cases,
     }
     print(json.dumps(results, indent=2) if arguments.json else _as_text(results))
-    return int(any(row["problem"] for case in cases for row in case["results"] if row["name"] == OURS))
+    return int(
+        any(row["problem"] for case in cases for row in case["results"] if row["name"].startswith(OURS))
+    )
 
 
 def _versions() -> dict[str, str]:

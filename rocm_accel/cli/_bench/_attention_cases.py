@@ -13,14 +13,15 @@ from torch import Tensor
 
 from ... import attention
 from ..._attention_call import Window
-from ._case import OURS, Case, Contender, Rig, Work, first_module, is_installed
+from .. import _session
+from ._case import OURS, OURS_IN_TE, Case, Contender, Rig, Work, first_module, is_installed
 
 _HEADS, _KEY_HEADS, _HEAD_DIM = 32, 8, 128
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def _window_case(rig: Rig) -> Case:
-    length, window = rig.length(4096), Window(rig.length(128), 0)
+def _window_case(rig: Rig, tokens: int) -> Case:
+    length, window = rig.length(tokens), Window(rig.length(128), 0)
     inputs = [
         rig.random(2, length, heads, _HEAD_DIM).requires_grad_() for heads in (_HEADS, _KEY_HEADS, _KEY_HEADS)
     ]
@@ -50,6 +51,7 @@ def _window_case(rig: Rig) -> Case:
     if is_installed("transformer_engine", rig):
         for name, fused in (("TE unfused", False), ("TE default", True)):
             contenders.append(Contender.of(name, transformer_engine, functools.partial(_te_backends, fused)))
+        contenders.append(Contender.of(OURS_IN_TE, transformer_engine, _te_rescued))
     exact = step(lambda *inputs: masked(*(x.float() for x in inputs)))()
     return Case(contenders, "step", [result.detach().cpu() for result in exact])
 
@@ -65,4 +67,17 @@ def _te_backends(fused: bool) -> Iterator[None]:
         yield
 
 
-CASES: dict[str, Callable[[Rig], Case]] = {"attention-window": _window_case}
+@contextlib.contextmanager
+def _te_rescued() -> Iterator[None]:
+    """Without CK, ROCm's fork cannot fuse this call. NVIDIA's TE can, so there our back end is named."""
+    with (
+        mock.patch.dict(os.environ, NVTE_FLASH_ATTN="0", NVTE_FUSED_ATTN_CK="0"),
+        _session.enabled(attention=None if torch.version.hip else "torch"),
+    ):
+        yield
+
+
+CASES: dict[str, Callable[[Rig], Case]] = {
+    "attention-window": functools.partial(_window_case, tokens=4096),
+    "attention-window-long": functools.partial(_window_case, tokens=8192),
+}

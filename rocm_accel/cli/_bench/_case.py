@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 OURS = "rocm_accel"
+OURS_IN_TE = f"{OURS} in TE"
 Work = Callable[[], Sequence[Tensor]]
 
 

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import os
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from ... import _reference, rope
 from ..._rope_call import RopeCall, RopeForm
 from .. import _session
-from ._case import OURS, Case, Contender, Rig, Work, first_module, is_installed
+from ._case import OURS, OURS_IN_TE, Case, Contender, Rig, Work, first_module, is_installed
 
 _TOKENS, _BATCH, _SEQUENCES = 8192, 2, 32
 Rotation = Callable[..., Sequence[Tensor]]
@@ -51,13 +52,13 @@ class _Pass:
         return Contender.of("copy", lambda: lambda: [x.clone() for x in self._inputs])._replace(checked=False)
 
 
-def _megatron_case(rig: Rig, heads: int, head_dim: int, packed: bool, backward: bool) -> Case:
-    length = rig.length(_TOKENS)
+def _megatron_case(rig: Rig, heads: int, head_dim: int, sequences: int, backward: bool) -> Case:
+    length, packed = rig.length(_TOKENS), sequences > 0
     x, angles = rig.random(length, _BATCH, heads, head_dim), _angles(length, head_dim, rig.device)
     layout, bounds = "sbhd", None
     if packed:
         x, layout = x.flatten(0, 1), "thd"
-        bounds = torch.arange(_SEQUENCES + 1, device=rig.device, dtype=torch.int32) * (len(x) // _SEQUENCES)
+        bounds = torch.arange(sequences + 1, device=rig.device, dtype=torch.int32) * len(x) // sequences
     timed = _Pass(
         RopeCall((x,), angles, None, RopeForm(layout, head_dim), x.dtype, cu_seqlens=bounds), backward
     )
@@ -67,8 +68,7 @@ def _megatron_case(rig: Rig, heads: int, head_dim: int, packed: bool, backward: 
         return lambda x: [rope(x, angles=angles, layout=layout, cu_seqlens=bounds)]
 
     def transformer_engine() -> Rotation:
-        paths = ("attention.rope", "dot_product_attention.rope", "attention")
-        apply = first_module(*(f"transformer_engine.pytorch.{path}" for path in paths)).apply_rotary_pos_emb
+        apply = _te_rope().apply_rotary_pos_emb
         return lambda x: [apply(x, freqs, tensor_format=layout, fused=True, cu_seqlens=bounds)]
 
     def aiter() -> Work:
@@ -80,9 +80,51 @@ def _megatron_case(rig: Rig, heads: int, head_dim: int, packed: bool, backward: 
     contenders = [timed.copy(), timed.contender(OURS, ours)]
     if is_installed("transformer_engine", rig):
         contenders.append(timed.contender("TE fused", transformer_engine))
+        contenders.append(timed.contender(OURS_IN_TE, transformer_engine, within=_session.enabled))
     if is_installed("aiter", rig) and _is_amd_aiter():
         contenders.append(Contender.of("AITER Triton", aiter))
     return Case(contenders, "kernel", timed.expected)
+
+
+def _te_rope() -> ModuleType:
+    paths = ("attention.rope", "dot_product_attention.rope", "attention")
+    return first_module(*(f"transformer_engine.pytorch.{path}" for path in paths))
+
+
+def _qkv_case(rig: Rig, backward: bool) -> Case:
+    """Megatron's packed projection: 8 groups of four query heads, a key head and a value head."""
+    length, head_dim = rig.length(_TOKENS), 128
+    sizes, angles = [4 * head_dim, head_dim, head_dim], _angles(length, head_dim, rig.device)
+    qkv, freqs = rig.random(length, _BATCH, 8, sum(sizes)).requires_grad_(backward), angles[:, None, None]
+    grads = [rig.random(length, _BATCH, heads, head_dim) for heads in (32, 8, 8)]
+
+    def work(rotate: Rotation) -> Work:
+        if not backward:
+            return lambda: rotate(qkv)
+        outs = rotate(qkv)
+        return lambda: torch.autograd.grad(outs, qkv, [g.to(outs[0].dtype) for g in grads], retain_graph=True)
+
+    def split(qkv: Tensor) -> list[Tensor]:
+        return [x.reshape(length, _BATCH, -1, head_dim) for x in qkv.split(sizes, 3)]
+
+    def ours(qkv: Tensor) -> Sequence[Tensor]:
+        q, k, v = split(qkv)
+        return (*rope(q, k, angles=angles, layout="sbhd"), v.contiguous())
+
+    def exact(qkv: Tensor) -> Sequence[Tensor]:
+        q, k, v = split(qkv.float())
+        call = RopeCall((q, k), angles, None, RopeForm("sbhd", head_dim), q.dtype)
+        return (*_reference.rope(call, q.dtype), v)
+
+    def transformer_engine() -> Work:
+        return work(lambda qkv: _te_rope().apply_fused_qkv_rotary_pos_emb(qkv, freqs, freqs, sizes))
+
+    contenders = [Contender.of("copy", lambda: lambda: [qkv.detach().clone()])._replace(checked=False)]
+    contenders.append(Contender.of(OURS, lambda: work(ours)))
+    if is_installed("transformer_engine", rig):
+        contenders.append(Contender.of("TE fused", transformer_engine))
+        contenders.append(Contender.of(OURS_IN_TE, transformer_engine, _session.enabled))
+    return Case(contenders, "kernel", [result.detach() for result in work(exact)()])
 
 
 def _is_amd_aiter() -> bool:
@@ -127,10 +169,20 @@ _DIRECTIONS = {"forward": False, "backward": True}
 CASES: dict[str, Callable[[Rig], Case]] = {
     **{
         f"rope-{form}-{heads}x{head_dim}-{direction}": functools.partial(
-            _megatron_case, heads=heads, head_dim=head_dim, packed=form == "packed", backward=backward
+            _megatron_case, heads=heads, head_dim=head_dim, sequences=sequences, backward=backward
         )
-        for form in ("sbhd", "packed")
+        for form, sequences in (("sbhd", 0), ("packed", _SEQUENCES))
         for heads, head_dim in ((32, 128), (8, 128), (64, 64))
+        for direction, backward in _DIRECTIONS.items()
+    },
+    **{
+        f"rope-sequences-{sequences}": functools.partial(
+            _megatron_case, heads=8, head_dim=128, sequences=sequences, backward=False
+        )
+        for sequences in (8, 128, 2048)
+    },
+    **{
+        f"rope-qkv-{direction}": functools.partial(_qkv_case, backward=backward)
         for direction, backward in _DIRECTIONS.items()
     },
     **{
