@@ -17,7 +17,9 @@ def platform(device: torch.device) -> Platform:
 
 
 def architecture(device: torch.device) -> str:
-    """An AMD GPU's architecture without its feature flags, such as ``gfx942``."""
+    """Such as ``gfx942``, without the feature flags. For other devices, whatever names their kind."""
+    if device.type != "cuda":
+        return device.type
     return str(torch.cuda.get_device_properties(device).gcnArchName).partition(":")[0]
 
 

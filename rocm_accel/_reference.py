@@ -16,6 +16,9 @@ def working_dtype(*dtypes: torch.dtype) -> torch.dtype:
 def rope(call: RopeCall, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]:
     """The rotated tensors, computed and returned in ``dtype``."""
     form = call.form
+    if form.image_width:
+        halves = [rope(half, dtype) for _, half in call.image_halves()]
+        return tuple(torch.cat(parts, dim=-1) for parts in zip(*halves, strict=True))
     cos, sin = _tables_by_token(call, dtype)
     if form.per_pair:
         (cos_a, cos_b), (sin_a, sin_b) = (cos, cos), (sin, sin)
@@ -30,10 +33,11 @@ def rope(call: RopeCall, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ..
     for tensor in call.tensors:
         x = tensor.to(dtype)
         start = x.shape[-1] - form.width if form.trailing else 0
-        a, b = _pairs(x[..., start : start + form.width], form.interleaved)
+        before, part, after = x.split((start, form.width, x.shape[-1] - start - form.width), dim=-1)
+        a, b = _pairs(part, form.interleaved)
         pairs = (a * cos_a - b * sin_a, b * cos_b + a * sin_b)
-        rotated = torch.stack(pairs, dim=-1 if form.interleaved_out else -2).flatten(-2)
-        results.append(torch.cat((x[..., :start], rotated, x[..., start + form.width :]), dim=-1))
+        rotated = torch.stack(pairs, dim=-1 if form.interleaved_out else -2).reshape(part.shape)
+        results.append(torch.cat((before, rotated, after), dim=-1))
     return tuple(results)
 
 

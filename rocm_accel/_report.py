@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from ._files import write_atomically
 from ._table import format_table
 
 FORMAT_VERSION = 1
@@ -76,13 +77,7 @@ def save_for_rank(report: Report, path: Path) -> None:
     # A launcher or data loader that ran no model must not replace the report of one that did.
     if not data["routes"] and (is_worker or _has_been_written_since_start(target)):
         return
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        draft.write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(target, json.dumps(data, indent=2))
 
 
 def _has_been_written_since_start(path: Path) -> bool:

@@ -39,6 +39,9 @@ class RopeForm(NamedTuple):
     transposed: bool = False
     cp_size: int = 1
     cp_rank: int = 0
+    #: Where set, the tokens of a "bshd" sequence are an image this wide. Each head's first half is rotated
+    #: by row and its second by column, so ``width`` is half a head. The tables list rows, then columns.
+    image_width: int = 0
 
     def tables_interleaved(self) -> bool:
         """A column for each channel follows the order of the forward's output."""
@@ -89,7 +92,7 @@ class RopeCall(NamedTuple):
             first.dtype,
             self.out_dtype,
             cos.dtype,
-            self.form,
+            self.form._replace(image_width=2) if self.form.image_width else self.form,
             tuple([tensor.shape[head_axis] for tensor in self.tensors]),
             first.shape[-1],
             self.sin is None,
@@ -97,6 +100,22 @@ class RopeCall(NamedTuple):
             self.cu_seqlens is not None,
             self.offsets is not None,
         )
+
+    def image_halves(self) -> list[tuple[slice, RopeCall]]:
+        """A call with ``image_width`` as two ordinary ones, each with the channels that it covers."""
+        width, length = self.form.image_width, self.tensors[0].shape[1]
+        token = torch.arange(length, device=self.cos.device)
+        halves = []
+        for half, rows in enumerate((token // width, length // width + token % width)):
+            channels = slice(half * self.form.width, (half + 1) * self.form.width)
+            plain = self._replace(
+                tensors=tuple(x[..., channels] for x in self.tensors),
+                cos=self.cos[..., rows, :],
+                sin=None if self.sin is None else self.sin[..., rows, :],
+                form=self.form._replace(image_width=0),
+            )
+            halves.append((channels, plain))
+        return halves
 
     def new_result(self, like: Tensor) -> Tensor:
         if self.out_order is None:

@@ -11,6 +11,7 @@ import rocm_accel
 from rocm_accel.routing import _vetting
 from tests.support import Routes
 
+pytest_plugins = ["tests.backend_fixtures"]
 torch.set_num_threads(1)
 
 

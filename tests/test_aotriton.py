@@ -4,28 +4,14 @@ import pytest
 import torch
 
 import rocm_accel
-from rocm_accel.backends import _aotriton_install, _table
+from rocm_accel.backends import _aotriton_install
 from tests import formulas
 from tests.attention_cases import CASES, CAUSAL, Case
-from tests.rocm_double import RELEASES, Build, Rocm
+from tests.doubles.rocm import RELEASES, Build
 from tests.support import assert_near, results_and_gradients
 from tests.transformers_host.models import batch, build, logits_and_gradients
 
 FP16 = 2 * torch.finfo(torch.float16).eps
-
-
-@pytest.fixture
-def rocm(monkeypatch, tmp_path, unvetted):
-    with torch.library._scoped_library("aten", "IMPL") as library:
-
-        def become(release):
-            double = Rocm(RELEASES.get(release, release))
-            double.install(monkeypatch, tmp_path, library)
-            _table.load.cache_clear()
-            return double
-
-        yield become
-    _table.load.cache_clear()
 
 
 def served_by(case, routes, dtype=torch.float16):
@@ -115,7 +101,7 @@ def test_values_laid_out_unlike_their_keys(rocm, routes):
         (Build((2, 6), (0, 8, 0)), CASES["square-causal"], None),
         (Build((2, 6), (0, 8, 2)), Case(dims=(264, 264)), "up to 256 on gfx942, not 264"),
         (Build((2, 9), (0, 11, 0), "gfx950"), Case(dims=(512, 512)), None),
-        (Build((2, 9), (0, 11, 0), "gfx950"), Case(dims=(520, 520)), "up to 512"),
+        (Build((2, 9), (0, 11, 0), "gfx950"), Case(dims=(520, 520)), "heads of 520 (at most 512)"),
         (Build((2, 8), (0, 10, 0), "gfx1100"), Case(dims=(512, 512)), None),
         (Build((2, 13), (0, 12, 0), "gfx1151"), Case(dims=(64, 512)), "up to 256 on gfx1151"),
         (Build((2, 13), (0, 12, 0), "gfx1201"), Case(dims=(192, 128)), None),

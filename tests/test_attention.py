@@ -132,9 +132,41 @@ def test_dropout_drops_the_same_weights_in_both_directions(device, routes, dtype
     assert_near(actual, exact, max(FP32, 4 * torch.finfo(dtype).eps))
     assert 0.70 < kept.sum() / (4 * 32 * 33 / 2) < 0.80
     assert routes.backends("attention") == {"host" if device.type == "cpu" else ATTENTION}
-    assert device.type != "cpu" or "torch: torch's fused CPU attention has no dropout" in routes.reasons(
-        "attention"
-    )
+    assert device.type != "cpu" or "torch: does not take dropout" in routes.reasons("attention")
+
+
+@pytest.mark.parametrize("name", ["tall-sinks", "packed-unequal-window-top-left", "bias-tall"])
+def test_second_derivatives(device, routes, name):
+    def gradients(function):
+        return lambda *xs: torch.autograd.grad(function(*xs).square().sum(), xs, create_graph=True)
+
+    case = CASES[name]
+    inputs = case.inputs(device, torch.float32)
+    exact = results_and_gradients(gradients(case.formula), inputs, torch.float64)
+    assert_near(results_and_gradients(gradients(case.ours), inputs), exact, FP32)
+    assert routes.calls("attention") == {ATTENTION: 1}
+
+
+def test_a_vectorised_jacobian_through_both_ops(device, routes):
+    x, angles = torch.randn(1, 3, 1, 8, device=device), torch.randn(3, 8, device=device)
+
+    def formula(x):
+        return formulas.attend(
+            formulas.rotate(x, angles.cos()[:, None], angles.sin()[:, None]), x, x, causal=True
+        )
+
+    def ours(x):
+        return rocm_accel.attention(rocm_accel.rope(x, angles=angles), x, x, causal=True)
+
+    jacobian = torch.autograd.functional.jacobian
+    assert_near([jacobian(ours, x, vectorize=True)], [jacobian(formula, x.double())], FP32)
+    assert "host" not in routes.backends("rope") | routes.backends("attention")
+
+
+def test_packed_input_cannot_be_captured(monkeypatch):
+    monkeypatch.setattr("rocm_accel._device.is_capturing", lambda device: True)
+    with pytest.raises(RuntimeError, match="a captured graph would keep"):
+        rocm_accel.attention(**PACKED, cu_seqlens_q=torch.tensor([0, 6]))
 
 
 def test_autocast(device, routes):
@@ -185,6 +217,7 @@ PACKED = {name: torch.zeros(6, 2, 8) for name in "qkv"}
         ({"dropout": 1.0}, "dropout must be"),
         ({"sinks": torch.zeros(3)}, "sinks must have one logit"),
         ({"bias": torch.zeros(5, 6)}, "bias .* does not broadcast"),
+        ({"bias": torch.zeros(6, 6).double()}, "bias is torch.float64, but the kernels read it as"),
         ({"bias": torch.ones(6, 6, dtype=torch.bool)}, "bias must be float"),
         ({"cu_seqlens_q": torch.tensor([0, 6])}, r"q must be \[tokens"),
         ({"cu_seqlens_k": torch.tensor([0, 6])}, "cu_seqlens_k needs cu_seqlens_q"),

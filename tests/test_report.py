@@ -23,7 +23,7 @@ def test_the_report_is_json_and_a_table():
     assert list(data["hosts"]) == ["transformers", "transformer_engine", "apex"]
     assert all(host.keys() >= {"state", "version", "reason"} for host in data["hosts"].values())
     assert any(
-        line.split()[:3] == ["direct", "attention", "torch"] and line.endswith("aotriton: needs an AMD GPU")
+        line.split()[:3] == ["direct", "attention", "torch"] and line.endswith("aiter: needs an AMD GPU")
         for line in str(report).splitlines()
     )
     rocm_accel.attention(x, x, x)

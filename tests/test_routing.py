@@ -26,7 +26,7 @@ def put_first(monkeypatch, unvetted):
     load = _table.load
 
     def put(op, backend):
-        monkeypatch.setitem(_table.NAMES, op, ("suspect", "torch"))
+        monkeypatch.setitem(_table.DEFAULT_ORDER, op, ("suspect", "torch"))
         monkeypatch.setattr(_table, "load", lambda op, name: backend if name == "suspect" else load(op, name))
 
     return put
@@ -147,8 +147,14 @@ def test_the_named_order_is_followed(routes):
 
 def test_strict_raises_with_every_reason():
     rocm_accel.enable(hosts=[], strict=True)
-    with pytest.raises(RuntimeError, match=r"(?s)aotriton: needs an AMD GPU.*torch: .*no dropout"):
+    with pytest.raises(RuntimeError, match=r"(?s)aotriton: needs an AMD GPU.*torch: does not take dropout"):
         rocm_accel.attention(X, X, X, dropout=0.1)
+
+
+def test_strict_raises_where_no_gpu_kernel_is_left(amd_gpu):
+    rocm_accel.enable(hosts=[], strict=True)
+    with pytest.raises(RuntimeError, match=r"(?s)triton: does not take torch.float64.*torch: no faster"):
+        rotate_and_check(X.double())
 
 
 def test_the_ops_follow_the_environment_without_enable(routes, monkeypatch):

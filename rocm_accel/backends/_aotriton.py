@@ -16,8 +16,9 @@ from .. import _device
 from .._attention_call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
 from . import _aotriton_install, _aten_efficient, _aten_flash
 from ._aten_backend import AtenBackend, torch_accepts
-from ._aten_inputs import padded_head_dim
 from ._aten_tiles import TiledKernel
+from ._attention_inputs import padded_head_dim, with_matching_strides
+from ._limits import HALVES, UP_TO_SINGLE, AttentionLimits
 
 # AOTriton releases.
 _OLDEST = (0, 8)
@@ -34,6 +35,7 @@ _WINDOW_ANCHOR_UNKNOWN = (0, 14)
 _TORCH_WINDOWS = (2, 8)
 _TORCH_V3 = (2, 9)
 
+_NARROW_HEAD_DIM = 256
 _ASSEMBLY_ARCHITECTURES = ("gfx942", "gfx950")
 _ASSEMBLY_MAX_HEAD_DIM = 192
 _ALWAYS_SUPPORTED = ("gfx90a", "gfx942")
@@ -41,6 +43,8 @@ _EXPERIMENTAL_SWITCH = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 
 
 class AotritonAttention(AtenBackend):
+    limits = AttentionLimits(UP_TO_SINGLE, 512)
+
     def __init__(self) -> None:
         self._install = _aotriton_install.find() if torch.version.hip else None
         self._version = self._install.version if self._install else (0, 0, 0)
@@ -79,18 +83,9 @@ class AotritonAttention(AtenBackend):
         return super().backward(self._with_matching_strides(call), result, grad_out, bias_grad)
 
     def _with_matching_strides(self, call: AttentionCall) -> AttentionCall:
-        """Values laid out unlike their keys gave wrong results on gfx942 (ROCm/pytorch 3230).
-
-        The faulty builds are not known, so this holds wherever the assembly kernels can be picked.
-        """
-        key, value = call.key, call.value
-        if call.segments is not None or key.stride() == value.stride():
-            return call
-        if _device.architecture(key.device) not in _ASSEMBLY_ARCHITECTURES:
-            return call
-        if key.shape == value.shape and (twin := torch.empty_like(key)).stride() == key.stride():
-            return call._replace(value=twin.copy_(value))
-        return call._replace(key=key.contiguous(), value=value.contiguous())
+        """The faulty builds are not known, so this holds wherever the assembly kernels can be picked."""
+        exposed = call.segments is None and _device.architecture(call.key.device) in _ASSEMBLY_ARCHITECTURES
+        return with_matching_strides(call) if exposed else call
 
     def kernel(self, kind: AttentionKind) -> _aten_flash.FlashKernel | TiledKernel:
         if kind not in self._kernels:
@@ -108,7 +103,7 @@ class AotritonAttention(AtenBackend):
 
     def _fits_flash(self, kind: AttentionKind) -> bool:
         """Whether the flash op means what we mean. If not, the efficient op gets the mask as a bias."""
-        if kind.dtype not in _aten_flash.DTYPES or kind.bias:
+        if kind.dtype not in HALVES or kind.bias:
             return False
         packed, mask, lengths = kind.pattern
         has_v3 = self._version >= _V3 and _device.torch_release() >= _TORCH_V3
@@ -125,13 +120,13 @@ class AotritonAttention(AtenBackend):
         return self._version >= _WINDOWS and _device.torch_release() >= _TORCH_WINDOWS
 
     def _broken_rules(self, kind: AttentionKind, architecture: str) -> list[str]:
-        reasons = []
-        if kind.dtype not in _aten_efficient.DTYPES:
-            reasons.append(f"does not take {kind.dtype}")
+        reasons = self.limits.broken_by(kind)
         head_dim = padded_head_dim(kind.head_dim, kind.value_dim)
         narrow = self._version < _WIDE_HEADS or (self._version >= _V3 and architecture.startswith("gfx11"))
-        if head_dim > (limit := 256 if narrow else 512):
-            reasons.append(f"{self._install} takes heads up to {limit} on {architecture}, not {head_dim}")
+        if narrow and head_dim > _NARROW_HEAD_DIM:
+            reasons.append(
+                f"{self._install} takes heads up to {_NARROW_HEAD_DIM} on {architecture}, not {head_dim}"
+            )
         packed, mask, lengths = kind.pattern
         plain = mask == "full" or (mask == "causal" and lengths == "square")
         if self._version < _RIGHT_WITH_MASKS and (kind.bias or packed or not plain):
@@ -146,7 +141,7 @@ class AotritonAttention(AtenBackend):
             return False
         if self._version < _V3 or architecture not in _ASSEMBLY_ARCHITECTURES:
             return False
-        if kind.dtype not in _aten_flash.DTYPES or kind.bias or kind.dropout:
+        if kind.dtype not in HALVES or kind.bias or kind.dropout:
             return False
         # Tiles of the efficient op are dense and ungrouped, whatever the call was.
         rules_it_out = kind.grouped or kind.pattern.packed or kind.pattern.mask in ("window", "band")

@@ -10,9 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import _device
 from .._attention_call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
+from ._aten_efficient import EfficientKernel
 from ._aten_flash import FlashKernel
-from ._aten_inputs import padded_head_dim
 from ._aten_tiles import TiledKernel
+from ._attention_inputs import padded_head_dim
 from ._base import AttentionBackend, Rival
 
 #: Sequences lie along a grid axis of 16 bits.
@@ -34,6 +35,14 @@ class AtenBackend(AttentionBackend):
         return None
 
     def objection(self, call: AttentionCall) -> str | None:
+        flash_on, efficient_on = (
+            torch.backends.cuda.flash_sdp_enabled(),
+            torch.backends.cuda.mem_efficient_sdp_enabled(),
+        )
+        if not (flash_on and efficient_on):
+            is_efficient = isinstance(self.kernel(call.kind()), EfficientKernel)
+            if not (efficient_on if is_efficient else flash_on):
+                return f"torch's {'efficient' if is_efficient else 'flash'} kernel is switched off"
         sequences = call.query.shape[0] if call.segments is None else len(call.segments.query_lengths)
         return (
             f"more than {_MAX_GPU_BATCH} sequences"

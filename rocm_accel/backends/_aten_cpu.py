@@ -9,7 +9,6 @@ from .. import _device, _reference
 from .._attention_call import CAUSAL, AttentionCall, AttentionGradients, AttentionResult
 from ._aten_tiles import TiledKernel
 
-DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _GROUPS_HEADS_FROM = (2, 10)
 
 

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from .._attention_call import CAUSAL, AttentionCall, AttentionGradients, AttentionResult
-from ._aten_inputs import is_aligned
 from ._aten_tiles import TiledKernel
+from ._attention_inputs import is_aligned
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _NO_MASK, _CAUSAL_TOP_LEFT = 0, 1
 _BIAS_ALIGNMENT = 16
 

@@ -16,9 +16,7 @@ from .._attention_call import (
     AttentionResult,
     Segments,
 )
-from ._aten_inputs import conform, conform_call, unpad, unpad_gradients
-
-DTYPES = (torch.float16, torch.bfloat16)
+from ._attention_inputs import conform, conform_call, unpad, unpad_gradients
 
 
 class FlashKernel(NamedTuple):

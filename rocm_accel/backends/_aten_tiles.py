@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._attention_call import CAUSAL, FULL, AttentionCall, AttentionGradients, AttentionResult, Window
 from .._reference import working_dtype
-from ._aten_inputs import conform, conform_call, unpad, unpad_gradients
+from ._attention_inputs import conform, conform_call, unpad, unpad_gradients
 
 _QUERY_BLOCK = 1024
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Generic, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from .._attention_call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
     from .._rope_call import RopeCall, RopeKind
+    from ._limits import AttentionLimits, RopeLimits
 
 Kind = TypeVar("Kind")
 Call = TypeVar("Call")
@@ -26,12 +29,32 @@ class Rival(enum.IntEnum):
     FUSED = enum.auto()
 
 
+class Unusable(Exception):
+    """Loading a back end showed that it cannot serve. The message says why, and what to do."""
+
+
+class Hazard(NamedTuple):
+    """Code that can abort or hang, and is therefore first tried in a child process."""
+
+    package: str
+    #: All that the verdict depends on, apart from the GPU and torch.
+    identity: tuple[str, ...]
+    #: Whether its kernels are in doubt, or only its import.
+    runs_kernels: bool
+    #: For code that compiles itself: called in the child first, and told whether it may.
+    guard: Callable[[bool], None] | None = None
+
+
 class Backend(ABC, Generic[Kind, Call]):
     """Reasons name the offending value, but never a length: the report keeps a row for each."""
 
     @abstractmethod
     def refusals(self, kind: Kind) -> list[str]:
         """Every reason why this kind of call could go wrong here, in either direction."""
+
+    def needs_naming(self, kind: Kind) -> str | None:
+        """Why the back end takes this kind only if the user names it: it would start a build, say."""
+        return None
 
     def no_gain(self, kind: Kind, rival: Rival) -> str | None:
         """Why a kind that would be right is not worth taking. Naming the back end overrides it."""
@@ -41,8 +64,16 @@ class Backend(ABC, Generic[Kind, Call]):
         """A limit that the kind does not show. Asked on every call, so keep it cheap."""
         return None
 
+    def hazard(self, kind: Kind) -> Hazard | None:
+        return None
+
+    def prepare(self, kind: Kind) -> None:
+        """Import and bind what this kind needs, or raise ``Unusable``. Runs after any child trial."""
+
 
 class RopeBackend(Backend["RopeKind", "RopeCall"]):
+    limits: RopeLimits
+
     @abstractmethod
     def refusals(self, kind: RopeKind) -> list[str]: ...
 
@@ -52,6 +83,13 @@ class RopeBackend(Backend["RopeKind", "RopeCall"]):
 
 
 class AttentionBackend(Backend["AttentionKind", "AttentionCall"]):
+    limits: AttentionLimits
+    #: Then vetting tries a short and a long call too, which also builds every module that they need.
+    picks_kernels_by_length = False
+
+    def limits_on(self, device: torch.device) -> AttentionLimits:
+        return self.limits
+
     @abstractmethod
     def refusals(self, kind: AttentionKind) -> list[str]: ...
 

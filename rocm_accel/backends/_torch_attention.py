@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 
+import torch
+
 from .. import _device
 from .._attention_call import AttentionKind
 from . import _aten_cpu, _aten_efficient, _aten_flash
 from ._aten_backend import AtenBackend, torch_accepts
 from ._aten_tiles import TiledKernel
+from ._limits import HALVES, UP_TO_DOUBLE, UP_TO_SINGLE, AttentionLimits
 
 _FLASH = _aten_flash.FlashKernel()
 _EFFICIENT = _aten_efficient.EfficientKernel(lse_multiple=32)
@@ -16,15 +19,15 @@ _CPU = _aten_cpu.CpuKernel()
 
 
 class TorchAttention(AtenBackend):
+    def limits_on(self, device: torch.device) -> AttentionLimits:
+        on_cpu = device.type == "cpu"
+        return AttentionLimits(UP_TO_DOUBLE, lacks=("dropout",)) if on_cpu else AttentionLimits(UP_TO_SINGLE)
+
     def refusals(self, kind: AttentionKind) -> list[str]:
-        platform = _device.platform(kind.device)
-        if platform == "cpu":
-            reasons = [] if kind.dtype in _aten_cpu.DTYPES else [f"does not take {kind.dtype}"]
-            return reasons + ["torch's fused CPU attention has no dropout"] * kind.dropout
-        if platform != "cuda":
+        if _device.platform(kind.device) not in ("cpu", "cuda"):
             return ["runs on NVIDIA GPUs and the CPU only"]
-        if kind.dtype not in _aten_efficient.DTYPES:
-            return [f"does not take {kind.dtype}"]
+        if reasons := self.limits_on(kind.device).broken_by(kind):
+            return reasons
         if self.kernel(kind) is _EFFICIENT and not torch_accepts(kind, flash=False):
             return [f"torch has no fused kernel for {kind.dtype} and heads of {kind.head_dim} on this GPU"]
         return []
@@ -37,5 +40,5 @@ class TorchAttention(AtenBackend):
 def _kernel(kind: AttentionKind) -> _aten_flash.FlashKernel | TiledKernel:
     if kind.device.type == "cpu":
         return _CPU
-    fits_flash = kind.dtype in _aten_flash.DTYPES and not kind.bias and torch_accepts(kind, flash=True)
+    fits_flash = kind.dtype in HALVES and not kind.bias and torch_accepts(kind, flash=True)
     return _FLASH if fits_flash else _EFFICIENT

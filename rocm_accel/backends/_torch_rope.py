@@ -6,14 +6,17 @@ from torch import Tensor
 
 from .. import _device, _reference
 from .._rope_call import RopeCall, RopeKind
-from ._base import Rival, RopeBackend
+from ._base import RopeBackend
+from ._limits import UP_TO_DOUBLE, RopeLimits
 
 
 class TorchRope(RopeBackend):
-    def refusals(self, kind: RopeKind) -> list[str]:
-        return []
+    limits = RopeLimits(UP_TO_DOUBLE)
 
-    def no_gain(self, kind: RopeKind, rival: Rival) -> str | None:
+    def refusals(self, kind: RopeKind) -> list[str]:
+        return self.limits.broken_by(kind)
+
+    def needs_naming(self, kind: RopeKind) -> str | None:
         return None if _device.platform(kind.device) == "cpu" else "no faster than the host on a GPU"
 
     def rotate(self, call: RopeCall) -> tuple[Tensor, ...]:

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
-import os
 from collections.abc import Callable, Hashable
 
 import torch
-from packaging.version import Version
 from torch import Tensor
 
-from .. import _device
 from .._rope_call import RopeCall, RopeKind
+from . import _triton_runtime
 from ._base import RopeBackend
+from ._limits import UP_TO_SINGLE, RopeLimits
 from ._triton_rope_launch import describe_launch
 
-_OLDEST_TRITON = (3, 2)
 #: From here on a compiled kernel is called with the same arguments as its source.
 _DIRECT_LAUNCH_TRITON = (3, 3)
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _MAX_LAUNCHERS = 512
 #: Tokens are counted in 32 bits, with room for a last partial tile. Addresses are not.
 _MAX_TOKENS = 2**31 - 2**16
@@ -28,24 +24,14 @@ Pointers = tuple[Tensor | None, ...]
 
 
 class TritonRope(RopeBackend):
+    limits = RopeLimits(UP_TO_SINGLE)
+
     def __init__(self) -> None:
         self._launchers: dict[Hashable, Callable[[Pointers], None]] = {}
 
     def refusals(self, kind: RopeKind) -> list[str]:
-        platform = _device.platform(kind.device)
-        if platform == "other" or (platform == "cpu" and "TRITON_INTERPRET" not in os.environ):
-            return [f"needs a GPU, not {kind.device.type}"]
-        if importlib.util.find_spec("triton") is None:
-            return ["Triton is not installed"]
-        if _triton_release() < _OLDEST_TRITON:
-            return ["needs Triton {}.{} or later".format(*_OLDEST_TRITON)]
-        if platform == "cpu" and not _is_interpreted():
-            return ["needs a GPU, or TRITON_INTERPRET=1 from before Triton is imported"]
-        dtypes = dict.fromkeys((kind.dtype, kind.out_dtype, kind.table_dtype))
-        reasons = [f"does not take {dtype}" for dtype in dtypes if dtype not in _DTYPES]
-        if torch.bfloat16 in dtypes and _is_interpreted():
-            reasons.append("Triton's interpreter gets torch.bfloat16 wrong")
-        return reasons
+        dtypes = (kind.dtype, kind.out_dtype, kind.table_dtype)
+        return _triton_runtime.refusals(kind.device, dtypes) or self.limits.broken_by(kind)
 
     def objection(self, call: RopeCall) -> str | None:
         x = call.tensors[0]
@@ -54,8 +40,21 @@ class TritonRope(RopeBackend):
         return None
 
     def rotate(self, call: RopeCall) -> tuple[Tensor, ...]:
-        x, y, cos, sin = call.tensors[0], call.tensors[-1], call.cos, call.sin
         results = tuple([call.new_result(tensor) for tensor in call.tensors])
+        if call.form.image_width:
+            for channels, half in call.image_halves():
+                self._launch(
+                    half,
+                    tuple(y[..., channels] for y in results),
+                    (channels.start, *map(Tensor.stride, results)),
+                )
+        else:
+            self._launch(call, results, None)
+        return results
+
+    def _launch(self, call: RopeCall, results: tuple[Tensor, ...], placement: Hashable) -> None:
+        """``placement`` tells apart results that are not simply ``new_result``'s."""
+        x, y, cos, sin = call.tensors[0], call.tensors[-1], call.cos, call.sin
         pointers = (x, results[0], y, results[-1], cos, sin, call.cu_seqlens, call.offsets)
         device = x.get_device()
         # Triton's own look-up of the compiled kernel costs more than a small call's whole run time.
@@ -65,6 +64,7 @@ class TritonRope(RopeBackend):
             call.out_dtype,
             call.out_order,
             len(results),
+            placement,
             *[
                 None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() & 15)
                 for t in (x, y, cos, sin, call.cu_seqlens, call.offsets)
@@ -73,14 +73,13 @@ class TritonRope(RopeBackend):
         launcher = self._launchers.get(key)
         if launcher is not None and (device < 0 or device == torch.cuda.current_device()):
             launcher(pointers)
-            return results
+            return
         with torch.cuda.device(device):
             if launcher is None:
                 if len(self._launchers) >= _MAX_LAUNCHERS:
                     self._launchers.clear()
                 launcher = self._launchers[key] = _make_launcher(call, results, pointers)
             launcher(pointers)
-        return results
 
 
 def _make_launcher(
@@ -91,7 +90,7 @@ def _make_launcher(
     launch = describe_launch(call, results, _wave_size(results[0].device))
     grid = (launch.programs, 1, 1)
     arguments = [launch.arguments[name] for name in rope_kernel.arg_names[len(example) :]]
-    if _is_interpreted() or _triton_release() < _DIRECT_LAUNCH_TRITON:
+    if _triton_runtime.is_interpreted() or _triton_runtime.release() < _DIRECT_LAUNCH_TRITON:
         return lambda pointers: rope_kernel[grid](*pointers, *arguments, num_warps=launch.warps)
     run = rope_kernel.warmup(*example, *arguments, grid=grid, num_warps=launch.warps)[grid]
     # Given tensors, Triton would ask the driver about each address.
@@ -103,18 +102,3 @@ def _wave_size(device: torch.device) -> int:
     if device.type != "cuda":
         return 64
     return getattr(torch.cuda.get_device_properties(device), "warp_size", 64)
-
-
-@functools.cache
-def _triton_release() -> tuple[int, ...]:
-    import triton
-
-    return Version(triton.__version__).release[:2]
-
-
-def _is_interpreted() -> bool:
-    import triton
-
-    from ._triton_rope_kernel import rope_kernel
-
-    return not isinstance(rope_kernel, triton.JITFunction)

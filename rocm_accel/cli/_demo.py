@@ -172,7 +172,8 @@ def _checkpoint_job(name: str, device: torch.device) -> _Job:
     load(transformers.AutoConfig)
     tokenizer = load(transformers.AutoTokenizer)
     sentences = [tokenizer(sentence)["input_ids"] for sentence in _SENTENCES]
-    repeats = 16 if device.type == "cuda" else 1
+    # Enough tokens for a GPU to gain from dropping the mask.
+    repeats = 32 if device.type == "cuda" else 1
     return _Job(
         name,
         lambda: load(transformers.AutoModelForCausalLM, dtype=_session.best_dtype(device)),

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._attention_call import AttentionCall, AttentionResult
 from ..backends._base import AttentionBackend, Rival
 from ..routing import _router
+from ._plain_gradients import attention_gradients, is_batched
 from ._plan import Launch, Plan
 from ._sinks import add_sinks, sink_gradient
 from ._tokens import assemble, take
@@ -107,9 +107,10 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, bias, sinks, out, *rest = ctx.saved_tensors
+        if torch.is_grad_enabled() or is_batched(grad_out):
+            return *_plain_backward(ctx, (query, key, value, bias, sinks), grad_out), *(None,) * 4
         whole = AttentionCall(query, key, value, ctx.scale, bias=bias, dropout=ctx.dropout)
         statistics = iter(rest)
         bias_learns, sinks_learn = ctx.needs_input_grad[3:5]
@@ -146,3 +147,15 @@ def _put_bias_gradient(whole: Tensor, launch: Launch, part: Tensor) -> None:
     if queries.step < 0:
         queries, keys, part = queries[::-1], keys[::-1], part.flip(-2, -1)
     take(take(whole, queries, -2), keys, -1).copy_(part)
+
+
+@torch.enable_grad()
+def _plain_backward(ctx: Any, saved: tuple[Any, ...], grad_out: Tensor) -> list[Tensor | None]:
+    # Fresh views, so that a tensor given twice is not credited with both paths twice.
+    inputs: list[Any] = [x if x is None else x.view_as(x) for x in saved]
+    query, key, value, bias, sinks = inputs
+    whole = AttentionCall(query, key, value, ctx.scale, bias=bias, dropout=ctx.dropout)
+    calls = [_cut(whole, launch) for launch in ctx.plan.launches]
+    return attention_gradients(
+        calls, sinks, [take(grad_out, launch.queries) for launch in ctx.plan.launches], inputs
+    )

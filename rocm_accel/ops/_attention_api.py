@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .. import _reference
+from .. import _device, _reference
 from .._attention_call import AttentionCall, Segments, Window
 from ..routing import _router
 from . import _attention
@@ -46,7 +46,7 @@ def attention(
         align: Where lengths differ, whether the last query lines up with the last key
             (``"bottom_right"``, as with a cache) or the first with the first (``"top_left"``).
         scale: Default: ``channels ** -0.5``.
-        bias: Broadcasts to ``[batch, heads, queries, keys]``. Dense input only.
+        bias: Broadcasts to ``[batch, heads, queries, keys]``, in ``q``'s dtype. Dense input only.
         sinks: ``[heads]``: for each head, one more logit in the softmax, which has no value.
         dropout: The probability of dropping a weight. Pass 0 in evaluation.
         cu_seqlens_q: The bounds of packed sequences, from 0 to ``tokens``, on any device.
@@ -99,6 +99,10 @@ def attention(
     )
     bounds = None
     if cu_seqlens_q is not None:
+        if _device.is_capturing(q.device):
+            raise RuntimeError(
+                "cu_seqlens_q is read on the host, so a captured graph would keep today's lengths"
+            )
         key_bounds = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
         bounds = (
             read_bounds("cu_seqlens_q", cu_seqlens_q, len(q)),
@@ -184,4 +188,7 @@ def _expanded_bias(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
         raise ValueError(
             f"bias {tuple(bias.shape)} does not broadcast to [batch, heads, queries, keys] = {shape}"
         )
-    return bias.to(q.dtype).expand(shape)
+    (bias,) = _attention.autocast(bias)
+    if bias.dtype != q.dtype:
+        raise TypeError(f"bias is {bias.dtype}, but the kernels read it as q's {q.dtype}: cast it if it fits")
+    return bias.expand(shape)

@@ -1,4 +1,4 @@
-"""Reading sequence bounds from a tensor, once for all the layers that share it."""
+"""From tensors of sequence bounds to a plan."""
 
 from __future__ import annotations
 
@@ -7,27 +7,18 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
+from .. import _host_values
 from .._attention_call import Window
 from ._arguments import check_index_vector
 from ._pieces import Span
 from ._plan import Plan, packed_plan
 
-_read: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
-
 
 def read_bounds(name: str, bounds: Tensor, tokens: int) -> tuple[int, ...]:
     """Checked on the host: the kernels would follow a wrong bound out of their tensors."""
     check_index_vector(name, bounds, 2)
-    if bounds.is_cpu or bounds.is_inference():
-        # The first are free to read. The second have no version by which to notice an edit.
-        values = tuple(bounds.tolist())
-    else:
-        version, values = _read.get(bounds, (None, ()))
-        if version != bounds._version:
-            values = tuple(bounds.tolist())
-            _read[bounds] = bounds._version, values
+    values = _host_values.read(bounds)
     if values[0] != 0 or values[-1] != tokens:
         raise ValueError(
             f"{name} must run from 0 to the {tokens} tokens, not from {values[0]} to {values[-1]}"

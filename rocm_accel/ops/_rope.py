@@ -11,6 +11,7 @@ from .. import _reference
 from .._rope_call import RopeCall
 from ..backends._base import RopeBackend
 from ..routing import _router
+from ._plain_gradients import is_batched
 
 
 def run(host: str, call: RopeCall) -> tuple[Tensor, ...] | None:
@@ -52,6 +53,9 @@ class _Rope(torch.autograd.Function):
         if inputs:
             forward = call._replace(tensors=tuple(inputs), form=ctx.form)
             grad_cos, grad_sin = _table_gradients(forward, grad_outs, *ctx.needs_input_grad[2:4])
+        if any(map(is_batched, grad_outs)):
+            plain = _reference.rope(call, _reference.working_dtype(ctx.dtype))
+            return None, None, grad_cos, grad_sin, *plain
         return None, None, grad_cos, grad_sin, *_rotate(ctx.backend, call)
 
 

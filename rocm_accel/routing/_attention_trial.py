@@ -13,6 +13,12 @@ from ._tolerance import WrongResult, epsilon, expect_close
 _WINDOWS = {"full": FULL, "causal": CAUSAL, "window": Window(4, 0), "band": Window(4, 2)}
 #: Query and key lengths of two sequences. A dense call takes the last for both of its rows.
 _LENGTHS = {"square": ((3, 37), (3, 37)), "single": ((1, 1), (3, 9)), "unequal": ((3, 5), (4, 9))}
+#: On either side of the lengths at which AITER changes kernels: 16 and 128 queries, and 256 keys.
+_OTHER_LENGTHS = {
+    "square": (((2, 9), (2, 9)), ((3, 260), (3, 260))),
+    "single": (((1, 1), (3, 260)),),
+    "unequal": (((3, 130), (4, 260)),),
+}
 _DROPOUT = 0.25
 _ROUNDINGS = 8
 #: fp32 kernels split their products across narrower matrix units.
@@ -20,11 +26,22 @@ _FINEST_TOLERANCE = 1e-4
 
 
 def run(backend: AttentionBackend, kind: AttentionKind, generator: torch.Generator) -> None:
+    lengths = kind.pattern.lengths
+    for queries, keys in (_LENGTHS[lengths], *_OTHER_LENGTHS[lengths] * backend.picks_kernels_by_length):
+        _run_at(backend, kind, generator, queries, keys)
+
+
+def _run_at(
+    backend: AttentionBackend,
+    kind: AttentionKind,
+    generator: torch.Generator,
+    query_lengths: tuple[int, int],
+    key_lengths: tuple[int, int],
+) -> None:
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(kind.dtype)
 
-    packed, mask, lengths = kind.pattern
-    query_lengths, key_lengths = _LENGTHS[lengths]
+    packed, mask, _ = kind.pattern
     queries, keys = ((sum(n),) if packed else (2, n[-1]) for n in (query_lengths, key_lengths))
     heads, key_heads = 4, 2 if kind.grouped else 4
     bias = random(2, heads, queries[-1], keys[-1]) if kind.bias else None
@@ -32,7 +49,8 @@ def run(backend: AttentionBackend, kind: AttentionKind, generator: torch.Generat
         bias[0, 1, -1] = -torch.inf
     call = AttentionCall(
         random(*queries, heads, kind.head_dim),
-        random(*keys, key_heads, kind.head_dim),
+        # Laid out unlike the values, as after a cache's concatenation.
+        random(*keys[:-1], key_heads, keys[-1], kind.head_dim).transpose(-2, -3),
         random(*keys, key_heads, kind.value_dim),
         0.8 * kind.head_dim**-0.5,
         _WINDOWS[mask],

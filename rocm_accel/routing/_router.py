@@ -21,6 +21,7 @@ class _Route:
     name: str
     backend: Backend[Any, Any] | None
     counter: _counts.Counter
+    named: bool = False
     vetted: bool = False
 
 
@@ -84,7 +85,8 @@ def choose(host: str, op: str, calls: Sequence[Any], rival: Rival = Rival.UNFUSE
         if route.backend and not objection and not route.vetted:
             from . import _vetting
 
-            objection = next(filter(None, (_vetting.verdict(op, route.name, kind) for kind in kinds)), None)
+            verdicts = (_vetting.verdict(op, route.name, route.backend, kind, route.named) for kind in kinds)
+            objection = next(filter(None, verdicts), None)
             route.vetted = not objection
         if not objection:
             route.counter.calls += 1
@@ -98,7 +100,7 @@ def _first_candidate(
     named = settings().named.get(op)
     reasons: list[str] = []
     by_design = False
-    for name in named or _table.NAMES[op]:
+    for name in named or _table.DEFAULT_ORDER[op]:
         if name == HOST:
             by_design = True
             reasons.append(f"{HOST}: named in the settings")
@@ -110,10 +112,12 @@ def _first_candidate(
             else [r for kind in kinds for r in backend.refusals(kind)]
         )
         if not against and not named:
+            against = [reason for kind in kinds if (reason := backend.needs_naming(kind))]
+        if not against and not named:
             against = [reason for kind in kinds if (reason := backend.no_gain(kind, rival))]
             by_design |= bool(against)
         if not against:
-            return _Route(name, backend, _counts.counter(host, op, name, tuple(reasons)))
+            return _Route(name, backend, _counts.counter(host, op, name, tuple(reasons)), bool(named))
         reasons += [f"{name}: {reason}" for reason in dict.fromkeys(against)]
     if settings().strict and not by_design:
         raise _strict_error(host, op, reasons)

@@ -4,56 +4,55 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
-
-import torch
 
 from .. import _device
 from .._threads import on_fresh_thread
-from ..backends import _table
-from . import _attention_trial, _rope_trial
+from ..backends._base import Backend, Unusable
+from . import _trials
 from ._tolerance import WrongResult
 
-_TRIALS: dict[str, Callable[[Any, Any, torch.Generator], None]] = {
-    "rope": _rope_trial.run,
-    "attention": _attention_trial.run,
-}
+_FAILED = "failed vetting: "
 
 _lock = threading.Lock()
 _verdicts: dict[Hashable, str | None] = {}
 _warned: set[tuple[str, str]] = set()
 
 
-def verdict(op: str, name: str, kind: Any) -> str | None:
-    """Why the back end is barred from this kind of call, or None if it passed."""
+def verdict(op: str, name: str, backend: Backend[Any, Any], kind: Any, named: bool) -> str | None:
+    """Why the back end cannot have this kind of call, or None if it passed. Only a named one may build."""
     with _lock:
-        if (name, kind) not in _verdicts:
+        # A pass holds for good. A failure may have been for want of a build.
+        if (backend, kind) in _verdicts:
+            return None
+        if (backend, kind, named) not in _verdicts:
             if _device.is_capturing(kind.device):
                 return "not vetted yet, and vetting cannot run during graph capture"
-            _verdicts[name, kind] = on_fresh_thread(lambda: _try(op, name, kind))
-        failure = _verdicts[name, kind]
-    if failure and (op, name) not in _warned:
+            failure = _try(op, name, backend, kind, named)
+            _verdicts[(backend, kind, named) if failure else (backend, kind)] = failure
+        failure = _verdicts.get((backend, kind, named))
+    if failure and (named or failure.startswith(_FAILED)) and (op, name) not in _warned:
         _warned.add((op, name))
-        message = f"rocm_accel: the {op} back end {name!r} is barred from this kind of call: it {failure}"
+        message = f"rocm_accel: the {op} back end {name!r} is barred from this kind of call: {failure}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return failure
 
 
-def _try(op: str, name: str, kind: Any) -> str | None:
-    # Unseeded, so that a kernel which writes nothing cannot find an earlier answer in recycled memory.
-    generator = torch.Generator("cpu")
-    generator.seed()
+def _try(op: str, name: str, backend: Backend[Any, Any], kind: Any, named: bool) -> str | None:
+    if backend.hazard(kind) is not None:
+        from . import _child_trial
+
+        if failure := _child_trial.why_failed(op, name, backend, kind, may_build=named):
+            return failure
     try:
-        with torch.cuda.device(kind.device if kind.device.type == "cuda" else -1):
-            _TRIALS[op](_table.load(op, name), kind, generator)
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
-    except WrongResult as wrong:
-        return f"failed vetting: {wrong}"
+        on_fresh_thread(lambda: _trials.run(op, backend, kind))
+    except Unusable as error:
+        return str(error)
+    except WrongResult as error:
+        return f"{_FAILED}{error}"
     except Exception as error:
-        if "out of memory" in str(error):
+        if _trials.is_out_of_memory(error):
             raise
-        first_line = str(error).strip().partition("\n")[0]
-        return f"failed vetting: {type(error).__name__}: {first_line}"
+        return f"{_FAILED}{_trials.summary(error)}"
     return None

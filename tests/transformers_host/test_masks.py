@@ -11,9 +11,8 @@ import transformers
 from transformers import masking_utils
 
 import rocm_accel
-from rocm_accel.adapters._transformers import _attention
 from rocm_accel.adapters._transformers._lazy_mask import LazyMask
-from rocm_accel.adapters._transformers._packing import LeakCheck
+from rocm_accel.adapters._transformers._packing import leak_check
 from tests.support import assert_near, results_and_gradients
 from tests.transformers_host import models
 from tests.transformers_host.models import IS_V5, LENGTH, batch, build
@@ -64,8 +63,19 @@ def _through_an_alias(mask):
     mask.detach().logical_and_(torch.arange(LENGTH) != 4)
 
 
+def _through_data(mask):
+    mask.data[..., 5:, 4] = False
+
+
+def _after_an_idle_move(mask):
+    mask.to(mask.device)[..., 5:, 4] = False
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize("edit", [_through_a_view, _through_an_alias, lambda mask: mask.fill_(True)])
+@pytest.mark.parametrize(
+    "edit",
+    [_through_a_view, _through_an_alias, _through_data, _after_an_idle_move, lambda mask: mask.fill_(True)],
+)
 def test_an_edit_in_place_is_honoured(routes, edit, mode):
     def run():
         model = build("llama")
@@ -80,6 +90,33 @@ def test_an_edit_in_place_is_honoured(routes, edit, mode):
     assert_near([run()], [stock], 1e-5)
     assert routes.calls("attention") == {"torch": 1, "host": 1}
     assert "edited the mask in place" in routes.reasons("attention")
+
+
+def test_an_idle_move_keeps_it_lazy_and_numpy_does_not():
+    rocm_accel.enable(anywhere=True, rope="host")
+    with torch.inference_mode():
+        mask = masks_of(build("llama"), lambda model: model(**batch("left")))[0]
+        assert mask.to("cpu").contiguous() is mask
+    assert mask.derived.dense is None
+    mask.numpy()
+    assert "NumPy" in mask.plan()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_offloaded_checkpoints_recompute_on_the_same_route(rocm, reentrant):
+    """GPT-2 passes its mask by position, so a checkpoint saves it. Each route has its own dropout."""
+
+    def gradients(offload):
+        model = build("gpt2", attn_pdrop=0.2, resid_pdrop=0.0, embd_pdrop=0.0).train()
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        with torch.autograd.graph.save_on_cpu(pin_memory=offload):
+            return models.logits_and_gradients(model, batch("right"))
+
+    stock = gradients(offload=False)
+    rocm("2.13")
+    rocm_accel.enable(rope="host", attention="aotriton")
+    assert_near(gradients(offload=True), stock, 1e-4)
 
 
 @pytest.mark.parametrize("overlay", ["or_mask_function", "and_mask_function"])
@@ -134,10 +171,13 @@ def test_a_model_may_pass_it_to_sdpa_itself():
         ),
     ],
 )
-def test_one_warning_where_documents_see_each_other(monkeypatch, form, options, leaks):
-    monkeypatch.setattr(_attention, "_check_for_leaks", LeakCheck())
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text"])
+def test_one_warning_where_documents_see_each_other(monkeypatch, model_type, form, options, leaks):
+    monkeypatch.setattr(leak_check, "warned", False)
     rocm_accel.enable(anywhere=True, rope="host")
-    model = build("llama")
+    model = build(model_type)
+    if model_type != "llama" and not IS_V5 and options.get("attention_mask", torch.ones(1)).ndim == 4:
+        pytest.skip("there the positions reach neither the mask nor attention")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import types
 
 import pytest
 import torch
@@ -222,6 +223,32 @@ def test_a_replaced_sdpa_is_not_bypassed(routes, monkeypatch):
     enable()
     logits(build("llama"))
     assert len(calls) == routes.calls("attention")["host"] == 2
+
+
+def test_sdpa_s_own_switches_are_respected(routes):
+    enable(strict=True)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        logits(build("llama"))
+        assert routes.reasons("attention") == "SDPA has been told not to use flash attention"
+        enable()
+        logits(build("gpt_oss"))
+    assert routes.calls("attention") == {"host": 4}
+    assert "torch: torch's flash kernel is switched off" in routes.reasons("attention")
+
+
+def test_we_go_in_front_of_a_hub_kernel_that_was_loaded_unasked(routes):
+    model, calls = build("llama"), []
+    layers = [layer for module in model.modules() for layer in getattr(module, "_kernel_funcs", {}).values()]
+    if not layers or layers[0] is modeling_llama.apply_rotary_pos_emb:
+        pytest.skip("this transformers loads Hub kernels only on request")
+    for layer in layers:
+        layer.forward = types.MethodType(lambda self, q, k, cos, sin: calls.append(1) or (q, k), layer)
+    enable()
+    logits(model)
+    assert (routes.calls("rope"), calls) == ({"torch": 2}, [])
+    rocm_accel.enable()
+    logits(model)
+    assert (routes.calls("rope"), calls) == ({"torch": 2, "host": 2}, [1, 1])
 
 
 def foreign(original, calls):

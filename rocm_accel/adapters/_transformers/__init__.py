@@ -23,9 +23,10 @@ class TransformersAdapter(Adapter):
             self.watch(name, self._patch_model)
 
     def _patch_core(self, modeling_utils: ModuleType, patches: Patches) -> None:
-        from . import _attention_seams, _loading
+        from . import _attention_seams, _hub_requests, _loading
 
         _loading.patch(modeling_utils, patches, self.note)
+        _hub_requests.patch(modeling_utils, patches)
         if "attention" in patches.ops:
             _attention_seams.patch_registries(modeling_utils, patches, self.note)
 

@@ -16,7 +16,7 @@ from ...routing import _router
 from .._seam import is_routable
 from ._break_even import why_no_gain
 from ._lazy_mask import LazyMask
-from ._packing import LeakCheck
+from ._packing import leak_check
 from ._rope import HOST
 
 #: Options that we honour, and those that cannot change the result: the mask already holds the
@@ -30,8 +30,6 @@ _KNOWN_OPTIONS = {
 }
 _SINKS = "s_aux"
 
-_check_for_leaks = LeakCheck()
-
 
 def run(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any], eager: bool
@@ -44,11 +42,14 @@ def run(
         return _decline("the tensors are not [batch, heads, length, channels]")
     batch, _, queries, _ = query.shape
     if queries > 1:
-        _check_for_leaks(query, key, mask, options)
+        leak_check.in_attention(query, key, mask, options)
     # First, because every step of generation leaves here.
     undescribed = (queries == 1 or mask is not None) and type(mask) is not LazyMask
     if undescribed and (reason := why_no_gain(batch, queries, key.shape[2], query.device, True, eager)):
         _router.leave(HOST, "attention", reason)
+        return None
+    if not (eager or torch.backends.cuda.flash_sdp_enabled() or "attention" in _router.settings().named):
+        _router.leave(HOST, "attention", "SDPA has been told not to use flash attention")
         return None
     if reason := _why_unknown(module, options, eager) or _why_misshapen(query, key, value, sinks):
         return _decline(reason)
@@ -89,6 +90,9 @@ def _plan(
         )
     if mask.shape != (batch, 1, queries, keys) or mask.device != query.device:
         return _decline("the mask was made for tensors of another shape or device")
+    if options.get("dropout") and not torch.is_grad_enabled():
+        # If its inputs are offloaded, the second pass gets a dense copy, and would drop other weights.
+        mask.give_up("dropout without gradients looks like reentrant checkpointing")
     plan = mask.plan()
     return _decline(plan) if isinstance(plan, str) else plan
 

@@ -18,6 +18,7 @@ from . import _attention, _masks
 from ._lazy_mask import LazyMask
 from ._loading import NAME, SINK_MODELS, host_choice_note, is_eager_by_default
 from ._mask_rules import MaskReader
+from ._packing import leak_check
 from ._rope import HOST
 
 _PARAMETERS = ("module", "query", "key", "value", "attention_mask")
@@ -40,6 +41,7 @@ def patch_registries(modeling_utils: ModuleType, patches: Patches, note: Callabl
     for name, slot in masks.items():
         require_parameters(slot.get(), f"the {name} mask function", "batch_size")
 
+    leak_check.patch_masks(masking_utils, patches)
     reader = MaskReader(masking_utils)
     patches.wrap(attention, lambda original: _routed_attention(original, patches, eager=False))
     patches.wrap(

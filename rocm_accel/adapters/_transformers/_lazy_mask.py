@@ -17,7 +17,10 @@ from ...ops._pieces import Span
 from ...ops._plan import Plan, dense_plan, documents_plan, padded_plan
 
 _PARTS = ("positions", "keep", "documents")
-_ALIASING_OPS = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+_aten = torch.ops.aten
+_ALIASING_OPS = (_aten.detach.default, _aten.alias.default)
+#: In inference mode these arrive whole, even where they have nothing to do.
+_OFTEN_IDLE_OPS = (_aten.to, _aten.contiguous)
 
 
 class _Derived:
@@ -67,6 +70,10 @@ class LazyMask(Tensor):
 
     def is_edited(self) -> bool:
         return self._version > 0
+
+    def give_up(self, reason: str) -> None:
+        """From now on the host gets this mask, in every layer and in every recomputation."""
+        self.derived.plan = reason
 
     def dense(self) -> Tensor:
         if self.derived.dense is not None:
@@ -128,8 +135,16 @@ class LazyMask(Tensor):
             alias = cls(mask.shape, mask.dtype, mask.window, mask.positions, mask.keep, mask.documents)
             alias.derived = mask.derived
             return alias
-        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
-        return op(*args, **kwargs)
+        kwargs = kwargs or {}
+        if op.overloadpacket in _OFTEN_IDLE_OPS:
+            return op.decompose(*args, **kwargs)
+        dense_args, dense_kwargs = tree_map_only(cls, cls.dense, (args, kwargs))
+        result = op(*dense_args, **dense_kwargs)
+        source = args[1] if op is _aten.copy_.default else args[0] if op is _aten._to_copy.default else None
+        if isinstance(source, cls) and result.is_cpu and result.dtype == source.dtype:
+            # A checkpointed layer will be recomputed from that copy, and both passes must take one route.
+            source.give_up("the mask was copied to the CPU, as activation offloading does")
+        return result
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return [name for name in _PARTS if getattr(self, name) is not None], (self.dtype, *self.window)
@@ -146,7 +161,12 @@ class LazyMask(Tensor):
         return self.dense().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
+        self.give_up("the mask was handed to NumPy, which can edit it unnoticed")
         return self.dense().numpy(force=force)
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        return self.detach()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.dense().__reduce_ex__(protocol)

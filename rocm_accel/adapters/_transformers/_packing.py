@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 import weakref
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from ... import _device
+from ...ops._interception import why_intercepted
+from ...routing import _router
+from .._patches import Patches, Slot
 from ._lazy_mask import LazyMask
 
 _MESSAGE = (
@@ -20,29 +26,78 @@ _MESSAGE = (
 
 
 class LeakCheck:
+    """Some models give their positions only to the mask, and others only to attention. Both are watched."""
+
     def __init__(self) -> None:
-        self._warned = False
+        self.warned = False
         self._last_seen: weakref.ref[Tensor] | None = None
 
-    def __call__(self, query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> None:
+    def patch_masks(self, masking_utils: ModuleType, patches: Patches) -> None:
+        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+            names = tuple(inspect.signature(original).parameters)
+
+            def preprocess(*args: Any, **kwargs: Any) -> Any:
+                result = original(*args, **kwargs)
+                if patches.active and not torch.compiler.is_compiling():
+                    is_ready_made, padding, documents = result[:3]
+                    if not is_ready_made and documents is None:
+                        self._in_mask(dict(zip(names, args, strict=False), **kwargs), padding)
+                return result
+
+            return preprocess
+
+        slot = Slot(masking_utils, "_preprocess_mask_arguments")
+        if slot.get() is not None:
+            patches.wrap(slot, wrap)
+
+    def in_attention(self, query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> None:
         batch, _, length, _ = query.shape
-        if self._warned or length < 3 or key.shape[2] != length:
-            return
         positions = options.get("position_ids")
-        if type(positions) is not Tensor or positions.shape not in ((1, length), (batch, length)):
+        if (
+            key.shape[2] == length
+            and self._is_new(positions)
+            and positions.shape in ((1, length), (batch, length))
+        ):
+            self._check(positions, _sees_previous(mask, length))
+
+    def _in_mask(self, arguments: dict[str, Any], padding: Tensor | None) -> None:
+        positions = arguments.get("position_ids")
+        if (
+            not self._is_new(positions)
+            or _router.why_unrouted(positions.device)
+            or why_intercepted((padding,))
+        ):
             return
-        # Every layer is given the same tensor, and reading it waits for the device.
-        if (self._last_seen and self._last_seen() is positions) or _device.is_capturing(query.device):
+        # Flash attention finds the documents by itself.
+        if getattr(arguments.get("config"), "_attn_implementation", None) not in ("sdpa", "eager"):
             return
+        if padding is None or (
+            padding.shape[1:] == positions.shape[1:] and len(positions) in (1, len(padding))
+        ):
+            self._check(positions, True if padding is None else padding[:, :-2])
+
+    def _is_new(self, positions: object) -> TypeGuard[Tensor]:
+        """Every layer is given the same tensor, and reading it waits for the device."""
+        if self.warned or type(positions) is not Tensor or positions.ndim != 2 or positions.shape[1] < 3:
+            return False
+        return not (self._last_seen and self._last_seen() is positions) and not _device.is_capturing(
+            positions.device
+        )
+
+    def _check(self, positions: Tensor, sees_previous: Tensor | bool) -> None:
         self._last_seen = weakref.ref(positions)
-        sees_previous = _sees_previous(mask, length)
         if sees_previous is False:
             return
         # A 0 followed by a 1, because padding is often numbered with zeros.
         restarts = (positions[:, :-2] > 0) & (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1)
-        if (restarts.to(query.device) & sees_previous).any():
-            self._warned = True
+        if isinstance(sees_previous, Tensor):
+            restarts = restarts.to(sees_previous.device) & sees_previous
+        if restarts.any():
+            self.warned = True
             warnings.warn(_MESSAGE, RuntimeWarning, stacklevel=2)
+
+
+leak_check = LeakCheck()
 
 
 def _sees_previous(mask: Tensor | None, length: int) -> Tensor | bool:

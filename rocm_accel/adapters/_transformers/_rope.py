@@ -20,6 +20,7 @@ from .._seam import is_compiling, is_routable
 from ._rope_probe import Behaviour, Parameters, Usage, probe
 
 HOST = "transformers"
+_OURS = "rocm_accel"
 _OPTION_TYPES = (type(None), bool, int, str)
 #: A function whose integer options follow the length would otherwise be probed for ever.
 _MAX_USAGES = 64
@@ -27,53 +28,70 @@ _MAX_USAGES = 64
 
 def patch(module: ModuleType, patches: Patches, note: Callable[[str], None]) -> None:
     for name, value in list(vars(module).items()):
-        slot = None if name.startswith("_") else _slot_of(module, name, value)
-        if slot is None or (parameters := Parameters.of(slot.get())) is None:
+        function = None if name.startswith("_") else _function_of(value)
+        if function is None or (parameters := Parameters.of(function)) is None:
             continue
-        if (owner := owner_of(slot.get())) == HOST:
-            _wrap(slot, parameters, patches)
-            if slot.owner is not module:
-                patches.rely_on(Slot(module, name))
-        elif owner != owner_of(patch):
-            note(foreign_note(Slot(module, name).describe(), slot.get()))
+        slot = Slot(module, name)
+        if owner_of(function) == _OURS or owner_of(getattr(value, "forward", None)) == _OURS:
+            continue
+        if owner_of(function) != HOST:
+            note(foreign_note(slot.describe(), function))
+        elif value is function:
+            patches.wrap(slot, _Translator(function, parameters, patches).wrap_function)
+        else:
+            patches.wrap(
+                Slot(type(value), "forward"), _Translator(function, parameters, patches).wrap_layer(value)
+            )
+            patches.rely_on(slot)
 
 
-def _slot_of(module: ModuleType, name: str, value: object) -> Slot | None:
+def _function_of(value: object) -> Callable[..., Any] | None:
+    """The value itself, or the function that the kernels library has turned into this layer object."""
     if inspect.isfunction(value):
-        return Slot(module, name)
+        return value
     if not (isinstance(value, torch.nn.Module) and hasattr(value, "kernel_layer_name")):
         return None
-    # The kernels library turns a function into a layer object that is pickled by name, and whose forward
-    # calls a Hub kernel if the user chose one. Replacing only the function inside keeps both working.
-    forward = type(value).forward
+    forward = inspect.unwrap(type(value).forward)
     cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
-    return Slot(cells["func"], "cell_contents") if "func" in cells else None
-
-
-def _wrap(slot: Slot, parameters: Parameters, patches: Patches) -> None:
-    def make_replacement(original: Callable[..., Any]) -> Callable[..., Any]:
-        translator = _Translator(original, parameters)
-
-        def routed_rope(*args: Any, **kwargs: Any) -> Any:
-            if patches.active and not is_compiling(HOST, "rope"):
-                call = translator.translate(args, kwargs)
-                if call is not None and (results := _rope.run(HOST, call)) is not None:
-                    return results if len(results) > 1 else results[0]
-            return original(*args, **kwargs)
-
-        return routed_rope
-
-    patches.wrap(slot, make_replacement)
+    return cells["func"].cell_contents if "func" in cells else None
 
 
 class _Translator:
-    def __init__(self, function: Callable[..., Any], parameters: Parameters) -> None:
+    def __init__(self, function: Callable[..., Any], parameters: Parameters, patches: Patches) -> None:
         self._function = function
+        self._patches = patches
         self._parameters = parameters
         self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
         self._behaviours: dict[tuple[Any, ...], Behaviour | None] = {}
 
-    def translate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RopeCall | None:
+    def wrap_function(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def routed_rope(*args: Any, **kwargs: Any) -> Any:
+            result = self._run(args, kwargs)
+            return original(*args, **kwargs) if result is None else result
+
+        return routed_rope
+
+    def wrap_layer(self, layer: object) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """The object is pickled by name, so it stays. Its forward picks the function or a Hub kernel, which
+        5.27 loads unasked, so we go in front of that choice. Copies of it, which it calls, pass through."""
+
+        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+            def routed_forward(instance: object, *args: Any, **kwargs: Any) -> Any:
+                result = self._run(args, kwargs) if instance is layer else None
+                return original(instance, *args, **kwargs) if result is None else result
+
+            return routed_forward
+
+        return wrap
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, ...] | None:
+        if not self._patches.active or is_compiling(HOST, "rope"):
+            return None
+        call = self._translate(args, kwargs)
+        results = None if call is None else _rope.run(HOST, call)
+        return results[0] if results is not None and len(results) == 1 else results
+
+    def _translate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RopeCall | None:
         """The neutral call, or None after counting why there is none."""
         names, tensor_names, defaults = self._parameters
         options = defaults.copy()

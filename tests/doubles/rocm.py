@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 import torch
 
+from tests.doubles import kernel_math
+from tests.doubles.kernel_math import require
+
 HALVES = (torch.float16, torch.bfloat16)
-
-
-class Fault(BaseException):
-    """A crash or memory corruption. Vetting cannot catch these, so it is no ``Exception``."""
 
 
 class Build(NamedTuple):
@@ -71,7 +70,7 @@ class Rocm:
                 library.impl(f"_{name}_attention_{direction}", getattr(self, f"{name}_{direction}"), "CPU")
 
     def flash_forward(self, q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale, **window):
-        state = self._new_random_state(dropout)
+        state = kernel_math.new_random_state(dropout)
         parts = self._flash_parts(q, k, v, cu_q, cu_k, causal, window)
         results = [self._forward(*cut(q, k, v), seen, None, scale, dropout, state) for cut, seen in parts]
         outs, lses = zip(*results, strict=True)
@@ -92,12 +91,12 @@ class Rocm:
         if cu_q is None:
             lses = [lse]
         elif self.build.aotriton >= (0, 12):
-            self._require(lse.shape == (q.shape[1], q.shape[0]), "read past the log-sum-exp")
+            require(lse.shape == (q.shape[1], q.shape[0]), "read past the log-sum-exp")
             lses = [lse[None, :, a:b] for a, b in pairwise(cu_q.tolist())]
         else:
-            self._require(lse.shape == (len(cu_q) - 1, q.shape[1], max_q), "read past the log-sum-exp")
+            require(lse.shape == (len(cu_q) - 1, q.shape[1], max_q), "read past the log-sum-exp")
             lses = [lse[None, n, :, : b - a] for n, (a, b) in enumerate(pairwise(cu_q.tolist()))]
-        self._require(lse.is_contiguous(), "the log-sum-exp's strides are never read")
+        require(lse.is_contiguous(), "the log-sum-exp's strides are never read")
         self._check_determinism(q, k, plain=cu_q is None and not dropout and not window)
         results = [
             self._backward(
@@ -111,7 +110,7 @@ class Rocm:
     def efficient_forward(
         self, q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask, lse=False, *, scale, **ignored
     ):
-        state = self._new_random_state(dropout)
+        state = kernel_math.new_random_state(dropout)
         seen = self._efficient_mask(q, k, v, bias, cu_q, mask)
         return *self._forward(q, k, v, seen, bias, scale, dropout, state), *state, q.shape[1], k.shape[1]
 
@@ -137,7 +136,7 @@ class Rocm:
         scale,
     ):
         seen = self._efficient_mask(q, k, v, bias, cu_q, mask)
-        self._require(lse.shape[-1] == q.shape[1] and lse.is_contiguous(), "the log-sum-exp is never padded")
+        require(lse.shape[-1] == q.shape[1] and lse.is_contiguous(), "the log-sum-exp is never padded")
         self._check_determinism(q, k, plain=bias is None and not dropout)
         *gradients, grad_bias = self._backward(
             q, k, v, grad, out, lse, seen, bias, scale, dropout, (seed, offset)
@@ -150,12 +149,12 @@ class Rocm:
         if q.dtype not in HALVES or q.shape[-1] != v.shape[-1]:
             raise RuntimeError("flash takes half precision and equal head sizes")
         left, right = window.pop("window_size_left", None), window.pop("window_size_right", None)
-        self._require(not window, f"{window} is ignored or raises")
+        require(not window, f"{window} is ignored or raises")
         window.update({name: n for name, n in (("left", left), ("right", right)) if n is not None})
         if cu_q is None:
             return [(lambda *xs: xs, self._flash_mask(q.shape[1], k.shape[1], causal, left, right))]
-        self._require(cu_q.dtype == cu_k.dtype == torch.int32, "bounds are read as int32")
-        self._require(self.build.aotriton >= (0, 8, 2), "wrong with padding")
+        require(cu_q.dtype == cu_k.dtype == torch.int32, "bounds are read as int32")
+        require(self.build.aotriton >= (0, 8, 2), "wrong with padding")
         return [
             (
                 lambda q, k, v, a=a, b=b, c=c, d=d: (q[None, a:b], k[None, c:d], v[None, c:d]),
@@ -171,7 +170,7 @@ class Rocm:
         if torch_release >= (2, 11):
             left, right = (None if n is None or n < 0 else n for n in (left, right))
         windowed = left is not None or right is not None
-        self._require(torch_release != (2, 8) or causal or not windowed, "launched with a null counter")
+        require(torch_release != (2, 8) or causal or not windowed, "launched with a null counter")
         distance = torch.arange(keys) - torch.arange(queries)[:, None]
         window_distance = distance - (keys - queries) * (self.build.aotriton >= (0, 15))
         seen = torch.ones(queries, keys, dtype=torch.bool)
@@ -181,21 +180,21 @@ class Rocm:
             seen &= window_distance <= right
         elif causal:
             seen &= distance <= (keys - queries) * (torch_release >= (2, 9))
-        self._require(bool(seen.any(-1).all()), "a fully masked row corrupts other rows")
+        require(bool(seen.any(-1).all()), "a fully masked row corrupts other rows")
         return seen
 
     def _efficient_mask(self, q, k, v, bias, cu_q, mask_type):
         self._check_tensors("efficient", q, k, v)
-        self._require(cu_q is None, "the packed log-sum-exp is sized for one sequence")
+        require(cu_q is None, "the packed log-sum-exp is sized for one sequence")
         if q.shape[2] != k.shape[2] or (q.shape[-1] != v.shape[-1] and self.build.aotriton < (0, 12)):
             raise RuntimeError("efficient takes equal head counts and sizes")
         if mask_type == 2 and self.build.torch < (2, 9):
             raise RuntimeError("unsupported mask type")
         if bias is not None:
-            self._require(not mask_type, "no kernel has both a causal mask and a bias")
-            self._require(self.build.aotriton >= (0, 8, 2), "wrong with a custom mask")
-            self._require(bias.dtype == q.dtype and bias.stride(-1) == 1, "the bias is read as it lies")
-            self._require(bias.shape == (len(q), q.shape[2], q.shape[1], k.shape[1]), "read past the bias")
+            require(not mask_type, "no kernel has both a causal mask and a bias")
+            require(self.build.aotriton >= (0, 8, 2), "wrong with a custom mask")
+            require(bias.dtype == q.dtype and bias.stride(-1) == 1, "the bias is read as it lies")
+            require(bias.shape == (len(q), q.shape[2], q.shape[1], k.shape[1]), "read past the bias")
         seen = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool)
         return seen.tril((k.shape[1] - q.shape[1]) * (mask_type == 2)) if mask_type else seen
 
@@ -203,12 +202,12 @@ class Rocm:
         self.launches.append(op)
         version, gfx11 = self.build.aotriton, self.build.architecture.startswith("gfx11")
         limit = 256 if version < (0, 9) or (version >= (0, 11) and gfx11) else 512
-        self._require(self.library == "AOTriton" and self.selector_accepts, "not AOTriton's call")
-        self._require(self.images.exists(), "launched a null kernel")
-        self._require(q.shape[-1] % 8 == 0 and q.shape[-1] <= limit, "no kernel for this head size")
-        self._require(all(x.stride(-1) == 1 and x.numel() for x in (q, k, v)), "bad strides or no tokens")
+        require(self.library == "AOTriton" and self.selector_accepts, "not AOTriton's call")
+        require(self.images.exists(), "launched a null kernel")
+        require(q.shape[-1] % 8 == 0 and q.shape[-1] <= limit, "no kernel for this head size")
+        require(all(x.stride(-1) == 1 and x.numel() for x in (q, k, v)), "bad strides or no tokens")
         if op == "flash" and q.ndim == 4 and self.build.architecture == "gfx942":
-            self._require(k.stride() == v.stride(), "the values are read with the keys' strides")
+            require(k.stride() == v.stride(), "the values are read with the keys' strides")
 
     def _check_determinism(self, q, k, plain):
         assembly = self.build.aotriton >= (0, 11) and self.build.architecture in ("gfx942", "gfx950")
@@ -216,47 +215,18 @@ class Rocm:
         switch_works = (
             self.build.aotriton >= (0, 12) and not torch.is_deterministic_algorithms_warn_only_enabled()
         )
-        self._require(
+        require(
             not (assembly and torch.are_deterministic_algorithms_enabled()) or switch_works, "atomic adds"
         )
-
-    @staticmethod
-    def _require(condition, fault):
-        if not condition:
-            raise Fault(fault)
-
-    @staticmethod
-    def _new_random_state(dropout):
-        return tuple(torch.randint(2**30, (2,)) if dropout else torch.zeros(2, dtype=torch.long))
 
     def _lse_unit(self):
         return math.log(2) if self.build.aotriton < (0, 11) else 1.0
 
-    @staticmethod
-    def _scores(q, k, seen, bias, scale, dropout, state):
-        k = k.repeat_interleave(q.shape[2] // k.shape[2], 2)
-        scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float()) * scale + (0 if bias is None else bias)
-        generator = torch.Generator().manual_seed(int(state[0]) + int(state[1]))
-        kept = (torch.rand(scores.shape, generator=generator) >= dropout) / (1 - dropout)
-        return scores.masked_fill(~seen, -math.inf), kept
-
     def _forward(self, q, k, v, seen, bias, scale, dropout, state):
-        scores, kept = self._scores(q, k, seen, bias, scale, dropout, state)
-        lse = scores.logsumexp(-1).nan_to_num(neginf=math.inf)
-        values = v.float().repeat_interleave(q.shape[2] // v.shape[2], 2)
-        out = torch.einsum("bhqk,bkhd->bqhd", (scores - lse[..., None]).exp() * kept, values)
-        return (out * (not self.writes_nothing)).to(q.dtype).contiguous(), lse / self._lse_unit()
+        out, lse = kernel_math.forward(q, k, v, seen, scale, bias, dropout, state)
+        return out * (not self.writes_nothing), lse / self._lse_unit()
 
     def _backward(self, q, k, v, grad, out, lse, seen, bias, scale, dropout, state):
-        """From the saved output and log-sum-exp, as a real kernel works."""
-        scores, kept = self._scores(q, k, seen, bias, scale, dropout, state)
-        weights = (scores - lse[..., None] * self._lse_unit()).exp()
-        group, grad = q.shape[2] // k.shape[2], grad.float()
-        keys, values = (x.float().repeat_interleave(group, 2) for x in (k, v))
-        delta = (grad * out).sum(-1).transpose(1, 2)[..., None]
-        grad_scores = weights * (torch.einsum("bqhd,bkhd->bhqk", grad, values) * kept - delta)
-        grad_q = torch.einsum("bhqk,bkhd->bqhd", grad_scores, keys) * scale
-        grad_k = torch.einsum("bhqk,bqhd->bkhd", grad_scores, q.float()) * scale
-        grad_v = torch.einsum("bhqk,bqhd->bkhd", weights * kept, grad)
-        grad_k, grad_v = (x.unflatten(2, (-1, group)).sum(3) for x in (grad_k, grad_v))
-        return tuple(x.to(q.dtype) for x in (grad_q, grad_k, grad_v, grad_scores))
+        return kernel_math.backward(
+            q, k, v, grad, out, lse * self._lse_unit(), seen, scale, bias, dropout, state
+        )

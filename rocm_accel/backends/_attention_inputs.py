@@ -1,4 +1,4 @@
-"""What torch's fused attention kernels assume about their inputs, and do not check."""
+"""What fused attention kernels assume about their inputs, and do not check."""
 
 from __future__ import annotations
 
@@ -27,6 +27,16 @@ def conform(tensor: Tensor, channels: int) -> Tensor:
 def conform_call(call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
     channels = padded_head_dim(call.query.shape[-1], call.value.shape[-1])
     return conform(call.query, channels), conform(call.key, channels), conform(call.value, channels)
+
+
+def with_matching_strides(call: AttentionCall) -> AttentionCall:
+    """In AOTriton, values laid out unlike their keys gave wrong results on gfx942 (ROCm/pytorch 3230)."""
+    key, value = call.key, call.value
+    if key.stride() == value.stride():
+        return call
+    if key.shape == value.shape and (twin := torch.empty_like(key)).stride() == key.stride():
+        return call._replace(value=twin.copy_(value))
+    return call._replace(key=key.contiguous(), value=value.contiguous())
 
 
 def unpad(tensor: Tensor, like: Tensor) -> Tensor:

@@ -1,0 +1,102 @@
+"""Finding AITER and its state on disk without importing it: its import probes the GPU and can compile."""
+
+from __future__ import annotations
+
+import enum
+import importlib.metadata
+import importlib.util
+import os
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.version import InvalidVersion, Version
+
+OLDEST = (0, 1, 2)
+NEWEST_KNOWN = (0, 1, 21)
+_INSTALL = "install AMD's AITER (the distribution amd-aiter, or https://github.com/ROCm/aiter)"
+
+
+class Trait(enum.Enum):
+    """Defects and limits, each with the first release that has it and the first that does not."""
+
+    ROPE_NEEDS_UNIT_STRIDE = (0, 1, 12), None, "aborts on, or rejects, a last stride other than 1"
+    ROPE_OFFSETS_IN_BYTES = (0, 1, 12), None, "32-bit offsets count bytes, not elements"
+    ROPE_GRID_BY_TOKEN = OLDEST, (0, 1, 12), "one block for each token, so the batch is a 16-bit grid axis"
+    TRITON_NEEDS_POWER_OF_TWO = OLDEST, (0, 1, 12), "the attention backward raises on other head sizes"
+    TRITON_NEEDS_EQUAL_HEADS = OLDEST, (0, 1, 7), "values must be as wide as keys"
+
+
+class Install(NamedTuple):
+    folder: Path
+    #: None for a source tree, or a build made without its git history.
+    version: Version | None
+
+    def __str__(self) -> str:
+        return f"AITER {self.version or 'of unknown version'}"
+
+    def has(self, trait: Trait) -> bool:
+        """An unknown version is taken to have them all."""
+        since, until, _ = trait.value
+        if self.version is None:
+            return True
+        return since <= self.version.release and (until is None or self.version.release < until)
+
+    def is_known(self) -> bool:
+        return self.version is not None and self.version.release <= NEWEST_KNOWN
+
+    def jit_folder(self) -> Path:
+        """Where AITER keeps what it builds."""
+        if "AITER_JIT_DIR" in os.environ:
+            return Path(os.environ["AITER_JIT_DIR"])
+        own = self.folder / "jit"
+        return own if os.access(own, os.W_OK) else Path(os.path.expanduser("~/.aiter/jit"))
+
+    def built_modules(self) -> list[str]:
+        folders = {self.jit_folder(), *([] if "AITER_JIT_DIR" in os.environ else [self.folder / "jit"])}
+        return sorted({path.stem for folder in folders for path in folder.glob("*.so")})
+
+
+def find() -> Install | str:
+    """The AITER that ``import aiter`` would give, or why there is none and what to do."""
+    module = sys.modules.get("aiter")
+    if module is not None:
+        locations = getattr(module, "__path__", ())
+    elif (spec := importlib.util.find_spec("aiter")) is not None:
+        locations = spec.submodule_search_locations or ()
+    else:
+        return f"AITER is not installed: {_INSTALL}"
+    for folder in map(Path, locations):
+        if (folder / "ops/rope.py").is_file() and (folder / "jit/core.py").is_file():
+            install = Install(folder, _version(folder))
+            if install.version is not None and install.version.release < OLDEST:
+                return f"{install} is too old: upgrade to {'.'.join(map(str, OLDEST))} or later"
+            return install
+    return f"the installed package named aiter is an unrelated one: pip uninstall aiter, then {_INSTALL}"
+
+
+def why_unusable() -> str | None:
+    """Why AITER's HIP kernels are out of reach, as far as its files and variables tell."""
+    install = find()
+    if isinstance(install, str):
+        return install
+    if os.environ.get("AITER_TRITON_ONLY") == "1":
+        return "AITER_TRITON_ONLY=1 leaves AITER without its HIP ops: unset it"
+    return None
+
+
+def _version(folder: Path) -> Version | None:
+    try:
+        source = (folder / "_version.py").read_text(errors="replace")
+        found = re.findall(r"""__version__\s*=(?:\s*version\s*=)?\s*['"]([^'"]+)""", source)
+    except OSError:
+        # Only metadata that lies beside the package is sure to be about it.
+        beside = importlib.metadata.distributions(path=[str(folder.parent)])
+        found = [d.version for d in beside if re.fullmatch(r"(amd[-_])?aiter", d.name or "")]
+    try:
+        version = Version(found[0])
+    except (IndexError, InvalidVersion):
+        return None
+    # 0.1.0 is what a build without git history calls itself.
+    return None if version.release == (0, 1, 0) else version

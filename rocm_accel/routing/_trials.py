@@ -1,0 +1,34 @@
+"""One trial of one back end, in whichever process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..backends._base import Backend
+from . import _attention_trial, _rope_trial
+
+_TRIALS: dict[str, Callable[[Any, Any, torch.Generator], None]] = {
+    "rope": _rope_trial.run,
+    "attention": _attention_trial.run,
+}
+
+
+def run(op: str, backend: Backend[Any, Any], kind: Any) -> None:
+    # Unseeded, so that a kernel which writes nothing cannot find an earlier answer in recycled memory.
+    generator = torch.Generator("cpu")
+    generator.seed()
+    with torch.cuda.device(kind.device if kind.device.type == "cuda" else -1):
+        backend.prepare(kind)
+        _TRIALS[op](backend, kind, generator)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error)
+
+
+def summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

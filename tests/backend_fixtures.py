@@ -1,0 +1,159 @@
+"""Fixtures that put each back end's library, real or double, within reach for one test."""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from rocm_accel import _device
+from rocm_accel.backends import _table
+from rocm_accel.routing import _child_trial
+from tests import real_aiter
+from tests.doubles import pyaotriton
+from tests.doubles.rocm import RELEASES, Rocm
+
+_HUB_KERNELS = {"aiter-rope": ("rope", "rope.rope"), "aiter-flash-attn": ("mha", "attention.mha")}
+
+
+def _forget(package):
+    for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def fresh_backends(unvetted, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    _table.load.cache_clear()
+    yield
+    _table.load.cache_clear()
+
+
+@pytest.fixture
+def no_child_trial(monkeypatch):
+    """A child costs seconds. Its own tests show what it does."""
+    monkeypatch.setattr(_child_trial, "why_failed", lambda *args, **kwargs: None)
+
+
+@pytest.fixture
+def amd_gpu(monkeypatch, fresh_backends):
+    """Makes the CPU pass for a gfx942."""
+    monkeypatch.setattr(_device, "platform", lambda device: "rocm")
+    monkeypatch.setattr(_device, "architecture", lambda device: "gfx942")
+
+
+@pytest.fixture
+def rocm(monkeypatch, tmp_path, fresh_backends):
+    with torch.library._scoped_library("aten", "IMPL") as library:
+
+        def become(release):
+            double = Rocm(RELEASES.get(release, release))
+            double.install(monkeypatch, tmp_path, library)
+            _table.load.cache_clear()
+            return double
+
+        yield become
+
+
+@pytest.fixture
+def aiter_double(monkeypatch, tmp_path, amd_gpu):
+    """Installs the double at a version, without importing it. Its builds go to ``jit``."""
+
+    def install(version="0.1.20", built=()):
+        folder, jit = tmp_path / "site/aiter", tmp_path / "jit"
+        shutil.copytree(Path(__file__).parent / "doubles/aiter", folder)
+        (folder / "_version.py").write_text(f"__version__ = {version!r}\n")
+        jit.mkdir()
+        for name in built:
+            (jit / f"{name}.so").touch()
+        monkeypatch.syspath_prepend(folder.parent)
+        monkeypatch.setenv("AITER_JIT_DIR", str(jit))
+        log = jit / "builds.log"
+        return SimpleNamespace(
+            folder=folder,
+            jit=jit,
+            calls=lambda: sys.modules["aiter.jit.core"].calls,
+            builds=lambda: [line.split() for line in log.read_text().splitlines()] if log.exists() else [],
+        )
+
+    yield install
+    if "aiter.jit.core" in sys.modules:
+        sys.modules["aiter.jit.core"].library._destroy()
+    _forget("aiter")
+
+
+@pytest.fixture
+def pyaotriton_double(monkeypatch, amd_gpu, no_child_trial):
+    def install(release=(0, 13), **options):
+        events = []
+
+        def stream(name):
+            return SimpleNamespace(
+                name=name, wait_stream=lambda other: events.append(f"{name} waits for {other.name}")
+            )
+
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream("current"))
+        monkeypatch.setattr(torch.cuda, "default_stream", lambda device: stream("null"))
+        monkeypatch.setattr(
+            torch.cuda, "stream", lambda s: events.append(f"on {s.name}") or contextlib.nullcontext()
+        )
+        monkeypatch.setitem(sys.modules, "pyaotriton", module := pyaotriton.make(release, events, **options))
+        return module, events
+
+    return install
+
+
+@pytest.fixture
+def aiter_triton(fresh_backends):
+    """Registers the real AITER's Triton side, as a program that has already imported it would have."""
+    if not real_aiter.FOLDER.is_dir():
+        pytest.skip("AITER_FOLDER does not name a real AITER")
+
+    def register(architecture="gfx942"):
+        _forget("aiter")
+        sys.modules.update(real_aiter.stand_ins(architecture))
+
+    register()
+    yield register
+    _forget("aiter")
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path, aiter_triton):
+    """Local kernel folders for the real loader.
+
+    They hold the sources in ``HUB_KERNELS_FOLDER`` (a checkout of huggingface/kernels-community), or else
+    lead to the installed AITER, from which those were cut.
+    """
+    kernels = pytest.importorskip("kernels", minversion="0.16")
+    for repository, (submodule, new_path) in _HUB_KERNELS.items():
+        name, build = repository.replace("-", "_"), tmp_path / repository / "build"
+        variant = build / (
+            "torch-cuda" if torch.version.cuda else "torch-rocm" if torch.version.hip else "torch-cpu"
+        )
+        if checkout := os.environ.get("HUB_KERNELS_FOLDER"):
+            shutil.copytree(Path(checkout, repository, "torch-ext", name), variant)
+            for arch_info in variant.rglob("arch_info.py"):
+                arch_info.write_text(arch_info.read_text() + "\n_CACHED_ARCH = 'gfx942'\n")
+            for driver_query in variant.glob("_kernels/flash_attn_triton_amd/__init__.py"):
+                driver_query.write_text("flash_attn_2 = None\n")
+        else:
+            variant.mkdir(parents=True)
+            (variant / "__init__.py").touch()
+            moved = real_aiter.FOLDER.joinpath("ops/triton", *new_path.split(".")).with_suffix(".py").exists()
+            source = f"aiter.ops.triton.{new_path if moved else submodule}"
+            (variant / f"{submodule}.py").write_text(
+                f"import sys, {source}\nsys.modules[__name__] = sys.modules[{source!r}]\n"
+            )
+        metadata = {"name": repository, "id": f"_{name}_{tmp_path.name}", "version": 1, "license": "MIT"}
+        metadata |= {"python-depends": [], "backend": {"type": variant.name.removeprefix("torch-")}}
+        (variant / "metadata.json").write_text(json.dumps(metadata))
+    folders = (f"kernels-community/{repository}={tmp_path / repository}" for repository in _HUB_KERNELS)
+    monkeypatch.setenv("LOCAL_KERNELS", ":".join(folders))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    return kernels

@@ -1,0 +1,17 @@
+"""A strict double of AITER's HIP side. Tests copy it to a folder and add its ``_version.py``."""
+
+import os
+import time
+
+_ON_IMPORT = os.environ.get("AITER_DOUBLE_IMPORT")
+if _ON_IMPORT == "raises":
+    raise RuntimeError("Get GPU arch from rocminfo failed")
+if _ON_IMPORT == "hangs":
+    time.sleep(120)
+if _ON_IMPORT == "aborts":
+    os.abort()
+if _ON_IMPORT != "swallows":
+    from .jit import core
+
+    core.load("module_aiter_core")
+    from .ops.rope import rope_fwd_impl as rope_fwd  # noqa: F401
