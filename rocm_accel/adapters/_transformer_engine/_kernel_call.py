@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ... import _device
+from ... import _device, _host_values
 from ..._attention_call import AttentionCall, Window
 from ...backends._base import AttentionBackend
 from ...ops import _attention, _statistics
-from ...ops._bounds import aligned_span, read_values
+from ...ops._arguments import check_index_vector
+from ...ops._bounds import aligned_span
 from ...ops._plan import Plan, dense_plan, packed_plan
 from .._signature import Arguments
 from ._options import Heads, Masking, format_of, why_unserved
@@ -210,10 +211,15 @@ def _packed(
 
 def _sequences(arguments: Arguments, side: str, tensor: Tensor, layout: str) -> Sequences:
     name = f"cu_seqlens_{side}"
-    bounds, starts = read_values(name, arguments[name]), None
+    bounds, starts = _read(name, arguments[name]), None
     if layout == "thd" and (padded := arguments[f"{name}_padded"]) is not None:
-        starts = read_values(f"{name}_padded", padded)
+        starts = _read(f"{name}_padded", padded)
     return _tokens(name, bounds, starts or bounds, layout, tensor.shape[:-2])
+
+
+def _read(name: str, bounds: Tensor) -> tuple[int, ...]:
+    check_index_vector(name, bounds, 2)
+    return _host_values.read(bounds)
 
 
 @functools.lru_cache(maxsize=64)
