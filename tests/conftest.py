@@ -17,7 +17,9 @@ torch.set_num_threads(1)
 
 @pytest.fixture(autouse=True)
 def _clean_slate(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("ROCM_ACCEL")]:
+    for name in [
+        name for name in os.environ if name.startswith(("ROCM_ACCEL", "NVTE_USE_AITER", "USE_ROCM_AITER"))
+    ]:
         monkeypatch.delenv(name)
     rocm_accel.disable()
     torch.manual_seed(0)

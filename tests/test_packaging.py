@@ -49,10 +49,27 @@ def test_enable_without_any_host(run):
     assert run("python", "-c", code).stdout == "{'absent'}\n"
 
 
+@pytest.mark.parametrize("switch", ["ROCM_ACCEL", "NVTE_USE_AITER_ROPE"])
 @pytest.mark.parametrize(("value", "loaded"), [("", False), ("1", True)])
-def test_the_start_up_hook_costs_nothing_unless_asked_for(run, value, loaded):
-    result = run("python", "-c", "import sys; print('rocm_accel' in sys.modules)", ROCM_ACCEL=value)
+def test_the_start_up_hook_costs_nothing_unless_asked_for(run, switch, value, loaded):
+    result = run("python", "-c", "import sys; print('rocm_accel' in sys.modules)", **{switch: value})
     assert (result.stdout, result.stderr) == (f"{loaded}\n", "")
+
+
+def test_the_switch_of_transformer_engine_reaches_spawned_workers(run, tmp_path):
+    for host in ("transformer_engine", "transformers"):
+        (tmp_path / f"{host}.py").write_text("raise AssertionError('imported at start-up')")
+    (tmp_path / "train.py").write_text("""
+import multiprocessing, sys
+
+def states():
+    return [host["state"] for host in sys.modules["rocm_accel"].report().to_dict()["hosts"].values()]
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(*pool.apply(states))
+""")
+    assert run("python", tmp_path / "train.py", NVTE_USE_AITER_ROPE="1").stdout == "off waiting absent\n"
 
 
 def test_a_bad_switch_at_start_up_is_one_line(run):

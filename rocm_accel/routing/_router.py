@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .. import _settings
@@ -23,6 +23,8 @@ class Route:
     counter: _counts.Counter
     named: bool = False
     vetted: bool = False
+    #: The back ends ahead of this one that vetting turned away, and why.
+    barred: dict[str, str] = field(default_factory=dict)
 
     def count(self) -> None:
         self.counter.calls += 1
@@ -94,6 +96,7 @@ def find(
     """The vetted route that ``choose`` would take, without counting a call."""
     kinds = tuple([call.kind() for call in calls])
     objections: tuple[tuple[str, str], ...] = ()
+    barred: dict[str, str] = {}
     while True:
         key = (host, kinds, rival, order, objections)
         if (route := _routes.get(key)) is None:
@@ -105,7 +108,9 @@ def find(
             verdicts = (_vetting.verdict(op, route.name, route.backend, kind, route.named) for kind in kinds)
             objection = next(filter(None, verdicts), None)
             route.vetted = not objection
+            barred.update({route.name: objection} if objection else {})
         if not objection:
+            route.barred = barred
             return route
         objections += ((route.name, objection),)
 

@@ -18,7 +18,6 @@ CHECKOUT = os.environ.get("APEX_CHECKOUT")
 def site(tmp_path, monkeypatch):
     """A folder to import Apex from, as if for the first time in this process."""
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delenv("USE_ROCM_AITER_ROPE_BACKEND", raising=False)
     monkeypatch.setitem(sys.modules, double.EXTENSION, double.extension())
     adapter = ApexAdapter()
     monkeypatch.setitem(_hosts.ADAPTERS, "apex", adapter)

@@ -66,6 +66,17 @@ def test_transposed_output_memory_holds_for_the_gradient_too(variant, apex, devi
     assert routes.calls("rope") == {"triton": 1}
 
 
+@pytest.mark.parametrize("variant", FORMULAS)
+def test_every_variant_on_aiter(variant, apex, aiter_double, no_child_trial, routes):
+    aiter = aiter_double()
+    t, *rest = arguments(variant, "cpu")
+    rocm_accel.enable(rope="aiter", strict=True)
+    ours = results_and_gradients(lambda t: function(apex, variant)(t, *rest), [t])
+    assert_near(ours, results_and_gradients(lambda t: FORMULAS[variant](t, *rest), [t], torch.float64), 1e-6)
+    assert [name for name, _ in aiter.calls()[-2:]] == [f"rope{variant}_{way}_impl" for way in ("fwd", "bwd")]
+    assert routes.calls("rope") == {"aiter": 1}
+
+
 def test_the_classes_of_apex_own_aiter_path_are_routed_too(apex, device, routes):
     if not hasattr(apex, "AITER_ROPE_BACKEND"):
         pytest.skip("this layout has no AITER path")

@@ -21,7 +21,7 @@ elif not torch.cuda.is_available():
 def _host(monkeypatch):
     import transformer_engine.pytorch  # noqa: F401
 
-    for name in ("NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN", "NVTE_USE_AITER_ROPE"):
+    for name in ("NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
     with contextlib.nullcontext() if torch.cuda.is_available() else stand_in.cpu_as_gpu():

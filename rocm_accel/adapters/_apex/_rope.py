@@ -61,27 +61,20 @@ def _packed(arguments: Arguments) -> Tensor | None:
 
 
 def _image(arguments: Arguments) -> Tensor | None:
-    """The two halves of each head become a batch of two, whose tables hold rows and columns."""
     t, height, width = arguments["t"], arguments["img_h"], arguments["img_w"]
     tables = {name: arguments[name] for name in _IMAGE_TABLES}
     _checks.check_image(t, height, width, **tables)
     if not _can_serve(t, *tables.values()):
         return None
-    batch, _, heads, channels = t.shape
-    if channels % 2:
-        _router.decline(HOST, "rope", f"heads of {channels} have no two halves")
+    if t.shape[3] % 2:
+        _router.decline(HOST, "rope", f"heads of {t.shape[3]} have no two halves")
         return None
-    half = channels // 2
-
-    def by_token(name: str) -> Tensor:
-        by_row, by_column = tables[f"{name}_h"][0, :height], tables[f"{name}_w"][0, :width, 0]
-        grids = [table.detach().expand(batch, height, width, half) for table in (by_row, by_column)]
-        return torch.stack(grids).flatten(1, 3)
-
-    halves = t.reshape(-1, heads, 2, half).permute(2, 0, 1, 3)
-    form = RopeForm("bshd", half)
-    rotated = _run(RopeCall((halves,), by_token("cos"), by_token("sin"), form, t.dtype, (1, 2, 0, 3)))
-    return None if rotated is None else rotated.permute(1, 2, 0, 3).view(t.shape)
+    cos, sin = (
+        torch.cat((tables[f"{name}_h"][0, :height, 0], tables[f"{name}_w"][0, :width, 0])).detach()
+        for name in ("cos", "sin")
+    )
+    form = RopeForm("bshd", t.shape[3] // 2, image_width=width)
+    return _run(RopeCall((t,), cos, sin, form, t.dtype, (0, 1, 2, 3)))
 
 
 def _can_serve(t: Tensor, table: Tensor, *others: Tensor | None) -> bool:

@@ -8,18 +8,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ... import _device
 from ..._rope_call import LAYOUT_AXES, RopeCall, RopeForm
-from ..._settings import TE_SWITCH
 from ...ops import _rope
 from ...routing import _router
 from .._patches import Patches
 from .._rope_function import route_apply
 from .._seam import is_routable
 from .._signature import Arguments, Signature
+from . import _switch
 from ._modules import HOST, home_of
 
-_SWITCHED_ON_ORDER = ("aiter", "triton")
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
 
@@ -63,7 +61,7 @@ def _single(fork_has_aiter: Callable[[], bool] | None, arguments: Arguments) -> 
     ):
         _router.leave(HOST, "rope", "the fork sends this call to AITER itself")
         return None
-    results = _rope.run_fused(HOST, (call,), order)
+    results = _run((call,), order)
     return None if results is None else results[0]
 
 
@@ -96,39 +94,21 @@ def _query_key_value(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor] | No
         rows = q.flatten(2, 3)
     if (query_call := _translate(rows, q_freqs, arguments)) is None:
         return None
-    results = _rope.run_fused(HOST, (query_call, key_call), order)
+    results = _run((query_call, key_call), order)
     if results is None:
         return None
     query = results[0].view(*qkv.shape[:2], -1, sizes[1])
     return query, results[1], v.clone(memory_format=torch.contiguous_format)
 
 
-def _order(*tensors: Tensor | None) -> tuple[str, ...] | None:
-    """The back ends that TE's switch names, if any; or None after counting why the call stays TE's."""
-    if not is_routable(HOST, "rope", tensors):
-        return None
-    settings, first = _router.settings(), tensors[0]
-    if settings.te_switch is None or first is None:
-        return ()
-    platform = _device.platform(first.device)
-    if platform == "cuda":
-        if HOST in settings.hosts:
-            return ()
-        _router.leave(HOST, "rope", f"{TE_SWITCH} has no effect on CUDA")
-        return None
-    if not settings.te_switch:
-        _router.leave(HOST, "rope", f"{TE_SWITCH} is off")
-        return None
-    if platform == "rocm" and "rope" not in settings.named:
-        _require_aiter()
-    return _SWITCHED_ON_ORDER
+def _order(first: Tensor, *others: Tensor | None) -> tuple[str, ...] | None:
+    return _switch.order_on(first.device) if is_routable(HOST, "rope", (first, *others)) else None
 
 
-def _require_aiter() -> None:
-    from ...backends import _aiter_install
-
-    if cause := _aiter_install.why_unusable():
-        raise RuntimeError(f"{TE_SWITCH} is on, but AITER cannot be used: {cause}")
+def _run(calls: tuple[RopeCall, ...], order: tuple[str, ...]) -> list[Tensor] | None:
+    if order:
+        _switch.require_aiter(calls)
+    return _rope.run_fused(HOST, calls, order)
 
 
 def _translate(t: Tensor, freqs: Tensor, arguments: Arguments) -> RopeCall | None:

@@ -20,7 +20,7 @@ _HEADS, _KEY_HEADS, _HEAD_DIM = 32, 8, 128
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def _window_case(rig: Rig, tokens: int) -> Case:
+def _window_case(rig: Rig, tokens: int, queued: int = 1) -> Case:
     length, window = rig.length(tokens), Window(rig.length(128), 0)
     inputs = [
         rig.random(2, length, heads, _HEAD_DIM).requires_grad_() for heads in (_HEADS, _KEY_HEADS, _KEY_HEADS)
@@ -53,7 +53,7 @@ def _window_case(rig: Rig, tokens: int) -> Case:
             contenders.append(Contender.of(name, transformer_engine, functools.partial(_te_backends, fused)))
         contenders.append(Contender.of(OURS_IN_TE, transformer_engine, _te_rescued))
     exact = step(lambda *inputs: masked(*(x.float() for x in inputs)))()
-    return Case(contenders, "step", [result.detach().cpu() for result in exact])
+    return Case(contenders, "step", [result.detach().cpu() for result in exact], queued=rig.length(queued))
 
 
 @contextlib.contextmanager
@@ -79,5 +79,6 @@ def _te_rescued() -> Iterator[None]:
 
 CASES: dict[str, Callable[[Rig], Case]] = {
     "attention-window": functools.partial(_window_case, tokens=4096),
+    "attention-window-queued": functools.partial(_window_case, tokens=4096, queued=10),
     "attention-window-long": functools.partial(_window_case, tokens=8192),
 }

@@ -60,6 +60,8 @@ class Case(NamedTuple):
     expected: Sequence[Tensor]
     #: Turns between the contenders, which spreads any drift of the clocks over them all.
     rounds: int = 3
+    #: Steps between two waits for the device. With several, the host's own time overlaps the kernels'.
+    queued: int = 1
 
 
 def is_installed(package: str, rig: Rig) -> bool:

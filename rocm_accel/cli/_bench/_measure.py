@@ -43,7 +43,7 @@ def measure(case: Case, rig: Rig) -> dict[str, Any]:
                         row["error"] = found
                     work()
                     _session.reset_peak_memory(rig.device)
-                    seconds += _time(work, case.clock, rig)
+                    seconds += _time(work, case, rig)
                     row["peak_bytes"] = _session.peak_memory(rig.device) if case.clock == "step" else None
                 row["routes"] = sorted({*row["routes"], *(_calls() - before)})
             except Exception as error:
@@ -65,10 +65,10 @@ def _calls() -> Counter[str]:
     return calls
 
 
-def _time(work: Work, clock: str, rig: Rig) -> list[float]:
-    if clock == "kernel" and rig.device.type == "cuda":
+def _time(work: Work, case: Case, rig: Rig) -> list[float]:
+    if case.clock == "kernel" and rig.device.type == "cuda":
         return _device_seconds(work, rig.device)
-    repeats = 200 if clock == "call" else 1
+    repeats = 200 if case.clock == "call" else case.queued
 
     def loop() -> None:
         for _ in range(repeats):
