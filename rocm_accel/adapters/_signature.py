@@ -26,7 +26,7 @@ class Signature:
         self._where = where
         self._names = tuple(parameters)
         self._defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
-        self._unknown = [name for name in parameters if name not in needed and name not in optional]
+        self.unknown = [name for name in parameters if name not in needed and name not in optional]
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments | str:
         """The arguments by name, or why they are not understood."""
@@ -34,7 +34,7 @@ class Signature:
         bound.update(zip(self._names, args, strict=False), **kwargs)
         if len(bound) != len(self._names) or len(args) > len(self._names):
             return f"{self._where} was called with arguments that do not fit its signature"
-        for name in self._unknown:
+        for name in self.unknown:
             if name not in self._defaults or not is_default(bound[name], self._defaults[name]):
                 return f"{self._where} was given {name}, which is not known to be harmless"
         return bound

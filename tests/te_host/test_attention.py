@@ -1,13 +1,17 @@
 """``DotProductAttention`` on our back ends."""
 
+import inspect
+
 import pytest
 import torch
 import transformer_engine
 from packaging.version import Version
+from transformer_engine.pytorch.cpp_extensions import fused_attn
 
 import rocm_accel
+from rocm_accel.adapters._transformer_engine import _modules
 from rocm_accel.backends import _table
-from tests.support import ATTENTION, assert_as_accurate, results_and_gradients
+from tests.support import ATTENTION, assert_as_accurate, needs_gpu, results_and_gradients
 from tests.te_host.layers import HEAD_DIM, HEADS, Case, assert_rounding_only
 
 SAME = ((12, 5, 8), (12, 5, 8))
@@ -110,9 +114,9 @@ def test_rescued_and_fused_layers_alternate_under_saved_tensor_hooks(
         torch.autograd.backward(outs, [torch.ones_like(out) * leaves[0].detach().flatten(-2) for out in outs])
         return [*outs, *(leaf.grad for leaf in leaves)]
 
-    rocm_accel.enable(anywhere=True)
     if recompute and device.type == "cpu":
         pytest.skip("TE's checkpoint saves the GPU's random state")
+    rocm_accel.enable(anywhere=True)
     ours = model(*(x.clone().requires_grad_() for x in inputs))
     layers = [lambda *leaves, case=case, **_: case.exact(*leaves) for case in cases]
     assert_rounding_only(ours, model(*(x.double().requires_grad_() for x in inputs)))
@@ -189,6 +193,53 @@ def test_the_rest_stays_with_te(
     assert reason in routes.reasons("attention")
     rocm_accel.disable()
     assert all(torch.equal(out, run()) for out in outs)
+
+
+def test_no_rescue_if_a_kernel_call_has_an_unknown_parameter(fork, device, routes, monkeypatch):
+    signature = inspect.signature(fused_attn.fused_attn_bwd)
+    extra = inspect.Parameter("temperature", inspect.Parameter.KEYWORD_ONLY, default=1.0)
+    longer = signature.replace(parameters=[*signature.parameters.values(), extra])
+    monkeypatch.setattr(fused_attn.fused_attn_bwd, "__signature__", longer, raising=False)
+    rocm_accel.enable(anywhere=True)
+    Case().results(Case().inputs(device))
+    assert routes.calls("attention") == {"host": 1}
+    assert "temperature" in routes.reasons("attention")
+
+
+def test_a_call_on_flash_attn_is_taken_only_by_a_named_back_end(monkeypatch):
+    utils = _modules.home_of("get_attention_backend")
+    flash = (True, Version("2.7"), False, None, False, [True, False, True])
+    monkeypatch.setattr(utils, "get_attention_backend", lambda attention_params: flash)
+    params = utils.AttentionParams(qkv_layout="bshd_bshd_bshd", attn_mask_type="causal")
+    rocm_accel.enable(anywhere=True)
+    assert utils.get_attention_backend(params) == flash
+    rocm_accel.enable(anywhere=True, attention=ATTENTION)
+    assert utils.get_attention_backend(params)[0::2] == (False, True, False)
+
+
+def test_deterministic_mode_is_served_if_torch_is_in_it_too(fork, device, routes):
+    rocm_accel.enable(anywhere=True)
+    torch.use_deterministic_algorithms(True)
+    try:
+        inputs, layer = Case().inputs(device), Case().layer()
+        assert all(map(torch.equal, Case().results(inputs, layer), Case().results(inputs, layer)))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert routes.calls("attention") == {ATTENTION: 2}
+
+
+@needs_gpu
+def test_a_rescued_call_is_captured_in_a_graph(fork, device, routes):
+    case = Case(window=(3, 0))
+    inputs, layer = case.inputs(device), case.layer()
+    rocm_accel.enable(anywhere=True)
+    layer(*inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = layer(*inputs)
+    inputs[0].neg_()
+    graph.replay()
+    assert_rounding_only([out], case.exact_results(inputs)[:1])
+    assert routes.calls("attention") == {ATTENTION: 2}
 
 
 def test_dropout_is_no_obstacle_in_evaluation(fork, device, routes):

@@ -61,14 +61,16 @@ def patch(patches: Patches) -> None:
     if "attention_mask" not in layer_parameters:
         raise Unsupported("DotProductAttention.forward takes no attention_mask")
 
-    selection = Selection()
+    module = home_of("fused_attn_fwd")
+    signatures = {
+        name: Signature(getattr(module, name, None), name, (*_SHARED, *needed), (*_SHARED_OPTIONS, *optional))
+        for name, (needed, optional) in _PARAMETERS.items()
+    }
+    selection = Selection([name for signature in signatures.values() for name in signature.unknown])
     kernels = _Kernels(selection)
-    for name, serve in (("fused_attn_fwd", kernels.forward), ("fused_attn_bwd", kernels.backward)):
-        needed, optional = _PARAMETERS[name]
-        function = getattr(home_of("fused_attn_fwd"), name, None)
-        signature = Signature(function, name, (*_SHARED, *needed), (*_SHARED_OPTIONS, *optional))
-        for module in holders_of(name):
-            patches.wrap(Slot(module, name), functools.partial(_kernel_seam, signature, serve, patches))
+    for (name, signature), serve in zip(signatures.items(), (kernels.forward, kernels.backward), strict=True):
+        for holder in holders_of(name):
+            patches.wrap(Slot(holder, name), functools.partial(_kernel_seam, signature, serve, patches))
     patches.wrap(selector, functools.partial(_selector_seam, selection, patches))
     mask_position = layer_parameters.index("attention_mask")
     patches.wrap(layer, functools.partial(_layer_seam, selection, mask_position, patches))
@@ -156,7 +158,8 @@ class _Kernels:
                 return None
             if "attention" not in _router.settings().named:
                 return _router.leave(HOST, "attention", "TE runs this call on its own fused kernel")
-            reason = reason or verdict or _why_not_interchangeable(heads, q.device)  # type: ignore[assignment]
+            veto = verdict if isinstance(verdict, str) else None
+            reason = reason or veto or _why_not_interchangeable(heads, q.device)
         if (bias is None and masking.bias_type != "no_bias") or (
             offset is None and masking.softmax_type != "vanilla"
         ):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -42,7 +42,9 @@ Verdict = bool | str
 class Selection:
     """TE asks again whenever a layer's parameters differ from the last, so the latest verdict holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, unknown_parameters: Sequence[str]) -> None:
+        #: Of the kernel calls. What TE passes for them shows too late to take a rescue back.
+        self._unknown_parameters = unknown_parameters
         self._cache = home_of("_attention_backends")._attention_backends
         self._fused = home_of("fused_attn_fwd").FusedAttnBackend[
             "CK" if is_rocm_fork() else "F16_arbitrary_seqlen"
@@ -115,6 +117,10 @@ class Selection:
         if by_design := _router.why_unrouted(device) or _why_left(params, use_flash):
             return lambda: _router.leave(HOST, "attention", by_design)
         reason = _why_no_rescue(params, heads, masking)
+        if self._unknown_parameters:
+            reason = (
+                f"TE's kernel calls take {self._unknown_parameters[0]}, which is not known to be harmless"
+            )
         if not reason and masking.padded:
             reason = self._why_lengths_are_unknown(device)
             self._assumed = device, reason
