@@ -122,17 +122,14 @@ def test_it_is_never_chosen_off_rocm_unless_named(aiter_triton, routes):
     assert not {"aiter-triton", "hub"} & (routes.backends("rope") | routes.backends("attention"))
 
 
+def small_gpt_oss(device):
+    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    return build("gpt_oss", device, torch.float16, initializer_range=0.05, **one_layer)
+
+
 def test_a_model_matches_stock(backend, device, routes):
     def run():
-        model = build(
-            "gpt_oss",
-            device,
-            torch.float16,
-            initializer_range=0.05,
-            num_hidden_layers=1,
-            layer_types=["full_attention"],
-        )
-        return logits_and_gradients(model, batch("left", device))
+        return logits_and_gradients(small_gpt_oss(device), batch("left", device))
 
     ours = run()
     assert routes.calls("rope") == routes.calls("attention") == {backend: 1}
@@ -178,7 +175,7 @@ def test_the_hub_out_of_reach(hub, device, routes, monkeypatch):
 
 @pytest.mark.skipif(not IS_V5, reason="4.57 sends nothing to these kernels")
 def test_a_model_s_own_requests_take_the_guarded_route(hub, device, routes, monkeypatch, tmp_path):
-    model = build("gpt_oss", device, num_hidden_layers=1, layer_types=["full_attention"])
+    model = small_gpt_oss(device)
     stock = logits_and_gradients(model, batch("left", device))
     model.save_pretrained(tmp_path / "model")
     # The real loader would download a kernel for each layer that it is shown.
@@ -196,9 +193,5 @@ def test_a_model_s_own_requests_take_the_guarded_route(hub, device, routes, monk
         on_rocm.setattr(torch.version, "hip", "7.0")
         model = load(attn_implementation="flash_attention_3")
     assert "rotary_pos_emb" not in shown
-    assert_near(
-        logits_and_gradients(model.to(device), batch("left", device)),
-        stock,
-        1e-4 if device.type == "cpu" else 1e-2,
-    )
+    assert_near(logits_and_gradients(model.to(device), batch("left", device)), stock, 8 * FP16)
     assert routes.calls("rope") == routes.calls("attention") == {"hub": 1}

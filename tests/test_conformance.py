@@ -74,8 +74,8 @@ def device_of(request, device, no_child_trial):
     return set_up
 
 
-def tolerance(*dtypes):
-    return max(2 * max(torch.finfo(dtype).eps for dtype in dtypes), 2e-5)
+def tolerance(dtype):
+    return max(2 * torch.finfo(dtype).eps, 2e-5)
 
 
 def dtypes_for(name, device):
@@ -147,9 +147,7 @@ def test_attention(device_of, routes, name, version):
         routes.reset()
         inputs = case.inputs(device, dtype)
         exact = results_and_gradients(case.formula, inputs, torch.float64)
-        # On NVIDIA, AITER's fp32 products are TF32.
-        coarsest = torch.float16 if name in INTERPRETED and device.type == "cuda" else dtype
-        assert_near(results_and_gradients(case.ours, inputs), exact, tolerance(dtype, coarsest))
+        assert_near(results_and_gradients(case.ours, inputs), exact, tolerance(dtype))
         assert routes.calls("attention") == {name if inside else "host": 1}, (
             label,
             routes.reasons("attention"),

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _device
 from .._attention_call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
 from ._aiter_install import Trait
 from ._aiter_sources import Hub, Installed, Source
 from ._attention_inputs import padded_head_dim, unpad, unpad_gradients
 from ._base import AttentionBackend, Hazard, Rival, Unusable
 from ._binding import bind
-from ._limits import UP_TO_SINGLE, AttentionLimits
+from ._limits import HALVES, UP_TO_SINGLE, AttentionLimits
 
 _SHARED = ("q", "k", "v", "causal", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 _FORWARD = (*_SHARED, "softmax_scale", "window_size_left", "return_lse")
@@ -42,8 +43,13 @@ class AiterTritonAttention(AttentionBackend):
         self._forward: Callable[..., Any]
         self._backward: Callable[..., Any]
 
+    def limits_on(self, device: torch.device) -> AttentionLimits:
+        # On NVIDIA, Triton rounds the operands of fp32 products to TF32.
+        return self.limits._replace(dtypes=HALVES) if _device.platform(device) == "cuda" else self.limits
+
     def refusals(self, kind: AttentionKind) -> list[str]:
-        return self._source.refusals(kind.device, (kind.dtype,)) or self.limits.broken_by(kind)
+        limits = self.limits_on(kind.device)
+        return self._source.refusals(kind.device, (kind.dtype,)) or limits.broken_by(kind)
 
     def needs_naming(self, kind: AttentionKind) -> str | None:
         return self._source.needs_naming(kind.device)

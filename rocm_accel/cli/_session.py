@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,9 +31,9 @@ def describe(device: torch.device) -> str:
 
 
 @contextlib.contextmanager
-def enabled() -> Iterator[None]:
+def enabled(**options: Any) -> Iterator[None]:
     try:
-        enable(anywhere=True)
+        enable(anywhere=True, **options)
     except ValueError as error:
         raise UsageError(str(error)) from None
     try:

@@ -15,12 +15,12 @@ from ... import __version__
 from ..._table import format_table
 from .. import _session
 from .._errors import UsageError
-from . import _attention_cases, _model_cases, _rope_cases
+from . import _aiter_cases, _attention_cases, _model_cases, _rope_cases
 from ._case import OURS, Rig
 from ._measure import measure
 
 _FORMAT_VERSION = 1
-_CASES = {**_rope_cases.CASES, **_attention_cases.CASES, **_model_cases.CASES}
+_CASES = {**_rope_cases.CASES, **_attention_cases.CASES, **_model_cases.CASES, **_aiter_cases.cases()}
 _LIBRARIES = ("torch", "triton", "transformers", "transformer-engine", "liger-kernel", "amd-aiter")
 
 
