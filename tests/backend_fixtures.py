@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from rocm_accel import _device
-from rocm_accel.backends import _table
+from rocm_accel.backends import _aotriton_install, _table
 from rocm_accel.routing import _child_trial
 from tests import real_aiter
 from tests.doubles import pyaotriton
@@ -53,7 +53,7 @@ def rocm(monkeypatch, tmp_path, fresh_backends):
 
         def become(release):
             double = Rocm(RELEASES.get(release, release))
-            double.install(monkeypatch, tmp_path, library)
+            double.install(monkeypatch, tmp_path, library, _device, _aotriton_install)
             _table.load.cache_clear()
             return double
 

@@ -15,13 +15,14 @@ _REMEDIES = {
     "torch": "install the build for your GPU, from https://pytorch.org/get-started/locally/",
     "transformers": "pip install transformers",
 }
+_PATCH_SUMMARY = "put the same dispatch into a host's own source, with no need for this package"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         for package, remedy in _REMEDIES.items():
-            if importlib.util.find_spec(package) is None:
+            if arguments.command != "patch" and importlib.util.find_spec(package) is None:
                 raise UsageError(f"{arguments.command} needs {package}: {remedy}")
         return importlib.import_module(f"{__package__}._{arguments.command}").run(arguments)
     except UsageError as error:
@@ -52,4 +53,22 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--list", action="store_true", help="print the names of the cases")
     bench.add_argument("--small", action="store_true", help="use tiny sizes, as is always done on a CPU")
     bench.add_argument("--json", action="store_true", help="print JSON, not a table")
+
+    _add_patch(commands.add_parser("patch", help=_PATCH_SUMMARY, description=_PATCH_SUMMARY))
     return parser
+
+
+def _add_patch(patch: argparse.ArgumentParser) -> None:
+    patch.epilog = "Exits with 1 if the tree is refused, and then changes nothing."
+    actions = patch.add_subparsers(dest="action", required=True)
+    actions.add_parser("list", help="list the series and the versions that they fit")
+    show = actions.add_parser("show", help="print a series, as git am reads it")
+    show.add_argument("host", metavar="HOST", help="transformer_engine, apex or transformers")
+    for name, summary in (
+        ("check", "say what apply would do"),
+        ("apply", "apply the host's series, all or nothing"),
+        ("revert", "take the series out again, all or nothing"),
+    ):
+        actions.add_parser(name, help=summary, description=summary).add_argument(
+            "target", metavar="TARGET", help="a host's name for its installed package, or a folder"
+        )

@@ -44,10 +44,8 @@ class Rocm:
         #: As when a kernel image fails to load: the error code is dropped and nothing is written.
         self.writes_nothing = False
 
-    def install(self, monkeypatch, folder, library):
-        from rocm_accel import _device
-        from rocm_accel.backends import _aotriton_install
-
+    def install(self, monkeypatch, folder, library, _device, _aotriton_install):
+        """The last two are the library's modules of those names, or a patch's copies of them."""
         images = {"gfx1100": "gfx11xx", "gfx1151": "gfx115x", "gfx1201": "gfx120x"}
         pack = images.get(self.build.architecture, self.build.architecture)
         self.images = folder / "lib/aotriton.images" / f"amd-{pack}"

@@ -22,7 +22,7 @@ _IMAGE_TABLES = ("cos_h", "sin_h", "cos_w", "sin_w")
 
 
 def patch(module: ModuleType, patches: Patches) -> None:
-    for base, (serve, parameters) in _VARIANTS.items():
+    for base, (serve, parameters) in VARIANTS.items():
         # From ROCm's 1.7 the base class is a stub, and each call picks one of two subclasses.
         for name in [base + path for path in ("Apex", "Aiter") if hasattr(module, base + path)] or [base]:
             forward = getattr(getattr(module, name, None), "forward", None)
@@ -101,7 +101,7 @@ def _run(call: RopeCall) -> Tensor | None:
     return None if results is None else results[0]
 
 
-_VARIANTS: dict[str, tuple[Callable[[Arguments], Tensor | None], tuple[str, ...]]] = {
+VARIANTS: dict[str, tuple[Callable[[Arguments], Tensor | None], tuple[str, ...]]] = {
     "FusedRoPEFunc": (_plain, ("t", "freqs", "transpose_output_memory")),
     "FusedRoPECachedFunc": (_cached, ("t", "cos_", "sin_", "transpose_output_memory")),
     "FusedRoPETHDFunc": (_packed, ("t", "cu_seqlens", "freqs")),

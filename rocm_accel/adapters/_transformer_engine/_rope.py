@@ -50,7 +50,7 @@ def _single(fork_has_aiter: Callable[[], bool] | None, arguments: Arguments) -> 
         # TE 2.2 applies context parallelism to packed sequences only.
         arguments.update(cp_size=1, cp_rank=0)
     order = _order(t, freqs, arguments["cu_seqlens"], arguments.get("start_positions"))
-    if order is None or (call := _translate(t, freqs, arguments)) is None:
+    if order is None or (call := translate(t, freqs, arguments)) is None:
         return None
     if (
         fork_has_aiter is not None
@@ -83,7 +83,7 @@ def _query_key_value(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor] | No
         return None
     q, k, v = qkv.split(sizes, dim=3)
     q = q.unflatten(3, (-1, sizes[1]))
-    if (key_call := _translate(k, k_freqs, arguments)) is None:
+    if (key_call := translate(k, k_freqs, arguments)) is None:
         return None
     if arguments["tensor_format"] == "sbhd":
         # The query heads have no common stride. With each group as a row of the batch they need no copy.
@@ -92,7 +92,7 @@ def _query_key_value(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor] | No
             arguments["start_positions"] = key_call.offsets.repeat_interleave(qkv.shape[2])
     else:
         rows = q.flatten(2, 3)
-    if (query_call := _translate(rows, q_freqs, arguments)) is None:
+    if (query_call := translate(rows, q_freqs, arguments)) is None:
         return None
     results = _run((query_call, key_call), order)
     if results is None:
@@ -111,7 +111,7 @@ def _run(calls: tuple[RopeCall, ...], order: tuple[str, ...]) -> list[Tensor] | 
     return _rope.run_fused(HOST, calls, order)
 
 
-def _translate(t: Tensor, freqs: Tensor, arguments: Arguments) -> RopeCall | None:
+def translate(t: Tensor, freqs: Tensor, arguments: Arguments) -> RopeCall | None:
     """The neutral call, or None after counting why there is none."""
     layout, offsets = arguments["tensor_format"], arguments.get("start_positions")
     bounds = arguments.get("cu_seqlens") if layout == "thd" else None

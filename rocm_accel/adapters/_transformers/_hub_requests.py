@@ -29,7 +29,7 @@ def patch(modeling_utils: ModuleType, patches: Patches) -> None:
 
     def wrap_check(original: Callable[..., str]) -> Callable[..., str]:
         def check(self: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-            redirect = is_ours("attention") and _leads_to_the_hub(attn_implementation)
+            redirect = is_ours("attention") and leads_to_the_hub(attn_implementation)
             return original(self, NAME if redirect else attn_implementation, *args, **kwargs)
 
         return check
@@ -57,7 +57,7 @@ def patch(modeling_utils: ModuleType, patches: Patches) -> None:
         patches.wrap(loader, wrap_kernelize)
 
 
-def _leads_to_the_hub(implementation: str | None) -> bool:
+def leads_to_the_hub(implementation: str | None) -> bool:
     if implementation == "flash_attention_2":
         return importlib.util.find_spec("flash_attn") is None
     return implementation == "flash_attention_3" or str(implementation).partition("@")[0] == _REPOSITORY

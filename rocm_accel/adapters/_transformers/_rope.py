@@ -28,7 +28,7 @@ _MAX_USAGES = 64
 
 def patch(module: ModuleType, patches: Patches, note: Callable[[str], None]) -> None:
     for name, value in list(vars(module).items()):
-        function = None if name.startswith("_") else _function_of(value)
+        function = None if name.startswith("_") else function_of(value)
         if function is None or (parameters := Parameters.of(function)) is None:
             continue
         slot = Slot(module, name)
@@ -37,15 +37,15 @@ def patch(module: ModuleType, patches: Patches, note: Callable[[str], None]) -> 
         if owner_of(function) != HOST:
             note(foreign_note(slot.describe(), function))
         elif value is function:
-            patches.wrap(slot, _Translator(function, parameters, patches).wrap_function)
+            patches.wrap(slot, Translator(function, parameters, patches).wrap_function)
         else:
             patches.wrap(
-                Slot(type(value), "forward"), _Translator(function, parameters, patches).wrap_layer(value)
+                Slot(type(value), "forward"), Translator(function, parameters, patches).wrap_layer(value)
             )
             patches.rely_on(slot)
 
 
-def _function_of(value: object) -> Callable[..., Any] | None:
+def function_of(value: object) -> Callable[..., Any] | None:
     """The value itself, or the function that the kernels library has turned into this layer object."""
     if inspect.isfunction(value):
         return value
@@ -56,7 +56,7 @@ def _function_of(value: object) -> Callable[..., Any] | None:
     return cells["func"].cell_contents if "func" in cells else None
 
 
-class _Translator:
+class Translator:
     def __init__(self, function: Callable[..., Any], parameters: Parameters, patches: Patches) -> None:
         self._function = function
         self._patches = patches

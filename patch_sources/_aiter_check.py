@@ -1,0 +1,18 @@
+"""Whether AITER's HIP RoPE kernels are within reach."""
+
+from __future__ import annotations
+
+from rocm_accel.backends import _aiter_install
+from rocm_accel.backends._aiter_hip import HipKernels
+
+
+def why_rope_is_unusable() -> str | None:
+    """AITER is imported only after its files have shown that it is AMD's, and recent enough."""
+    if reason := _aiter_install.why_unusable():
+        return reason
+    try:
+        HipKernels("aiter.ops.rope", ()).load()
+    except Exception as error:
+        # Without a working ROCm, the import raises RuntimeError or KeyError, not ImportError.
+        return f"importing it failed ({type(error).__name__}: {error})"
+    return None
