@@ -66,6 +66,7 @@ def cpu_as_gpu():
         "current_stream": lambda device=None: stream,
         "stream": lambda stream: contextlib.nullcontext(),
         "Event": mock.Mock,
+        "nvtx": mock.MagicMock(),
     }
     base = sys.modules["transformer_engine.pytorch.module.base"].TransformerEngineBaseModule
     build = base.__init__
