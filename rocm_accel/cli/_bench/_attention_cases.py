@@ -49,6 +49,10 @@ def _window_case(rig: Rig, tokens: int, queued: int = 1) -> Case:
         Contender.of(OURS, lambda: step(lambda q, k, v: attention(q, k, v, window=window))),
     ]
     if is_installed("transformer_engine", rig):
+        # Before SDPA runs: TE may bring another cuDNN, which cannot be loaded after torch's.
+        # An import that fails here fails again in TE's rows, which show why.
+        with contextlib.suppress(Exception):
+            first_module("transformer_engine.pytorch")
         for name, fused in (("TE unfused", False), ("TE default", True)):
             contenders.append(Contender.of(name, transformer_engine, functools.partial(_te_backends, fused)))
         contenders.append(Contender.of(OURS_IN_TE, transformer_engine, _te_rescued))
