@@ -35,7 +35,8 @@ def test_arguments_win_over_variables(monkeypatch):
     }.items():
         monkeypatch.setenv(f"ROCM_ACCEL_{name}", value)
     rocm_accel.enable(strict=False, rope="triton")
-    assert _router.settings() == (False, False, {"rope": ("triton",), "attention": ("aotriton", "torch")})
+    named = {"rope": ("triton",), "attention": ("aotriton", "torch")}
+    assert _router.settings() == (False, False, named, ("apex",), None)
     assert state() == "off"
     rocm_accel.enable("transformers")
     assert state() != "off"
