@@ -119,7 +119,7 @@ def test_the_2d_kernel(aiter):
     assert [name for name, _ in double.calls()[-2:]] == ["rope_2d_fwd_impl", "rope_2d_bwd_impl"]
 
 
-@pytest.mark.parametrize("version", ["0.1.4", "0.1.20"])
+@pytest.mark.parametrize("version", ["0.1.5", "0.1.20"])
 def test_every_attention_call_without_a_bias(aiter, routes, version):
     aiter(version)
     for name, case in CASES.items():
@@ -137,13 +137,34 @@ def test_sinks_and_a_window_of_one_where_the_assembly_kernel_qualifies(aiter, ro
     assert served_by(case._replace(options={"window": (0, 0)}), routes) == {"host"}
 
 
-def test_vetting_builds_every_module_that_a_length_can_pick(aiter, routes):
-    double = aiter()
-    served_by(Case(20, 20, (1, 1), (128, 128), options=CAUSAL), routes)
-    built = double.builds()
-    for length in (2, 300):
-        assert served_by(Case(length, length, (1, 1), (128, 128), options=CAUSAL), routes) == {"aiter"}
-    assert double.builds() == built
+@pytest.mark.parametrize("extra_keys", [0, 100])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_vetting_builds_every_module_that_a_length_can_pick(aiter, routes, deterministic, extra_keys):
+    double, builds = aiter(), []
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        for length in (2, 64, 300):
+            assert served_by(
+                Case(length, length + extra_keys, (1, 1), (128, 128), options=CAUSAL), routes
+            ) == {"aiter"}
+            builds.append(double.builds())
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert builds[0] == builds[-1]
+
+
+@pytest.mark.parametrize("batch_stride", [0, 2**31])
+def test_keys_with_a_batch_stride_that_it_cannot_take(aiter, routes, batch_stride):
+    aiter()
+    q, grad = torch.randn(2, 2, 3, 1, 8).half()
+    keys = torch.empty(2**31 + 24, dtype=torch.float16).as_strided(q.shape, (batch_stride, 8, 8, 1))
+    keys[0], keys[1] = torch.randn(2, 3, 1, 8)
+    outs = (
+        rocm_accel.attention(q.requires_grad_(), keys, keys),
+        formulas.attend(q.double(), *[keys.double()] * 2),
+    )
+    assert_near(*([out.detach(), *torch.autograd.grad(out, q, grad.to(out))] for out in outs), 2**-9)
+    assert routes.calls("attention") == {"aiter": 1}
 
 
 def test_deterministic_mode(aiter, routes):

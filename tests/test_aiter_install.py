@@ -1,7 +1,9 @@
 """Finding AITER, and surviving it: every trial here runs in a real child process."""
 
 import os
+import subprocess
 import sys
+import textwrap
 import threading
 import time
 
@@ -13,7 +15,7 @@ from rocm_accel.backends import _aiter_builds, _aiter_install, _table
 from rocm_accel.backends._aiter_install import Trait
 from rocm_accel.routing import _child_trial, _verdict_cache, _vetting
 from tests import formulas, real_aiter
-from tests.support import assert_near, run_python
+from tests.support import ROOT, assert_near, run_python
 
 X, ANGLES = torch.randn(2, 3, 2, 8), torch.randn(3, 8)
 BUILT = ("module_aiter_core", "module_rope_fwd", "module_rope_bwd")
@@ -68,8 +70,8 @@ def test_it_is_found_without_importing_it(aiter_double, version_file, distributi
 
 
 def test_the_unrelated_package_and_an_old_one(aiter_double, outcome):
-    folder = aiter_double("0.1.1").folder
-    assert "AITER 0.1.1 is too old: upgrade" in outcome()
+    folder = aiter_double("0.1.4").folder
+    assert "AITER 0.1.4 is too old: upgrade" in outcome()
     (folder / "_version.py").write_text("__version__ = '0.13.20191203'")
     (folder / "jit/core.py").unlink()
     assert "an unrelated one: pip uninstall aiter" in outcome()
@@ -109,7 +111,7 @@ def test_the_real_aiter_cannot_be_imported_here(fresh_backends, outcome, monkeyp
     assert "aiter" not in sys.modules
 
 
-def test_only_naming_it_starts_a_build(aiter_double, outcome, children, capsys):
+def test_only_naming_it_starts_a_build(aiter_double, outcome, children, capsys, monkeypatch):
     double = aiter_double(built=["module_aiter_core"])
     assert "its kernels are not built: name the back end" in outcome("")
     assert not children
@@ -125,11 +127,12 @@ def test_only_naming_it_starts_a_build(aiter_double, outcome, children, capsys):
     assert str(os.getpid()) not in {pid for _, pid in double.builds()}
     assert outcome("") is None
     assert len(children) == 2
+    monkeypatch.setenv("AITER_REBUILD", "1")
+    assert "AITER_REBUILD would start a build" in outcome("")
 
 
-def test_several_ranks_build_once(aiter_double, tmp_path):
-    double = aiter_double()
-    rank = f"""
+def one_rank(double):
+    return f"""
         import sys, torch, rocm_accel
         from rocm_accel import _device
         _device.platform, _device.architecture = lambda device: "rocm", lambda device: "gfx942"
@@ -138,6 +141,11 @@ def test_several_ranks_build_once(aiter_double, tmp_path):
         rocm_accel.rope(torch.ones(1, 1, 1, 2), angles=torch.ones(1, 2))
         print(rocm_accel.report().to_dict()["routes"][0]["backend"])
     """
+
+
+def test_several_ranks_build_once(aiter_double):
+    double = aiter_double()
+    rank = one_rank(double)
     answers = []
     ranks = [
         threading.Thread(
@@ -152,13 +160,45 @@ def test_several_ranks_build_once(aiter_double, tmp_path):
     assert tuple(name for name, _ in double.builds()) == BUILT
 
 
-def test_a_stale_lock_is_named_and_kept(aiter_double, outcome):
-    lock = aiter_double(built=["module_aiter_core"]).jit / "build/lock_module_rope_fwd"
-    lock.parent.mkdir()
-    lock.touch()
-    os.utime(lock, (time.time() - _aiter_builds.STALE_SECONDS + 5,) * 2)
-    assert f"the build lock {lock} looks stale" in outcome()
-    assert lock.exists()
+def test_stale_locks_are_named_and_kept_and_deleting_them_helps(aiter_double, outcome):
+    folder = aiter_double(built=["module_aiter_core"]).jit / "build"
+    locks = folder / "lock_module_rope_fwd", folder / "module_rope_fwd/build/lock"
+    locks[1].parent.mkdir(parents=True)
+    for path in (*locks, locks[1].parent):
+        path.touch()
+        os.utime(path, (time.time() - _aiter_builds.STALE_SECONDS + 5,) * 2)
+    assert f"looks stale; if no job is building, delete {locks[0]} and {locks[1]}" in outcome()
+    for lock in locks:
+        lock.unlink()
+    assert outcome() is None
+
+
+def test_a_child_out_of_memory_bars_nothing(aiter_double, outcome, monkeypatch):
+    aiter_double()
+    monkeypatch.setenv("AITER_DOUBLE_IMPORT", "runs out of memory")
+    with pytest.raises(torch.OutOfMemoryError, match="in a child process"):
+        outcome()
+    assert not _vetting._verdicts
+    assert not list(_verdict_cache.folder().glob("*.json"))
+
+
+def test_a_child_does_not_outlive_its_parent(aiter_double):
+    double = aiter_double()
+    environment = {**os.environ, "AITER_DOUBLE_BUILD_SECONDS": "120", "PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(one_rank(double))], env=environment
+    ) as parent:
+        eventually(double.builds)
+        parent.kill()
+    eventually(lambda: not list(double.jit.glob("build/lock*")))
+    assert not list(double.jit.glob("*.so"))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def test_a_build_that_overruns_leaves_no_lock(aiter_double, outcome, monkeypatch):
@@ -168,6 +208,9 @@ def test_a_build_that_overruns_leaves_no_lock(aiter_double, outcome, monkeypatch
     assert "ROCM_ACCEL_BUILD_TIMEOUT gives a build longer" in outcome()
     assert double.builds()
     assert not list(double.jit.glob("build/lock*"))
+    monkeypatch.setenv("AITER_DOUBLE_BUILD_SECONDS", "0")
+    monkeypatch.setenv("ROCM_ACCEL_BUILD_TIMEOUT", "300")
+    assert outcome() is None
 
 
 def test_a_bad_time_limit_is_named(aiter_double, outcome, monkeypatch):

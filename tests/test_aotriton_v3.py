@@ -24,7 +24,7 @@ def served_by(routes):
     return run
 
 
-@pytest.mark.parametrize(("release", "lazy"), [((0, 11), "delta"), ((0, 12), "eager_delta")])
+@pytest.mark.parametrize(("release", "lazy"), [((0, 11, 2), "delta"), ((0, 12), "eager_delta")])
 def test_every_dense_call(pyaotriton_double, served_by, release, lazy):
     _, events = pyaotriton_double(release)
     for name, case in CASES.items():
@@ -55,6 +55,12 @@ def test_every_dense_call(pyaotriton_double, served_by, release, lazy):
 def test_a_build_that_cannot_serve(pyaotriton_double, served_by, options, tamper, reason):
     vars(pyaotriton_double(**options)[0]).update(tamper)
     assert reason in served_by(Case())
+
+
+def test_vetting_finds_the_windowed_backward_that_no_version_number_shows(pyaotriton_double, served_by):
+    pyaotriton_double((0, 11, 1))
+    assert served_by(CASES["wide-causal"]) == "aotriton-v3"
+    assert "gradient is off" in served_by(CASES["square-window"])
 
 
 def test_an_unknown_parameter_version(pyaotriton_double, served_by):

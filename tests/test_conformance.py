@@ -17,9 +17,9 @@ from tests.support import assert_near, results_and_gradients
 
 #: Each back end's fixture, and the versions to run it at.
 SETUPS = {
-    "aiter": ("aiter_double", ["0.1.2", "0.1.9", "0.1.12", "0.1.20", "0.2.0"]),
+    "aiter": ("aiter_double", ["0.1.5", "0.1.9", "0.1.12", "0.1.20", "0.2.0"]),
     "aotriton": ("rocm", ["2.6", "2.13"]),
-    "aotriton-v3": ("pyaotriton_double", [(0, 11), (0, 13)]),
+    "aotriton-v3": ("pyaotriton_double", [(0, 11, 2), (0, 13)]),
     "aiter-triton": ("aiter_triton", [None]),
     "hub": ("hub", [None]),
 }

@@ -18,6 +18,7 @@ from ._attention_inputs import conform, padded_head_dim, unpad, unpad_gradients
 from ._base import AttentionBackend, Hazard
 from ._binding import bind
 from ._limits import HALVES, AttentionLimits
+from ._offsets import MAX_OFFSET, extent
 
 _SHARED = ("q", "k", "v", "dropout_p", "softmax_scale", "causal", "window_size_left", "window_size_right")
 _PACKED = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
@@ -54,7 +55,10 @@ class AiterAttention(AttentionBackend):
     def objection(self, call: AttentionCall) -> str | None:
         if call.window.left == 0:
             return "it takes a window of no earlier keys for no window, and picks a kernel that has none"
-        if max(call.query.numel(), call.key.numel(), call.value.numel()) >= 2**31:
+        # The backward keeps a key gradient for every query head.
+        *_, heads, key_dim = call.query.shape
+        tokens = max(call.query.shape[:-2].numel(), call.key.shape[:-2].numel())
+        if tokens * heads * padded_head_dim(key_dim, call.value.shape[-1]) > MAX_OFFSET:
             return "a tensor is too large for its 32-bit offsets"
         return None
 
@@ -96,10 +100,18 @@ class AiterAttention(AttentionBackend):
         return unpad_gradients(gradients, call)
 
 
+def _fitted(tensor: Tensor, channels: int) -> Tensor:
+    """The backward divides by strides, so none may be zero."""
+    tensor = conform(tensor, channels)
+    if 0 in tensor.stride() or extent(tensor) > MAX_OFFSET:
+        return tensor.new_empty(tensor.shape).copy_(tensor)
+    return tensor
+
+
 def _arguments(call: AttentionCall) -> dict[str, Any]:
     dims = call.query.shape[-1], call.value.shape[-1]
     key_dim, value_dim = dims if dims == _UNEQUAL_HEADS else (padded_head_dim(*dims),) * 2
-    tensors = conform(call.query, key_dim), conform(call.key, key_dim), conform(call.value, value_dim)
+    tensors = _fitted(call.query, key_dim), _fitted(call.key, key_dim), _fitted(call.value, value_dim)
     left, right = call.window
     # A causal call without a left bound must say (-1, -1) to qualify for the assembly kernels.
     window = (-1 if left is None else left, -1 if right is None or (right == 0 and left is None) else right)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import time
 from pathlib import Path
 from types import ModuleType
@@ -18,8 +19,14 @@ _POLL_SECONDS = 0.5
 
 
 def hazard(install: Install, scope: str, runs_kernels: bool) -> Hazard:
-    # With the built modules in the key, a verdict cannot outlive the files that it was reached with.
-    identity = (str(install.folder), str(install.version), scope, *install.built_modules())
+    # With these files in the key, a verdict cannot outlive the state that it was reached in.
+    identity = (
+        str(install.folder),
+        str(install.version),
+        scope,
+        *install.built_modules(),
+        *map(str, install.build_locks()),
+    )
     return Hazard("aiter", identity, runs_kernels, functools.partial(_guard, install, STALE_SECONDS))
 
 
@@ -32,7 +39,7 @@ def _guard(install: Install, stale_seconds: float, may_build: bool) -> None:
         def guarded_build(md_name: str, *args: Any, **kwargs: Any) -> Any:
             if not may_build:
                 raise Unusable(f"{md_name} is not built: {BUILD_REMEDY}")
-            if _waited_for_another_build(install.jit_folder(), md_name, stale_seconds):
+            if _waited_for_another_build(install, md_name, stale_seconds):
                 return None
             return build(md_name, *args, **kwargs)
 
@@ -41,21 +48,26 @@ def _guard(install: Install, stale_seconds: float, may_build: bool) -> None:
     wrapt.register_post_import_hook(patch, "aiter.jit.core")
 
 
-def _waited_for_another_build(jit_folder: Path, module: str, stale_seconds: float) -> bool:
+def _waited_for_another_build(install: Install, module: str, stale_seconds: float) -> bool:
     """AITER would wait on a lock for ever, or delete it. It may be a live job's on another machine."""
-    lock = jit_folder / "build" / f"lock_{module}"
-    while lock.exists():
-        if time.time() - _last_activity(lock, lock.with_name(module)) > stale_seconds:
-            raise Unusable(f"the build lock {lock} looks stale: delete it if no job is building")
+    has_waited = False
+    while locks := install.build_locks(module):
+        if time.time() - _last_activity(locks, install.jit_folder() / "build" / module) > stale_seconds:
+            raise Unusable(
+                f"a build lock looks stale; if no job is building, delete {' and '.join(map(str, locks))}"
+            )
+        has_waited = True
         time.sleep(_POLL_SECONDS)
-        if not lock.exists():
-            return (jit_folder / f"{module}.so").exists()
-    return False
+    return has_waited and module in install.built_modules()
 
 
-def _last_activity(lock: Path, build_folder: Path) -> float:
+def _last_activity(locks: list[Path], build_folder: Path) -> float:
     try:
-        return max(path.stat().st_mtime for path in (lock, *build_folder.rglob("*")))
+        return max(path.stat().st_mtime for path in (*locks, *build_folder.rglob("*")))
     except OSError:
         # Files come and go while a build runs.
         return time.time()
+
+
+def why_it_would_rebuild() -> str | None:
+    return None if os.environ.get("AITER_REBUILD", "0") == "0" else "AITER_REBUILD would start a build"

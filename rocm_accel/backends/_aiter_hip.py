@@ -47,7 +47,7 @@ class HipKernels:
         """A quick look. Only the trial can tell whether the very modules of a call are there."""
         built = self.install.built_modules()
         if all(any(fnmatch(name, pattern) for name in built) for pattern in self._built_patterns):
-            return None
+            return _aiter_builds.why_it_would_rebuild()
         return f"its kernels are not built: {_aiter_builds.BUILD_REMEDY}"
 
     def hazard(self, scope: object) -> Hazard:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
-OLDEST = (0, 1, 2)
+#: Earlier ones send windowed attention to a kernel that has no windows, and keep their builds elsewhere.
+OLDEST = (0, 1, 5)
 NEWEST_KNOWN = (0, 1, 21)
 _INSTALL = "install AMD's AITER (the distribution amd-aiter, or https://github.com/ROCm/aiter)"
 
@@ -24,6 +25,7 @@ class Trait(enum.Enum):
     ROPE_NEEDS_UNIT_STRIDE = (0, 1, 12), None, "aborts on, or rejects, a last stride other than 1"
     ROPE_OFFSETS_IN_BYTES = (0, 1, 12), None, "32-bit offsets count bytes, not elements"
     ROPE_GRID_BY_TOKEN = OLDEST, (0, 1, 12), "one block for each token, so the batch is a 16-bit grid axis"
+    IMPORT_ALWAYS_BUILDS = OLDEST, (0, 1, 16), "AITER_TRITON_ONLY does not exist"
     TRITON_NEEDS_POWER_OF_TWO = OLDEST, (0, 1, 12), "the attention backward raises on other head sizes"
     TRITON_NEEDS_EQUAL_HEADS = OLDEST, (0, 1, 7), "values must be as wide as keys"
 
@@ -56,6 +58,11 @@ class Install(NamedTuple):
     def built_modules(self) -> list[str]:
         folders = {self.jit_folder(), *([] if "AITER_JIT_DIR" in os.environ else [self.folder / "jit"])}
         return sorted({path.stem for folder in folders for path in folder.glob("*.so")})
+
+    def build_locks(self, module: str = "*") -> list[Path]:
+        """A build takes one of its own, one for its compiler, and some for third-party sources."""
+        patterns = (f"lock_{module}", f"{module}/build/lock", "lock_3rdparty_*")
+        return sorted({lock for pattern in patterns for lock in (self.jit_folder() / "build").glob(pattern)})
 
 
 def find() -> Install | str:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _device, _host_values
 from .._rope_call import RopeCall
+from ._offsets import MAX_OFFSET, extent
 
 LACKS = (
     "start offsets",
@@ -19,7 +20,6 @@ LACKS = (
     "reversed rotation",
     "a result of another dtype",
 )
-MAX_OFFSET = 2**31 - 1
 _TO_SBHD = {"bshd": (1, 0, 2, 3), "bhsd": (2, 0, 1, 3)}
 #: Outputs, inputs, then the tables with any bounds before them.
 Kernel = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], object]
@@ -56,10 +56,7 @@ def rotate(
     """Runs the kernel on views of the call's tensors, and copies only what it cannot take."""
 
     def fits(x: Tensor) -> bool:
-        if x.is_contiguous():
-            return not unit_stride or x.stride(-1) == 1
-        extent = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return (extent + 1) * offset_unit <= MAX_OFFSET and (not unit_stride or x.stride(-1) == 1)
+        return extent(x) * offset_unit <= MAX_OFFSET and (not unit_stride or x.stride(-1) == 1)
 
     results = tuple(call.new_result(x) for x in call.tensors)
     inputs = [_arranged(call, x) for x in call.tensors]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import sys
 from abc import ABC, abstractmethod
 from types import ModuleType
@@ -68,10 +69,12 @@ class Installed(Source):
     def needs_naming(self, device: torch.device) -> str | None:
         if _device.platform(device) != "rocm":
             return "needs an AMD GPU"
-        if "aiter" in sys.modules or any(
-            name.startswith("module_aiter_") for name in self._install.built_modules()
-        ):
+        if "aiter" in sys.modules:
             return None
+        if os.environ.get("AITER_TRITON_ONLY") == "1" and not self.has(Trait.IMPORT_ALWAYS_BUILDS):
+            return None
+        if any(name.startswith("module_aiter_") for name in self._install.built_modules()):
+            return _aiter_builds.why_it_would_rebuild()
         return f"importing AITER would build its core module: {_aiter_builds.BUILD_REMEDY}"
 
     def hazard(self) -> Hazard | None:

@@ -24,15 +24,15 @@ from ._limits import HALVES, UP_TO_SINGLE, AttentionLimits
 _OLDEST = (0, 8)
 _RIGHT_WITH_MASKS = (0, 8, 2)
 _WIDE_HEADS = (0, 9)
-_WINDOWS = (0, 10)
 #: Natural log-sum-exp, bottom-right causal masks, and an assembly backward with atomic adds.
 _V3 = (0, 11)
+#: Before, windows are ignored, or crash without the causal flag, or have a wrong backward.
+_RIGHT_WITH_WINDOWS = (0, 11, 2)
 _PACKED_LSE = _DETERMINISM_SWITCH = (0, 12)
 #: The anchor of windows moves to the bottom right at some point from here on.
 _WINDOW_ANCHOR_UNKNOWN = (0, 14)
 
-# torch releases, whose glue code has to pass on what AOTriton can do.
-_TORCH_WINDOWS = (2, 8)
+# The torch release whose glue code passes on what V3 can do.
 _TORCH_V3 = (2, 9)
 
 _NARROW_HEAD_DIM = 256
@@ -111,13 +111,10 @@ class AotritonAttention(AtenBackend):
             return True
         if mask == "causal":
             return has_v3
-        if lengths != "square":
-            # Top-left numbers can be shifted to the bottom right, but only by one amount for all sequences.
-            return has_v3 and not packed and self._version < _WINDOW_ANCHOR_UNKNOWN
-        if mask == "band":
-            # Before V3, a window without the causal flag launches with a null counter.
-            return has_v3
-        return self._version >= _WINDOWS and _device.torch_release() >= _TORCH_WINDOWS
+        if not has_v3 or self._version < _RIGHT_WITH_WINDOWS:
+            return False
+        # Top-left numbers can be shifted to the bottom right, but only by one amount for all sequences.
+        return lengths == "square" or (not packed and self._version < _WINDOW_ANCHOR_UNKNOWN)
 
     def _broken_rules(self, kind: AttentionKind, architecture: str) -> list[str]:
         reasons = self.limits.broken_by(kind)

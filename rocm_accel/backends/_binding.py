@@ -34,8 +34,10 @@ def parameters_of(function: Callable[..., Any], name: str) -> dict[str, bool] | 
     if not any(p.kind is p.VAR_POSITIONAL for p in parameters):
         return {p.name: p.default is p.empty for p in parameters if p.kind is not p.VAR_KEYWORD}
     # AITER's decorators hide the signature, but register it as the schema of a torch op.
-    op = getattr(torch.ops.aiter, name, None)
-    return None if op is None else {a.name: not a.has_default_value() for a in op.default._schema.arguments}
+    op = getattr(torch.ops.aiter, name, None) or getattr(torch.ops.aiter, f"wrapper_{name}", None)
+    if op is None:
+        return None
+    return {a.name: not a.has_default_value() for a in op.default._schema.arguments if a.name != "dummy"}
 
 
 def bind(module: object, name: str, passed: Iterable[str], **fixed: Any) -> Callable[..., Any]:

@@ -15,9 +15,9 @@ _WINDOWS = {"full": FULL, "causal": CAUSAL, "window": Window(4, 0), "band": Wind
 _LENGTHS = {"square": ((3, 37), (3, 37)), "single": ((1, 1), (3, 9)), "unequal": ((3, 5), (4, 9))}
 #: On either side of the lengths at which AITER changes kernels: 16 and 128 queries, and 256 keys.
 _OTHER_LENGTHS = {
-    "square": (((2, 9), (2, 9)), ((3, 260), (3, 260))),
+    "square": (((2, 9), (2, 9)), ((3, 512), (3, 512))),
     "single": (((1, 1), (3, 260)),),
-    "unequal": (((3, 130), (4, 260)),),
+    "unequal": (((3, 37), (4, 130)), ((3, 130), (4, 260))),
 }
 _DROPOUT = 0.25
 _ROUNDINGS = 8

@@ -23,7 +23,7 @@ from ._verdict_cache import Verdict
 _TRIAL_SECONDS = 300.0
 _BUILD_SECONDS = 3600.0
 _BUILD_VARIABLE = "ROCM_ACCEL_BUILD_TIMEOUT"
-_GRACE_SECONDS = 5.0
+GRACE_SECONDS = 5.0
 #: The exit code for a child that found no GPU memory left, which says nothing about the back end.
 OUT_OF_MEMORY = 75
 
@@ -40,27 +40,25 @@ def why_failed(op: str, name: str, backend: Backend[Any, Any], kind: Any, may_bu
         machine = (_device.architecture(kind.device), torch.__version__, str(torch.version.hip), __version__)
         return [op, name, *machine, *identity]
 
-    def cached() -> Verdict | None:
-        # What failed for want of a build may pass with one.
-        return _verdict_cache.read([*key(), "passed"]) or _verdict_cache.read(
-            [*key(), f"may build: {may_build}"]
-        )
+    # What failed for want of a build, or of time, may pass with it.
+    conditions = f"failed in {seconds} s, {'with' if may_build else 'without'} leave to build"
 
-    if (verdict := cached()) is not None:
-        return verdict.failure
-    if may_build:
-        message = (
-            f"trying the {op} back end {name!r}, which builds what it lacks (for at most {seconds:.0f} s)"
-        )
-        print(f"rocm_accel: {message}", file=sys.stderr, flush=True)
-    with _verdict_cache.one_trial_at_a_time(seconds + 2 * _GRACE_SECONDS):
-        if (verdict := cached()) is None:
-            code, verdict = _run_child((op, name, kind, hazard, may_build), hazard, seconds)
-            if code != OUT_OF_MEMORY:
-                _verdict_cache.write(
-                    [*key(), f"may build: {may_build}" if verdict.failure else "passed"], verdict
-                )
-    return verdict.failure
+    def cached() -> Verdict | None:
+        return _verdict_cache.read([*key(), "passed"]) or _verdict_cache.read([*key(), conditions])
+
+    if (verdict := cached()) is None:
+        if may_build:
+            message = (
+                f"trying the {op} back end {name!r}, which builds what it lacks (for at most {seconds:.0f} s)"
+            )
+            print(f"rocm_accel: {message}", file=sys.stderr, flush=True)
+        with _verdict_cache.one_trial_at_a_time(seconds + 2 * GRACE_SECONDS):
+            if (verdict := cached()) is None:
+                verdict = Verdict(_run_child((op, name, kind, hazard, may_build), hazard, seconds))
+                _verdict_cache.write([*key(), conditions if verdict.failure else "passed"], verdict)
+    return (
+        verdict.failure and f"{verdict.failure} (remembered for an hour, in the cache's rocm_accel/verdicts)"
+    )
 
 
 def _build_seconds() -> float:
@@ -71,7 +69,7 @@ def _build_seconds() -> float:
     raise ValueError(f"{_BUILD_VARIABLE}={text!r} is not a positive number of seconds")
 
 
-def _run_child(request: object, hazard: Hazard, seconds: float) -> tuple[int | None, Verdict]:
+def _run_child(request: object, hazard: Hazard, seconds: float) -> str | None:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("ROCM_ACCEL")}
     environment["PYTHONPATH"] = os.pathsep.join(
         [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
@@ -92,18 +90,18 @@ def _run_child(request: object, hazard: Hazard, seconds: float) -> tuple[int | N
             code = child.wait(seconds)
         except subprocess.TimeoutExpired:
             remedy = f"; {_BUILD_VARIABLE} gives a build longer" if hazard.guard else ""
-            return None, Verdict(f"a trial in a child process did not finish in {seconds:.0f} s{remedy}")
+            return f"a trial in a child process did not finish in {seconds:.0f} s{remedy}"
         finally:
             _stop(child)
         if code == OUT_OF_MEMORY:
-            return code, Verdict("a trial in a child process found no free GPU memory")
+            raise torch.OutOfMemoryError(
+                f"rocm_accel: out of memory while trying {hazard.package} in a child process"
+            )
         if code == 0 and answer.exists():
-            return code, Verdict(answer.read_text(encoding="utf-8") or None)
+            return answer.read_text(encoding="utf-8") or None
         last_words = "".join(log.read_text(errors="replace").strip().splitlines()[-1:])[:200]
         how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-        return code, Verdict(
-            f"it ended a trial's child process ({how}: {last_words}): reinstall or rebuild it"
-        )
+        return f"it ended a trial's child process ({how}: {last_words}): reinstall or rebuild it"
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:
@@ -112,4 +110,4 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
         if child.poll() is None:
             with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(child.pid, signal_number)
-                child.wait(_GRACE_SECONDS)
+                child.wait(GRACE_SECONDS)

@@ -76,6 +76,8 @@ def make(release, events, extra_field=""):
         return module.result
 
     def attn_bwd(p, version, stream, options):
+        if (0, 11) <= release < (0, 11, 2):
+            p.window_right = p.window_left
         tensors, seen = inputs(p, version)
         delta, accumulator = p.D.pop(), p.DQ_ACC.pop()
         require(delta.shape == p.L.shape and accumulator.shape == p.Q.shape, "wrote past a lazy tensor")

@@ -87,6 +87,8 @@ class Rocm:
     def flash_backward(
         self, grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, *state, scale, **window
     ):
+        if window and self.build.aotriton < (0, 11, 2):
+            window["window_size_right"] = window.get("window_size_left")
         parts = self._flash_parts(q, k, v, cu_q, cu_k, causal, window)
         if cu_q is None:
             lses = [lse]

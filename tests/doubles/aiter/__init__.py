@@ -6,6 +6,8 @@ import time
 _ON_IMPORT = os.environ.get("AITER_DOUBLE_IMPORT")
 if _ON_IMPORT == "raises":
     raise RuntimeError("Get GPU arch from rocminfo failed")
+if _ON_IMPORT == "runs out of memory":
+    raise RuntimeError("HIP error: out of memory")
 if _ON_IMPORT == "hangs":
     time.sleep(120)
 if _ON_IMPORT == "aborts":

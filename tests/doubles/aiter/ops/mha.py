@@ -29,14 +29,19 @@ def _choose_kernel(a, direction):
     require(q.dtype in (torch.float16, torch.bfloat16) and q.numel(), "a failed check aborts the process")
     require(all(x.shape[-1] % 8 == 0 and x.shape[-1] <= 256 for x in (q, v)), "no kernel for this head size")
     require(a.get("bias") is None and a.get("sink_ptr") is None, "a bias or a sink is not always honoured")
+    for x in (q, a["k"], v):
+        require(
+            sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True)) < 2**31, "an offset overflowed"
+        )
     window = [None if n < 0 else n for n in (a["window_size_left"], a["window_size_right"])]
     plain = not any(window) and not a["dropout_p"]
     if direction == "fwd":
         assembly = plain and q.dtype == torch.bfloat16 and v.shape[-1] == 128 and (packed or q.shape[1] > 128)
     else:
-        assembly = (
-            plain and not a["deterministic"] and 64 <= q.shape[-1] <= 192 and (packed or q.shape[1] > 16)
-        )
+        require(a["dk"].stride(0) / a["k"].stride(0) and a["dv"].stride(0) / v.stride(0), "no strides")
+        one_block = not packed and v.shape[1] <= 256 and 64 < q.shape[-1] <= 128
+        assembly = plain and (one_block or not a["deterministic"]) and 64 <= q.shape[-1] <= 192
+        assembly = assembly and (packed or q.shape[1] > 16)
         require(a["deterministic"] or not torch.are_deterministic_algorithms_enabled(), "atomic adds")
     operation = f"{'varlen_' * packed}{direction}"
     load(f"module_fmha_v3_{operation}" if assembly else f"mha_{operation}_{str(q.dtype)[6:]}")
@@ -107,7 +112,7 @@ _flash_attn_varlen_forward = entry_point(
     "_flash_attn_varlen_forward",
     [
         *(*_QKV, *_BOUNDS, *_since((0, 1, 6), "cu_seqlens_q_padded", "cu_seqlens_k_padded")),
-        *(*_LONGEST, *_since((0, 1, 3), "min_seqlen_q"), *_OPTIONS),
+        *(*_LONGEST, "min_seqlen_q", *_OPTIONS),
     ],
     {**dict.fromkeys(_WINDOW, -1), "bias": None, "return_lse": False, "return_softmax": False, **_SINK},
     _forward,

@@ -1,0 +1,12 @@
+"""For kernels that compute addresses in 32 bits."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+MAX_OFFSET = 2**31 - 1
+
+
+def extent(tensor: Tensor) -> int:
+    """How many elements a tensor spans. A view can span far more than it holds."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
