@@ -8,6 +8,7 @@ import venv
 
 import pytest
 
+from tests.patches import trees
 from tests.support import ROOT
 
 pytestmark = pytest.mark.network
@@ -99,3 +100,11 @@ transformers.LlamaModel(config)(torch.ones(1, 3, dtype=torch.long))
     ]
     assert ["transformers", "rope", "torch", "1"] in rows
     assert ["transformers", "attention", "torch", "1"] in rows
+
+
+def test_patch_needs_neither_torch_nor_the_clone(run, tmp_path):
+    before = trees.snapshot(trees.sketch(tmp_path, "apex"))
+    assert run("rocm-accel", "patch", "apply", tmp_path).stdout.endswith("Applied.\n")
+    assert (tmp_path / "apex/transformer/functional/aiter_rope/__init__.py").is_file()
+    assert run("rocm-accel", "patch", "revert", tmp_path).returncode == 0
+    assert trees.snapshot(tmp_path) == before

@@ -1,0 +1,103 @@
+"""The cases of the Apex adapter's tests, on a patched Apex."""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+from apex.transformer.functional import fused_rope
+
+from tests.apex_host import double
+from tests.patches.patched.plugin import library_lent
+
+with library_lent():
+    from tests.apex_host import test_apex as adapter_tests
+    from tests.apex_host.test_apex import FORMULAS, arguments, function
+    from tests.support import Routes, assert_near, results_and_gradients
+
+BASES = dict(zip(FORMULAS, (f"FusedRoPE{form}Func" for form in ("", "Cached", "THD", "2D")), strict=True))
+(REJECTED,) = adapter_tests.test_what_the_native_kernel_rejects_is_an_error.pytestmark
+
+
+@pytest.fixture
+def native_calls():
+    calls = sys.modules[double.EXTENSION].calls
+    calls.clear()
+    return calls
+
+
+def check(variant, rotate, t, *rest):
+    ours = results_and_gradients(lambda t: rotate(t, *rest), [t])
+    exact = results_and_gradients(lambda t: FORMULAS[variant](t, *rest), [t], torch.float64)
+    assert_near(ours, exact, 2 * torch.finfo(t.dtype).eps)
+    assert all(x.is_contiguous() and x.dtype == t.dtype for x in ours)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(16, torch.float32), (8, torch.float16)])
+@pytest.mark.parametrize("variant", FORMULAS)
+def test_every_variant_and_base_class(variant, width, dtype, aiter_calls, native_calls):
+    for rotate in (function(fused_rope, variant), getattr(fused_rope, BASES[variant]).apply):
+        check(variant, rotate, *arguments(variant, "cpu", width, dtype))
+        assert aiter_calls() == [f"rope{variant}_fwd_impl", f"rope{variant}_bwd_impl"]
+    assert not native_calls
+
+
+@pytest.mark.parametrize("variant", ["", "_cached"])
+def test_transposed_output_memory_and_the_gradient_of_a_sum(variant, aiter_calls):
+    t, *tables = arguments(variant, "cpu")
+    out = function(fused_rope, variant)(t.requires_grad_(), *tables, transpose_output_memory=True)
+    (gradient,), exact = torch.autograd.grad(out.sum(), t), FORMULAS[variant](t.double(), *tables)
+    assert_near([out.detach(), gradient], [exact.detach(), *torch.autograd.grad(exact.sum(), t)], 1e-6)
+    assert all(x.transpose(0, 1).is_contiguous() for x in (out, gradient))
+    assert len(aiter_calls()) == 2
+
+
+@pytest.mark.parametrize(*REJECTED.args)
+def test_what_the_native_kernel_rejects_is_an_error(variant, position, spoil, message, aiter_calls):
+    given = list(arguments(variant, "cpu"))
+    given[position] = spoil(given[position])
+    with pytest.raises(RuntimeError, match=message):
+        function(fused_rope, variant)(*given)
+    assert not aiter_calls()
+
+
+@pytest.mark.parametrize("cause", ["float64", "flag"])
+@pytest.mark.parametrize("variant", FORMULAS)
+def test_the_native_kernel_is_the_fallback(variant, cause, aiter_calls, native_calls, monkeypatch):
+    monkeypatch.setattr(fused_rope, "AITER_ROPE_BACKEND", cause != "flag")
+    t, *rest = arguments(variant, "cpu")
+    t = t.contiguous().double() if cause == "float64" else t.contiguous()
+    for rotate in (function(fused_rope, variant), getattr(fused_rope, BASES[variant]).apply):
+        given = [*rest, False] if variant in ("", "_cached") else rest
+        assert_near([rotate(t, *given)], [FORMULAS[variant](t.double(), *rest)], 1e-6)
+    assert (aiter_calls(), native_calls.total()) == ([], 2)
+
+
+@pytest.mark.parametrize("cause", ["switch", "unrelated", "old", "cuda"])
+def test_what_keeps_the_native_kernel_from_the_start(cause, aiter_calls, native_calls, monkeypatch, tmp_path):
+    if cause == "switch":
+        monkeypatch.setenv("USE_ROCM_AITER_ROPE_BACKEND", "0")
+    elif cause == "cuda":
+        monkeypatch.setattr(torch.version, "hip", None)
+    else:
+        monkeypatch.setattr(sys.modules["aiter"], "__path__", [str(tmp_path)])
+        for name in ("ops/rope.py", "jit/core.py", "_version.py") if cause == "old" else ():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text("__version__ = '0.1.1'")
+    fresh = importlib.util.module_from_spec(fused_rope.__spec__)
+    fused_rope.__spec__.loader.exec_module(fresh)
+    t, freqs = arguments("", "cpu")
+    assert_near([fresh.fused_apply_rotary_pos_emb(t, freqs)], [double.plain(t.double(), freqs)], 1e-6)
+    assert (aiter_calls(), native_calls.total()) == ([], 1)
+    assert hasattr(fresh, "guarded_names") == (cause != "cuda")
+
+
+@pytest.mark.parametrize("variant", FORMULAS)
+def test_enable_and_disable(variant, library, aiter_calls):
+    routes = Routes()
+    assert library.enable(anywhere=True, rope="torch").to_dict()["hosts"]["apex"]["state"] == "patched"
+    check(variant, function(fused_rope, variant), *arguments(variant, "cpu"))
+    assert (routes.calls("rope"), aiter_calls()) == ({"torch": 1}, [])
+    library.disable()
+    check(variant, function(fused_rope, variant), *arguments(variant, "cpu"))
+    assert len(aiter_calls()) == 2

@@ -1,0 +1,63 @@
+"""The patches as files: fresh, made only of additions, and fit for git and patch."""
+
+import ast
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from rocm_accel.cli._main import main
+from rocm_accel.cli._patch import _series
+from rocm_accel.cli._patch._hosts import HOSTS
+from tests.patches import trees
+from tests.support import ROOT
+
+GIT = ("git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid")
+
+
+def test_no_patch_is_stale():
+    subprocess.run([sys.executable, ROOT / "scripts/make_patches.py", "--check"], check=True)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_patch_only_adds_and_stands_alone(host):
+    for patch in _series.load(host):
+        for diff in patch.text.split("\ndiff --git ")[1:]:
+            assert all(line.startswith("+") for line in diff.partition(" @@\n")[2].splitlines())
+        (block,) = [addition for addition in patch.additions if not addition.is_new_file]
+        assert block.content.count(b"\n") < 10
+        assert any(addition.path.startswith("tests/") for addition in patch.additions)
+        for addition in patch.additions:
+            assert "rocm_accel" not in ast.unparse(ast.parse(addition.content))
+
+
+def test_no_copy_names_what_was_left_behind(tmp_path):
+    for host in HOSTS:
+        for addition in (a for patch in _series.load(host) for a in patch.additions if a.is_new_file):
+            trees.write(tmp_path / addition.path, addition.content.decode())
+    subprocess.run(
+        [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select=F", tmp_path],
+        check=True,
+    )
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [(*GIT, "am"), (*GIT, "apply", "--whitespace=error"), ("patch", "-p1", "--no-backup-if-mismatch", "-i")],
+)
+@pytest.mark.parametrize("host", HOSTS)
+def test_git_and_patch_give_what_the_command_gives(host, tool, tmp_path):
+    if not shutil.which(tool[0]) or not shutil.which("git"):
+        pytest.skip(f"needs git and {tool[0]}")
+    root = trees.sketch(tmp_path, host)
+    for command in (("init",), ("add", "."), ("commit", "-m", "Start")):
+        subprocess.run([*GIT, *command], cwd=root, check=True, capture_output=True)
+    before = trees.snapshot(root)
+    for patch in sorted(ROOT.glob(f"patches/{host}/*.patch")):
+        subprocess.run([*tool, patch], cwd=root, check=True)
+    patched = trees.snapshot(root)
+    assert main(["patch", "revert", str(root)]) == 0
+    assert trees.snapshot(root) == before
+    assert main(["patch", "apply", str(root)]) == 0
+    assert trees.snapshot(root) == patched != before
