@@ -97,7 +97,9 @@ class Extraction:
         names = {}
         for name in self._modules:
             *_, parent, stem = name.split(".")
-            names[name] = stem if stems[stem] == 1 else f"_{parent.lstrip('_')}{stem}"
+            unique = stem if stems[stem] == 1 else f"_{parent.lstrip('_')}{stem}"
+            # ROCm's repositories take a file with this in its name for hipify's output, and ignore it.
+            names[name] = unique.replace("_hip", "_compiled")
         names[self._entry] = "__init__"
         return {f"{names[name]}.py": self._text(module, names) for name, module in self._modules.items()}
 

@@ -23,7 +23,8 @@ from rocm_accel.adapters._transformer_engine._selection import why_not_determini
 from rocm_accel.backends._aotriton import AotritonAttention
 from rocm_accel.ops import _attention
 from rocm_accel.ops._bounds import aligned_span
-from rocm_accel.ops._plan import Plan, dense_plan, packed_plan
+from rocm_accel.ops._pieces import Span
+from rocm_accel.ops._plan import dense_plan, packed_plan
 
 SWITCH = "NVTE_USE_TORCH_AOTRITON"
 #: Honoured, or without effect unless another one is set. Any other option must be None, False or zero.
@@ -71,9 +72,9 @@ def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
     heads = Heads(q.dtype, layout, q.shape[-1], v.shape[-1], q.shape[-2] != k.shape[-2])
     if layout == "sbhd":
         q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-    plan = _why_unfused(layer, heads, masking, bias, options) or _plan(q, k, masking, options)
-    if isinstance(plan, str):
-        _router.decline(HOST, "attention", plan)
+    spans = _why_unfused(layer, heads, masking, bias, options) or _spans(q, k, masking, options)
+    if isinstance(spans, str):
+        _router.decline(HOST, "attention", spans)
         return None
 
     if bias is not None:
@@ -82,10 +83,28 @@ def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
     dropout = layer.attention_dropout.p if layer.training else 0.0
     call = AttentionCall(q, k, v, layer.softmax_scale, bias=bias, dropout=dropout)
     with layer.attention_dropout_ctx():
-        out = _attention.run(HOST, call, plan, sinks)
+        out = _run(call, spans, masking, sinks)
     if out is None:
         return None
     return (out.transpose(0, 1) if layout == "sbhd" else out).flatten(-2).contiguous()
+
+
+def _run(call: AttentionCall, spans: list[Span], masking: Masking, sinks: Tensor | None) -> Tensor | None:
+    window = masking.window
+    if not masking.padded:
+        return _attention.run(HOST, call, dense_plan(spans[0], window), sinks)
+    if call.bias is None:
+        return _attention.run(HOST, call, packed_plan(spans, window, call.query.device), sinks)
+    # No packed kernel takes a bias, so each sequence is a call of its own.
+    rows = []
+    for number, (queries, keys, position) in enumerate(spans):
+        q, k, v, bias = (x[number, None] for x in (call.query, call.key, call.value, call.bias))
+        plan = dense_plan(Span(range(len(queries)), range(len(keys)), position), window)
+        row = _attention.run(HOST, call._replace(query=q, key=k, value=v, bias=bias), plan, sinks)
+        if row is None:
+            return None
+        rows.append(row)
+    return torch.cat(rows)
 
 
 def _why_unfused(
@@ -96,8 +115,8 @@ def _why_unfused(
             value is None or (isinstance(value, int | float) and not value)
         ):
             return f"{name} is set"
-    if masking.bias_type != "no_bias" and (bias is None or bias.dtype != heads.dtype or masking.padded):
-        return "the bias is missing, has another dtype than the query, or comes with padding"
+    if masking.bias_type != "no_bias" and (bias is None or bias.dtype != heads.dtype):
+        return "the bias is missing, or has another dtype than the query"
     if options.get("attention_mask") is not None and not masking.padded:
         return "attention_mask is given without a padding mask type"
     if layer.training and layer.attention_dropout.p == 1:
@@ -108,12 +127,13 @@ def _why_unfused(
     return why_unserved(heads, masking, 0.0, max_logit) or why_not_deterministic(deterministic)
 
 
-def _plan(q: Tensor, k: Tensor, masking: Masking, options: dict[str, Any]) -> Plan | str:
+def _spans(q: Tensor, k: Tensor, masking: Masking, options: dict[str, Any]) -> list[Span] | str:
+    """One for each sequence of a padded batch, and otherwise one that all rows share."""
     if not q.numel() or not k.numel():
         return "there is nothing to compute"
     top_left = masking.is_top_left(options.get("bottom_right_diagonal") is not False)
     if not masking.padded:
-        return dense_plan(aligned_span(range(q.shape[1]), range(k.shape[1]), top_left), masking.window)
+        return [aligned_span(range(q.shape[1]), range(k.shape[1]), top_left)]
     if _device.is_capturing(q.device):
         return "the lengths of padded sequences cannot be read during graph capture"
     mask = options.get("attention_mask")
@@ -122,8 +142,7 @@ def _plan(q: Tensor, k: Tensor, masking: Masking, options: dict[str, Any]) -> Pl
     keys = _sequences(k, options.get("cu_seqlens_kv"), key_mask)
     if queries is None or keys is None or len(queries) != len(keys):
         return "the padding is not on the right, or the lengths do not fit the tensors"
-    spans = (aligned_span(*pair, top_left) for pair in zip(queries, keys, strict=True))
-    return packed_plan(spans, masking.window, q.device)
+    return [aligned_span(*pair, top_left) for pair in zip(queries, keys, strict=True)]
 
 
 def _sequences(x: Tensor, cu_seqlens: Tensor | None, padding: Tensor | None) -> list[range] | None:

@@ -113,6 +113,8 @@ def _why_unsupported(model: Any) -> str | None:
     name = type(model).__name__
     if not (model._supports_sdpa or _has_sinks(model.config)) or not model._can_set_attn_implementation():
         return f"{name} does not support it: leave `attn_implementation` unset"
-    if _BRANCHES_ON_SDPA.search(inspect.getsource(sys.modules[type(model).__module__])):
+    files = {base.__module__ for base in type(model).__mro__ if ".modeling_" in base.__module__}
+    sources = (inspect.getsource(sys.modules[file]) for file in files - {"transformers.modeling_utils"})
+    if any(map(_BRANCHES_ON_SDPA.search, sources)):
         return f"{name} has code of its own for `sdpa`: use that"
     return None

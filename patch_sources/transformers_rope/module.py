@@ -21,6 +21,8 @@ from rocm_accel.adapters._transformers._rope_probe import Parameters
 from rocm_accel.backends._aiter_rope import AiterRope
 
 SWITCH = "TRANSFORMERS_USE_AITER_ROPE"
+#: Modules and names. One that was another library's is looked at again by the next model.
+_moved: set[tuple[str, str]] = set()
 
 
 def register(model_class: Any) -> None:
@@ -42,14 +44,14 @@ def register(model_class: Any) -> None:
     model_class.post_init = post_init_with_aiter
 
 
-@functools.cache
 def _use_aiter_in(module_name: str) -> None:
     module, patches = sys.modules[module_name], Patches(frozenset({"rope"}))
     for name, value in list(vars(module).items()):
-        function = None if name.startswith("_") else function_of(value)
+        function = None if name.startswith("_") or (module_name, name) in _moved else function_of(value)
         # Another library's replacement, such as Liger's, is left alone.
         if function is None or owner_of(function) != HOST or (parameters := Parameters.of(function)) is None:
             continue
+        _moved.add((module_name, name))
         translator = Translator(function, parameters, patches)
         if value is function:
             patches.wrap(Slot(module, name), translator.wrap_function)

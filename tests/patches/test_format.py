@@ -29,6 +29,7 @@ def test_a_patch_only_adds_and_stands_alone(host):
         assert block.content.count(b"\n") < 10
         assert any(addition.path.startswith("tests/") for addition in patch.additions)
         for addition in patch.additions:
+            assert "_hip" not in addition.path, "ROCm's Apex has that in its .gitignore"
             assert "rocm_accel" not in ast.unparse(ast.parse(addition.content))
 
 

@@ -17,6 +17,9 @@ APEX_CHECKOUT = os.environ.get("APEX_CHECKOUT")
 @pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs Transformer Engine")
 def test_transformer_engine(tmp_path):
     root = trees.checkout_of_installed(tmp_path / "tree", "transformer_engine")
+    # TE 2.3 loads its compiled extension by path, which would go around the stand-in.
+    entry = root / "transformer_engine/pytorch/__init__.py"
+    entry.write_text(entry.read_text().replace("\n_load_library()\n", "\n"))
     trees.check_patched(root, "transformer_engine", NVTE_USE_AITER_ROPE="1", NVTE_USE_TORCH_AOTRITON="1")
 
 

@@ -26,8 +26,8 @@ pytestmark = pytest.mark.usefixtures("fork")
 CASES = {
     name: case
     for name, case in {**UNFUSED, **OTHERS}.items()
-    # TE sends no batch with gaps down its unfused path, and a plan with lengths takes no bias.
-    if not case.gap and not (case.bias and case.lengths)
+    # TE sends no batch with gaps down its unfused path.
+    if not case.gap
 }
 
 
@@ -142,7 +142,7 @@ def test_dropout_is_drawn_once_for_both_passes(rocm):
     assert len(rocm.launches) == 3
 
 
-@pytest.mark.parametrize("case", [Case(key_heads=HEADS), UNFUSED["padded bias"], Case(dtype=torch.float32)])
+@pytest.mark.parametrize("case", [Case(key_heads=HEADS), Case(dtype=torch.float32)])
 def test_other_calls_stay_with_te(case, rocm):
     inputs = case.inputs("cpu")
     assert_rounding_only(case.results(inputs), case.exact_results(inputs))

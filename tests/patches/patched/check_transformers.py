@@ -138,7 +138,10 @@ def test_nobody_is_sent_to_the_hub(model_type, name):
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
 def test_continuous_batching(model_type, monkeypatch):
     """It switches to flash attention 3 by itself."""
-    from transformers.generation.continuous_batching import continuous_api
+    from transformers.generation.continuous_batching import cache, continuous_api
+
+    # Without psutil, 5.17 finds no memory on a CPU.
+    monkeypatch.setattr(cache, "get_device_and_memory_breakdown", lambda: ("cpu", 2**30, 0, 0), False)
 
     def generate():
         model = build(model_type, "cpu", torch.float16).eval()
@@ -154,7 +157,11 @@ def test_continuous_batching(model_type, monkeypatch):
     monkeypatch.setattr(continuous_api, "is_flash_attn_3_available", lambda **_: False)
     expected = generate()
     monkeypatch.setattr(continuous_api, "is_flash_attn_3_available", lambda **_: True)
-    assert generate() == expected
+    with mock.patch.object(
+        aiter_attention, "leads_to_the_hub", wraps=aiter_attention.leads_to_the_hub
+    ) as asked:
+        assert generate() == expected
+    asked.assert_any_call("flash_attention_3")
     assert [len(tokens) for tokens in expected] == [5] * 3
 
 
@@ -200,3 +207,12 @@ def test_enable_and_disable(model_type, implementation, library, aiter_calls):
     library.disable()
     assert_as_accurate(run(model_type, "left", torch.float16, implementation), rival, exact)
     assert "rope_cached_2c_bwd_impl" in aiter_calls()
+
+
+def test_a_model_first_built_under_enable_gets_aiter_once_that_is_off(library, aiter_calls):
+    library.enable(anywhere=True, rope="torch")
+    expected = logits_and_gradients(build("gpt_neox"), batch("left"))
+    library.disable()
+    aiter_calls()
+    assert_near(logits_and_gradients(build("gpt_neox"), batch("left")), expected, FP32)
+    assert len(aiter_calls()) == 4
