@@ -10,19 +10,18 @@ from torch import Tensor
 
 from ... import attention, rope
 from ..._rope_call import RopeCall, RopeForm
-from ...backends import _aiter_install
 from ...backends._aiter_sources import Installed
 from .. import _session
-from ._case import OURS, Case, Contender, Rig, Work
-from ._rope_cases import _BATCH, _TOKENS, _angles, _Pass
+from ._case import OURS, Case, Contender, Rig, Work, has_aiter
+from ._rope_cases import BATCH, SHAPES, TOKENS, Pass, rotary_angles
 
 _DIRECT = "direct call"
 
 
 def _rope_case(rig: Rig, heads: int, head_dim: int, backward: bool) -> Case:
-    length = rig.length(_TOKENS)
-    x, angles = rig.random(length, _BATCH, heads, head_dim), _angles(length, head_dim, rig.device)
-    timed = _Pass(RopeCall((x,), angles, None, RopeForm("sbhd", head_dim), x.dtype), backward)
+    length = rig.length(TOKENS)
+    x, angles = rig.random(length, BATCH, heads, head_dim), rotary_angles(length, head_dim, rig.device)
+    timed = Pass(RopeCall((x,), angles, None, RopeForm("sbhd", head_dim), x.dtype), backward)
 
     def direct() -> Work:
         kernel = getattr(Installed().load("rope"), "rope_bwd" if backward else "rope_fwd")
@@ -61,14 +60,14 @@ def _attention_case(rig: Rig) -> Case:
 
 
 def cases() -> dict[str, Callable[[Rig], Case]]:
-    if isinstance(_aiter_install.find(), str) or not torch.cuda.is_available():
+    if not has_aiter(_session.best_device()):
         return {}
     return {
         **{
             f"aiter-rope-{heads}x{head_dim}-{direction}": functools.partial(
                 _rope_case, heads=heads, head_dim=head_dim, backward=direction == "backward"
             )
-            for heads, head_dim in ((32, 128), (8, 128), (64, 64))
+            for heads, head_dim in SHAPES
             for direction in ("forward", "backward")
         },
         "aiter-attention": _attention_case,

@@ -13,6 +13,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ...backends import _aiter_install
+
 OURS = "rocm_accel"
 OURS_IN_TE = f"{OURS} in TE"
 Work = Callable[[], Sequence[Tensor]]
@@ -67,6 +69,10 @@ class Case(NamedTuple):
 def is_installed(package: str, rig: Rig) -> bool:
     """Peers are GPU libraries. One that is installed but broken gets a row that says so."""
     return rig.device.type == "cuda" and importlib.util.find_spec(package) is not None
+
+
+def has_aiter(device: torch.device) -> bool:
+    return device.type == "cuda" and not isinstance(_aiter_install.find(), str)
 
 
 def first_module(*names: str) -> ModuleType:

@@ -112,7 +112,7 @@ def _generate(rig: Rig) -> Case:
         )
         return [torch.stack(result.logits)]
 
-    return _stock_and_ours(model, lambda model: functools.partial(work, model))
+    return _stock_and_ours(model, lambda model: functools.partial(work, model))._replace(rounds=5)
 
 
 CASES: dict[str, Callable[[Rig], Case]] = {

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
-import os
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -14,19 +12,22 @@ from torch import Tensor
 
 from ... import _reference, rope
 from ..._rope_call import RopeCall, RopeForm
+from ...backends._aiter_sources import Installed
 from .. import _session
-from ._case import OURS, OURS_IN_TE, Case, Contender, Rig, Work, first_module, is_installed
+from ._case import OURS, OURS_IN_TE, Case, Contender, Rig, Work, first_module, has_aiter, is_installed
 
-_TOKENS, _BATCH, _SEQUENCES = 8192, 2, 32
+TOKENS, BATCH, _SEQUENCES = 8192, 2, 32
+#: Heads, and their size.
+SHAPES = ((32, 128), (8, 128), (64, 64))
 Rotation = Callable[..., Sequence[Tensor]]
 
 
-def _angles(positions: int, head_dim: int, device: torch.device) -> Tensor:
+def rotary_angles(positions: int, head_dim: int, device: torch.device) -> Tensor:
     frequencies = 10000.0 ** -(torch.arange(0, head_dim, 2, device=device) / head_dim)
     return torch.outer(torch.arange(positions, device=device), frequencies).repeat(1, 2)
 
 
-class _Pass:
+class Pass:
     """One direction of a call, which makes each rotation into a contender."""
 
     def __init__(self, call: RopeCall, backward: bool) -> None:
@@ -53,13 +54,13 @@ class _Pass:
 
 
 def _megatron_case(rig: Rig, heads: int, head_dim: int, sequences: int, backward: bool) -> Case:
-    length, packed = rig.length(_TOKENS), sequences > 0
-    x, angles = rig.random(length, _BATCH, heads, head_dim), _angles(length, head_dim, rig.device)
+    length, packed = rig.length(TOKENS), sequences > 0
+    x, angles = rig.random(length, BATCH, heads, head_dim), rotary_angles(length, head_dim, rig.device)
     layout, bounds = "sbhd", None
     if packed:
         x, layout = x.flatten(0, 1), "thd"
         bounds = torch.arange(sequences + 1, device=rig.device, dtype=torch.int32) * len(x) // sequences
-    timed = _Pass(
+    timed = Pass(
         RopeCall((x,), angles, None, RopeForm(layout, head_dim), x.dtype, cu_seqlens=bounds), backward
     )
     freqs = angles[:, None, None]
@@ -72,7 +73,7 @@ def _megatron_case(rig: Rig, heads: int, head_dim: int, sequences: int, backward
         return lambda x: [apply(x, freqs, tensor_format=layout, fused=True, cu_seqlens=bounds)]
 
     def aiter() -> Work:
-        module = first_module("aiter.ops.triton.rope.rope", "aiter.ops.triton.rope")
+        module = Installed().load("rope")
         kernel = getattr(module, f"rope{'_thd' * packed}_{'bwd' if backward else 'fwd'}")
         arguments = (timed.operand, *([bounds] if packed else []), freqs)
         return lambda: [kernel(*arguments, rotate_style=0, reuse_freqs_front_part=False, nope_first=False)]
@@ -81,7 +82,7 @@ def _megatron_case(rig: Rig, heads: int, head_dim: int, sequences: int, backward
     if is_installed("transformer_engine", rig):
         contenders.append(timed.contender("TE fused", transformer_engine))
         contenders.append(timed.contender(OURS_IN_TE, transformer_engine, within=_session.enabled))
-    if is_installed("aiter", rig) and _is_amd_aiter():
+    if has_aiter(rig.device):
         contenders.append(Contender.of("AITER Triton", aiter))
     return Case(contenders, "kernel", timed.expected)
 
@@ -93,10 +94,10 @@ def _te_rope() -> ModuleType:
 
 def _qkv_case(rig: Rig, backward: bool) -> Case:
     """Megatron's packed projection: 8 groups of four query heads, a key head and a value head."""
-    length, head_dim = rig.length(_TOKENS), 128
-    sizes, angles = [4 * head_dim, head_dim, head_dim], _angles(length, head_dim, rig.device)
-    qkv, freqs = rig.random(length, _BATCH, 8, sum(sizes)).requires_grad_(backward), angles[:, None, None]
-    grads = [rig.random(length, _BATCH, heads, head_dim) for heads in (32, 8, 8)]
+    length, head_dim = rig.length(TOKENS), 128
+    sizes, angles = [4 * head_dim, head_dim, head_dim], rotary_angles(length, head_dim, rig.device)
+    qkv, freqs = rig.random(length, BATCH, 8, sum(sizes)).requires_grad_(backward), angles[:, None, None]
+    grads = [rig.random(length, BATCH, heads, head_dim) for heads in (32, 8, 8)]
 
     def work(rotate: Rotation) -> Work:
         if not backward:
@@ -105,7 +106,7 @@ def _qkv_case(rig: Rig, backward: bool) -> Case:
         return lambda: torch.autograd.grad(outs, qkv, [g.to(outs[0].dtype) for g in grads], retain_graph=True)
 
     def split(qkv: Tensor) -> list[Tensor]:
-        return [x.reshape(length, _BATCH, -1, head_dim) for x in qkv.split(sizes, 3)]
+        return [x.reshape(length, BATCH, -1, head_dim) for x in qkv.split(sizes, 3)]
 
     def ours(qkv: Tensor) -> Sequence[Tensor]:
         q, k, v = split(qkv)
@@ -127,20 +128,14 @@ def _qkv_case(rig: Rig, backward: bool) -> Case:
     return Case(contenders, "kernel", [result.detach() for result in work(exact)()])
 
 
-def _is_amd_aiter() -> bool:
-    """An unrelated package has the same name."""
-    folders = getattr(importlib.util.find_spec("aiter"), "submodule_search_locations", None) or ()
-    return any(os.path.isdir(os.path.join(folder, "ops", "triton")) for folder in folders)
-
-
 def _transformers_case(rig: Rig, batch: int, tokens: int, backward: bool) -> Case:
     from transformers.models.llama import modeling_llama
 
     length, head_dim = rig.length(tokens), 128
     q, k = (rig.random(batch, length, heads, head_dim).transpose(1, 2) for heads in (32, 8))
-    angles = _angles(length + 1, head_dim, rig.device)[None, 1:]
+    angles = rotary_angles(length + 1, head_dim, rig.device)[None, 1:]
     cos, sin = angles.cos().to(rig.dtype), angles.sin().to(rig.dtype)
-    timed = _Pass(RopeCall((q, k), cos, sin, RopeForm("bhsd", head_dim), q.dtype), backward)
+    timed = Pass(RopeCall((q, k), cos, sin, RopeForm("bhsd", head_dim), q.dtype), backward)
 
     def with_tables(function: Rotation) -> Rotation:
         return lambda q, k: function(q, k, cos, sin)
@@ -172,7 +167,7 @@ CASES: dict[str, Callable[[Rig], Case]] = {
             _megatron_case, heads=heads, head_dim=head_dim, sequences=sequences, backward=backward
         )
         for form, sequences in (("sbhd", 0), ("packed", _SEQUENCES))
-        for heads, head_dim in ((32, 128), (8, 128), (64, 64))
+        for heads, head_dim in SHAPES
         for direction, backward in _DIRECTIONS.items()
     },
     **{
@@ -187,7 +182,7 @@ CASES: dict[str, Callable[[Rig], Case]] = {
     },
     **{
         f"rope-transformers-{direction}": functools.partial(
-            _transformers_case, batch=_BATCH, tokens=_TOKENS, backward=backward
+            _transformers_case, batch=BATCH, tokens=TOKENS, backward=backward
         )
         for direction, backward in _DIRECTIONS.items()
     },
