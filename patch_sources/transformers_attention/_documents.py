@@ -32,9 +32,11 @@ def with_documents(
     if bounds is not None:
         documents = torch.bucketize(tokens, bounds.to(tokens), right=True)[None]
     elif can_read and positions is not None and positions.shape == (1, length):
-        documents = (positions == positions.min()).cumsum(-1)
-        if documents[0, 0] == documents[0, -1]:
+        starts = positions == positions.min()
+        # Other numberings, such as those of image patches, also repeat a position.
+        if not (starts[:, 1:].any() & (starts[:, 1:] | (positions.diff() == 1)).all()):
             return mask
+        documents = starts.cumsum(-1)
     else:
         return mask
 

@@ -216,3 +216,27 @@ def test_a_model_first_built_under_enable_gets_aiter_once_that_is_off(library, a
     aiter_calls()
     assert_near(logits_and_gradients(build("gpt_neox"), batch("left")), expected, FP32)
     assert len(aiter_calls()) == 4
+
+
+def test_positions_that_repeat_without_restarting_are_one_document(aiter_calls):
+    inputs = {"input_ids": torch.arange(1, 7)[None], "position_ids": torch.tensor([[0, 1, 1, 0, 3, 2]])}
+    ours = build("llama", "cpu", torch.float16, "aiter")(**inputs).logits.detach()
+    assert "_flash_attn_forward" in aiter_calls()
+    with stock(), torch.no_grad():
+        rival, exact = (
+            build("llama", "cpu", torch.float16).to(dtype)(**inputs).logits
+            for dtype in (torch.float16, torch.float64)
+        )
+    assert_as_accurate([ours], [rival], [exact])
+
+
+def test_sinks_with_the_bounds_of_documents_and_a_cache(aiter_calls):
+    tokens, lengths = batch("packed")["input_ids"][:1], [5, 1, 8]
+    bounds = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 5, 6, 14]))
+    model = build("gpt_oss", "cpu", torch.float16, "flash_attention_3")
+    ours = model(tokens, position_ids=batch("packed")["position_ids"][:1], **bounds).logits.detach()
+    assert "_flash_attn_varlen_forward" in aiter_calls()
+    with stock(), torch.no_grad():
+        stock_models = [build("gpt_oss", "cpu", torch.float16).to(x) for x in (torch.float16, torch.float32)]
+        rival, exact = (torch.cat([m(part).logits for part in tokens.split(lengths, 1)], 1) for m in stock_models)
+    assert_as_accurate([ours], [rival], [exact])
