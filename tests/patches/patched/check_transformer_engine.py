@@ -167,3 +167,10 @@ def test_enable_and_disable(library, aiter_calls, rocm, monkeypatch):
     library.disable()
     Case().check("cpu")
     assert rocm.launches
+
+
+def test_torch_compile_keeps_the_results():
+    t, freqs = torch.randn(SHAPES["sbhd"]), angles("cpu")
+    with torch.no_grad():
+        out = torch.compile(lambda t: rope.apply_rotary_pos_emb(t, freqs, fused=True), backend="eager")(t)
+    assert_near([out], [formulas.rope(t.double(), freqs)], 1e-6)

@@ -238,5 +238,7 @@ def test_sinks_with_the_bounds_of_documents_and_a_cache(aiter_calls):
     assert "_flash_attn_varlen_forward" in aiter_calls()
     with stock(), torch.no_grad():
         stock_models = [build("gpt_oss", "cpu", torch.float16).to(x) for x in (torch.float16, torch.float32)]
-        rival, exact = (torch.cat([m(part).logits for part in tokens.split(lengths, 1)], 1) for m in stock_models)
+        rival, exact = (
+            torch.cat([m(part).logits for part in tokens.split(lengths, 1)], 1) for m in stock_models
+        )
     assert_as_accurate([ours], [rival], [exact])
