@@ -1,4 +1,4 @@
-"""Faster RoPE and attention for transformers on AMD GPUs, with the same results.
+"""Faster RoPE and attention for transformer models on AMD GPUs, with the same results.
 
 The names in ``__all__`` are the whole public interface. Every submodule is private.
 """

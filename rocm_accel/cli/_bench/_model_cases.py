@@ -39,7 +39,9 @@ def _tokens(rig: Rig, rows: int, length: int) -> Tensor:
     return torch.randint(_VOCABULARY, (rows, length), device=rig.device)
 
 
-def _stock_and_ours(model: Any, work_on: Callable[[Any], Work], compile_with: str | None = None) -> Case:
+def _stock_and_ours(
+    model: Any, work_on: Callable[..., Work], compile_with: str | None = None, **in_fp32: Tensor
+) -> Case:
     def make_work() -> Work:
         if compile_with is None:
             return work_on(model)
@@ -47,12 +49,12 @@ def _stock_and_ours(model: Any, work_on: Callable[[Any], Work], compile_with: st
         return work_on(torch.compile(model, backend=compile_with))
 
     # Kept on the host, so that it does not count as anyone's peak memory.
-    exact = [result.cpu() for result in work_on(copy.deepcopy(model).float())()]
+    exact = [result.cpu() for result in work_on(copy.deepcopy(model).float(), **in_fp32)()]
     contenders = [Contender.of("stock", make_work), Contender.of(OURS, make_work, _session.enabled)]
     return Case(contenders, "step", exact, rounds=1 if compile_with else 3)
 
 
-def _step(model: Any, inputs: dict[str, Tensor]) -> Work:
+def _step(model: Any, **inputs: Tensor) -> Work:
     projections = [
         p for name, p in model.named_parameters() if "self_attn" in name and name.endswith("proj.weight")
     ]
@@ -76,14 +78,21 @@ def _llama_step(rig: Rig, form: str, compiled: bool = False) -> Case:
     elif form == "packed":
         positions = torch.arange(_ROWS * length, device=rig.device) % (_ROWS * length // _DOCUMENTS)
         inputs = {"input_ids": inputs["input_ids"].view(1, -1), "position_ids": positions[None]}
+    in_fp32 = {}
+    if form == "plain":
+        # Without a mask, SDPA runs grouped heads in fp32 unfused, which would take some 50 GiB here.
+        causal = torch.ones(length, length, dtype=torch.bool, device=rig.device).tril()
+        in_fp32["attention_mask"] = causal.expand(_ROWS, 1, -1, -1)
     compiler = "aot_eager" if rig.small else "inductor"
-    return _stock_and_ours(model, lambda model: _step(model, inputs), compiler if compiled else None)
+    return _stock_and_ours(
+        model, functools.partial(_step, **inputs), compiler if compiled else None, **in_fp32
+    )
 
 
 def _gpt_oss_step(rig: Rig) -> Case:
     model = _build(rig, "gpt_oss", num_hidden_layers=2, num_local_experts=4, num_experts_per_tok=2)
     inputs = {"input_ids": _tokens(rig, 1, rig.length(_LENGTH))}
-    return _stock_and_ours(model, lambda model: _step(model, inputs))
+    return _stock_and_ours(model, functools.partial(_step, **inputs))
 
 
 def _generate(rig: Rig) -> Case:
