@@ -14,7 +14,7 @@ from ._patches import Patches
 
 
 class Unsupported(Exception):
-    """The host is not as the adapter knows it. The message goes into the report."""
+    """The host is not as we know it. The message says how."""
 
 
 class Adapter:

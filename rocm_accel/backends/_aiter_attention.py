@@ -29,7 +29,7 @@ _FIXED: dict[str, Any] = {
     **{"sink_size": 0, "min_seqlen_q": 0, "return_softmax": False, "is_v3_atomic_fp32": True},
     # Round to nearest even, as the host does.
     "how_v3_bf16_cvt": 0,
-    # Splitting picks another module by length, which no trial would have built.
+    # Splitting picks another module by length, which would start a build in mid-run.
     "num_splits": 1,
 }
 #: Unequal head sizes that have kernels of their own.

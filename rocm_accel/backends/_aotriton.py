@@ -1,7 +1,7 @@
 """torch's fused attention ops on ROCm, where they are AOTriton.
 
 The ops drop AOTriton's error codes, and some of its faults depend on scheduling, so a small probe
-can miss them. Everything known is therefore a rule here, and vetting is only the second line.
+can miss them. Everything known is therefore a rule here.
 The worst fault, a fully masked row that corrupts others, cannot arise: no ``AttentionCall`` has one.
 """
 

@@ -46,7 +46,7 @@ class Hazard(NamedTuple):
 
 
 class Backend(ABC, Generic[Kind, Call]):
-    """Reasons name the offending value, but never a length: the report keeps a row for each."""
+    """Reasons name the offending value, but never a length: each distinct one is kept."""
 
     @abstractmethod
     def refusals(self, kind: Kind) -> list[str]:
@@ -68,7 +68,7 @@ class Backend(ABC, Generic[Kind, Call]):
         return None
 
     def prepare(self, kind: Kind) -> None:
-        """Import and bind what this kind needs, or raise ``Unusable``. Runs after any child trial."""
+        """Import and bind what this kind needs, or raise ``Unusable``."""
 
 
 class RopeBackend(Backend["RopeKind", "RopeCall"]):
@@ -84,7 +84,7 @@ class RopeBackend(Backend["RopeKind", "RopeCall"]):
 
 class AttentionBackend(Backend["AttentionKind", "AttentionCall"]):
     limits: AttentionLimits
-    #: Then vetting tries a short and a long call too, which also builds every module that they need.
+    #: Short and long calls run different kernels, which may have to be built separately.
     picks_kernels_by_length = False
 
     def limits_on(self, device: torch.device) -> AttentionLimits:
