@@ -99,7 +99,7 @@ def test_edited_bounds_are_read_again(device):
     q, k, v = torch.randn(3, 8, 2, 8, device=device)
     bounds = torch.tensor([0, 3, 8], device=device)
     for middle in (3, 5):
-        bounds[1] = middle
+        bounds.data[1] = middle
         exact = formulas.attend_packed(q.double(), k.double(), v.double(), *[(0, middle, 8)] * 2)
         assert_near([rocm_accel.attention(q, k, v, cu_seqlens_q=bounds)], [exact], FP32)
 

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from patch_sources import _router
-from rocm_accel import _device, _host_values
+from rocm_accel import _device
 from rocm_accel._attention_call import AttentionCall
 from rocm_accel._settings import read_switch
 from rocm_accel.adapters._seam import is_routable
+from rocm_accel.adapters._transformer_engine._layer_inputs import Geometry, why_bias_is_degenerate
 from rocm_accel.adapters._transformer_engine._modules import HOST
 from rocm_accel.adapters._transformer_engine._options import Heads, Masking, format_of, why_unserved
 from rocm_accel.adapters._transformer_engine._selection import why_not_deterministic
@@ -73,6 +74,9 @@ def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
     if layout == "sbhd":
         q, k, v = (x.transpose(0, 1) for x in (q, k, v))
     spans = _why_unfused(layer, heads, masking, bias, options) or _spans(q, k, masking, options)
+    if bias is not None and not isinstance(spans, str):
+        geometry = Geometry(q.device, q.shape[1], k.shape[1], masking.window, _is_top_left(masking, options))
+        spans = why_bias_is_degenerate(bias, geometry) or spans
     if isinstance(spans, str):
         _router.decline(HOST, "attention", spans)
         return None
@@ -127,11 +131,15 @@ def _why_unfused(
     return why_unserved(heads, masking, 0.0, max_logit) or why_not_deterministic(deterministic)
 
 
+def _is_top_left(masking: Masking, options: dict[str, Any]) -> bool:
+    return masking.is_top_left(options.get("bottom_right_diagonal") is not False)
+
+
 def _spans(q: Tensor, k: Tensor, masking: Masking, options: dict[str, Any]) -> list[Span] | str:
     """One for each sequence of a padded batch, and otherwise one that all rows share."""
     if not q.numel() or not k.numel():
         return "there is nothing to compute"
-    top_left = masking.is_top_left(options.get("bottom_right_diagonal") is not False)
+    top_left = _is_top_left(masking, options)
     if not masking.padded:
         return [aligned_span(range(q.shape[1]), range(k.shape[1]), top_left)]
     if _device.is_capturing(q.device):
@@ -157,7 +165,7 @@ def _sequences(x: Tensor, cu_seqlens: Tensor | None, padding: Tensor | None) -> 
     elif cu_seqlens is None:
         return None
     else:
-        bounds = _host_values.read(cu_seqlens)
+        bounds = tuple(cu_seqlens.tolist())
         lengths = [stop - start for start, stop in pairwise(bounds)]
         if not lengths or bounds[0] or min(lengths) < 0:
             return None

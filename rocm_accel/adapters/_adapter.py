@@ -99,15 +99,9 @@ class Adapter:
                 self._patches.restore()
 
     def _on_package(self, package: ModuleType, patches: Patches) -> None:
-        from packaging.specifiers import SpecifierSet
-        from packaging.version import InvalidVersion, Version
+        from .._versions import is_outside
 
-        try:
-            # Development builds count as the release that they lead to.
-            version = Version(self.version() or "").base_version
-        except InvalidVersion:
-            version = None
-        if version is not None and version not in SpecifierSet(self.versions):
+        if is_outside(self.version(), self.versions):
             raise Unsupported(f"needs a version {self.versions}")
         self.watch_modules(package)
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .. import _device, _host_values
+from .. import _device
 from .._rope_call import RopeCall
 from ._offsets import MAX_OFFSET, extent
 
@@ -42,7 +42,7 @@ def objection(call: RopeCall, offset_unit: int) -> str | None:
     # The kernels leave stray tokens unwritten, and read on past the end of a short table.
     if _device.is_capturing(call.cos.device):
         return "the bounds of packed sequences cannot be checked during graph capture"
-    bounds = _host_values.read(call.cu_seqlens)
+    bounds = tuple(call.cu_seqlens.tolist())
     if bounds[0] != 0 or bounds[-1] != call.tensors[0].shape[0]:
         return "some tokens belong to no sequence"
     if not all(0 <= stop - start <= call.cos.shape[-2] for start, stop in pairwise(bounds)):

@@ -8,7 +8,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .. import _host_values
 from .._attention_call import Window
 from ._arguments import check_index_vector
 from ._pieces import Span
@@ -18,7 +17,8 @@ from ._plan import Plan, packed_plan
 def read_bounds(name: str, bounds: Tensor, tokens: int) -> tuple[int, ...]:
     """Checked on the host: the kernels would follow a wrong bound out of their tensors."""
     check_index_vector(name, bounds, 2)
-    values = _host_values.read(bounds)
+    # Read every time: a collective can refill a tensor without changing its version.
+    values = tuple(bounds.tolist())
     if values[0] != 0 or values[-1] != tokens:
         raise ValueError(
             f"{name} must run from 0 to the {tokens} tokens, not from {values[0]} to {values[-1]}"

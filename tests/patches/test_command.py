@@ -96,6 +96,14 @@ def test_an_edit_to_what_was_added_is_never_lost(patch, tree, name):
     assert snapshot(tree) == edited
 
 
+def test_a_block_that_was_continued_is_not_cut(patch, tree):
+    patch("apply", tree)
+    (tree / ROPE).write_text((tree / ROPE).read_text() + "\n# Mine\n        print(FusedRoPEFunc)\n")
+    edited = snapshot(tree)
+    assert "continued by indented lines" in patch("revert", tree, status=1)
+    assert snapshot(tree) == edited
+
+
 @pytest.mark.parametrize(
     ("name", "text", "reason"),
     [

@@ -17,6 +17,7 @@ from tests.te_host.layers import HEADS, Case, assert_rounding_only
 LENGTHS = (12, 5, 8)
 
 
+@torch.no_grad()
 def call(name, case, q, k, v, **given):
     """By keyword, with whichever of the arguments this version has."""
     format, extension = case.format, sys.modules[stand_in.EXTENSION]

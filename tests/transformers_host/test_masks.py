@@ -175,7 +175,7 @@ def test_a_model_may_pass_it_to_sdpa_itself():
 def test_one_warning_where_documents_see_each_other(monkeypatch, model_type, form, options, leaks):
     monkeypatch.setattr(leak_check, "warned", False)
     rocm_accel.enable(anywhere=True, rope="host")
-    model = build(model_type)
+    model = build(model_type).eval()
     if model_type != "llama" and not IS_V5 and options.get("attention_mask", torch.ones(1)).ndim == 4:
         pytest.skip("there the positions reach neither the mask nor attention")
     with warnings.catch_warnings(record=True) as caught:

@@ -19,6 +19,7 @@ from .._seam import is_compiling, is_routable
 from .._signature import Arguments, Signature
 from . import _random_stream
 from ._kernel_call import KernelCall, describe, why_untranslatable
+from ._layer_inputs import LayerInputs
 from ._modules import HOST, holders_of, home_of
 from ._options import Heads, Masking, has_packed_statistics
 from ._selection import Selection, why_not_deterministic
@@ -52,14 +53,19 @@ _PARAMETERS = {
     ),
 }
 
+#: TE hands its backward no context. So the kinds of call whose forward we ran are kept, with the settings
+#: of that time, and whether they were rescued. Either side's backward is right for either's statistics, so
+#: a kind that both sides run may go to ours. A new ``enable()`` must not lose them before their backward.
+_served: dict[Hashable, tuple[object, bool]] = {}
+
 
 def patch(patches: Patches) -> None:
     selector = Slot(home_of("get_attention_backend"), "get_attention_backend")
     require_parameters(selector.get(), selector.name, "attention_params")
     layer = Slot(home_of("_attention_backends").DotProductAttention, "forward")
     layer_parameters = list(inspect.signature(layer.get()).parameters)
-    if "attention_mask" not in layer_parameters:
-        raise Unsupported("DotProductAttention.forward takes no attention_mask")
+    if missing := [name for name in LayerInputs._fields if name not in layer_parameters]:
+        raise Unsupported(f"DotProductAttention.forward takes no {missing[0]}")
 
     module = home_of("fused_attn_fwd")
     signatures = {
@@ -72,8 +78,8 @@ def patch(patches: Patches) -> None:
         for holder in holders_of(name):
             patches.wrap(Slot(holder, name), functools.partial(_kernel_seam, signature, serve, patches))
     patches.wrap(selector, functools.partial(_selector_seam, selection, patches))
-    mask_position = layer_parameters.index("attention_mask")
-    patches.wrap(layer, functools.partial(_layer_seam, selection, mask_position, patches))
+    positions = {name: layer_parameters.index(name) for name in LayerInputs._fields}
+    patches.wrap(layer, functools.partial(_layer_seam, selection, positions, patches))
     selection.forget()
     patches.on_restore(selection.forget)
 
@@ -105,13 +111,13 @@ def _selector_seam(
 
 
 def _layer_seam(
-    selection: Selection, mask_position: int, patches: Patches, original: Callable[..., Any]
+    selection: Selection, positions: dict[str, int], patches: Patches, original: Callable[..., Any]
 ) -> Callable[..., Any]:
     def watched_forward(*args: Any, **kwargs: Any) -> Any:
         if not patches.active or torch.compiler.is_compiling():
             return original(*args, **kwargs)
-        mask = args[mask_position] if len(args) > mask_position else kwargs.get("attention_mask")
-        selection.enter_layer(mask)
+        inputs = (args[at] if len(args) > at else kwargs.get(name) for name, at in positions.items())
+        selection.enter_layer(LayerInputs(*inputs))
         result = None
         try:
             result = original(*args, **kwargs)
@@ -127,10 +133,6 @@ class _Kernels:
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
-        #: TE hands its backward no context. So the kinds of call whose forward we ran are kept, with the
-        #: settings of that time, and whether they were rescued. Either side's backward is right for either's
-        #: statistics, so a kind that both sides run may go to ours.
-        self._served: dict[Hashable, tuple[object, bool]] = {}
 
     def forward(self, arguments: Arguments | str) -> Any:
         if isinstance(arguments, str):
@@ -141,11 +143,11 @@ class _Kernels:
         verdict = self._selection.verdict(heads, masking)
         kind, settings = _kind(arguments, heads, masking), _router.settings()
         result = self._forward(arguments, heads, masking, verdict)
-        served_under, was_rescued = self._served.get(kind, (None, False))
+        served_under, was_rescued = _served.get(kind, (None, False))
         if result is not None:
-            self._served[kind] = settings, verdict is True or was_rescued
+            _served[kind] = settings, verdict is True or was_rescued
         elif served_under is not settings:
-            self._served.pop(kind, None)
+            _served.pop(kind, None)
         return result
 
     def _forward(self, arguments: Arguments, heads: Heads, masking: Masking, verdict: bool | str) -> Any:
@@ -181,13 +183,18 @@ class _Kernels:
         return out, [statistics, random_state, *(x for x in (bias, offset) if x is not None)]
 
     def backward(self, arguments: Arguments | str) -> Any:
-        if isinstance(arguments, str) or not self._served or _is_fp8(arguments):
+        if isinstance(arguments, str) or not _served or _is_fp8(arguments):
             return None
         heads, masking = describe(arguments)
-        served = self._served.get(_kind(arguments, heads, masking))
+        served = _served.get(_kind(arguments, heads, masking))
         if served is None or why_untranslatable(arguments, heads, masking):
             return None
         rescued = served[1]
+        if rescued and torch.is_grad_enabled():
+            raise RuntimeError(
+                "rocm_accel: TE's fused attention path has no second derivative. For create_graph=True, "
+                "set NVTE_FUSED_ATTN=0"
+            )
         statistics, _, *extras = arguments["aux_ctx_tensors"]
         if not rescued and why_not_deterministic(arguments["deterministic"]):
             return None

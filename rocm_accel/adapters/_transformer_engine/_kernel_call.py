@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ... import _device, _host_values
+from ... import _device
 from ..._attention_call import AttentionCall, Window
 from ...backends._base import AttentionBackend
 from ...ops import _attention, _statistics
@@ -219,7 +219,7 @@ def _sequences(arguments: Arguments, side: str, tensor: Tensor, layout: str) -> 
 
 def _read(name: str, bounds: Tensor) -> tuple[int, ...]:
     check_index_vector(name, bounds, 2)
-    return _host_values.read(bounds)
+    return tuple(bounds.tolist())
 
 
 @functools.lru_cache(maxsize=64)

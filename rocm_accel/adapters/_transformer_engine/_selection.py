@@ -13,15 +13,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from ... import _device
 from ..._attention_call import FULL, AttentionCall
 from ...ops import _attention
 from ...ops._bounds import aligned_span
 from ...ops._plan import dense_plan, packed_plan
 from ...routing import _router
 from .._signature import is_default
+from ._layer_inputs import Geometry, LayerInputs, why_rescue_differs
 from ._modules import HOST, home_of, is_rocm_fork
 from ._options import Heads, Masking, format_of, has_packed_statistics, why_unserved
 
@@ -52,10 +51,11 @@ class Selection:
         #: The masking is None under context parallelism, whose steps have masks of their own.
         self._verdicts: dict[Heads, dict[Masking | None, Verdict]] = {}
         self._settings: object = None
-        self._mask: object = None
-        self._right_padded: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
-        #: What the latest answer took for granted about a padded call, beyond TE's parameters.
-        self._assumed: tuple[torch.device, str | None] | None = None
+        self._ever_rescued: set[tuple[Heads, Masking | None]] = set()
+        #: None outside a layer.
+        self._inputs: LayerInputs | None = None
+        #: What the latest answer took for granted about the layer's inputs, beyond TE's parameters.
+        self._assumed: tuple[Geometry, str | None] | None = None
         self._count_fallback: Callable[[], None] | None = None
         self._is_counted = True
 
@@ -63,24 +63,27 @@ class Selection:
         self._cache[_UPDATE] = True
 
     def verdict(self, heads: Heads, masking: Masking) -> Verdict:
+        # A checkpoint's recomputation skips the selector, whose latest verdict may be another layer's.
+        if self._inputs is None and not self._ever_rescued.isdisjoint([(heads, masking), (heads, None)]):
+            return True
         verdicts = self._verdicts.get(heads, {})
         return verdicts.get(masking, verdicts.get(None, False))
 
     @torch.compiler.disable
-    def enter_layer(self, attention_mask: object) -> None:
-        """``DotProductAttention`` is called, which alone shows its mask."""
-        self._mask, self._is_counted = attention_mask, False
+    def enter_layer(self, inputs: LayerInputs) -> None:
+        """``DotProductAttention`` is called, which alone shows its mask and bias."""
+        self._inputs, self._is_counted = inputs, False
         if self._settings is not _router.settings():
             self._settings = _router.settings()
             self.forget()
-        elif self._assumed and self._assumed[1] != self._why_lengths_are_unknown(self._assumed[0]):
+        elif self._assumed and self._assumed[1] != why_rescue_differs(inputs, self._assumed[0]):
             self.forget()
 
     @torch.compiler.disable
     def leave_layer(self, has_run: bool) -> None:
         if has_run:
             self._count()
-        self._mask, self._is_counted = None, True
+        self._inputs, self._is_counted = None, True
 
     @torch.compiler.disable
     def revise(self, params: Any, answer: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -102,6 +105,7 @@ class Selection:
         self._count()
         if verdict is not True:
             return answer
+        self._ever_rescued.add((heads, None if params.context_parallel else masking))
         return False, answer[1], True, self._fused, False, [available[0], True, *available[2:]]
 
     def _count(self) -> None:
@@ -121,29 +125,18 @@ class Selection:
             reason = (
                 f"TE's kernel calls take {self._unknown_parameters[0]}, which is not known to be harmless"
             )
-        if not reason and masking.padded:
-            reason = self._why_lengths_are_unknown(device)
-            self._assumed = device, reason
+        if not reason:
+            top_left = masking.is_top_left(getattr(params, "bottom_right_diagonal", True))
+            lengths = params.max_seqlen_q, params.max_seqlen_kv
+            geometry = Geometry(
+                device, *lengths, masking.window, top_left, masking.padded, heads.format == "thd"
+            )
+            reason = why_rescue_differs(self._inputs or LayerInputs(), geometry)
+            self._assumed = geometry, reason
         if reason:
             return lambda: _router.decline(HOST, "attention", reason)
         route = _router.find(HOST, "attention", _likely_calls(params, heads, masking, device))
         return None if route.backend else route.count
-
-    def _why_lengths_are_unknown(self, device: torch.device) -> str | None:
-        if _device.is_capturing(device):
-            return "the lengths of padded sequences cannot be read during graph capture"
-        masks = self._mask if isinstance(self._mask, tuple | list) else (self._mask,)
-        if not all(self._is_right_padded(mask) for mask in masks if isinstance(mask, Tensor)):
-            return "attention_mask pads elsewhere than on the right, which TE's fused path cannot express"
-        return None
-
-    def _is_right_padded(self, mask: Tensor) -> bool:
-        version = None if mask.is_inference() else mask._version
-        seen, answer = self._right_padded.get(mask, (None, False))
-        if version is None or seen != version:
-            answer = not bool((mask[..., :-1] > mask[..., 1:]).any())
-            self._right_padded[mask] = version, answer
-        return answer
 
 
 def why_not_deterministic(asked: bool) -> str | None:

@@ -56,6 +56,8 @@ def _appended_file(path: Path, blocks: list[bytes]) -> FileState:
         if b"\r\n" in current:
             block = block if block in current else block.replace(b"\n", b"\r\n")
         before, _, after = applied.partition(block)
+        if _is_indented(after):
+            raise _foreign(f"the block appended to {path} is continued by indented lines")
         # Neither git nor patch notices that a block is appended a second time.
         applied = before + block + after.replace(block, b"")
         reverted = _without(reverted, block)
@@ -69,6 +71,11 @@ def _without(content: bytes, block: bytes) -> bytes:
     after = b"".join(rest)
     # The block may have ended a last line that had no line end, and lines may follow it.
     return first + b"\n" * (bool(after) and not first.endswith(b"\n") and not after.startswith(b"\n")) + after
+
+
+def _is_indented(source: bytes) -> bool:
+    code = (line for line in source.splitlines() if line.strip() and not line.lstrip().startswith(b"#"))
+    return next(code, b"").startswith((b" ", b"\t"))
 
 
 def _is_telling(line: bytes) -> bool:

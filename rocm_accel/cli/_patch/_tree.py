@@ -9,9 +9,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from packaging.specifiers import SpecifierSet
-from packaging.version import InvalidVersion, Version
-
+from ..._versions import is_outside
 from .._errors import UsageError
 from ._hosts import HOSTS, Refusal
 
@@ -46,12 +44,7 @@ class Tree(NamedTuple):
     def require_supported(self, originals: dict[Path, bytes | None]) -> None:
         """``originals`` holds each file that is appended to, without our blocks."""
         host = HOSTS[self.host]
-        try:
-            # Development builds count as the release that they lead to.
-            version = Version(self.version() or "").base_version
-        except InvalidVersion:
-            version = None
-        if version is not None and version not in SpecifierSet(host.versions):
+        if is_outside(self.version(), host.versions):
             raise Refusal(f"the patches need {self.host}{host.versions}, and this is {self.version()}")
         for path, content in originals.items():
             name = path.relative_to(self.root)

@@ -130,6 +130,14 @@ def test_lengths_from_a_padding_mask(rocm):
         assert bool(rocm.launches) == is_routed
 
 
+def test_a_bias_that_hides_a_row_with_a_finite_number_stays_unfused(rocm):
+    case = Case(bias=(3, 1), dtype=torch.bfloat16)
+    inputs = case.inputs("cpu")
+    inputs[3][0, :, :, :4] = -1e9
+    case.results(inputs)
+    assert not rocm.launches
+
+
 def test_dropout_is_drawn_once_for_both_passes(rocm):
     case = Case()
     q, k, v = case.inputs("cpu")

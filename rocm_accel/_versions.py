@@ -1,0 +1,14 @@
+"""Comparing a host's version with a supported range."""
+
+from __future__ import annotations
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+
+def is_outside(version: str | None, supported: str) -> bool:
+    """A version that cannot be read is not. A development build counts as the release that it leads to."""
+    try:
+        return Version(version or "").base_version not in SpecifierSet(supported)
+    except InvalidVersion:
+        return False

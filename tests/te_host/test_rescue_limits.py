@@ -1,0 +1,80 @@
+"""Where a rescue would change what TE's unfused path computes, and what may happen around one."""
+
+import pytest
+import torch
+import transformer_engine.pytorch.distributed as te_distributed
+
+import rocm_accel
+from tests.support import ATTENTION, results_and_gradients
+from tests.te_host.layers import HEADS, Case, assert_rounding_only
+
+TOKEN = torch.arange(12)
+PADDED = Case(mask="padding", lengths=((12,) * 3,) * 2)
+
+
+def test_a_mask_beside_a_causal_type(fork, device, routes):
+    case, layer = Case(), Case().layer()
+    inputs = case.inputs(device)
+    causal, documents = TOKEN[:, None] < TOKEN, TOKEN[:, None] // 4 != TOKEN // 4
+    masks = [mask.to(device).expand(3, 1, 12, 12) for mask in (causal, documents, causal)]
+    stock = [case.results(inputs, layer, attention_mask=mask) for mask in masks]
+    rocm_accel.enable(anywhere=True)
+    for mask, expected, backend in zip(masks, stock, (ATTENTION, "host", ATTENTION), strict=True):
+        routes.reset()
+        assert_rounding_only(case.results(inputs, layer, attention_mask=mask), expected)
+        assert routes.calls("attention") == {backend: 1}
+
+
+def test_a_mask_beside_bounds(fork, device, routes):
+    inputs, masks = PADDED.inputs(device), ((TOKEN >= 8).to(device).expand(3, 1, 1, 12),) * 2
+    stock = PADDED.results(inputs, attention_mask=masks)
+    rocm_accel.enable(anywhere=True)
+    assert all(map(torch.equal, PADDED.results(inputs, attention_mask=masks), stock))
+    assert "both given" in routes.reasons("attention")
+
+
+def test_a_bias_that_hides_a_whole_row_with_a_finite_number(fork, device, routes):
+    case = Case(bias=(3, 1), dtype=torch.bfloat16)
+    inputs = case.inputs(device)
+    inputs[3][0, :, :, :4] = -1e9
+    stock = case.results(inputs)
+    rocm_accel.enable(anywhere=True)
+    assert all(map(torch.equal, case.results(inputs), stock))
+    assert "use -inf" in routes.reasons("attention")
+
+
+def test_a_second_derivative_is_an_error_and_not_zero(fork, device):
+    rocm_accel.enable(anywhere=True)
+    q, k, v = (x.requires_grad_() for x in Case().inputs(device))
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(Case().layer()(q, k, v).sum(), q, create_graph=True)
+
+
+def test_enabling_again_between_the_passes(fork, device, routes):
+    def run(*inputs):
+        out = Case().layer()(*inputs)
+        rocm_accel.enable(anywhere=True, rope="host")
+        return out
+
+    inputs = Case().inputs(device)
+    rocm_accel.enable(anywhere=True)
+    assert_rounding_only(results_and_gradients(run, inputs), Case().exact_results(inputs))
+    assert routes.calls("attention") == {ATTENTION: 1}
+
+
+def test_a_checkpointed_rescue_beside_a_layer_that_te_fuses(fork, device, routes, monkeypatch):
+    if device.type == "cpu":
+        for name in ("_get_cuda_rng_state", "_set_cuda_rng_state"):
+            monkeypatch.setattr(te_distributed, name, lambda *args, **kwargs: None)
+    rescued, fused = Case(key_heads=HEADS, queries=8), Case(key_heads=HEADS)
+    inputs = [x.requires_grad_() for x in rescued.inputs(device)]
+    others = [x.requires_grad_() for x in fused.inputs(device)]
+    rocm_accel.enable(anywhere=True)
+    out = rescued.layer()(*inputs, checkpoint_core_attention=True)
+    other = fused.layer()(*others, checkpoint_core_attention=True)
+    grad = torch.randn_like(out)
+    torch.autograd.backward([out, other], [grad, torch.ones_like(other)])
+    leaves = [x.detach().double().requires_grad_() for x in inputs]
+    exact = torch.autograd.grad(rescued.exact(*leaves), leaves, grad.double())
+    assert_rounding_only([x.grad for x in inputs], exact)
+    assert ATTENTION in routes.backends("attention")
