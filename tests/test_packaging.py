@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from pathlib import Path
 
 import pytest
 
@@ -71,6 +72,16 @@ if __name__ == "__main__":
         print(*pool.apply(states))
 """)
     assert run("python", tmp_path / "train.py", NVTE_USE_AITER_ROPE="1").stdout == "off waiting absent\n"
+
+
+def test_the_start_up_hook_waits_for_a_requirement_in_a_later_folder(run, tmp_path):
+    packages = Path(run("python", "-c", "import site; print(site.getsitepackages()[0])").stdout.strip())
+    (packages / "wrapt").rename(tmp_path / "wrapt")
+    (packages / "zz_later.pth").write_text(f"{tmp_path}\n")
+    code = "import rocm_accel; print(rocm_accel._control._hosts.ADAPTERS['apex']._patches.active)"
+    result = run("python", "-c", code, ROCM_ACCEL="1")
+    (tmp_path / "wrapt").rename(packages / "wrapt")
+    assert (result.stdout, result.stderr) == ("True\n", "")
 
 
 def test_a_bad_switch_at_start_up_is_one_line(run):
