@@ -11,7 +11,7 @@ def why_rope_is_unusable() -> str | None:
     if reason := _aiter_install.why_unusable():
         return reason
     try:
-        HipKernels("aiter.ops.rope", ()).load()
+        HipKernels("rope").load()
     except Exception as error:
         # Without a working ROCm, the import raises RuntimeError or KeyError, not ImportError.
         return f"importing it failed ({type(error).__name__}: {error})"

@@ -30,6 +30,11 @@ def settings() -> Settings:
     return Settings(_backends)
 
 
+def is_planned(host: str, op: str, device: torch.device, size: int) -> bool:
+    """Whether measurements say that a call of this size gains. None are kept."""
+    return False
+
+
 def why_unrouted(device: torch.device) -> str | None:
     return None if _device.platform(device) == "rocm" else f"the tensors are on {device}, not on an AMD GPU"
 

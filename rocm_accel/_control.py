@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-import atexit
+import functools
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from . import _settings
+from ._exit import at_exit
 from ._report import Report, save_for_rank
 from .adapters import _hosts
 from .backends._table import NAMES
 from .routing import _counts, _router
+
+HOSTS = tuple(_hosts.ADAPTERS)
 
 
 def enable(
@@ -40,17 +45,10 @@ def enable(
     if _settings.read_switch("ROCM_ACCEL") is False:
         _hosts.restore("ROCM_ACCEL is off")
         return report()
-    chosen_hosts = _settings.resolve_hosts(hosts, tuple(_hosts.ADAPTERS))
-    settings = _settings.resolve(NAMES, anywhere=anywhere, strict=strict, rope=rope, attention=attention)
-    settings = settings._replace(hosts=chosen_hosts, te_switch=_settings.read_switch(_settings.TE_SWITCH))
-    wanted = _ops_by_host(settings)
+    settings = resolve(hosts, anywhere=anywhere, strict=strict, rope=rope, attention=attention)
     destination = _settings.report_destination()
-
-    _router.configure(settings)
-    _hosts.apply(wanted)
-    atexit.unregister(_report_at_exit)
-    if destination:
-        atexit.register(_report_at_exit, destination)
+    apply(settings)
+    at_exit("report", functools.partial(_report_at_exit, destination, os.getpid()) if destination else None)
     return report()
 
 
@@ -63,6 +61,28 @@ def disable() -> None:
 def report() -> Report:
     """What is patched, which back end served how many calls, and why the others did not."""
     return Report(_hosts.statuses(), _counts.snapshot())
+
+
+def resolve(hosts: str | Iterable[str] | None = None, **options: Any) -> _settings.Settings:
+    """What ``enable`` would put in force."""
+    chosen_hosts = _settings.resolve_hosts(hosts, HOSTS)
+    settings = _settings.resolve(NAMES, **options)
+    settings = settings._replace(hosts=chosen_hosts, te_switch=_settings.read_switch(_settings.TE_SWITCH))
+    if "apex" in chosen_hosts:
+        _settings.read_switch(_settings.APEX_SWITCH)
+    return settings
+
+
+def resolve_strictly(**options: Any) -> _settings.Settings:
+    """Also checks the variables that are otherwise read only when they are needed."""
+    _settings.report_destination()
+    _settings.build_seconds()
+    return resolve(**options)
+
+
+def apply(settings: _settings.Settings) -> None:
+    _router.configure(settings)
+    _hosts.apply(_ops_by_host(settings))
 
 
 def _ops_by_host(settings: _settings.Settings) -> dict[str, frozenset[str] | str]:
@@ -78,7 +98,10 @@ def _ops_by_host(settings: _settings.Settings) -> dict[str, frozenset[str] | str
     return wanted
 
 
-def _report_at_exit(destination: Path | bool) -> None:
+def _report_at_exit(destination: Path | bool, enabled_in: int) -> None:
+    # Data loaders fork many workers that run no model.
+    if os.getpid() != enabled_in and not _counts.snapshot():
+        return
     if not isinstance(destination, Path):
         print(report(), file=sys.stderr)
         return

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from . import _tuned_plan
+
 HOST = "host"
+#: The report's name for callers of the public ops.
+DIRECT = "direct"
 TE_SWITCH = "NVTE_USE_AITER_ROPE"
 APEX_SWITCH = "USE_ROCM_AITER_ROPE_BACKEND"
+PLAN_VARIABLE = "ROCM_ACCEL_PLAN"
+BUILD_VARIABLE = "ROCM_ACCEL_BUILD_TIMEOUT"
+_BUILD_SECONDS = 3600.0
 _SWITCH_VALUES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -24,6 +32,11 @@ class Settings(NamedTuple):
     hosts: tuple[str, ...] = ()
     #: ``TE_SWITCH``, or None where it is unset.
     te_switch: bool | None = None
+    plan: _tuned_plan.TunedPlan | None = None
+    #: This process is a command's child, which may crash. It builds nothing, and needs no child of its own.
+    disposable: bool = False
+    #: Off in ``verify``, which has to find out whether a bar still holds.
+    heeds_bars: bool = True
 
     def leaves_alone(self, op: str) -> bool:
         return self.named.get(op) == (HOST,)
@@ -48,6 +61,7 @@ def resolve(
         anywhere=bool(_parse_switch(*_argument_or_variable("anywhere", anywhere))),
         strict=bool(_parse_switch(*_argument_or_variable("strict", strict))),
         named=named,
+        plan=_read_plan(backends),
     )
 
 
@@ -71,6 +85,23 @@ def report_destination() -> Path | bool:
     if path.is_dir():
         raise ValueError(f"ROCM_ACCEL_REPORT={text!r} is a folder: give a file name, or 1 to print")
     return path
+
+
+def build_seconds() -> float:
+    text = _unquote(os.environ.get(BUILD_VARIABLE, ""))
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(text or _BUILD_SECONDS)) < float("inf"):
+            return seconds
+    raise ValueError(f"{BUILD_VARIABLE}={text!r} is not a positive number of seconds")
+
+
+def _read_plan(backends: Mapping[str, Sequence[str]]) -> _tuned_plan.TunedPlan | None:
+    if not (text := _unquote(os.environ.get(PLAN_VARIABLE, ""))):
+        return None
+    try:
+        return _tuned_plan.read(Path(os.path.expanduser(text)), backends)
+    except ValueError as error:
+        raise ValueError(f"{PLAN_VARIABLE}={text!r}: {error}") from None
 
 
 def _argument_or_variable(name: str, argument: object) -> tuple[str, object]:

@@ -3,10 +3,11 @@
 import importlib.util
 import sys
 
-from . import _control, _settings
+from . import _collection, _control, _settings
 
 
 def _act() -> None:
+    _collection.start_if_asked()
     try:
         if _settings.read_switch("ROCM_ACCEL"):
             _control.enable()

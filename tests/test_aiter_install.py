@@ -113,7 +113,7 @@ def test_the_real_aiter_cannot_be_imported_here(fresh_backends, outcome, monkeyp
 
 def test_only_naming_it_starts_a_build(aiter_double, outcome, children, capsys, monkeypatch):
     double = aiter_double(built=["module_aiter_core"])
-    assert "its kernels are not built: name the back end" in outcome("")
+    assert "its kernels are not built: run rocm-accel warmup" in outcome("")
     assert not children
     # These look like the modules that the call needs, but are not.
     for name in ("module_rope_2c_fwd", "module_rope_2c_bwd"):

@@ -1,5 +1,6 @@
 """The wheel, installed on its own and used from outside the checkout."""
 
+import json
 import os
 import subprocess
 import sys
@@ -90,27 +91,62 @@ def test_a_bad_switch_at_start_up_is_one_line(run):
     assert "Traceback" not in result.stderr
 
 
-def test_an_unchanged_script_is_routed_by_the_variable_alone(run):
-    script = """
+def test_doctor_answers_without_torch(run):
+    result = run("rocm-accel", "doctor")
+    assert (result.returncode, result.stderr) == (1, "")
+    assert "No module named 'torch'" in result.stdout
+
+
+@pytest.fixture
+def with_hosts(run, tmp_path):
+    """The command, with this environment's torch and transformers in reach. Gives its JSON."""
+    folders = [*(p for p in sys.path if p.endswith("site-packages")), sysconfig.get_path("purelib")]
+    variables = {"PYTHONPATH": os.pathsep.join(folders), "XDG_CACHE_HOME": str(tmp_path)}
+    variables |= {"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1", "ROCM_ACCEL_ANYWHERE": "1"}
+
+    def command(name, *arguments):
+        result = run("rocm-accel", name, "--json", *arguments, **variables)
+        assert result.returncode == 0, result.stdout + result.stderr
+        assert "\r" not in result.stderr, "a progress bar went into a pipe"
+        return json.loads(result.stdout or result.stderr[result.stderr.index("{\n") :])
+
+    return command
+
+
+def test_doctor(with_hosts):
+    results = with_hosts("doctor")
+    assert results["hosts"]["transformers"]["state"] == "usable"
+    assert {row["op"] for row in results["backends"] if row["state"] == "usable"} == {"rope", "attention"}
+
+
+def test_verify(with_hosts):
+    rows = with_hosts("verify", "--small", "--backend", "torch")["rows"]
+    assert sum(row["status"] == "passed" for row in rows) > 100
+
+
+def test_bench(with_hosts, tmp_path):
+    with_hosts("bench", "--small", "rope-sbhd-8x128-forward", "--plot", tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_warmup_tune_and_an_unchanged_script_on_two_ranks(with_hosts, tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
+    (tmp_path / "train.py").write_text(f"""
 import torch, transformers
-config = transformers.LlamaConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
-transformers.LlamaModel(config)(torch.ones(1, 3, dtype=torch.long))
-"""
-    variables = {
-        "ROCM_ACCEL": "1",
-        "ROCM_ACCEL_ANYWHERE": "1",
-        "ROCM_ACCEL_REPORT": "1",
-        "ROCM_ACCEL_ROPE": "torch",
-    }
-    hosts = os.pathsep.join(
-        [*(p for p in sys.path if p.endswith("site-packages")), sysconfig.get_path("purelib")]
-    )
-    rows = [
-        line.split()[:4]
-        for line in run("python", "-c", script, PYTHONPATH=hosts, **variables).stderr.splitlines()
+config = transformers.AutoConfig.from_pretrained({str(tmp_path)!r})
+device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+transformers.LlamaModel(config).to(device, dtype)(torch.ones(2, 16, dtype=torch.long, device=device))
+""")
+    assert with_hosts("warmup", "--model", tmp_path)["warmed"]
+    with_hosts("tune", "--small", "--model", tmp_path, "--out", tmp_path / "plan.json")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    report = with_hosts("run", "--plan", tmp_path / "plan.json", *torchrun, tmp_path / "train.py")
+    assert report["hosts"]["transformers"]["state"] == "patched"
+    assert [(route["op"], route["calls"], route["reasons"][0][:5]) for route in report["routes"]] == [
+        ("attention", 2, "plan:"),
+        ("rope", 2, "plan:"),
     ]
-    assert ["transformers", "rope", "torch", "1"] in rows
-    assert ["transformers", "attention", "torch", "1"] in rows
 
 
 def test_patch_needs_neither_torch_nor_the_clone(run, tmp_path):

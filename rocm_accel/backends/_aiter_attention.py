@@ -41,7 +41,7 @@ class AiterAttention(AttentionBackend):
     picks_kernels_by_length = True
 
     def __init__(self) -> None:
-        self._kernels = HipKernels("aiter.ops.mha", ("*mha*fwd*", "*mha*bwd*"))
+        self._kernels = HipKernels("attention")
         self._functions: dict[bool, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
     def refusals(self, kind: AttentionKind) -> list[str]:

@@ -1,4 +1,4 @@
-"""Keeping AITER's just-in-time builds in check. This runs only in a trial's child process."""
+"""Keeping AITER's just-in-time builds in check. The guard runs only in a child process."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 from ._aiter_install import Install
 from ._base import Hazard, Unusable
 
-BUILD_REMEDY = "name the back end once to build it"
+BUILD_REMEDY = "run rocm-accel warmup"
 #: One CK source file can take minutes, during which a live build writes nothing.
 STALE_SECONDS = 900.0
 _POLL_SECONDS = 0.5
@@ -27,10 +27,11 @@ def hazard(install: Install, scope: str, runs_kernels: bool) -> Hazard:
         *install.built_modules(),
         *map(str, install.build_locks()),
     )
-    return Hazard("aiter", identity, runs_kernels, functools.partial(_guard, install, STALE_SECONDS))
+    return Hazard("aiter", identity, runs_kernels, functools.partial(guard, install, STALE_SECONDS))
 
 
-def _guard(install: Install, stale_seconds: float, may_build: bool) -> None:
+@functools.cache
+def guard(install: Install, stale_seconds: float, may_build: bool) -> None:
     import wrapt
 
     def patch(core: ModuleType) -> None:
@@ -52,13 +53,17 @@ def _waited_for_another_build(install: Install, module: str, stale_seconds: floa
     """AITER would wait on a lock for ever, or delete it. It may be a live job's on another machine."""
     has_waited = False
     while locks := install.build_locks(module):
-        if time.time() - _last_activity(locks, install.jit_folder() / "build" / module) > stale_seconds:
+        if is_stale(install, module, locks, stale_seconds):
             raise Unusable(
                 f"a build lock looks stale; if no job is building, delete {' and '.join(map(str, locks))}"
             )
         has_waited = True
         time.sleep(_POLL_SECONDS)
     return has_waited and module in install.built_modules()
+
+
+def is_stale(install: Install, module: str, locks: list[Path], stale_seconds: float) -> bool:
+    return time.time() - _last_activity(locks, install.jit_folder() / "build" / module) > stale_seconds
 
 
 def _last_activity(locks: list[Path], build_folder: Path) -> float:

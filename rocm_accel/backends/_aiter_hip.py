@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from fnmatch import fnmatch
 from types import ModuleType
 
 import torch
@@ -13,15 +12,12 @@ from . import _aiter_builds, _aiter_install
 from ._aiter_install import Install
 from ._base import Hazard, Unusable
 
-#: Those that the build of the newest known release accepts.
-_ARCHITECTURES = ("gfx90a", "gfx94[012]", "gfx950", "gfx110[0-3]", "gfx115[0-3]", "gfx120[01]", "gfx1250")
+_PYTHON_MODULES = {"rope": "aiter.ops.rope", "attention": "aiter.ops.mha"}
 
 
 class HipKernels:
-    def __init__(self, module: str, built_patterns: tuple[str, ...]) -> None:
-        """``built_patterns`` match the names of built modules, one pattern for each direction."""
-        self._module = module
-        self._built_patterns = built_patterns
+    def __init__(self, op: str) -> None:
+        self._op, self._module = op, _PYTHON_MODULES[op]
         self._install: Install | None = None
 
     @property
@@ -38,15 +34,10 @@ class HipKernels:
             return ["needs an AMD GPU"]
         if reason := _aiter_install.why_unusable():
             return [reason]
-        architecture = _device.architecture(device)
-        if self.install.is_known() and not any(fnmatch(architecture, known) for known in _ARCHITECTURES):
-            return [f"{self.install} does not build for {architecture}"]
-        return []
+        return [*filter(None, [self.install.why_not_for(_device.architecture(device))])]
 
     def why_not_built(self) -> str | None:
-        """A quick look. Only the trial can tell whether the very modules of a call are there."""
-        built = self.install.built_modules()
-        if all(any(fnmatch(name, pattern) for name in built) for pattern in self._built_patterns):
+        if self.install.has_built(self._op):
             return _aiter_builds.why_it_would_rebuild()
         return f"its kernels are not built: {_aiter_builds.BUILD_REMEDY}"
 

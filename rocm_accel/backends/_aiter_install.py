@@ -8,6 +8,7 @@ import importlib.util
 import os
 import re
 import sys
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,11 @@ from packaging.version import InvalidVersion, Version
 #: Earlier ones send windowed attention to a kernel that has no windows, and keep their builds elsewhere.
 OLDEST = (0, 1, 5)
 NEWEST_KNOWN = (0, 1, 21)
+#: How the names of the modules start that importing AITER builds.
+CORE_PREFIX = "module_aiter_"
+_MODULES = {"rope": ("module_rope*fwd", "module_rope*bwd"), "attention": ("*mha*fwd*", "*mha*bwd*")}
+#: Those that the build of the newest known release accepts.
+_ARCHITECTURES = ("gfx90a", "gfx94[012]", "gfx950", "gfx110[0-3]", "gfx115[0-3]", "gfx120[01]", "gfx1250")
 _INSTALL = "install AMD's AITER (the distribution amd-aiter, or https://github.com/ROCm/aiter)"
 
 
@@ -48,6 +54,11 @@ class Install(NamedTuple):
     def is_known(self) -> bool:
         return self.version is not None and self.version.release <= NEWEST_KNOWN
 
+    def why_not_for(self, architecture: str) -> str | None:
+        if self.is_known() and not any(fnmatch(architecture, known) for known in _ARCHITECTURES):
+            return f"{self} does not build for {architecture}"
+        return None
+
     def jit_folder(self) -> Path:
         """Where AITER keeps what it builds."""
         if "AITER_JIT_DIR" in os.environ:
@@ -58,6 +69,11 @@ class Install(NamedTuple):
     def built_modules(self) -> list[str]:
         folders = {self.jit_folder(), *([] if "AITER_JIT_DIR" in os.environ else [self.folder / "jit"])}
         return sorted({path.stem for folder in folders for path in folder.glob("*.so")})
+
+    def has_built(self, op: str) -> bool:
+        """A quick look, for both directions. Only a trial can tell whether those of a call are there."""
+        built = self.built_modules()
+        return all(any(fnmatch(name, pattern) for name in built) for pattern in _MODULES[op])
 
     def build_locks(self, module: str = "*") -> list[Path]:
         """A build takes one of its own, one for its compiler, and some for third-party sources."""

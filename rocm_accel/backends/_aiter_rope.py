@@ -34,7 +34,7 @@ class AiterRope(RopeBackend):
     limits = RopeLimits(UP_TO_SINGLE, _aiter_rope_call.LACKS)
 
     def __init__(self) -> None:
-        self._kernels = HipKernels("aiter.ops.rope", ("module_rope*fwd", "module_rope*bwd"))
+        self._kernels = HipKernels("rope")
         self._functions: dict[tuple[str, bool], Callable[..., Any]] = {}
 
     def refusals(self, kind: RopeKind) -> list[str]:

@@ -73,7 +73,7 @@ class Installed(Source):
             return None
         if os.environ.get("AITER_TRITON_ONLY") == "1" and not self.has(Trait.IMPORT_ALWAYS_BUILDS):
             return None
-        if any(name.startswith("module_aiter_") for name in self._install.built_modules()):
+        if any(name.startswith(_aiter_install.CORE_PREFIX) for name in self._install.built_modules()):
             return _aiter_builds.why_it_would_rebuild()
         return f"importing AITER would build its core module: {_aiter_builds.BUILD_REMEDY}"
 

@@ -139,10 +139,13 @@ def _require_config(module: ModuleType) -> None:
     folder = getattr(kernels, "AITER_TRITON_CONFIGS_PATH", None)
     if kernels is None or folder is None:
         return
-    architecture = kernels.arch_info.get_arch()
-    by_product = any(Path(folder).glob("MI*-MHA-DEFAULT.json"))
+    if reason := why_no_config(Path(folder), kernels.arch_info.get_arch()):
+        raise Unusable(reason)
+
+
+def why_no_config(folder: Path, architecture: str) -> str | None:
+    by_product = any(folder.glob("MI*-MHA-DEFAULT.json"))
     name = (
         f"{_PRODUCT_NAMES.get(architecture, architecture) if by_product else architecture}-MHA-DEFAULT.json"
     )
-    if not (Path(folder) / name).is_file():
-        raise Unusable(f"it has no config for this GPU: configs/{name} is missing")
+    return None if (folder / name).is_file() else f"it has no config for this GPU: configs/{name} is missing"

@@ -38,8 +38,8 @@ _TORCH_V3 = (2, 9)
 _NARROW_HEAD_DIM = 256
 _ASSEMBLY_ARCHITECTURES = ("gfx942", "gfx950")
 _ASSEMBLY_MAX_HEAD_DIM = 192
-_ALWAYS_SUPPORTED = ("gfx90a", "gfx942")
-_EXPERIMENTAL_SWITCH = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
+ALWAYS_SUPPORTED = ("gfx90a", "gfx942")
+EXPERIMENTAL_SWITCH = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 
 
 class AotritonAttention(AtenBackend):
@@ -61,16 +61,14 @@ class AotritonAttention(AtenBackend):
         if reasons := self._broken_rules(kind, architecture):
             return reasons
         if not torch_accepts(kind, flash=self._fits_flash(kind)):
-            remedy = "" if architecture in _ALWAYS_SUPPORTED else f"; {_EXPERIMENTAL_SWITCH}=1 may allow it"
+            remedy = "" if architecture in ALWAYS_SUPPORTED else f"; {EXPERIMENTAL_SWITCH}=1 may allow it"
             return [f"torch does not offer {self._install} for this call on {architecture}{remedy}"]
         if not self._install.has_images(architecture):
             return [f"aotriton.images beside the library has no kernels for {architecture}: reinstall torch"]
         return []
 
     def objection(self, call: AttentionCall) -> str | None:
-        # The preference is process-wide and can change between calls.
-        preferred = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)
-        if preferred is not None and preferred().name.lower() == "ck":
+        if torch_prefers_ck():
             return "torch is set to prefer CK (preferred_rocm_fa_library, TORCH_ROCM_FA_PREFER_CK)"
         return super().objection(call)
 
@@ -143,3 +141,9 @@ class AotritonAttention(AtenBackend):
         # Tiles of the efficient op are dense and ungrouped, whatever the call was.
         rules_it_out = kind.grouped or kind.pattern.packed or kind.pattern.mask in ("window", "band")
         return head_dim <= _ASSEMBLY_MAX_HEAD_DIM and not (rules_it_out and self._fits_flash(kind))
+
+
+def torch_prefers_ck() -> bool:
+    """The preference is process-wide and can change between calls."""
+    preferred = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)
+    return preferred is not None and preferred().name.lower() == "ck"

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Kind = TypeVar("Kind")
 Call = TypeVar("Call")
+TOO_SMALL = "the call is too small to gain from dropping its mask"
 
 
 class Rival(enum.IntEnum):
@@ -25,6 +26,8 @@ class Rival(enum.IntEnum):
     UNFUSED = enum.auto()
     #: A fused kernel that reads a dense mask.
     MASKED = enum.auto()
+    #: The same, at a size where it is taken to be the faster one unless a tuned plan says otherwise.
+    SMALL = enum.auto()
     #: A fused kernel with nothing to slow it down.
     FUSED = enum.auto()
 

@@ -8,19 +8,18 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from .. import _device
 from .._rope_call import RopeCall, RopeKind
 from . import _triton_runtime
 from ._base import RopeBackend
 from ._limits import UP_TO_SINGLE, RopeLimits
-from ._triton_rope_launch import describe_launch
+from ._triton_rope_launch import Pointers, describe_launch, pointers_of
 
 #: From here on a compiled kernel is called with the same arguments as its source.
 _DIRECT_LAUNCH_TRITON = (3, 3)
 _MAX_LAUNCHERS = 512
 #: Tokens are counted in 32 bits, with room for a last partial tile. Addresses are not.
 _MAX_TOKENS = 2**31 - 2**16
-
-Pointers = tuple[Tensor | None, ...]
 
 
 class TritonRope(RopeBackend):
@@ -55,7 +54,7 @@ class TritonRope(RopeBackend):
     def _launch(self, call: RopeCall, results: tuple[Tensor, ...], placement: Hashable) -> None:
         """``placement`` tells apart results that are not simply ``new_result``'s."""
         x, y, cos, sin = call.tensors[0], call.tensors[-1], call.cos, call.sin
-        pointers = (x, results[0], y, results[-1], cos, sin, call.cu_seqlens, call.offsets)
+        pointers = pointers_of(call, results)
         device = x.get_device()
         # Triton's own look-up of the compiled kernel costs more than a small call's whole run time.
         key = (
@@ -87,7 +86,9 @@ def _make_launcher(
 ) -> Callable[[Pointers], None]:
     from ._triton_rope_kernel import rope_kernel
 
-    launch = describe_launch(call, results, _wave_size(results[0].device))
+    device = results[0].device
+    # The interpreter gets AMD's tiles, since nothing else runs them before a user does.
+    launch = describe_launch(call, results, _wave_size(device), amd=_device.platform(device) != "cuda")
     grid = (launch.programs, 1, 1)
     arguments = [launch.arguments[name] for name in rope_kernel.arg_names[len(example) :]]
     if _triton_runtime.is_interpreted() or _triton_runtime.release() < _DIRECT_LAUNCH_TRITON:

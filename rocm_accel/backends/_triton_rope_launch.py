@@ -15,8 +15,12 @@ from .._rope_call import LAYOUT_AXES, RopeCall
 #: A program is one wave. Several would each work out the same sines, which costs up to 2.5 x with angles.
 _ELEMENTS_PER_THREAD = 32
 _MAX_WARPS = 8
+#: A tile that grows more than this runs out of registers.
+_MOST_GROWTH = 4
 #: Eight 16-bit elements fill the widest memory access.
 _VECTOR = 8
+
+Pointers = tuple[Tensor | None, ...]
 
 
 class Launch(NamedTuple):
@@ -26,7 +30,13 @@ class Launch(NamedTuple):
     arguments: dict[str, int]
 
 
-def describe_launch(call: RopeCall, results: tuple[Tensor, ...], wave_size: int) -> Launch:
+def pointers_of(call: RopeCall, results: tuple[Tensor, ...]) -> Pointers:
+    """The kernel's first arguments."""
+    x, y = call.tensors[0], call.tensors[-1]
+    return x, results[0], y, results[-1], call.cos, call.sin, call.cu_seqlens, call.offsets
+
+
+def describe_launch(call: RopeCall, results: tuple[Tensor, ...], wave_size: int, amd: bool) -> Launch:
     form, x = call.form, call.tensors[0]
     batch_axis, length_axis, head_axis = LAYOUT_AXES[form.layout]
     batch, length = 1 if batch_axis is None else x.shape[batch_axis], x.shape[length_axis]
@@ -46,10 +56,16 @@ def describe_launch(call: RopeCall, results: tuple[Tensor, ...], wave_size: int)
     block_heads = most_heads & -most_heads
     if block_heads * channels < wave_size * 2 * _VECTOR:
         block_heads = _power_of_two(most_heads)
-    block_heads = min(block_heads, _power_of_two_below(wave_elements // channels))
+    # With fewer angles than lanes, Triton has each lane work out every sine it uses, and AMD's spills.
+    least_tokens = max(wave_size // _power_of_two(pairs), 1) if amd and call.sin is None else 1
+    block_heads = min(block_heads, _power_of_two_below(wave_elements // (channels * least_tokens)))
     head_blocks = -(-most_heads // block_heads)
     block_x, block_y = (_power_of_two(-(-heads // head_blocks)) for heads in (x_heads, y_heads))
     block_tokens = _power_of_two_below(wave_elements // (block_heads * channels))
+    if amd and y_heads:
+        # The tensor with fewer heads needs more tokens to give every lane a full vector.
+        filling = wave_size * _VECTOR // (min(block_x, block_y) * _power_of_two(pairs))
+        block_tokens = max(block_tokens, min(filling, _MOST_GROWTH * block_tokens))
     warps = min(_power_of_two_below(channels // wave_elements), _MAX_WARPS)
 
     arguments = {

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import disable, enable
-from ._errors import UsageError
+from .. import _control, disable, enable
+from .._settings import Settings
+from ..routing import _machine
+from ._errors import settings_checked
 
 
 def best_device() -> torch.device:
@@ -30,16 +32,32 @@ def describe(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
+def machine() -> tuple[str, dict[str, str | None]]:
+    return describe(best_device()), _machine.describe(best_device())
+
+
 @contextlib.contextmanager
 def enabled(**options: Any) -> Iterator[None]:
-    try:
+    with settings_checked():
         enable(anywhere=True, **options)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
     try:
         yield
     finally:
         disable()
+
+
+@contextlib.contextmanager
+def under(settings: Settings) -> Iterator[None]:
+    _control.apply(settings)
+    try:
+        yield
+    finally:
+        disable()
+
+
+def only(op: str, backend: str) -> Settings:
+    """For a command's child process: this back end or none, whatever the user's variables say."""
+    return Settings(True, False, {op: (backend,)}, _control.HOSTS, disposable=True)
 
 
 def start_stock() -> None:

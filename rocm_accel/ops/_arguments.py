@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-#: The report's name for callers of the public ops.
-DIRECT = "direct"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 

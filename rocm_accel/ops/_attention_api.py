@@ -9,9 +9,10 @@ from torch import Tensor
 
 from .. import _device, _reference
 from .._attention_call import AttentionCall, Segments, Window
+from .._settings import DIRECT
 from ..routing import _router
 from . import _attention
-from ._arguments import DIRECT, as_integer, check_floats
+from ._arguments import as_integer, check_floats
 from ._bounds import aligned_span, plan_for_bounds, read_bounds
 from ._interception import why_intercepted
 from ._plan import dense_plan

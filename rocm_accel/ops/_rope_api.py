@@ -9,9 +9,10 @@ from torch import Tensor
 
 from .. import _reference
 from .._rope_call import LAYOUT_AXES, RopeCall, RopeForm
+from .._settings import DIRECT
 from ..routing import _router
 from . import _rope
-from ._arguments import DIRECT, as_integer, check_floats, check_index_vector
+from ._arguments import as_integer, check_floats, check_index_vector
 from ._interception import why_intercepted
 
 

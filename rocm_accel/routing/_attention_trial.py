@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import _reference
 from .._attention_call import CAUSAL, FULL, AttentionCall, AttentionKind, Segments, Window
 from ..backends._base import AttentionBackend
-from ._tolerance import WrongResult, epsilon, expect_close
+from ._tolerance import WrongResult, expect_close, for_attention
 
 _WINDOWS = {"full": FULL, "causal": CAUSAL, "window": Window(4, 0), "band": Window(4, 2)}
 #: Query and key lengths of two sequences. A dense call takes the last for both of its rows.
@@ -20,9 +20,6 @@ _OTHER_LENGTHS = {
     "unequal": (((3, 37), (4, 130)), ((3, 130), (4, 260))),
 }
 _DROPOUT = 0.25
-_ROUNDINGS = 8
-#: fp32 kernels split their products across narrower matrix units.
-_FINEST_TOLERANCE = 1e-4
 
 
 def run(backend: AttentionBackend, kind: AttentionKind, generator: torch.Generator) -> None:
@@ -58,7 +55,7 @@ def _run_at(
         bias,
     )
     grad_out = random(*queries, heads, kind.value_dim)
-    tolerance = max(_ROUNDINGS * epsilon(kind.dtype), _FINEST_TOLERANCE)
+    tolerance = for_attention(kind.dtype)
     _check_values(backend, call, grad_out, kind.device, tolerance)
     if kind.dropout:
         # The kernels draw from the global generator, whose stream is the user's.

@@ -3,36 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import os
-import pickle
-import signal
-import subprocess
+import importlib
 import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import __version__, _device
-from ..backends._base import Backend, Hazard
-from . import _verdict_cache
+from .. import __version__, _device, _settings
+from .._isolation import GRACE_SECONDS, Child, ChildFailed
+from ..backends import _table
+from ..backends._base import Backend, Hazard, Unusable
+from . import _trials, _verdict_cache
+from ._tolerance import WrongResult
 from ._verdict_cache import Verdict
 
 _TRIAL_SECONDS = 300.0
-_BUILD_SECONDS = 3600.0
-_BUILD_VARIABLE = "ROCM_ACCEL_BUILD_TIMEOUT"
-GRACE_SECONDS = 5.0
-#: The exit code for a child that found no GPU memory left, which says nothing about the back end.
-OUT_OF_MEMORY = 75
 
 
 def why_failed(op: str, name: str, backend: Backend[Any, Any], kind: Any, may_build: bool) -> str | None:
     if (hazard := backend.hazard(kind)) is None:
         return None
     may_build = may_build and hazard.guard is not None
-    seconds = _build_seconds() if may_build else _TRIAL_SECONDS
+    seconds = _settings.build_seconds() if may_build else _TRIAL_SECONDS
 
     def key() -> list[str]:
         # Asked again each time, because a build, ours or another rank's, changes the answer.
@@ -61,53 +53,35 @@ def why_failed(op: str, name: str, backend: Backend[Any, Any], kind: Any, may_bu
     )
 
 
-def _build_seconds() -> float:
-    text = os.environ.get(_BUILD_VARIABLE, "").strip(" '\"\r")
-    with contextlib.suppress(ValueError):
-        if 0 < (seconds := float(text or _BUILD_SECONDS)) < math.inf:
-            return seconds
-    raise ValueError(f"{_BUILD_VARIABLE}={text!r} is not a positive number of seconds")
-
-
-def _run_child(request: object, hazard: Hazard, seconds: float) -> str | None:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("ROCM_ACCEL")}
-    environment["PYTHONPATH"] = os.pathsep.join(
-        [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
-    )
-    with tempfile.TemporaryDirectory(prefix="rocm_accel-") as scratch:
-        log, answer = Path(scratch, "log"), Path(scratch, "answer")
-        Path(scratch, "request").write_bytes(pickle.dumps(request))
-        with log.open("wb") as output:
-            child = subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}._child", scratch],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=environment,
-                start_new_session=True,
-            )
-        try:
-            code = child.wait(seconds)
-        except subprocess.TimeoutExpired:
-            remedy = f"; {_BUILD_VARIABLE} gives a build longer" if hazard.guard else ""
+def _run_child(request: tuple[object, ...], hazard: Hazard, seconds: float) -> str | None:
+    try:
+        with Child() as child:
+            return child.call(seconds, _try_here, *request)
+    except ChildFailed as failure:
+        if failure.how == "hung":
+            remedy = f"; {_settings.BUILD_VARIABLE} gives a build longer" if hazard.guard else ""
             return f"a trial in a child process did not finish in {seconds:.0f} s{remedy}"
-        finally:
-            _stop(child)
-        if code == OUT_OF_MEMORY:
-            raise torch.OutOfMemoryError(
-                f"rocm_accel: out of memory while trying {hazard.package} in a child process"
-            )
-        if code == 0 and answer.exists():
-            return answer.read_text(encoding="utf-8") or None
-        last_words = "".join(log.read_text(errors="replace").strip().splitlines()[-1:])[:200]
-        how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-        return f"it ended a trial's child process ({how}: {last_words}): reinstall or rebuild it"
+        if failure.how == "ended":
+            return f"it ended a trial's child process ({failure.detail}): reinstall or rebuild it"
+        if _trials.is_out_of_memory(failure):
+            message = f"rocm_accel: out of memory while trying {hazard.package} in a child process"
+            raise torch.OutOfMemoryError(message) from None
+        return f"it raised {failure.detail} in a trial's child process: check its installation"
 
 
-def _stop(child: subprocess.Popen[bytes]) -> None:
-    """Politely at first, so that a builder gives up its lock. The signals reach its compilers too."""
-    for signal_number in (signal.SIGTERM, signal.SIGKILL):
-        if child.poll() is None:
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(child.pid, signal_number)
-                child.wait(GRACE_SECONDS)
+def _try_here(op: str, name: str, kind: Any, hazard: Hazard, may_build: bool) -> str | None:
+    """The child's side: why the back end is not safe to load, if it is not."""
+    if getattr(kind, "determinism", "off") != "off":
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        if hazard.guard is not None:
+            hazard.guard(may_build)
+        if hazard.runs_kernels:
+            # The parent judges the numbers, for each kind of call. Here they only have to arrive.
+            with contextlib.suppress(WrongResult):
+                _trials.run(op, _table.load(op, name), kind)
+        else:
+            importlib.import_module(hazard.package)
+    except Unusable as error:
+        return str(error)
+    return None

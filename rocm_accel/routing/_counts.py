@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from .._report import RouteCount
 
 
@@ -26,3 +28,11 @@ def snapshot() -> list[RouteCount]:
         for (host, op, backend, reasons), count in _counters.copy().items()
         if count.calls
     )
+
+
+def _start_from_zero() -> None:
+    for count in _counters.values():
+        count.calls = 0
+
+
+os.register_at_fork(after_in_child=_start_from_zero)

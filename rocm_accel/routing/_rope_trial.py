@@ -8,11 +8,10 @@ from torch import Tensor
 from .. import _reference
 from .._rope_call import RopeCall, RopeKind, shape_in_layout
 from ..backends._base import RopeBackend
-from ._tolerance import epsilon, expect_close
+from ._tolerance import expect_close, for_rope
 
 _SEQUENCE_LENGTHS = (2, 4)
 _OFFSETS = (3, 1)
-_ROUNDINGS = 4
 
 
 def run(backend: RopeBackend, kind: RopeKind, generator: torch.Generator) -> None:
@@ -44,7 +43,7 @@ def run(backend: RopeBackend, kind: RopeKind, generator: torch.Generator) -> Non
     grads = torch.autograd.grad(outs, leaves, [grad.double() for grad in grad_outs])
 
     backward = call._replace(tensors=grad_outs, form=form.transpose(), out_dtype=kind.dtype)
-    tolerance = _ROUNDINGS * epsilon(kind.dtype, kind.out_dtype, kind.table_dtype)
+    tolerance = for_rope(kind.dtype, kind.out_dtype, kind.table_dtype)
     for what, trial, expected in (("the output", call, outs), ("the gradient", backward, grads)):
         for actual, wanted in zip(backend.rotate(_moved(trial, kind.device)), expected, strict=True):
             expect_close(what, actual, wanted.detach(), tolerance)

@@ -4,22 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _settings
 from .._settings import HOST, Settings
 from ..backends import _table
-from ..backends._base import Backend, Rival
-from . import _counts
+from ..backends._base import TOO_SMALL, Backend, Rival
+from . import _counts, _tuning
 
 if TYPE_CHECKING:
     import torch
 
 
+class Request(NamedTuple):
+    host: str
+    op: str
+    kinds: tuple[Any, ...]
+    rival: Rival
+    #: Of the first call that asked, as a tuned plan counts it.
+    size: int
+
+
 @dataclass(slots=True)
 class Route:
+    request: Request
     name: str
     backend: Backend[Any, Any] | None
+    reasons: tuple[str, ...]
     counter: _counts.Counter
     named: bool = False
     vetted: bool = False
@@ -31,24 +42,34 @@ class Route:
 
 
 _settings_in_force: Settings | None = None
+_tuned: _tuning.Tuning | None = None
 _routes: dict[Hashable, Route] = {}
 _devices: dict[torch.device, str | None] = {}
 
 
 def configure(new: Settings | None) -> None:
     """None goes back to the environment's settings, which the public ops follow without ``enable()``."""
-    global _settings_in_force
+    global _settings_in_force, _tuned
     _settings_in_force = new
+    _tuned = _tuning.Tuning(new.plan) if new and new.plan else None
     _routes.clear()
     _devices.clear()
 
 
 def settings() -> Settings:
-    global _settings_in_force
-    if _settings_in_force is None:
+    if (current := _settings_in_force) is None:
         order = HOST if _settings.read_switch("ROCM_ACCEL") is False else None
-        _settings_in_force = _settings.resolve(_table.NAMES, rope=order, attention=order)
-    return _settings_in_force
+        configure(current := _settings.resolve(_table.NAMES, rope=order, attention=order))
+    return current
+
+
+def last_route() -> Route | None:
+    """The newest one since the settings changed."""
+    return next(reversed(_routes.values()), None)
+
+
+def is_planned(host: str, op: str, device: torch.device, size: int) -> bool:
+    return _tuned is not None and _tuned.takes_any(host, op, device, size)
 
 
 def why_unrouted(device: torch.device) -> str | None:
@@ -95,17 +116,22 @@ def find(
 ) -> Route:
     """The vetted route that ``choose`` would take, without counting a call."""
     kinds = tuple([call.kind() for call in calls])
+    current = _settings_in_force or settings()
+    planned = _tuned.backend_for(host, op, kinds, rival, _tuning.size_of(op, calls)) if _tuned else None
     objections: tuple[tuple[str, str], ...] = ()
     barred: dict[str, str] = {}
     while True:
-        key = (host, kinds, rival, order, objections)
+        key = (host, kinds, rival, order, planned, objections)
         if (route := _routes.get(key)) is None:
-            route = _routes[key] = _first_candidate(host, op, kinds, rival, order, dict(objections))
+            request = Request(host, op, kinds, rival, _tuning.size_of(op, calls))
+            named = current.named.get(op, order)
+            route = _routes[key] = _first_candidate(request, named, planned, dict(objections))
         objection = route.backend and next(filter(None, map(route.backend.objection, calls)), None)
         if route.backend and not objection and not route.vetted:
             from . import _vetting
 
-            verdicts = (_vetting.verdict(op, route.name, route.backend, kind, route.named) for kind in kinds)
+            trial = (op, route.name, route.backend)
+            verdicts = (_vetting.verdict(*trial, kind, route.named, current) for kind in kinds)
             objection = next(filter(None, verdicts), None)
             route.vetted = not objection
             barred.update({route.name: objection} if objection else {})
@@ -116,38 +142,43 @@ def find(
 
 
 def _first_candidate(
-    host: str,
-    op: str,
-    kinds: tuple[Any, ...],
-    rival: Rival,
-    order: tuple[str, ...],
-    objections: dict[str, str],
+    request: Request, named: tuple[str, ...], planned: str | None, objections: dict[str, str]
 ) -> Route:
-    named = settings().named.get(op, order)
+    host, op, kinds, rival, _ = request
     reasons: list[str] = []
     by_design = False
-    for name in named or _table.DEFAULT_ORDER[op]:
+
+    def route(name: str, backend: Backend[Any, Any] | None) -> Route:
+        counter = _counts.counter(host, op, name, tuple(reasons))
+        return Route(request, name, backend, tuple(reasons), counter, bool(named))
+
+    if planned and not named:
+        reasons.append(f"plan: {planned} was the fastest at about this size")
+    for name in named or dict.fromkeys(filter(None, (planned, *_table.DEFAULT_ORDER[op]))):
+        is_chosen = bool(named) or name == planned
         if name == HOST:
-            by_design = True
-            reasons.append(f"{HOST}: named in the settings")
-            break
+            reasons += [f"{HOST}: named in the settings"] * bool(named)
+            return route(HOST, None)
+        if rival is Rival.SMALL and not is_chosen:
+            reasons.append(TOO_SMALL)
+            return route(HOST, None)
         backend = _table.load(op, name)
         against = (
             [objections[name]]
             if name in objections
             else [r for kind in kinds for r in backend.refusals(kind)]
         )
-        if not against and not named:
+        if not against and not is_chosen:
             against = [reason for kind in kinds if (reason := backend.needs_naming(kind))]
-        if not against and not named:
+        if not against and not is_chosen:
             against = [reason for kind in kinds if (reason := backend.no_gain(kind, rival))]
             by_design |= bool(against)
         if not against:
-            return Route(name, backend, _counts.counter(host, op, name, tuple(reasons)), bool(named))
+            return route(name, backend)
         reasons += [f"{name}: {reason}" for reason in dict.fromkeys(against)]
     if settings().strict and not by_design:
         raise _strict_error(host, op, reasons)
-    return Route(HOST, None, _counts.counter(host, op, HOST, tuple(reasons)))
+    return route(HOST, None)
 
 
 def _strict_error(host: str, op: str, reasons: Sequence[str]) -> RuntimeError:

@@ -5,20 +5,34 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+#: An average over thousands of keys is small, and zeros must not pass for it.
+_LEAST_SCALE = 0.1
+
 
 class WrongResult(Exception):
     pass
 
 
-def expect_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
-    """Every element within ``tolerance`` of the largest expected one (or of 1, if that is more)."""
+def expect_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> float:
+    """The largest error over the largest expected element, if that is within ``tolerance``."""
     if actual.shape != expected.shape:
         raise WrongResult(f"{what} has shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
     # The extra op makes an error that an earlier launch left pending surface here.
-    error = ((actual + 0).cpu().double() - expected).abs().max() / expected.abs().max().clamp(min=1)
+    difference = (actual + 0).to(expected.device).double() - expected
+    error = float(difference.abs().max() / expected.abs().max().clamp(min=_LEAST_SCALE))
     if not error <= tolerance:
         raise WrongResult(f"{what} is off by {error:.1e}, where {tolerance:.1e} is allowed")
+    return error
 
 
-def epsilon(*dtypes: torch.dtype) -> float:
+def for_rope(*dtypes: torch.dtype) -> float:
+    return 4 * _epsilon(*dtypes)
+
+
+def for_attention(dtype: torch.dtype) -> float:
+    # fp32 kernels split their products across narrower matrix units.
+    return max(8 * _epsilon(dtype), 1e-4)
+
+
+def _epsilon(*dtypes: torch.dtype) -> float:
     return max(torch.finfo(dtype).eps for dtype in dtypes)

@@ -26,9 +26,6 @@ def run(op: str, backend: Backend[Any, Any], kind: Any) -> None:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error)
-
-
-def summary(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"
+    """Judged by its words, since one from a child process has nothing else."""
+    words = f"{type(error).__name__}: {error}"
+    return "MemoryError" in words or "out of memory" in words

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import NamedTuple
 
 import filelock
 
-from .._files import write_atomically
+from .._files import cache_folder, write_atomically
 
 _FORMAT_VERSION = 1
 #: Long enough for every rank of a job to share a failure, short enough to notice a repair.
@@ -26,7 +25,7 @@ class Verdict(NamedTuple):
 
 
 def folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rocm_accel", "verdicts")
+    return cache_folder() / "verdicts"
 
 
 def read(key: Sequence[str]) -> Verdict | None:

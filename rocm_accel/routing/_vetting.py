@@ -8,19 +8,23 @@ from collections.abc import Hashable
 from typing import Any
 
 from .. import _device
+from .._isolation import summary
+from .._settings import Settings
 from .._threads import on_fresh_thread
 from ..backends._base import Backend, Unusable
-from . import _trials
+from . import _bars, _trials
 from ._tolerance import WrongResult
 
-_FAILED = "failed vetting: "
+FAILED = "failed vetting: "
 
 _lock = threading.Lock()
 _verdicts: dict[Hashable, str | None] = {}
 _warned: set[tuple[str, str]] = set()
 
 
-def verdict(op: str, name: str, backend: Backend[Any, Any], kind: Any, named: bool) -> str | None:
+def verdict(
+    op: str, name: str, backend: Backend[Any, Any], kind: Any, named: bool, settings: Settings
+) -> str | None:
     """Why the back end cannot have this kind of call, or None if it passed. Only a named one may build."""
     with _lock:
         # A pass holds for good. A failure may have been for want of a build.
@@ -29,30 +33,34 @@ def verdict(op: str, name: str, backend: Backend[Any, Any], kind: Any, named: bo
         if (backend, kind, named) not in _verdicts:
             if _device.is_capturing(kind.device):
                 return "not vetted yet, and vetting cannot run during graph capture"
-            failure = _try(op, name, backend, kind, named)
+            failure = _bars.why_barred(op, name, kind) if settings.heeds_bars else None
+            failure = failure or _try(op, name, backend, kind, named, settings.disposable)
             _verdicts[(backend, kind, named) if failure else (backend, kind)] = failure
         failure = _verdicts.get((backend, kind, named))
-    if failure and (named or failure.startswith(_FAILED)) and (op, name) not in _warned:
+    if failure and (named or failure.startswith(FAILED)) and (op, name) not in _warned:
         _warned.add((op, name))
         message = f"rocm_accel: the {op} back end {name!r} is barred from this kind of call: {failure}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return failure
 
 
-def _try(op: str, name: str, backend: Backend[Any, Any], kind: Any, named: bool) -> str | None:
-    if backend.hazard(kind) is not None:
+def _try(op: str, name: str, backend: Backend[Any, Any], kind: Any, named: bool, here: bool) -> str | None:
+    hazard = backend.hazard(kind)
+    if hazard is not None and not here:
         from . import _child_trial
 
         if failure := _child_trial.why_failed(op, name, backend, kind, may_build=named):
             return failure
+    elif hazard is not None and hazard.guard is not None:
+        hazard.guard(False)
     try:
         on_fresh_thread(lambda: _trials.run(op, backend, kind))
     except Unusable as error:
         return str(error)
     except WrongResult as error:
-        return f"{_FAILED}{error}"
+        return f"{FAILED}{error}"
     except Exception as error:
         if _trials.is_out_of_memory(error):
             raise
-        return f"{_FAILED}{_trials.summary(error)}"
+        return f"{FAILED}{summary(error)}"
     return None

@@ -14,7 +14,7 @@ from ...ops._pieces import Span
 from ...ops._plan import Plan, dense_plan
 from ...routing import _router
 from .._seam import is_routable
-from ._break_even import why_no_gain
+from ._break_even import is_small, why_no_gain
 from ._lazy_mask import LazyMask
 from ._packing import leak_check
 from ._rope import HOST
@@ -68,6 +68,8 @@ def run(
         dropout=float(dropout),
     )
     rival = Rival.UNFUSED if eager else Rival.FUSED if mask is None else Rival.MASKED
+    if rival is Rival.MASKED and is_small(batch, queries, key.shape[2], query.device, mask.keep is not None):
+        rival = Rival.SMALL
     out = _attention.run(HOST, whole, plan, sinks, rival)
     return None if out is None else out.contiguous()
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 
 from ... import _device
+from ...backends._base import TOO_SMALL
 from ...routing import _router
+from ._rope import HOST
 
 
 class _Least(NamedTuple):
@@ -26,11 +28,17 @@ _BREAK_EVEN = {
 def why_no_gain(
     batch: int, queries: int, keys: int, device: torch.device, padded: bool, eager: bool
 ) -> str | None:
-    if device.type == "cpu" or "attention" in _router.settings().named:
+    if _device.platform(device) not in _BREAK_EVEN or "attention" in _router.settings().named:
         return None
     if queries == 1:
         return "with one query there is no work for a mask to hide"
-    least = _BREAK_EVEN[_device.platform(device)][padded]
-    if not eager and (keys < least.keys or batch * queries * keys < least.mask_entries):
-        return "the call is too small to gain from dropping its mask"
-    return None
+    if eager or not is_small(batch, queries, keys, device, padded):
+        return None
+    return None if _router.is_planned(HOST, "attention", device, batch * queries * keys) else TOO_SMALL
+
+
+def is_small(batch: int, queries: int, keys: int, device: torch.device, padded: bool) -> bool:
+    if (platform := _device.platform(device)) not in _BREAK_EVEN:
+        return False
+    least = _BREAK_EVEN[platform][padded]
+    return keys < least.keys or batch * queries * keys < least.mask_entries

@@ -14,10 +14,11 @@ from tqdm import tqdm
 from ... import __version__
 from ..._table import format_table
 from .. import _session
+from .._contest import Rig
 from .._errors import UsageError
-from . import _aiter_cases, _attention_cases, _model_cases, _rope_cases
-from ._case import OURS, Rig
-from ._measure import measure
+from .._measure import measure
+from . import _aiter_cases, _attention_cases, _model_cases, _plot, _rope_cases
+from ._peers import OURS
 
 _FORMAT_VERSION = 1
 _CASES = {**_rope_cases.CASES, **_attention_cases.CASES, **_model_cases.CASES, **_aiter_cases.cases()}
@@ -33,9 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
         print("\n".join(names))
         return 0
 
+    chart = arguments.plot and _plot.Chart(arguments.plot)
     _session.start_stock()
-    device = _session.best_device()
-    rig = Rig(device, _session.best_dtype(device), arguments.small or device.type == "cpu")
+    rig = Rig.best(arguments.small)
     cases = []
     for name in (progress := tqdm(names, leave=False, disable=None)):
         progress.set_description(name)
@@ -45,13 +46,15 @@ def run(arguments: argparse.Namespace) -> int:
 
     results = {
         "format_version": _FORMAT_VERSION,
-        "device": _session.describe(device),
+        "device": _session.describe(rig.device),
         "dtype": str(rig.dtype).removeprefix("torch."),
         "small": rig.small,
         "versions": {"rocm-accel": __version__, **_versions()},
         "cases": cases,
     }
     print(json.dumps(results, indent=2) if arguments.json else _as_text(results))
+    if chart:
+        chart.write(results)
     return int(
         any(row["problem"] for case in cases for row in case["results"] if row["name"].startswith(OURS))
     )

@@ -12,7 +12,8 @@ from ... import attention, rope
 from ..._rope_call import RopeCall, RopeForm
 from ...backends._aiter_sources import Installed
 from .. import _session
-from ._case import OURS, Case, Contender, Rig, Work, has_aiter
+from .._contest import Case, Contender, Rig, Work
+from ._peers import OURS, has_aiter
 from ._rope_cases import BATCH, SHAPES, TOKENS, Pass, rotary_angles
 
 _DIRECT = "direct call"

@@ -14,7 +14,8 @@ from torch import Tensor
 from ... import attention
 from ..._attention_call import Window
 from .. import _session
-from ._case import OURS, OURS_IN_TE, Case, Contender, Rig, Work, first_module, is_installed
+from .._contest import Case, Contender, Rig, Work
+from ._peers import OURS, OURS_IN_TE, first_module, is_installed
 
 _HEADS, _KEY_HEADS, _HEAD_DIM = 32, 8, 128
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]

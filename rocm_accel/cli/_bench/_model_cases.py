@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import _session
-from ._case import OURS, Case, Contender, Rig, Work
+from .._contest import Case, Contender, Rig, Work
+from ._peers import OURS
 
 _VOCABULARY, _LENGTH, _ROWS, _DOCUMENTS = 8192, 4096, 4, 16
 

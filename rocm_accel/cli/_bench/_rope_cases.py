@@ -14,7 +14,8 @@ from ... import _reference, rope
 from ..._rope_call import RopeCall, RopeForm
 from ...backends._aiter_sources import Installed
 from .. import _session
-from ._case import OURS, OURS_IN_TE, Case, Contender, Rig, Work, first_module, has_aiter, is_installed
+from .._contest import Case, Contender, Rig, Work
+from ._peers import OURS, OURS_IN_TE, first_module, has_aiter, is_installed
 
 TOKENS, BATCH, _SEQUENCES = 8192, 2, 32
 #: Heads, and their size.

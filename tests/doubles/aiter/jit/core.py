@@ -31,14 +31,22 @@ def build_module(md_name):
         time.sleep(float(os.environ.get("AITER_DOUBLE_BUILD_SECONDS", 0)))
         if os.environ.get("AITER_DOUBLE_KERNEL") == "backward-does-not-build" and "bwd" in md_name:
             raise RuntimeError(f"[aiter] build [{md_name}] failed")
-        (FOLDER / f"{md_name}.so").touch()
+        (FOLDER / f"{md_name}.so").write_text(os.environ.get("GPU_ARCHS", "native"))
     finally:
         lock.unlink()
 
 
-def load(md_name):
+def get_module(md_name):
     if not (FOLDER / f"{md_name}.so").exists():
+        raise ModuleNotFoundError(md_name)
+
+
+def load(md_name):
+    try:
+        get_module(md_name)
+    except ModuleNotFoundError:
         build_module(md_name)
+        get_module(md_name)
     if os.environ.get("AITER_DOUBLE_KERNEL") == "aborts" and md_name != "module_aiter_core":
         os.abort()
 

@@ -1,22 +1,17 @@
-"""How a benchmark case is described."""
+"""How a case is described, in which several contenders do the same work against the clock."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
-import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from types import ModuleType
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...backends import _aiter_install
+from . import _session
 
-OURS = "rocm_accel"
-OURS_IN_TE = f"{OURS} in TE"
 Work = Callable[[], Sequence[Tensor]]
 
 
@@ -24,6 +19,11 @@ class Rig(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     small: bool
+
+    @classmethod
+    def best(cls, small: bool = False) -> Rig:
+        device = _session.best_device()
+        return cls(device, _session.best_dtype(device), small or device.type == "cpu")
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)
@@ -64,20 +64,3 @@ class Case(NamedTuple):
     rounds: int = 3
     #: Steps between two waits for the device. With several, the host's own time overlaps the kernels'.
     queued: int = 1
-
-
-def is_installed(package: str, rig: Rig) -> bool:
-    """Peers are GPU libraries. One that is installed but broken gets a row that says so."""
-    return rig.device.type == "cuda" and importlib.util.find_spec(package) is not None
-
-
-def has_aiter(device: torch.device) -> bool:
-    return device.type == "cuda" and not isinstance(_aiter_install.find(), str)
-
-
-def first_module(*names: str) -> ModuleType:
-    """A peer's module, whose path differs by version."""
-    for name in names[:-1]:
-        with contextlib.suppress(ModuleNotFoundError):
-            return importlib.import_module(name)
-    return importlib.import_module(names[-1])

@@ -1,4 +1,5 @@
 import json
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -7,11 +8,6 @@ from rocm_accel.backends._torch_rope import TorchRope
 from rocm_accel.backends._triton_rope import TritonRope
 from rocm_accel.cli._main import main
 from tests.support import ATTENTION
-
-
-@pytest.fixture(autouse=True)
-def _without_the_interpreter(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
 
 def test_demo(capsys, routes):
@@ -61,6 +57,7 @@ def test_bench_gives_no_time_for_a_wrong_result(capsys, monkeypatch):
     ("arguments", "variables", "message"),
     [
         (["bench", "nothing"], {}, "no case starts with 'nothing'"),
+        (["bench", "--plot", "chart.txt"], {}, "ends in .svg, .png, .pdf"),
         (["demo", "--model", "./no such folder"], {}, "cannot load './no such folder'"),
         (["demo"], {"ROCM_ACCEL_ROPE": "fast"}, "ROCM_ACCEL_ROPE: unknown name 'fast'"),
     ],
@@ -70,3 +67,20 @@ def test_a_mistake_gets_a_message(capsys, monkeypatch, arguments, variables, mes
         monkeypatch.setenv(name, value)
     assert main(arguments) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_chart_shows_each_contender_the_ceiling_and_the_device(command):
+    code, results = command("bench", "--small", "rope-sbhd-8x128", "step-padded", "--plot", "charts/a.SVG")
+    texts = {text.text for text in ElementTree.parse("charts/a.SVG").iterfind(".//{*}text")}
+    kernel, _, step = (case["results"][1]["time_over_baseline"] for case in results["cases"])
+    assert code == 0
+    assert {f"{kernel:.2f}  rocm_accel", f"{1 / step:.2f}  rocm_accel", "rope-sbhd-8x128-backward"} <= texts
+    assert any(text.startswith(f"Measured on {results['device']}") for text in texts)
+    assert any("device copy, which is the ceiling" in text for text in texts)
+
+
+@pytest.mark.parametrize("name", ["doctor", "warmup", "verify", "tune", "run", "demo", "bench", "patch"])
+def test_help_says_what_the_exit_code_means(capsys, name):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--help"])
+    assert "Exits" in capsys.readouterr().out

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from ... import report
-from .. import _session
-from ._case import Case, Rig, Work
+from .. import report
+from .._isolation import summary
+from . import _session
+from ._contest import Case, Rig, Work
 
 #: The relative error that rounding alone explains. Twice the baseline's own error is allowed too.
 _TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
@@ -47,7 +48,7 @@ def measure(case: Case, rig: Rig) -> dict[str, Any]:
                     row["peak_bytes"] = _session.peak_memory(rig.device) if case.clock == "step" else None
                 row["routes"] = sorted({*row["routes"], *(_calls() - before)})
             except Exception as error:
-                row["problem"] = f"failed: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+                row["problem"] = f"failed: {summary(error)}"
 
     for row, seconds in zip(rows, samples, strict=True):
         if not row["problem"]:

@@ -1,0 +1,84 @@
+"""Asking torch, the hosts and the back ends, in a child process. Its answers are plain data."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import torch
+
+from ... import _device, report
+from ..._attention_call import AttentionCall
+from ..._isolation import Child, ChildFailed
+from ...backends import _aiter_install, _aotriton, _aotriton_install, _table
+from ...backends._aiter_triton_attention import why_no_config
+from ...backends._aten_backend import torch_accepts
+from ...routing import _bars
+from .. import _session
+from .._verify import _rows
+from .._verify._grid import TYPICAL
+
+_SECONDS = 300.0
+#: Apex is judged by its files, because importing it can start a build.
+_ENTRIES = {"transformers": "transformers.modeling_utils", "transformer_engine": "transformer_engine.pytorch"}
+
+
+def torch_facts() -> dict[str, Any]:
+    device = _session.best_device()
+    name, machine = _session.machine()
+    facts: dict[str, Any] = {
+        "device": name,
+        "gpus": torch.cuda.device_count(),
+        "platform": _device.platform(device),
+        "build": "rocm" if torch.version.hip else "cuda" if torch.version.cuda else "cpu",
+        "dtype": str(_session.best_dtype(device)).removeprefix("torch."),
+        "machine": machine,
+        "bars": _bars.read(machine),
+    }
+    if facts["platform"] == "rocm":
+        architecture, aotriton = _device.architecture(device), _aotriton_install.find()
+        x = torch.empty(1, 8, 1, 64, dtype=torch.float16, device=device)
+        is_offered = torch_accepts(AttentionCall(x, x, x, 1.0).kind(), flash=True)
+        facts["prefers_ck"] = _aotriton.torch_prefers_ck()
+        if aotriton and not aotriton.has_images(architecture):
+            facts["images_missing_from"] = str(aotriton.folder / "aotriton.images")
+        if aotriton and not is_offered and architecture not in _aotriton.ALWAYS_SUPPORTED:
+            facts["switch_needed"] = _aotriton.EXPERIMENTAL_SWITCH
+        if not isinstance(aiter := _aiter_install.find(), str):
+            facts["no_attention_config"] = why_no_config(aiter.folder / "ops/triton/configs", architecture)
+    return facts
+
+
+def host_row(child: Child, name: str, row: dict[str, Any]) -> dict[str, Any]:
+    """The row as it is once the host has been imported."""
+    if name not in _ENTRIES or row["state"] != "waiting":
+        return row
+    try:
+        return child.call(_SECONDS, _imported, name)
+    except ChildFailed as failure:
+        return {**row, "state": "broken", "reason": f"importing it failed ({failure}): reinstall it"}
+
+
+def _imported(host: str) -> dict[str, Any]:
+    with _session.enabled():
+        importlib.import_module(_ENTRIES[host])
+        return report().to_dict()["hosts"][host]
+
+
+def backend_rows(child: Child, dtype: str) -> list[dict[str, Any]]:
+    """Each back end on one ordinary call, both ways, against float64."""
+    rows = [_rows.Row(op, name, TYPICAL[op], dtype) for op, names in _table.NAMES.items() for name in names]
+    found = []
+    for row, survey in zip(rows, child.call(_SECONDS, _rows.survey, rows), strict=True):
+        if survey.outcome is None and row.backend == "hub":
+            state, reason = "untried", "it downloads its kernels: rocm-accel verify --backend hub tries it"
+        else:
+            outcome = survey.outcome or _rows.run_in(child, row, _SECONDS, heeds_bars=True)
+            state = {"passed": "usable", "failed": "failed"}.get(outcome.status, "unusable")
+            reason = outcome.detail or ""
+            if state == "usable" and (
+                survey.only_when_named or row.backend not in _table.DEFAULT_ORDER[row.op]
+            ):
+                reason = "only when named, or by a plan"
+        found.append({"op": row.op, "backend": row.backend, "state": state, "reason": reason or None})
+    return found

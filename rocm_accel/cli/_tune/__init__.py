@@ -1,0 +1,116 @@
+"""``rocm-accel tune``: the fastest of the back ends and the host, by kind of call and size, as a plan."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shlex
+import sys
+from collections import defaultdict
+from typing import Any
+
+from tqdm import tqdm
+
+from ... import _tuned_plan
+from ..._isolation import START_SECONDS, Child, ChildFailed
+from ..._settings import HOST, PLAN_VARIABLE
+from ..._table import format_table
+from ..._traits import Traits
+from ..._tuned_plan import Choice, TunedPlan
+from .. import _errors, _session, _workloads
+from .._parser import chosen_backends
+from .._workloads import Job
+from . import _timing
+from ._timing import Timing
+
+_FORMAT_VERSION = 1
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _errors.check_writable(arguments.out)
+    with Child() as child:
+        device, machine = child.call(START_SECONDS, _session.machine)
+        timings, failures = _time_jobs(child, arguments)
+        plan = TunedPlan(arguments.out, machine, _choices(timings))
+        if plan.choices:
+            with _errors.writing(plan.path):
+                _tuned_plan.write(plan)
+        ratios = _time_plan(child, plan, timings, arguments.timeout)
+
+    cases = [_as_data(job, timing, ratios.get(job)) for job, timing in timings.items()]
+    results = {"format_version": _FORMAT_VERSION, "device": device, "machine": machine, "cases": cases}
+    print(json.dumps(results, indent=2) if arguments.json else _as_text(results))
+    if not plan.choices:
+        print("rocm-accel: nothing could be timed, so no plan was written", file=sys.stderr)
+        return 1
+    print(f"\nUse the plan with {PLAN_VARIABLE}={shlex.quote(str(plan.path.absolute()))}", file=sys.stderr)
+    if failures:
+        print("rocm-accel: some cases failed; rocm-accel verify bars a faulty back end", file=sys.stderr)
+    return int(failures)
+
+
+def _time_jobs(child: Child, arguments: argparse.Namespace) -> tuple[dict[Job, Timing], bool]:
+    timings, failures = {}, False
+    jobs = _workloads.list_jobs(child, arguments.model, arguments.small)
+    for job in tqdm(jobs, "timing", leave=False, disable=None):
+        backends = chosen_backends(job.op, arguments.backend)
+        try:
+            timings[job] = child.call(arguments.timeout, _timing.time_candidates, job, backends)
+            failures |= bool(timings[job].problems.keys() - {HOST})
+        except ChildFailed as failure:
+            timings[job], failures = Timing({}, {}, skipped=f"failed: {failure}"), True
+    return timings, failures
+
+
+def _choices(timings: dict[Job, Timing]) -> tuple[Choice, ...]:
+    """Jobs that the router cannot tell apart get the candidate with the least time over them all."""
+    alike: dict[tuple[str, str, Traits, int], list[dict[str, float]]] = defaultdict(list)
+    for job, timing in timings.items():
+        if timing.seconds:
+            alike[job.host, job.op, timing.traits, timing.size].append(timing.seconds)
+    choices = []
+    for key, rows in alike.items():
+        totals = {name: sum(row[name] for row in rows) for name in rows[0] if all(name in r for r in rows)}
+        choices.append(Choice(*key, _best(totals) or HOST))
+    return tuple(choices)
+
+
+def _time_plan(
+    child: Child, plan: TunedPlan, timings: dict[Job, Timing], seconds: float
+) -> dict[Job, float | None]:
+    ratios = {}
+    for job, timing in tqdm(timings.items(), "checking the plan", leave=False, disable=None):
+        try:
+            best = _best(timing.seconds)
+            ratios[job] = child.call(seconds, _timing.time_plan, job, best, plan) if best else None
+        except ChildFailed:
+            ratios[job] = None
+    return ratios
+
+
+def _best(seconds: dict[str, float]) -> str | None:
+    return min(seconds, key=seconds.__getitem__, default=None)
+
+
+def _as_data(job: Job, timing: Timing, ratio: float | None) -> dict[str, Any]:
+    return {
+        **{"model": job.model, "host": job.host, "op": job.op, "case": job.label},
+        **{"seconds": timing.seconds, "problems": timing.problems, "skipped": timing.skipped},
+        **{"best": _best(timing.seconds), "planned_over_best": ratio},
+    }
+
+
+def _as_text(results: dict[str, Any]) -> str:
+    by_model = defaultdict(list)
+    for case in results["cases"]:
+        ranked = sorted(case["seconds"].items(), key=lambda item: item[1])
+        times = ", ".join(f"{name} {_session.format_seconds(seconds)}" for name, seconds in ranked)
+        remarks = [times, case["skipped"], *(f"{name}: {why}" for name, why in case["problems"].items())]
+        ratio = f"{case['planned_over_best']:.2f}" if case["planned_over_best"] else "-"
+        row = (case["host"], case["op"], case["case"], ratio, "\n".join(filter(None, remarks)))
+        by_model[case["model"] or "A Llama"].append(row)
+    header = ("host", "op", "case", "plan / best", "candidates, fastest first")
+    tables = (
+        f"{model} on {results['device']}\n\n{format_table(header, rows)}" for model, rows in by_model.items()
+    )
+    return "\n\n".join(tables)

@@ -1,0 +1,125 @@
+"""``rocm-accel verify``: every usable back end against float64, each in a child process."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import platform
+import sys
+from collections import Counter
+from itertools import groupby, product
+from typing import Any
+
+from tqdm import tqdm
+
+from ... import __version__
+from ..._isolation import START_SECONDS, Child
+from ..._table import format_table
+from ...routing import _bars
+from .. import _errors, _session
+from .._parser import chosen_backends
+from . import _rows
+from ._grid import CASES, DTYPES
+from ._redaction import redact
+from ._rows import Outcome, Row, Survey
+
+_FORMAT_VERSION = 1
+#: A back end that has passed nothing by then is broken as a whole, and each failure costs a restart.
+_MOST_FAILURES = 5
+_STATUSES = ("passed", "failed", "refused", "skipped")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _errors.check_writable(arguments.out)
+    sizes: Any = ("small",) if arguments.small else ("small", "training")
+    rows = [
+        Row(op, *fields)
+        for op, cases in CASES.items()
+        for fields in product(chosen_backends(op, arguments.backend), cases, DTYPES, sizes)
+    ]
+    with Child() as child:
+        device, machine = child.call(START_SECONDS, _session.machine)
+        surveys = dict(zip(rows, child.call(START_SECONDS, _rows.survey, rows), strict=True))
+    outcomes = {row: survey.outcome for row, survey in surveys.items() if survey.outcome}
+    try:
+        _run_rows([row for row in rows if row not in outcomes], outcomes, arguments.timeout)
+    finally:
+        # Also when interrupted: what has failed is known.
+        _keep_bars(machine, surveys, outcomes)
+
+    results = {
+        "format_version": _FORMAT_VERSION,
+        "device": device,
+        "versions": {"rocm-accel": __version__, "python": platform.python_version(), **machine},
+        "rows": [_as_data(row, outcomes[row]) for row in rows],
+    }
+    as_json = json.dumps(results, indent=2)
+    print(as_json if arguments.json else _as_text(results))
+    _errors.write(arguments.out, as_json)
+    print(f"\nThe report is in {arguments.out}.", file=sys.stderr)
+    statuses = {outcome.status for outcome in outcomes.values()}
+    return int("failed" in statuses or "passed" not in statuses)
+
+
+def _run_rows(rows: list[Row], outcomes: dict[Row, Outcome], seconds: float) -> None:
+    with tqdm(total=len(rows), leave=False, disable=None) as progress:
+        for (op, backend), its_rows in groupby(rows, lambda row: (row.op, row.backend)):
+            progress.set_description(f"{op} on {backend}")
+            so_far: Counter[str] = Counter()
+            with Child() as child:
+                for row in its_rows:
+                    if so_far["failed"] >= _MOST_FAILURES and not so_far["passed"]:
+                        outcomes[row] = Outcome("skipped", f"its first {_MOST_FAILURES} rows failed")
+                    else:
+                        # Starting, and importing torch, is not the row's time.
+                        child.call(START_SECONDS, _session.machine)
+                        outcomes[row] = _rows.run_in(child, row, seconds)
+                    so_far[outcomes[row].status] += 1
+                    progress.update()
+
+
+def _keep_bars(machine: _bars.Machine, surveys: dict[Row, Survey], outcomes: dict[Row, Outcome]) -> None:
+    """Rows can share a kind. Its bar is lifted only once all of them have passed, at training size too."""
+    by_bar: dict[str, list[Row]] = {}
+    for row, survey in surveys.items():
+        for bar in survey.bars:
+            by_bar.setdefault(bar, []).append(row)
+    changes: dict[str, str | None] = {}
+    for bar, rows in by_bar.items():
+        statuses = [outcomes[row].status if row in outcomes else None for row in rows]
+        if "failed" in statuses:
+            row = rows[statuses.index("failed")]
+            changes[bar] = f"{row.case} at {row.size} size: {outcomes[row].detail}"
+        elif {*statuses} - {"refused"} == {"passed"} and any(row.size == "training" for row in rows):
+            changes[bar] = None
+    try:
+        _bars.update(machine, changes)
+    except OSError as error:
+        print(f"rocm-accel: the bars could not be saved, so none has changed: {error}", file=sys.stderr)
+
+
+def _as_data(row: Row, outcome: Outcome) -> dict[str, Any]:
+    return {**row._asdict(), **outcome._asdict(), "detail": outcome.detail and redact(outcome.detail)}
+
+
+def _as_text(results: dict[str, Any]) -> str:
+    summary = []
+    for (op, backend), group in groupby(results["rows"], lambda row: (row["op"], row["backend"])):
+        rows = list(group)
+        counts = Counter(row["status"] for row in rows)
+        has_run = counts["passed"] or counts["failed"]
+        unrun = [row for row in rows if row["status"] == "skipped"] or ([] if has_run else rows[:1])
+        remarks = "\n".join(list(dict.fromkeys(row["detail"] for row in unrun))[:3])
+        summary.append((op, backend, *(str(counts[status]) for status in _STATUSES), remarks))
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items() if version)
+    parts = [
+        f"{results['device']}\n{versions}",
+        format_table(("op", "back end", *_STATUSES, "remarks"), summary),
+    ]
+    columns = ("op", "backend", "case", "dtype", "size", "detail")
+    if failed := [
+        [row[column] for column in columns] for row in results["rows"] if row["status"] == "failed"
+    ]:
+        header = ("op", "back end", "case", "dtype", "size", "failure")
+        parts.append(f"These kinds of call are now barred on this machine:\n\n{format_table(header, failed)}")
+    return "\n\n".join(parts)

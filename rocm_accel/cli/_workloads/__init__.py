@@ -1,0 +1,80 @@
+"""The hosts' calls as a model would make them, for ``tune``, ``warmup`` and ``doctor --model``.
+
+A command's own process only lists jobs. Its child traces the model and runs them.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from typing import NamedTuple
+
+from ..._isolation import START_SECONDS, Child, ChildFailed
+from ..._settings import Settings
+from ...routing import _counts
+from .. import _session
+from .._contest import Rig
+from .._errors import UsageError
+from . import _megatron, _replay, _trace
+from ._workload import Geometry, Inputs, Workload
+
+_TRAINING_LENGTHS, _TINY_LENGTHS = (256, 1024, 4096), (16, 64)
+_LLAMA = Geometry(heads=32, key_heads=8, head_dim=128)
+
+
+class Job(NamedTuple):
+    """A workload as the parent process knows it."""
+
+    #: None is a Llama.
+    model: str | None
+    small: bool
+    number: int
+    host: str
+    op: str
+    label: str
+
+    def workload(self) -> Workload:
+        return _workloads(self.model, self.small)[self.number]
+
+    def rig(self) -> Rig:
+        return Rig.best(self.small)
+
+
+def list_jobs(child: Child, models: list[str], small: bool = False) -> list[Job]:
+    """Each model's calls through every installed host, and through the public ops."""
+    jobs = []
+    for model in dict.fromkeys(models) or [None]:
+        try:
+            jobs += child.call(START_SECONDS, _jobs, model, small)
+        except ChildFailed as failure:
+            if model is None:
+                raise
+            raise UsageError(f"cannot load {model!r}: {failure}") from None
+    return jobs
+
+
+def routes_of(job: Job, settings: Settings) -> list[tuple[str, tuple[str, ...]]]:
+    """Runs the job once, and gives each back end that ran with the reasons ahead of it."""
+    before = set(_counts.snapshot())
+    with _session.under(settings):
+        job.workload().make(Inputs(job.rig()))()
+    return [(route.backend, route.reasons) for route in _counts.snapshot() if route not in before]
+
+
+@functools.cache
+def trace_of(model: str | None) -> _trace.Trace:
+    return _trace.of(model, _LLAMA)
+
+
+def _jobs(model: str | None, small: bool) -> list[Job]:
+    return [Job(model, small, n, *workload[:3]) for n, workload in enumerate(_workloads(model, small))]
+
+
+@functools.cache
+def _workloads(model: str | None, small: bool) -> list[Workload]:
+    lengths = _TINY_LENGTHS if Rig.best(small).small else _TRAINING_LENGTHS
+    if importlib.util.find_spec("transformers") is None:
+        return _megatron.workloads(_LLAMA, lengths)
+    geometry = trace_of(model).geometry()
+    others = _megatron.workloads(geometry, lengths) if geometry else []
+    return [*_replay.workloads(trace_of(model), lengths), *others]

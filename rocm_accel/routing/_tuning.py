@@ -1,0 +1,96 @@
+"""Following a tuned plan."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .. import _traits
+from .._settings import DIRECT, HOST
+from .._tuned_plan import Choice, TunedPlan
+from ..backends._base import Rival
+
+if TYPE_CHECKING:
+    import torch
+
+_RIVALS = {
+    Rival.UNFUSED: _traits.HOST_UNFUSED,
+    Rival.MASKED: _traits.HOST_MASKED,
+    Rival.SMALL: _traits.HOST_MASKED,
+    Rival.FUSED: _traits.HOST_FUSED,
+}
+
+
+def traits_of(op: str, kinds: Sequence[Any], rival: Rival) -> _traits.Traits:
+    """Of one host call, which may take several kernel calls."""
+    rivals = [] if op == "rope" else [_RIVALS[rival]]
+    return frozenset(rivals).union(*(_traits.of(op, kind) for kind in kinds))
+
+
+def size_of(op: str, calls: Sequence[Any]) -> int:
+    if op == "rope":
+        return calls[0].tensors[0].numel()
+    return max(call.query.shape[:-2].numel() * call.key.shape[-3] for call in calls)
+
+
+class Tuning:
+    def __init__(self, plan: TunedPlan) -> None:
+        self._plan = plan
+        self._choices: dict[tuple[str, str, _traits.Traits], list[Choice]] = defaultdict(list)
+        for choice in plan.choices:
+            self._choices[choice.host, choice.op, choice.traits].append(choice)
+        self._by_kinds: dict[Hashable, list[Choice]] = {}
+        self._devices: dict[torch.device, bool] = {}
+
+    def backend_for(self, host: str, op: str, kinds: tuple[Any, ...], rival: Rival, size: int) -> str | None:
+        if (choices := self._by_kinds.get(key := (host, kinds, rival))) is None:
+            choices = self._by_kinds[key] = self._choices_for(host, op, kinds, rival)
+        return _nearest(choices, size) if choices else None
+
+    def takes_any(self, host: str, op: str, device: torch.device, size: int) -> bool:
+        """Whether some masked call of this size goes to a back end."""
+        return self._fits(device) and any(
+            _nearest(choices, size) != HOST
+            for (caller, its_op, traits), choices in self._choices.items()
+            if (caller, its_op) == (host, op) and _traits.HOST_MASKED in traits
+        )
+
+    def _choices_for(self, host: str, op: str, kinds: tuple[Any, ...], rival: Rival) -> list[Choice]:
+        if not self._fits(kinds[0].device):
+            return []
+        traits = traits_of(op, kinds, rival)
+        # Where this host was not timed, the public ops still tell which back end is the fastest.
+        direct = [choice for choice in self._choices.get((DIRECT, op, traits), ()) if choice.backend != HOST]
+        return self._choices.get((host, op, traits), direct)
+
+    def _fits(self, device: torch.device) -> bool:
+        if device not in self._devices:
+            from . import _machine
+
+            mismatch = why_foreign(self._plan, _machine.describe(device))
+            self._devices[device] = mismatch is None
+            if mismatch:
+                warnings.warn(f"rocm_accel: {mismatch}", RuntimeWarning, stacklevel=2)
+        return self._devices[device]
+
+
+def why_foreign(plan: TunedPlan, machine: dict[str, str | None]) -> str | None:
+    differences = [
+        f"{name} was {plan.machine.get(name) or 'absent'} and is {fact or 'absent'}"
+        for name, fact in machine.items()
+        if plan.machine.get(name) != fact
+    ]
+    if not differences:
+        return None
+    return f"the plan {plan.path} is ignored, since {', '.join(differences)}: run rocm-accel tune again"
+
+
+def _nearest(choices: list[Choice], size: int) -> str:
+    best = choices[0]
+    for choice in choices[1:]:
+        # By ratio, not by difference.
+        if max(choice.size / size, size / choice.size) <= max(best.size / size, size / best.size):
+            best = choice
+    return best.backend

@@ -1,0 +1,85 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rocm_accel import _control
+from rocm_accel._settings import HOST
+from rocm_accel.backends._torch_rope import TorchRope
+from rocm_accel.cli import _session, _workloads
+from rocm_accel.cli._tune import _timing
+from rocm_accel.cli._workloads._workload import Inputs
+from rocm_accel.routing import _router
+from tests.apex_host import double
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="names the CPU's back ends")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Real work and a made-up time: a back end wins on large calls only."""
+
+    def wall_seconds(work, device):
+        work()
+        route = _router.last_route()
+        if route is None or route.name == HOST:
+            return 1.0
+        return 0.5 if route.request.size > 5000 else 2.0
+
+    monkeypatch.setattr(_session, "wall_seconds", wall_seconds)
+
+
+def test_the_plan_gives_each_case_its_fastest(command, in_process, clock, config_folder, monkeypatch):
+    model = config_folder("mistral", sliding_window=8)
+    code, results = command("tune", "--model", model, "--out", "plans/plan.json")
+    assert code == 0
+    assert {(case["host"], case["op"], case["best"]) for case in results["cases"]} == {
+        (host, op, best)
+        for host in ("transformers", "direct")
+        for op in ("rope", "attention")
+        for best in ("host", "torch")
+    }
+    assert {case["planned_over_best"] for case in results["cases"]} == {1.0}
+    assert [path.name for path in Path("plans").iterdir()] == ["plan.json"]
+
+    monkeypatch.setenv("ROCM_ACCEL_PLAN", "plans/plan.json")
+    settings = _control.resolve(anywhere=True, strict=True)
+    for job, case in zip(_workloads._jobs(str(model), False), results["cases"], strict=True):
+        reasons = (f"plan: {case['best']} was the fastest at about this size",)
+        assert _workloads.routes_of(job, settings) == [(case["best"], reasons)], job
+
+
+def test_a_wrong_back_end_is_not_timed(command, in_process, clock, config_folder, monkeypatch):
+    def rotate(self, call, original=TorchRope.rotate):
+        return tuple(y * (1 + (y.numel() > 5000)) for y in original(self, call))
+
+    monkeypatch.setattr(TorchRope, "rotate", rotate)
+    code, results = command("tune", "--model", config_folder())
+    large = [case for case in results["cases"] if case["op"] == "rope" and "128" in case["case"]]
+    assert all(case["problems"]["torch"].startswith("wrong") and case["best"] == HOST for case in large)
+    choices = json.loads(Path("rocm-accel-plan.json").read_text())["choices"]
+    assert (code, {choice["backend"] for choice in choices if choice["op"] == "rope"}) == (1, {HOST})
+
+
+def test_with_nothing_to_time_the_old_plan_stays(command, in_process, config_folder):
+    Path("rocm-accel-plan.json").write_text("old")
+    code, results = command("tune", "--model", config_folder(), "--backend", "aotriton")
+    assert (code, {case["skipped"] for case in results["cases"]}) == (1, {"no back end takes it"})
+    assert Path("rocm-accel-plan.json").read_text() == "old"
+
+
+def test_apex_competes_with_its_own_kernel(in_process, clock, config_folder, monkeypatch, tmp_path):
+    # The double has no backward kernels.
+    monkeypatch.setattr(Inputs, "both_passes", lambda self, forward, leaves: forward)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, double.EXTENSION, extension := double.extension())
+    double.install(tmp_path, double.source(True))
+    try:
+        jobs = [job for job in _workloads._jobs(str(config_folder()), False) if job.host == "apex"]
+        timings = [_timing.time_candidates(job, ["torch"]) for job in jobs]
+    finally:
+        double.forget()
+    assert [sorted(timing.seconds) for timing in timings] == [["host", "torch"]] * 4
+    assert extension.calls
