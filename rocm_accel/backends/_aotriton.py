@@ -17,7 +17,7 @@ from .._attention_call import AttentionCall, AttentionGradients, AttentionKind, 
 from . import _aotriton_install, _aten_efficient, _aten_flash
 from ._aten_backend import AtenBackend, torch_accepts
 from ._aten_tiles import TiledKernel
-from ._attention_inputs import padded_head_dim, with_matching_strides
+from ._attention_inputs import conform_with_matching_strides, padded_head_dim, unpad, unpad_gradients
 from ._limits import HALVES, UP_TO_SINGLE, AttentionLimits
 
 # AOTriton releases.
@@ -75,17 +75,21 @@ class AotritonAttention(AtenBackend):
         return super().objection(call)
 
     def forward(self, call: AttentionCall) -> AttentionResult:
-        return super().forward(self._with_matching_strides(call))
+        result = super().forward(self._with_matching_strides(call))
+        return result._replace(out=unpad(result.out, call.value))
 
     def backward(
         self, call: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool
     ) -> AttentionGradients:
-        return super().backward(self._with_matching_strides(call), result, grad_out, bias_grad)
+        gradients = super().backward(self._with_matching_strides(call), result, grad_out, bias_grad)
+        return unpad_gradients(gradients, call)
 
     def _with_matching_strides(self, call: AttentionCall) -> AttentionCall:
         """The faulty builds are not known, so this holds wherever the assembly kernels can be picked."""
-        exposed = call.segments is None and _device.architecture(call.key.device) in _ASSEMBLY_ARCHITECTURES
-        return with_matching_strides(call) if exposed else call
+        if call.segments is not None or _device.architecture(call.key.device) not in _ASSEMBLY_ARCHITECTURES:
+            return call
+        query, key, value = conform_with_matching_strides(call)
+        return call._replace(query=query, key=key, value=value)
 
     def kernel(self, kind: AttentionKind) -> _aten_flash.FlashKernel | TiledKernel:
         if kind not in self._kernels:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import _device
 from .._attention_call import FULL, AttentionCall, AttentionGradients, AttentionKind, AttentionResult
-from ._attention_inputs import conform, conform_call, unpad, unpad_gradients, with_matching_strides
+from ._attention_inputs import conform, conform_with_matching_strides, unpad, unpad_gradients
 from ._base import AttentionBackend, Hazard, Unusable
 from ._limits import UP_TO_SINGLE, AttentionLimits
 
@@ -80,7 +80,7 @@ class AotritonV3Attention(AttentionBackend):
         self._api = api
 
     def forward(self, call: AttentionCall) -> AttentionResult:
-        q, k, v = conform_call(with_matching_strides(call))
+        q, k, v = conform_with_matching_strides(call)
         out = q.new_empty(q.shape)
         lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32)
         counter = q.new_zeros(1, dtype=torch.int32)
@@ -96,7 +96,7 @@ class AotritonV3Attention(AttentionBackend):
     def backward(
         self, call: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool
     ) -> AttentionGradients:
-        q, k, v = conform_call(with_matching_strides(call))
+        q, k, v = conform_with_matching_strides(call)
         out, grad_out = (conform(x, v.shape[-1]).contiguous() for x in (result.out, grad_out))
         lse = result.lse.contiguous()
         grad_q, grad_k, grad_v = map(torch.empty_like, (q, k, v))

@@ -29,14 +29,15 @@ def conform_call(call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
     return conform(call.query, channels), conform(call.key, channels), conform(call.value, channels)
 
 
-def with_matching_strides(call: AttentionCall) -> AttentionCall:
+def conform_with_matching_strides(call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
     """In AOTriton, values laid out unlike their keys gave wrong results on gfx942 (ROCm/pytorch 3230)."""
-    key, value = call.key, call.value
+    query, key, value = conform_call(call)
     if key.stride() == value.stride():
-        return call
-    if key.shape == value.shape and (twin := torch.empty_like(key)).stride() == key.stride():
-        return call._replace(value=twin.copy_(value))
-    return call._replace(key=key.contiguous(), value=value.contiguous())
+        return query, key, value
+    if (twin := torch.empty_like(key)).stride() != key.stride():
+        key = key.contiguous()
+        twin = torch.empty_like(key)
+    return query, key, twin.copy_(value)
 
 
 def unpad(tensor: Tensor, like: Tensor) -> Tensor:
