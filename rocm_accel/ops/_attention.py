@@ -36,6 +36,10 @@ def run(
     if not plan.launches:
         _router.leave(host, "attention", "no query sees a key")
         return None
+    if not whole.scale > 0:
+        # Kernels hide a key by giving it -inf, and scale the scores afterwards.
+        _router.decline(host, "attention", "the scale is not positive")
+        return None
     backend = _router.choose(host, "attention", [outline(whole, launch) for launch in plan.launches], rival)
     if backend is None:
         return None
