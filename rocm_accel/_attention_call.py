@@ -9,6 +9,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+#: Longer than any sequence, yet safe to add to a position. Callers write "no limit" as ``sys.maxsize``.
+_FARTHEST = 2**62
+
 
 class Window(NamedTuple):
     """How many keys a query sees before and after its own position. None is unbounded."""
@@ -21,9 +24,9 @@ class Window(NamedTuple):
         key_positions = torch.arange(keys, device=positions.device)
         seen = torch.ones((), dtype=torch.bool, device=positions.device).expand(positions.shape[0], keys)
         if self.left is not None:
-            seen = seen & (key_positions >= positions[:, None] - self.left)
+            seen = seen & (key_positions >= positions[:, None] - min(self.left, _FARTHEST))
         if self.right is not None:
-            seen = seen & (key_positions <= positions[:, None] + self.right)
+            seen = seen & (key_positions <= positions[:, None] + min(self.right, _FARTHEST))
         return seen
 
 
