@@ -11,7 +11,7 @@ from .. import _device, _reference
 from .._attention_call import AttentionCall, Segments, Window
 from ..routing import _router
 from . import _attention
-from ._arguments import DIRECT, as_integer, check_floats
+from ._arguments import DIRECT, as_integer, as_number, check_floats
 from ._bounds import aligned_span, plan_for_bounds, read_bounds
 from ._interception import why_intercepted
 from ._plan import dense_plan
@@ -61,12 +61,12 @@ def attention(
             q, k, v, causal=causal, window=window, align=align, scale=scale, bias=bias, sinks=sinks,
             dropout=dropout, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
         )  # fmt: skip
-    check_floats("q", q)
-    check_floats("k", k, q.device)
-    check_floats("v", v, q.device)
+    check_floats("q", q, may_be_nested=True)
+    check_floats("k", k, q.device, may_be_nested=True)
+    check_floats("v", v, q.device, may_be_nested=True)
     if align not in _ALIGNMENTS:
         raise ValueError(f"align must be one of {', '.join(_ALIGNMENTS)}, not {align!r}")
-    if not 0 <= dropout < 1:
+    if not 0 <= as_number("dropout", dropout) < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
     nested = q if q.is_nested or k.is_nested or v.is_nested else None
     if nested is not None:
@@ -92,7 +92,7 @@ def attention(
         q,
         k,
         v,
-        q.shape[-1] ** -0.5 if scale is None else float(scale),
+        q.shape[-1] ** -0.5 if scale is None else as_number("scale", scale),
         _window(window, causal),
         bias=None if bias is None else _expanded_bias(bias, q, k),
         dropout=float(dropout),

@@ -78,14 +78,14 @@ def rope(  # type: ignore[misc]
     if cu_seqlens is not None:
         if layout != "thd":
             raise ValueError(f"cu_seqlens needs layout='thd', not {layout!r}")
-        check_index_vector("cu_seqlens", cu_seqlens, 2)
+        check_index_vector("cu_seqlens", cu_seqlens, 2, may_be_meta=q.is_meta)
         cu_seqlens, sequences = cu_seqlens.to(q.device).contiguous(), cu_seqlens.shape[0] - 1
     elif cp_size > 1 and length % 2:
         raise ValueError(f"cp_size={cp_size} needs an even sequence length, not {length}")
 
     start, starts = 0, None
     if isinstance(offsets, Tensor):
-        check_index_vector("offsets", offsets, 0)
+        check_index_vector("offsets", offsets, 0, may_be_meta=q.is_meta)
         if offsets.shape[0] != sequences:
             raise ValueError(f"offsets has {offsets.shape[0]} entries for {sequences} sequences")
         starts = offsets.to(q.device).contiguous()
