@@ -16,7 +16,9 @@ def add_sinks(result: AttentionResult, sinks: Tensor) -> AttentionResult:
     logits = sinks.to(result.lse.dtype)[:, None]
     # Equal to exp(lse - new lse), but finite for the infinite lse that some kernels give an empty row.
     share = torch.sigmoid(result.lse - logits).transpose(-1, -2)[..., None]
-    return AttentionResult(result.out.mul_(share), torch.logaddexp(result.lse, logits), result.state)
+    # Not in place: a selective checkpoint may have kept the kernel's output.
+    out = torch.mul(result.out, share, out=torch.empty_like(result.out))
+    return AttentionResult(out, torch.logaddexp(result.lse, logits), result.state)
 
 
 def sink_gradient(result: AttentionResult, sinks: Tensor, grad_out: Tensor) -> Tensor:
