@@ -15,8 +15,7 @@ class _UnfusedAttention(AttentionBackend):
         return []
 
     def forward(self, call: AttentionCall) -> AttentionResult:
-        with torch.autocast(call.query.device.type, enabled=False):
-            out, lse = _reference.attention(call, dtype=_reference.working_dtype(call.query.dtype))
+        out, lse = _reference.attention(call, dtype=_reference.working_dtype(call.query.dtype))
         return AttentionResult(out.to(call.query.dtype), lse)
 
     def backward(
