@@ -8,6 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from .. import _device
 from .._attention_call import Window
 from ._arguments import check_index_vector
 from ._pieces import Span
@@ -29,13 +30,26 @@ def read_bounds(name: str, bounds: Tensor, tokens: int) -> tuple[int, ...]:
     return values
 
 
-@functools.lru_cache(maxsize=8)
 def plan_for_bounds(
     query_bounds: tuple[int, ...],
     key_bounds: tuple[int, ...],
     window: Window,
     top_left: bool,
     device: torch.device,
+) -> Plan:
+    # A plan is uploaded on one stream without waiting, and autograd cannot save inference mode's tensors.
+    conditions = _device.current_stream(device), torch.is_inference_mode_enabled()
+    return _plan(query_bounds, key_bounds, window, top_left, device, conditions)
+
+
+@functools.lru_cache(maxsize=8)
+def _plan(
+    query_bounds: tuple[int, ...],
+    key_bounds: tuple[int, ...],
+    window: Window,
+    top_left: bool,
+    device: torch.device,
+    conditions: object,
 ) -> Plan:
     ranges = zip(pairwise(query_bounds), pairwise(key_bounds), strict=True)
     spans = (aligned_span(range(*queries), range(*keys), top_left) for queries, keys in ranges)

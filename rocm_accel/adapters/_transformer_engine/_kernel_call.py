@@ -190,7 +190,7 @@ def _parts(arguments: Arguments, layout: str, masking: Masking, top_left: bool) 
         if masking.bias_type != "no_bias":
             # Packed calls take no bias.
             return [_Part(slice(n, n + 1), _dense(*row, window, top_left)) for n, row in enumerate(lengths)]
-    stream = torch.cuda.current_stream(q.device) if q.device.type == "cuda" else None
+    stream = _device.current_stream(q.device)
     return [_Part(None, _packed(queries, keys, window, top_left, q.device, stream))]
 
 
