@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from abc import abstractmethod
 
 import torch
@@ -18,6 +19,8 @@ from ._base import AttentionBackend, Rival
 
 #: Sequences lie along a grid axis of 16 bits.
 _MAX_GPU_BATCH = 65535
+#: ``sdpa_kernel`` turns switches of the whole process, and two at once would restore each other's.
+_switches_lock = threading.Lock()
 
 
 class AtenBackend(AttentionBackend):
@@ -69,6 +72,9 @@ def torch_accepts(kind: AttentionKind, flash: bool) -> bool:
     )
     # The answer is kept, so it must not depend on the modes that the first call happens to run in.
     with (
+        _switches_lock,
+        # The selector looks at the current GPU, not at the tensor's.
+        torch.cuda.device(kind.device if kind.device.type == "cuda" else -1),
         torch.inference_mode(False),
         torch.enable_grad(),
         sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]),
