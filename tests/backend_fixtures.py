@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import rocm_accel
 from rocm_accel import _device
 from rocm_accel.backends import _aotriton_install, _table
 from rocm_accel.routing import _child_trial
@@ -18,6 +19,14 @@ from tests import real_aiter
 from tests.doubles import pyaotriton
 from tests.doubles.rocm import RELEASES, Rocm
 
+#: Each back end's fixture, and the versions to run it at.
+SETUPS = {
+    "aiter": ("aiter_double", ["0.1.5", "0.1.9", "0.1.12", "0.1.20", "0.2.0"]),
+    "aotriton": ("rocm", ["2.6", "2.13"]),
+    "aotriton-v3": ("pyaotriton_double", [(0, 11, 2), (0, 13)]),
+    "aiter-triton": ("aiter_triton", [None]),
+    "hub": ("hub", [None]),
+}
 _HUB_KERNELS = {"aiter-rope": ("rope", "rope.rope"), "aiter-flash-attn": ("mha", "attention.mha")}
 
 
@@ -157,3 +166,19 @@ def hub(monkeypatch, tmp_path, aiter_triton):
     monkeypatch.setenv("LOCAL_KERNELS", ":".join(folders))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     return kernels
+
+
+def setups(op):
+    return [(name, version) for name in _table.NAMES[op] for version in SETUPS.get(name, (None, [None]))[1]]
+
+
+@pytest.fixture
+def device_of(request, device, no_child_trial):
+    def set_up(op, name, version):
+        fixture = request.getfixturevalue(SETUPS[name][0]) if name in SETUPS else None
+        if version is not None:
+            fixture(version)
+        rocm_accel.enable(hosts=[], **{op: name})
+        return device if version is None else torch.device("cpu")
+
+    return set_up

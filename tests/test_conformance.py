@@ -6,23 +6,15 @@ Inside them it must serve the call and be right. Just outside, it must refuse an
 import pytest
 import torch
 
-import rocm_accel
 from rocm_accel import _reference
 from rocm_accel._rope_call import RopeCall, RopeForm, shape_in_layout
 from rocm_accel.backends import _table
 from rocm_accel.backends._limits import ATTENTION_FEATURES, ROPE_FEATURES, UP_TO_DOUBLE
 from rocm_accel.ops import _rope
 from tests.attention_cases import CASES, CAUSAL, Case
+from tests.backend_fixtures import setups
 from tests.support import assert_near, results_and_gradients
 
-#: Each back end's fixture, and the versions to run it at.
-SETUPS = {
-    "aiter": ("aiter_double", ["0.1.5", "0.1.9", "0.1.12", "0.1.20", "0.2.0"]),
-    "aotriton": ("rocm", ["2.6", "2.13"]),
-    "aotriton-v3": ("pyaotriton_double", [(0, 11, 2), (0, 13)]),
-    "aiter-triton": ("aiter_triton", [None]),
-    "hub": ("hub", [None]),
-}
 INTERPRETED = ("triton", "aiter-triton", "hub")
 #: One example of each feature that a back end may lack, then forms that all must serve.
 ROPE_CASES = {
@@ -56,22 +48,6 @@ ATTENTION_CASES = {
     },
     "sinks": Case(9, 9, sinks=True, options=CAUSAL),
 }
-
-
-def setups(op):
-    return [(name, version) for name in _table.NAMES[op] for version in SETUPS.get(name, (None, [None]))[1]]
-
-
-@pytest.fixture
-def device_of(request, device, no_child_trial):
-    def set_up(op, name, version):
-        fixture = request.getfixturevalue(SETUPS[name][0]) if name in SETUPS else None
-        if version is not None:
-            fixture(version)
-        rocm_accel.enable(hosts=[], **{op: name})
-        return device if version is None else torch.device("cpu")
-
-    return set_up
 
 
 def tolerance(dtype):
