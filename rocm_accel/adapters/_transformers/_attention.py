@@ -27,6 +27,8 @@ _KNOWN_OPTIONS = {
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
     *("use_cache", "return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"),
     *("labels", "shift_labels", "num_items_in_batch", "token_type_ids", "mm_token_type_ids"),
+    # For Liger's loss.
+    *("accum_dtype", "return_predicted_tokens", "return_token_accuracy", "use_token_scaling"),
 }
 _SINKS = "s_aux"
 
