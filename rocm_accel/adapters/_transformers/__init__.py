@@ -11,6 +11,7 @@ from types import ModuleType
 
 from .._adapter import Adapter
 from .._patches import Patches
+from ._early_imports import EarlyImports
 
 
 class TransformersAdapter(Adapter):
@@ -18,6 +19,7 @@ class TransformersAdapter(Adapter):
     versions = ">=4.57,<6"
 
     def watch_modules(self, package: ModuleType) -> None:
+        self._early_imports = EarlyImports()
         self.watch("transformers.modeling_utils", self._patch_core)
         for name in _modeling_modules(package):
             self.watch(name, self._patch_model)
@@ -34,7 +36,7 @@ class TransformersAdapter(Adapter):
         from . import _attention_seams, _rope
 
         if "rope" in patches.ops:
-            _rope.patch(module, patches, self.note)
+            _rope.patch(module, patches, self.note, self._early_imports)
         if "attention" in patches.ops:
             _attention_seams.patch_eager(module, patches, self.note)
 

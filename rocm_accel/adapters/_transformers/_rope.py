@@ -17,6 +17,7 @@ from ...routing import _router
 from .._adapter import foreign_note, owner_of
 from .._patches import Patches, Slot
 from .._seam import is_compiling, is_routable
+from ._early_imports import EarlyImports
 from ._rope_probe import Behaviour, Parameters, Usage, probe
 
 HOST = "transformers"
@@ -26,7 +27,9 @@ _OPTION_TYPES = (type(None), bool, int, str)
 _MAX_USAGES = 64
 
 
-def patch(module: ModuleType, patches: Patches, note: Callable[[str], None]) -> None:
+def patch(
+    module: ModuleType, patches: Patches, note: Callable[[str], None], early_imports: EarlyImports
+) -> None:
     for name, value in list(vars(module).items()):
         function = None if name.startswith("_") else function_of(value)
         if function is None or (parameters := Parameters.of(function)) is None:
@@ -38,6 +41,8 @@ def patch(module: ModuleType, patches: Patches, note: Callable[[str], None]) -> 
             note(foreign_note(slot.describe(), function))
         elif value is function:
             patches.wrap(slot, Translator(function, parameters, patches).wrap_function)
+            for holder in early_imports.holders(name, function):
+                note(f"{holder} imported {slot.describe()} before enable(), and its calls are not routed")
         else:
             patches.wrap(
                 Slot(type(value), "forward"), Translator(function, parameters, patches).wrap_layer(value)
