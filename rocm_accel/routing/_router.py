@@ -10,7 +10,7 @@ from .. import _settings
 from .._settings import HOST, Settings
 from ..backends import _table
 from ..backends._base import Backend, Rival
-from . import _counts
+from . import _counts, _ranks
 
 if TYPE_CHECKING:
     import torch
@@ -23,6 +23,7 @@ class Route:
     counter: _counts.Counter
     named: bool = False
     vetted: bool = False
+    compared: bool = False
     #: The back ends ahead of this one that vetting turned away, and why.
     barred: dict[str, str] = field(default_factory=dict)
 
@@ -110,6 +111,9 @@ def find(
             route.vetted = not objection
             barred.update({route.name: objection} if objection else {})
         if not objection:
+            if not route.compared:
+                route.compared = True
+                _ranks.compare(host, op, kinds, route.name, rival)
             route.barred = barred
             return route
         objections += ((route.name, objection),)
