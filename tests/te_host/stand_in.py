@@ -119,6 +119,7 @@ def _extension(package):
         fused_attn_fwd=_attention_forward,
         fused_attn_bwd=_attention_backward,
         fused_rope_forward=_rope_forward,
+        fused_rope_backward=_rope_backward,
     )
     return module
 
@@ -128,6 +129,16 @@ def _rope_forward(*_):
     names = ("tensor_format", "interleaved", "start_positions", "cu_seqlens", "cp_size", "cp_rank")
     options = {name: given[name] for name in names if name in given}
     return formulas.rope(given["t"].float(), given["freqs"], **options).to(given["t"].dtype)
+
+
+def _rope_backward(*_):
+    """All that the stand-in's own kernel knows: whole, dense sequences."""
+    given = arguments_of("backward")
+    grad, ctx = given["grad_output"], given["ctx"]
+    with torch.enable_grad():
+        t = torch.zeros(grad.shape, requires_grad=True)
+        out = formulas.rope(t, given["freqs"], ctx.tensor_format, getattr(ctx, "interleaved", False))
+    return torch.autograd.grad(out, t, grad.float())[0].to(grad.dtype)
 
 
 def _dense_attention(given, q, k, v):
