@@ -52,6 +52,16 @@ def test_every_variant(variant, width, dtype, apex, native_calls, device, routes
     assert (routes.calls("rope"), native_calls.total()) == ({"triton": 1}, 1)
 
 
+def test_unrotated_channels_pass_through_exactly(apex, device, routes):
+    t, angles = arguments("", device, width=4)
+    grad = torch.randn_like(t)
+    rocm_accel.enable(anywhere=True)
+    out = function(apex, "")(t.requires_grad_(), angles)
+    assert torch.equal(out[..., 4:], t[..., 4:])
+    assert torch.equal(torch.autograd.grad(out, t, grad)[0][..., 4:], grad[..., 4:])
+    assert routes.calls("rope") == {"triton": 1}
+
+
 @pytest.mark.parametrize("variant", ["", "_cached"])
 def test_transposed_output_memory_holds_for_the_gradient_too(variant, apex, device, routes):
     t, *tables = arguments(variant, device)

@@ -184,3 +184,21 @@ def test_torch_compile_keeps_the_results(device):
     with torch.no_grad():
         out = torch.compile(lambda t: imported_early(t, freqs, fused=True), backend="eager")(t)
     assert_near([out], [formulas.rope(t.double(), freqs)], 1e-6)
+
+
+def test_the_module_path_of_2_2(device, routes, monkeypatch):
+    monkeypatch.delitem(sys.modules, module.__name__)
+    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch.dot_product_attention.rope", module)
+    t, freqs = torch.randn(SHAPES["sbhd"], device=device), angles(device)
+    rocm_accel.enable(anywhere=True)
+    assert_near([imported_early(t, freqs, fused=True)], [formulas.rope(t.double(), freqs)], 1e-6)
+    assert routes.calls("rope") == {"triton": 1}
+
+
+def test_unrotated_channels_pass_through_exactly(device, routes):
+    t, grad = torch.randn(2, 3, 2, 2, 80, device=device)
+    rocm_accel.enable(anywhere=True)
+    out = imported_early(t.requires_grad_(), angles(device, 20), fused=True)
+    assert torch.equal(out[..., 20:], t[..., 20:])
+    assert torch.equal(torch.autograd.grad(out, t, grad)[0][..., 20:], grad[..., 20:])
+    assert routes.calls("rope") == {"triton": 1}
