@@ -9,8 +9,8 @@ from collections import Counter
 from pathlib import Path
 
 from ._control import report
-from ._exit import at_exit
 from ._files import write_atomically
+from ._lifetime import at_exit
 from ._report import HostStatus, Report, RouteCount
 
 #: Private: the folder in which each process leaves its report.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _settings
-from ._exit import at_exit
+from ._lifetime import at_exit
 from ._report import Report, save_for_rank
 from .adapters import _hosts
 from .backends._table import NAMES

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -113,6 +112,8 @@ def _last_words(code: int, log: IO[bytes]) -> str:
 
 
 def _serve() -> None:
+    import resource
+
     descriptor, parent = map(int, sys.argv[1:])
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)

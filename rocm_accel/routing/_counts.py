@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-
+from .._lifetime import after_fork
 from .._report import RouteCount
 
 
@@ -35,4 +34,4 @@ def _start_from_zero() -> None:
         count.calls = 0
 
 
-os.register_at_fork(after_in_child=_start_from_zero)
+after_fork(_start_from_zero)

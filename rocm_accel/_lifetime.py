@@ -1,4 +1,4 @@
-"""Running code when a process ends, also in a forked worker, which skips ``atexit``."""
+"""Running code when a process forks or ends. A forked worker skips ``atexit``."""
 
 from __future__ import annotations
 
@@ -17,6 +17,12 @@ def at_exit(name: str, callback: Callable[[], None] | None) -> None:
         _callbacks[name] = callback
 
 
+def after_fork(callback: Callable[[], None]) -> None:
+    # Windows has no fork.
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=callback)
+
+
 def _run() -> None:
     while _callbacks:
         _callbacks.popitem()[1]()
@@ -29,4 +35,4 @@ def _in_a_fork() -> None:
 
 
 atexit.register(_run)
-os.register_at_fork(after_in_child=_in_a_fork)
+after_fork(_in_a_fork)
