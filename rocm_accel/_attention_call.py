@@ -135,11 +135,11 @@ class AttentionCall(NamedTuple):
             Pattern.of(self.window, queries == 1, square, segments is not None),
             self.bias is not None,
             self.dropout > 0,
-            _determinism(),
+            determinism(),
         )
 
 
-def _determinism() -> Literal["off", "warn", "on"]:
+def determinism() -> Literal["off", "warn", "on"]:
     if not torch.are_deterministic_algorithms_enabled():
         return "off"
     return "warn" if torch.is_deterministic_algorithms_warn_only_enabled() else "on"

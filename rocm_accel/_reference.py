@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from . import _device
 from ._attention_call import AttentionCall, Window
 from ._rope_call import LAYOUT_AXES, RopeCall
 
@@ -97,9 +98,8 @@ def attention(
     dtype: torch.dtype = torch.float64,
 ) -> tuple[Tensor, Tensor]:
     """Output and log-sum-exp in ``dtype``, for any lengths. A query that sees no key gets zeros."""
-    device_type = call.query.device.type
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-        with torch.autocast(device_type, enabled=False):
+    if _device.is_autocasting(call.query.device):
+        with torch.autocast(call.query.device.type, enabled=False):
             return attention(call, sinks, top_left=top_left, dtype=dtype)
     if call.segments is None:
         return _dense_attention(call, sinks, top_left, dtype)

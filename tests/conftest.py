@@ -8,6 +8,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 import rocm_accel
+from rocm_accel.ops import _readback
 from rocm_accel.routing import _vetting
 from tests.support import Routes
 
@@ -43,3 +44,11 @@ def unvetted(monkeypatch):
     """Forget all verdicts, and keep this test's from the others."""
     monkeypatch.setattr(_vetting, "_verdicts", {})
     monkeypatch.setattr(_vetting, "_warned", set())
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """One entry for each time that we wait for a device to hand over values."""
+    seen, read = [], _readback._read
+    monkeypatch.setattr(_readback, "_read", lambda requests: seen.append(len(requests)) or read(requests))
+    return seen

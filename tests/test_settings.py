@@ -36,7 +36,7 @@ def test_arguments_win_over_variables(monkeypatch):
         monkeypatch.setenv(f"ROCM_ACCEL_{name}", value)
     rocm_accel.enable(strict=False, rope="triton")
     named = {"rope": ("triton",), "attention": ("aotriton", "torch")}
-    assert _router.settings() == (False, False, named, ("apex",), None)
+    assert _router.settings()[:5] == (False, False, named, ("apex",), None)
     assert state() == "off"
     rocm_accel.enable("transformers")
     assert state() != "off"

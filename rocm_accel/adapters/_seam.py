@@ -14,13 +14,14 @@ def is_compiling(host: str, op: str) -> bool:
     """Under ``torch.compile`` the host's own code is traced, so that no graph breaks."""
     if not torch.compiler.is_compiling():
         return False
-    _count_trace(host, op)
+    count_trace(host, op, "")
     return True
 
 
 @torch.compiler.assume_constant_result
-def _count_trace(host: str, op: str) -> bool:
-    _router.leave(host, op, "torch.compile traced the host's code (counted once for each trace)")
+def count_trace(host: str, op: str, reason: str) -> bool:
+    traced = "torch.compile traced the host's code (counted once for each trace)"
+    _router.leave(host, op, f"{traced}: {reason}" if reason else traced)
     return True
 
 

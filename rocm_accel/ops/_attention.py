@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _device
 from .._attention_call import AttentionCall, AttentionResult
 from ..backends._base import AttentionBackend, Rival
 from ..routing import _router
@@ -19,10 +20,9 @@ from ._tokens import assemble, take
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """The tensors as torch's own attention would see them."""
-    device_type = tensors[0].device.type
-    if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
+    if not _device.is_autocasting(tensors[0].device):
         return tensors
-    dtype = torch.get_autocast_dtype(device_type)
+    dtype = torch.get_autocast_dtype(tensors[0].device.type)
     return tuple(x if x.dtype == torch.float64 else x.to(dtype) for x in tensors)
 
 
@@ -33,27 +33,36 @@ def run(
 
     ``whole`` holds the uncut tensors. Windows and lengths come from the plan.
     """
-    if not plan.launches:
-        _router.leave(host, "attention", "no query sees a key")
+    if (backend := choose(host, whole, plan, rival)) is None:
         return None
-    if not whole.scale > 0:
-        # Kernels hide a key by giving it -inf, and scale the scores afterwards.
-        _router.decline(host, "attention", "the scale is not positive")
-        return None
-    backend = _router.choose(host, "attention", [outline(whole, launch) for launch in plan.launches], rival)
-    if backend is None:
-        return None
-
-    query, key, value = whole.query, whole.key, whole.value
-    flatten = plan.packed and query.ndim == 4
-    if flatten:
-        query, key, value = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
-    tensors = (query, key, value, whole.bias, sinks)
+    flatten = plan.packed and whole.query.ndim == 4
+    call = flattened(whole) if flatten else whole
+    tensors = (call.query, call.key, call.value, call.bias, sinks)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
         out = _Attention.apply(*tensors, backend, plan, whole.scale, whole.dropout)
     else:
-        out, _ = forward(backend, plan, whole._replace(query=query, key=key, value=value), sinks)
+        out, _ = forward(backend, plan, call, sinks)
     return out.unflatten(0, whole.query.shape[:2]) if flatten else out
+
+
+def choose(host: str, whole: AttentionCall, plan: Plan | str, rival: Rival) -> AttentionBackend | None:
+    """The back end, or None. Either way the call has been counted."""
+    if isinstance(plan, str):
+        _router.decline(host, "attention", plan)
+    elif not plan.launches:
+        _router.leave(host, "attention", "no query sees a key")
+    elif not whole.scale > 0:
+        # Kernels hide a key by giving it -inf, and scale the scores afterwards.
+        _router.decline(host, "attention", "the scale is not positive")
+    else:
+        return _router.choose(host, "attention", [outline(whole, launch) for launch in plan.launches], rival)
+    return None
+
+
+def flattened(whole: AttentionCall) -> AttentionCall:
+    """For a packed plan, whose token numbers run through the whole batch."""
+    query, key, value = whole.query.flatten(0, 1), whole.key.flatten(0, 1), whole.value.flatten(0, 1)
+    return AttentionCall(query, key, value, *whole[3:])
 
 
 def outline(whole: AttentionCall, launch: Launch) -> AttentionCall:

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 
-from .. import _device, _reference
-from .._attention_call import AttentionCall, Segments, Window
+from .._attention_call import AttentionCall, Window
 from .._settings import DIRECT
 from ..routing import _router
-from . import _attention
+from . import _attention, _bounds, _library  # noqa: F401
 from ._arguments import as_integer, as_number, check_floats
-from ._bounds import aligned_span, plan_for_bounds, read_bounds
+from ._bounds import read_bounds
 from ._interception import why_intercepted
-from ._plan import dense_plan
 
 _ALIGNMENTS = ("bottom_right", "top_left")
 
@@ -56,8 +52,8 @@ def attention(
     Returns:
         A tensor like ``q``, with ``v``'s number of channels.
     """
-    if torch.compiler.is_compiling():
-        # Plans are made from tensor values, so the call runs eagerly between two graphs.
+    if torch.compiler.is_compiling() and (dropout or any(getattr(x, "is_nested", False) for x in (q, k, v))):
+        # No op of ours takes these, so the call runs eagerly between two graphs.
         return torch.compiler.disable(attention)(
             q, k, v, causal=causal, window=window, align=align, scale=scale, bias=bias, sinks=sinks,
             dropout=dropout, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
@@ -98,48 +94,25 @@ def attention(
         bias=None if bias is None else _expanded_bias(bias, q, k),
         dropout=float(dropout),
     )
-    bounds = None
-    if cu_seqlens_q is not None:
-        if _device.is_capturing(q.device):
-            raise RuntimeError(
-                "cu_seqlens_q is read on the host, so a captured graph would keep today's lengths"
-            )
-        key_bounds = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-        bounds = (
-            read_bounds("cu_seqlens_q", cu_seqlens_q, len(q)),
-            read_bounds("cu_seqlens_k", key_bounds, len(k)),
-        )
-        if len(bounds[0]) != len(bounds[1]):
-            raise ValueError(
-                f"cu_seqlens_q bounds {len(bounds[0]) - 1} sequences, cu_seqlens_k {len(bounds[1]) - 1}"
-            )
-    out = _run(whole, sinks, bounds, align == "top_left")
+    top_left = align == "top_left"
+    if torch.compiler.is_compiling() and q.numel() and v.numel():
+        tensors = (q, k, v, whole.bias, sinks)
+        return torch.ops.rocm_accel.attention(
+            *tensors, whole.scale, *whole.window, top_left, cu_seqlens_q, cu_seqlens_k
+        )[0]
+    out = _run(whole, sinks, _bounds.read_both(whole, cu_seqlens_q, cu_seqlens_k), top_left)
     return out if nested is None else torch.nested.nested_tensor_from_jagged(out, cu_seqlens_q)
 
 
-def _run(
-    whole: AttentionCall,
-    sinks: Tensor | None,
-    bounds: tuple[tuple[int, ...], tuple[int, ...]] | None,
-    top_left: bool,
-) -> Tensor:
+def _run(whole: AttentionCall, sinks: Tensor | None, bounds: _bounds.Bounds | None, top_left: bool) -> Tensor:
     q, k, v = whole.query, whole.key, whole.value
     if reason := why_intercepted((q, k, v, whole.bias, sinks)):
         _router.decline(DIRECT, "attention", reason)
     elif q.is_meta or not q.numel() or not v.numel():
         _router.leave(DIRECT, "attention", "there is nothing to compute")
-    else:
-        if bounds is None:
-            plan = dense_plan(aligned_span(range(q.shape[1]), range(k.shape[1]), top_left), whole.window)
-        else:
-            plan = plan_for_bounds(*bounds, whole.window, top_left, q.device)
-        if (out := _attention.run(DIRECT, whole, plan, sinks)) is not None:
-            return out
-    if bounds is not None:
-        query_lengths, key_lengths = ([stop - start for start, stop in pairwise(b)] for b in bounds)
-        whole = whole._replace(segments=Segments.of(query_lengths, key_lengths, q.device))
-    out, _ = _reference.attention(whole, sinks, top_left=top_left, dtype=_reference.working_dtype(q.dtype))
-    return out.to(q.dtype)
+    elif (out := _attention.run(DIRECT, whole, _bounds.plan_for(whole, bounds, top_left), sinks)) is not None:
+        return out
+    return _bounds.unfused(whole, sinks, bounds, top_left)
 
 
 def _unnest(name: str, tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -172,7 +145,7 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
 def _window(window: tuple[int | None, int | None] | None, causal: bool) -> Window:
     if window is None:
         window = (None, None)
-    if not isinstance(window, tuple | list) or len(window) != 2:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window must be a pair (before, after), not {window!r}")
     left, right = (None if n is None else as_integer("window (None is unbounded)", n, 0) for n in window)
     return Window(left, 0 if causal else right)

@@ -43,6 +43,8 @@ class Route:
 
 
 _settings_in_force: Settings | None = None
+#: Differs whenever the settings do, so that compiled code can guard on it.
+settings_token = ""
 _tuned: _tuning.Tuning | None = None
 _routes: dict[Hashable, Route] = {}
 _devices: dict[torch.device, str | None] = {}
@@ -50,8 +52,8 @@ _devices: dict[torch.device, str | None] = {}
 
 def configure(new: Settings | None) -> None:
     """None goes back to the environment's settings, which the public ops follow without ``enable()``."""
-    global _settings_in_force, _tuned
-    _settings_in_force = new
+    global _settings_in_force, _tuned, settings_token
+    _settings_in_force, settings_token = new, str(hash(repr(new)))
     _tuned = _tuning.Tuning(new.plan) if new and new.plan else None
     _routes.clear()
     _devices.clear()
@@ -143,6 +145,15 @@ def find(
             route.barred = barred
             return route
         objections += ((route.name, objection),)
+
+
+def why_no_candidate(request: Request) -> str | None:
+    """Ahead of a call, and without trying any kernel."""
+    host, op, kinds, rival, size = request
+    named = settings().named.get(op, ())
+    planned = _tuned.backend_for(host, op, kinds, rival, size) if _tuned else None
+    route = _first_candidate(request, named, planned, {})
+    return None if route.backend else "; ".join(route.reasons)
 
 
 def _first_candidate(

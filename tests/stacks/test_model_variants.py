@@ -8,6 +8,7 @@ import torch
 from transformers.models.phi3 import modeling_phi3
 
 import rocm_accel
+from rocm_accel.adapters._transformers import _break_even
 from tests.support import ATTENTION, assert_near
 from tests.transformers_host.models import batch, build, logits_and_gradients
 
@@ -53,7 +54,10 @@ def test_a_soft_cap_never_reaches_aiter(aiter_double, no_child_trial, routes):
 
 
 @pytest.mark.parametrize(("form", "backend"), [("plain", "host"), ("left", "aotriton")])
-def test_on_an_amd_gpu_a_call_without_a_mask_has_nothing_to_gain(rocm, routes, form, backend):
+def test_on_an_amd_gpu_a_call_without_a_mask_has_nothing_to_gain(rocm, routes, monkeypatch, form, backend):
+    monkeypatch.setitem(
+        _break_even._BREAK_EVEN, "rocm", dict.fromkeys((False, True), _break_even._Least(1, 1))
+    )
     model = build("llama", dtype=torch.float16, initializer_range=0.05)
     stock = model(**batch(form)).logits.detach()
     rocm("2.13")

@@ -123,6 +123,8 @@ def test_a_forked_worker_is_routed_and_keeps_off_its_parent_s_store(store, route
     stock = model(**inputs).logits.detach()
 
     def work():
+        assert not rocm_accel.report().to_dict()["routes"]
+        routes.reset()
         assert_near([model(**inputs).logits.detach()], [stock], 1e-5)
         assert routes.calls("rope") == routes.calls("attention") == {"torch": 2}
         _ranks._finish()

@@ -30,14 +30,14 @@ _KNOWN_OPTIONS = {
     # For Liger's loss.
     *("accum_dtype", "return_predicted_tokens", "return_token_accuracy", "use_token_scaling"),
 }
-_SINKS = "s_aux"
+SINKS = "s_aux"
 
 
 def run(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any], eager: bool
 ) -> Tensor | None:
     """The [batch, queries, heads, channels] output, or None after counting why the host has to run."""
-    sinks = options.get(_SINKS)
+    sinks = options.get(SINKS)
     if not is_routable(HOST, "attention", (query, key, value, sinks)):
         return None
     if not query.ndim == key.ndim == value.ndim == 4:
@@ -50,10 +50,10 @@ def run(
     if undescribed and (reason := why_no_gain(batch, queries, key.shape[2], query.device, True, eager)):
         _router.leave(HOST, "attention", reason)
         return None
-    if not (eager or torch.backends.cuda.flash_sdp_enabled() or "attention" in _router.settings().named):
-        _router.leave(HOST, "attention", "SDPA has been told not to use flash attention")
+    if reason := why_not_flash(eager):
+        _router.leave(HOST, "attention", reason)
         return None
-    if reason := _why_unknown(module, options, eager) or _why_misshapen(query, key, value, sinks):
+    if reason := why_unfit(module, query, key, value, options, eager):
         return _decline(reason)
     plan = _plan(module, query, key, mask, options, eager)
     if plan is None:
@@ -62,18 +62,35 @@ def run(
     query, key, value = _attention.autocast(query, key, value)
     if not query.dtype == key.dtype == value.dtype:
         return _decline("query, key and value differ in dtype")
-    scale = options.get("scaling")
-    dropout = (options.get("dropout") or 0.0) if not eager or module.training else 0.0
+    scale, dropout = scale_and_dropout(module, query, options, eager)
     whole = AttentionCall(
-        *(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)),
-        scale=query.shape[-1] ** -0.5 if scale is None else float(scale),
-        dropout=float(dropout),
+        query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale, dropout=dropout
     )
     rival = Rival.UNFUSED if eager else Rival.FUSED if mask is None else Rival.MASKED
     if rival is Rival.MASKED and is_small(batch, queries, key.shape[2], query.device, mask.keep is not None):
         rival = Rival.SMALL
     out = _attention.run(HOST, whole, plan, sinks, rival)
     return None if out is None else out.contiguous()
+
+
+def why_not_flash(eager: bool) -> str | None:
+    if eager or torch.backends.cuda.flash_sdp_enabled() or "attention" in _router.settings().named:
+        return None
+    return "SDPA has been told not to use flash attention"
+
+
+def why_unfit(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], eager: bool
+) -> str | None:
+    return _why_unknown(module, options, eager) or _why_misshapen(query, key, value, options.get(SINKS))
+
+
+def scale_and_dropout(
+    module: Any, query: Tensor, options: dict[str, Any], eager: bool
+) -> tuple[float, float]:
+    scale = options.get("scaling")
+    dropout = (options.get("dropout") or 0.0) if not eager or module.training else 0.0
+    return query.shape[-1] ** -0.5 if scale is None else float(scale), float(dropout)
 
 
 def _plan(
@@ -103,12 +120,12 @@ def _plan(
 
 def _why_unknown(module: Any, options: dict[str, Any], eager: bool) -> str | None:
     for name, value in options.items():
-        if name not in _KNOWN_OPTIONS and value is not None and not (eager and name == _SINKS):
+        if name not in _KNOWN_OPTIONS and value is not None and not (eager and name == SINKS):
             return f"the option {name!r} is not one that we honour"
     if options.get("output_attentions", eager and module.config.output_attentions):
         return "output_attentions needs the weights, which no fused kernel keeps"
-    if eager and options.get(_SINKS) is None:
-        return f"the model passed no {_SINKS!r}"
+    if eager and options.get(SINKS) is None:
+        return f"the model passed no {SINKS!r}"
     if isinstance(options.get("scaling"), Tensor) or not 0 <= (options.get("dropout") or 0) < 1:
         return "scaling is a tensor, or dropout is not below 1"
     if torch.nn.functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:

@@ -14,10 +14,10 @@ from ...routing import _router
 from .._adapter import Unsupported, foreign_note, owner_of, require_parameters
 from .._patches import Patches, Slot
 from .._seam import is_compiling
-from . import _attention, _masks
+from . import _attention, _compiled, _masks
 from ._lazy_mask import LazyMask
 from ._loading import NAME, SINK_MODELS, host_choice_note, is_eager_by_default
-from ._mask_rules import MaskReader
+from ._mask_rules import MaskReader, TracedMaskReader
 from ._packing import leak_check
 from ._rope import HOST
 
@@ -42,13 +42,14 @@ def patch_registries(modeling_utils: ModuleType, patches: Patches, note: Callabl
         require_parameters(slot.get(), f"the {name} mask function", "batch_size")
 
     leak_check.patch_masks(masking_utils, patches)
-    reader = MaskReader(masking_utils)
+    # In this order: the first knows the host's factories by their code, and the second replaces them.
+    readers = MaskReader(masking_utils), TracedMaskReader(masking_utils, patches, _compiled.is_tracing)
     patches.wrap(attention, lambda original: _routed_attention(original, patches, eager=False))
     patches.wrap(
-        masks["sdpa"], lambda original: _described_mask(original, patches, reader, note, eager=False)
+        masks["sdpa"], lambda original: _described_mask(original, patches, readers, note, eager=False)
     )
     patches.wrap(
-        masks["eager"], lambda original: _described_mask(original, patches, reader, note, eager=True)
+        masks["eager"], lambda original: _described_mask(original, patches, readers, note, eager=True)
     )
 
 
@@ -76,7 +77,11 @@ def _routed_attention(original: Callable[..., Any], patches: Patches, eager: boo
     def routed_attention(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if patches.active and not is_compiling(HOST, "attention"):
+        is_traced = patches.active and _compiled.is_tracing()
+        if is_traced and not args and (not eager or is_eager_by_default(getattr(module, "config", None))):
+            if (out := _compiled.run(module, query, key, value, attention_mask, kwargs, eager)) is not None:
+                return out, None
+        elif patches.active and not is_compiling(HOST, "attention"):
             if eager and not is_eager_by_default(getattr(module, "config", None)):
                 _router.leave(HOST, "attention", _EAGER_BY_CHOICE)
             elif args:
@@ -95,15 +100,21 @@ def _routed_attention(original: Callable[..., Any], patches: Patches, eager: boo
 def _described_mask(
     original: Callable[..., Any],
     patches: Patches,
-    reader: MaskReader,
+    readers: tuple[MaskReader, TracedMaskReader],
     note: Callable[[str], None],
     eager: bool,
 ) -> Callable[..., Any]:
     def described_mask(*args: Any, **kwargs: Any) -> Any:
-        if patches.active and not args and not torch.compiler.is_compiling():
-            if not eager or is_eager_by_default(kwargs.get("config")):
-                return _masks.build(original, reader, kwargs, eager)
+        if not patches.active or args:
+            return original(*args, **kwargs)
+        is_ours = not eager or is_eager_by_default(kwargs.get("config"))
+        if not torch.compiler.is_compiling():
+            if is_ours:
+                return _masks.build(original, readers[0], kwargs, eager)
             note(host_choice_note("eager"))
-        return original(*args, **kwargs)
+        dense = original(**kwargs)
+        if is_ours and _compiled.is_tracing():
+            _compiled.pin_description(dense, readers[1], kwargs)
+        return dense
 
     return described_mask

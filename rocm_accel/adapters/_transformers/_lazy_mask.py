@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ... import _device
 from ..._attention_call import Window
+from ...ops._mask import UNREADABLE, Mask
 from ...ops._pieces import Span
-from ...ops._plan import Plan, dense_plan, documents_plan, padded_plan
+from ...ops._plan import Plan, dense_plan
+from ...ops._readback import Readback
 
-_PARTS = ("positions", "keep", "documents")
+_PARTS = ("positions", "keep", "documents", "edited")
 _aten = torch.ops.aten
 _ALIASING_OPS = (_aten.detach.default, _aten.alias.default)
 #: In inference mode these arrive whole, even where they have nothing to do.
@@ -30,6 +30,7 @@ class _Derived:
     plan: Plan | str | None = None
     #: The first query's position, where it is known without asking the device.
     first_position: int | None = None
+    readback: Readback | None = None
 
 
 class LazyMask(Tensor):
@@ -38,13 +39,13 @@ class LazyMask(Tensor):
     It can be traced, so a mask made outside a compiled region can be passed into one.
     """
 
-    #: [queries]: where each query stands among the keys.
-    positions: Tensor
-    #: [batch, keys]: which keys are not padding.
-    keep: Tensor | None
-    #: [batch, length]: each token's document.
-    documents: Tensor | None
+    #: These four make a ``Mask``.
     window: Window
+    positions: Tensor
+    keep: Tensor | None
+    documents: Tensor | None
+    #: The dense mask, once the model has edited it and the compiler has to know.
+    edited: Tensor | None = None
     derived: _Derived
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -68,25 +69,29 @@ class LazyMask(Tensor):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
 
+    def expect_plan(self) -> None:
+        """Have its values come to the host with those of any other mask of this forward pass."""
+        # An alias, or the attribute would make a cycle. Compiled layers see only the tensor.
+        self.derived.readback = Readback(self.positions.detach(), self.keep, self.documents)
+        self.positions.readback = self.derived.readback  # type: ignore[attr-defined]
+
     def is_edited(self) -> bool:
-        return self._version > 0
+        return self._version > 0 or self.edited is not None
 
     def give_up(self, reason: str) -> None:
         """From now on the host gets this mask, in every layer and in every recomputation."""
         self.derived.plan = reason
 
     def dense(self) -> Tensor:
+        if self.edited is not None:
+            return self.edited
         if self.derived.dense is not None:
             return self.derived.dense
-        seen = self.window.visible(self.positions, self.shape[-1])[None]
-        if self.keep is not None:
-            seen = seen & self.keep[:, None]
-        if self.documents is not None:
-            seen = seen & (self.documents[:, :, None] == self.documents[:, None])
+        seen = Mask(self.window, self.positions, self.keep, self.documents).visible(self.shape[-1])
         if self.dtype != torch.bool:
             seen = torch.zeros_like(seen, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)
         with _versioned():
-            dense = seen[:, None].expand(self.shape).clone(memory_format=torch.contiguous_format)
+            dense = seen.expand(self.shape).clone(memory_format=torch.contiguous_format)
         # A tensor made while tracing belongs to that one trace.
         if type(dense) is Tensor and not torch.compiler.is_compiling():
             self.derived.dense = dense
@@ -97,33 +102,18 @@ class LazyMask(Tensor):
         if self.is_edited():
             return "the model edited the mask in place"
         if self.derived.plan is None:
-            on_device = (
-                self.derived.first_position is None or self.keep is not None or self.documents is not None
-            )
-            if on_device and _device.is_capturing(self.device):
-                return "the mask's lengths cannot be read during graph capture"
-            self.derived.plan = self._make_plan()
+            _, _, queries, keys = self.shape
+            if (first := self.derived.first_position) is not None and self.keep is self.documents is None:
+                self.derived.plan = dense_plan(Span(range(queries), range(keys), first), self.window)
+            elif _device.is_capturing(self.device):
+                return UNREADABLE
+            else:
+                mask = Mask(self.window, self.positions, self.keep, self.documents)
+                self.derived.plan = mask.plan(
+                    keys,
+                    (self.derived.readback or Readback(mask.positions, mask.keep, mask.documents)).values(),
+                )
         return self.derived.plan
-
-    def _make_plan(self) -> Plan | str:
-        batch, _, queries, keys = self.shape
-        first = self.derived.first_position
-        positions, keep, documents = _to_host(
-            self.positions if first is None else None, self.keep, self.documents
-        )
-        if positions is not None:
-            if (np.diff(positions) != 1).any():
-                return "the queries' positions are not consecutive"
-            first = int(positions[0])
-        assert first is not None
-        if documents is not None and (steps := np.diff(documents)).any():
-            if keep is not None or first or (steps < 0).any():
-                return "packed documents come with padding, with a cache, or out of order"
-            starts = np.flatnonzero(np.insert(steps, 0, 1, axis=1))
-            return documents_plan(starts.tolist(), batch * queries, self.window, self.device)
-        if keep is not None:
-            return padded_plan(keep.astype(bool), queries, first, self.window, self.device)
-        return dense_plan(Span(range(queries), range(keys), first), self.window)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -133,7 +123,7 @@ class LazyMask(Tensor):
             # Checkpointing detaches its inputs, and must find the same route when it recomputes.
             mask = args[0]
             alias = cls(mask.shape, mask.dtype, mask.window, mask.positions, mask.keep, mask.documents)
-            alias.derived = mask.derived
+            alias.derived, alias.edited = mask.derived, mask.edited
             return alias
         kwargs = kwargs or {}
         if op.overloadpacket in _OFTEN_IDLE_OPS:
@@ -147,6 +137,8 @@ class LazyMask(Tensor):
         return result
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        if self._version and self.derived.dense is not None:
+            self.edited = self.derived.dense
         return [name for name in _PARTS if getattr(self, name) is not None], (self.dtype, *self.window)
 
     @staticmethod
@@ -154,7 +146,9 @@ class LazyMask(Tensor):
         parts: dict[str, Tensor], context: tuple[Any, ...], shape: Any, strides: Any
     ) -> LazyMask:
         dtype, left, right = context
-        return LazyMask(shape, dtype, Window(left, right), **parts)
+        mask = LazyMask(shape, dtype, Window(left, right), parts["positions"], *map(parts.get, _PARTS[1:3]))
+        mask.edited = parts.get("edited")
+        return mask
 
     # These do not go through dispatch.
     def tolist(self) -> Any:
@@ -181,13 +175,3 @@ class LazyMask(Tensor):
 def _versioned() -> contextlib.AbstractContextManager[Any]:
     """Edits are noticed by a tensor's version, which those made in inference mode lack."""
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
-
-
-def _to_host(*tensors: Tensor | None) -> list[NDArray[Any] | None]:
-    """All in one transfer, so the host waits for the device once."""
-    present = [tensor.flatten() for tensor in tensors if tensor is not None]
-    if not present:
-        return [None] * len(tensors)
-    joined = (present[0] if len(present) == 1 else torch.cat(present)).cpu().numpy()
-    pieces = iter(np.split(joined, np.cumsum([len(tensor) for tensor in present])))
-    return [None if tensor is None else next(pieces).reshape(tensor.shape) for tensor in tensors]

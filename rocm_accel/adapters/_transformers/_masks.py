@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...ops._interception import why_intercepted
+from ...ops._mask import Mask
 from ...routing import _router
 from ._break_even import why_no_gain
 from ._lazy_mask import LazyMask
@@ -24,41 +25,77 @@ _KNOWN_ARGUMENTS = {
 
 def build(original: Callable[..., Any], reader: MaskReader, arguments: dict[str, Any], eager: bool) -> Any:
     """A ``LazyMask`` where we understand the mask. Otherwise what the host would have returned."""
-    padding, cache_position = arguments.get("attention_mask"), arguments.get("cache_position")
-    # 4.57 and early 5.x give the queries' positions; later versions give their count and offset.
-    by_position = arguments.get("q_length") is None
-    if (by_position and not isinstance(cache_position, Tensor)) or not arguments.keys() <= _KNOWN_ARGUMENTS:
+    if (found := _shape_and_device(arguments)) is None:
         return original(**arguments)
-    positions: Any = cache_position
-    queries = len(positions) if by_position else arguments["q_length"]
-    device = positions.device if by_position else torch.device(arguments.get("device", "cpu"))
-    shape = (arguments.get("batch_size", 0), 1, queries, arguments.get("kv_length", 0))
-    key_offset = arguments.get("kv_offset", 0)
+    (batch, _, queries, keys), device = found
+    padding = arguments.get("attention_mask")
     if (
         _router.why_unrouted(device)
-        or not all(type(size) is int for size in (*shape, key_offset))
-        or 0 in shape
-        or why_no_gain(shape[0], queries, shape[-1], device, padding is not None, eager)
-        or why_intercepted((padding, cache_position))
-        or (rule := reader.read(arguments.get("mask_function"))) is None
-        or not _fits(shape, key_offset, padding, rule)
+        or why_no_gain(batch, queries, keys, device, padding is not None, eager)
+        or why_intercepted((padding, arguments.get("cache_position")))
+        or (rule := _rule(reader, arguments, found[0])) is None
     ):
         return original(**arguments)
     if _host_needs_no_mask(original, arguments):
         return None
-
-    # New tensors throughout: a static cache moves its offset on as soon as the first layer has run.
-    offset = 0 if by_position else arguments.get("q_offset", 0)
-    positions = (positions if by_position else torch.arange(queries, device=device) + offset) - key_offset
-    keep = None
-    if padding is not None:
-        padding = padding[:, key_offset : key_offset + shape[-1]]
-        keep = torch.nn.functional.pad(padding, (0, shape[-1] - padding.shape[1]))
     dtype = arguments.get("dtype", torch.float32) if eager else torch.bool
-    mask = LazyMask(shape, dtype, rule.window, positions, keep, rule.documents)
-    if not by_position and type(offset) is int:
-        mask.derived.first_position = offset - key_offset
+    mask = LazyMask(found[0], dtype, *_described(rule, arguments, *found))
+    if arguments.get("q_length") is not None and type(offset := arguments.get("q_offset", 0)) is int:
+        mask.derived.first_position = offset - arguments.get("kv_offset", 0)
+    mask.expect_plan()
     return mask
+
+
+def describe(reader: MaskReader, arguments: dict[str, Any]) -> Mask | None:
+    """Whether or not it is worth routing. ``torch.compile`` traces this."""
+    if (found := _shape_and_device(arguments)) is None or (
+        rule := _rule(reader, arguments, found[0])
+    ) is None:
+        return None
+    return _described(rule, arguments, *found)
+
+
+def _shape_and_device(arguments: dict[str, Any]) -> tuple[tuple[int, ...], torch.device] | None:
+    # 4.57 and early 5.x give the queries' positions; later versions give their count and offset.
+    if (queries := arguments.get("q_length")) is not None:
+        device = torch.device(arguments.get("device", "cpu"))
+    elif isinstance(positions := arguments.get("cache_position"), Tensor):
+        queries, device = positions.shape[0], positions.device
+    else:
+        return None
+    shape = (arguments.get("batch_size", 0), 1, queries, arguments.get("kv_length", 0))
+    for size in (*shape, arguments.get("kv_offset", 0)):
+        if not isinstance(size, int):
+            return None
+    return None if 0 in shape else (shape, device)
+
+
+def _rule(reader: MaskReader, arguments: dict[str, Any], shape: tuple[int, ...]) -> MaskRule | None:
+    for name in arguments:
+        if name not in _KNOWN_ARGUMENTS:
+            return None
+    rule = reader.read(arguments.get("mask_function"))
+    fits = rule is not None and _fits(
+        shape, arguments.get("kv_offset", 0), arguments.get("attention_mask"), rule
+    )
+    return rule if fits else None
+
+
+def _described(
+    rule: MaskRule, arguments: dict[str, Any], shape: tuple[int, ...], device: torch.device
+) -> Mask:
+    """New tensors throughout: a static cache moves its offset on as soon as the first layer has run."""
+    key_offset, keys, keep = arguments.get("kv_offset", 0), shape[-1], arguments.get("attention_mask")
+    if arguments.get("q_length") is None:
+        positions = arguments["cache_position"]
+    else:
+        positions = torch.arange(shape[2], device=device) + arguments.get("q_offset", 0)
+    if keep is not None:
+        # Padding first, which needs no comparison of lengths, and so no guard in a compiled graph.
+        keep = torch.nn.functional.pad(keep, (0, key_offset + keys - keep.shape[1])).narrow(
+            1, key_offset, keys
+        )
+    return Mask(rule.window, positions - key_offset, keep, rule.documents)
 
 
 def _fits(shape: tuple[int, ...], key_offset: int, padding: Tensor | None, rule: MaskRule) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import threading
 import warnings
 import weakref
 from collections.abc import Callable
@@ -14,9 +15,11 @@ from torch import Tensor
 
 from ... import _device
 from ...ops._interception import why_intercepted
+from ...ops._readback import Readback
 from ...routing import _router
 from .._patches import Patches, Slot
 from ._lazy_mask import LazyMask
+from ._loading import is_eager_by_default
 
 _MESSAGE = (
     "rocm_accel: this batch looks packed (its positions restart), but the mask that transformers built lets "
@@ -31,6 +34,8 @@ class LeakCheck:
     def __init__(self) -> None:
         self.warned = False
         self._last_seen: weakref.ref[Tensor] | None = None
+        #: Each thread's answer is read in attention, where one wait serves the masks too.
+        self._pending = threading.local()
 
     def patch_masks(self, masking_utils: ModuleType, patches: Patches) -> None:
         def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,6 +64,7 @@ class LeakCheck:
             and positions.shape in ((1, length), (batch, length))
         ):
             self._check(positions, _sees_previous(mask, length))
+        self._warn_if_leaking()
 
     def _in_mask(self, arguments: dict[str, Any], padding: Tensor | None) -> None:
         positions = arguments.get("position_ids")
@@ -69,12 +75,14 @@ class LeakCheck:
         ):
             return
         # Flash attention finds the documents by itself.
-        if getattr(arguments.get("config"), "_attn_implementation", None) not in ("sdpa", "eager"):
+        if (name := getattr(arguments.get("config"), "_attn_implementation", None)) not in ("sdpa", "eager"):
             return
         if padding is None or (
             padding.shape[1:] == positions.shape[1:] and len(positions) in (1, len(padding))
         ):
             self._check(positions, True if padding is None else padding[:, :-2])
+        if name == "eager" and not is_eager_by_default(arguments["config"]):
+            self._warn_if_leaking()
 
     def _is_new(self, positions: object) -> TypeGuard[Tensor]:
         """Every layer is given the same tensor, and reading it waits for the device."""
@@ -92,7 +100,16 @@ class LeakCheck:
         restarts = (positions[:, :-2] > 0) & (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1)
         if isinstance(sees_previous, Tensor):
             restarts = restarts.to(sees_previous.device) & sees_previous
-        if restarts.any():
+        # An answer is still waiting where the layers were compiled.
+        self._warn_if_leaking()
+        self._pending.leaks = Readback(restarts.any())
+
+    def _warn_if_leaking(self) -> None:
+        leaks = getattr(self._pending, "leaks", None)
+        if leaks is None or _device.is_capturing(leaks.device):
+            return
+        self._pending.leaks = None
+        if leaks.values()[0] and not self.warned:
             self.warned = True
             warnings.warn(_MESSAGE, RuntimeWarning, stacklevel=2)
 
