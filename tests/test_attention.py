@@ -191,12 +191,11 @@ def test_empty_input(device, queries, keys):
     assert_near(ours, exact, 0)
 
 
-def test_inside_a_compiled_function(routes):
-    case = CASES["packed-causal"]
-    inputs = case.inputs("cpu", torch.float32)
-    ours = results_and_gradients(torch.compile(case.ours, backend="aot_eager"), inputs)
-    assert_near(ours, results_and_gradients(case.formula, inputs, torch.float64), FP32)
-    assert routes.calls("attention") == {"torch": 1}
+def test_with_dropout_it_runs_between_two_graphs(routes):
+    x = torch.randn(1, 5, 2, 8)
+    out = torch.compile(lambda: rocm_accel.attention(x, x, x, dropout=1e-9), backend="eager")()
+    assert_near([out], [rocm_accel.attention(x, x, x)], FP32)
+    assert routes.calls("attention") == {"host": 1, "torch": 1}
 
 
 PACKED = {name: torch.zeros(6, 2, 8) for name in "qkv"}

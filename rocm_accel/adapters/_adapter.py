@@ -30,6 +30,7 @@ class Adapter:
         self._patches: Patches | None = None
         self._watched: dict[str, Callable[[ModuleType, Patches], None]] = {}
         self._handled: set[str] = set()
+        self._gates = {self.package}
         self._why_off = "enable() has not been called"
         self._why_unsupported: str | None = None
         self._notes: dict[str, None] = {}
@@ -61,10 +62,12 @@ class Adapter:
             self._handled.clear()
             self._notes.clear()
 
-    def watch(self, name: str, patch: Callable[[ModuleType, Patches], None]) -> None:
-        """Patch a module now if it has been imported, and otherwise when it is."""
+    def watch(self, name: str, patch: Callable[[ModuleType, Patches], None], is_a_gate: bool = False) -> None:
+        """Patch a module now if it is imported, or else when it is. A gate only leads to other modules."""
         import wrapt
 
+        if is_a_gate:
+            self._gates.add(name)
         is_new = name not in self._watched
         self._watched[name] = patch
         # A hook cannot be withdrawn, so there is one for each module, however often we are enabled.
@@ -79,7 +82,7 @@ class Adapter:
             return HostStatus("off", version, self._why_off)
         if self._why_unsupported:
             return HostStatus("unsupported", version, self._why_unsupported)
-        if not self._handled - {self.package}:
+        if not self._handled - self._gates:
             return HostStatus("waiting", version, "patched once it loads its model code")
         displaced = (foreign_note(slot.describe(), value) for slot, value in self._patches.displaced())
         return HostStatus("patched", version, None, (*self._notes, *displaced))

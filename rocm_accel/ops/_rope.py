@@ -18,16 +18,18 @@ from ._plain_gradients import is_batched
 def run(host: str, call: RopeCall) -> tuple[Tensor, ...] | None:
     """The rotated tensors, or None where the host's own code has to run."""
     backend = _router.choose(host, "rope", (call,))
-    return None if backend is None else _rotate(backend, call)
+    return None if backend is None else rotate_on(backend, call)
 
 
 def run_fused(host: str, calls: Sequence[RopeCall], order: tuple[str, ...] = ()) -> list[Tensor] | None:
     """Calls that stand in for one fused kernel: one route, and gradients laid out like the results."""
     backend = _router.choose(host, "rope", calls, order=order)
-    return None if backend is None else [y for call in calls for y in _rotate(backend, call, call.out_order)]
+    return (
+        None if backend is None else [y for call in calls for y in rotate_on(backend, call, call.out_order)]
+    )
 
 
-def _rotate(
+def rotate_on(
     backend: RopeBackend, call: RopeCall, grad_order: tuple[int, ...] | None = None
 ) -> tuple[Tensor, ...]:
     if torch.is_grad_enabled():
@@ -72,7 +74,7 @@ class _Rope(torch.autograd.Function):
         if any(map(is_batched, grad_outs)):
             plain = _reference.rope(call, _reference.working_dtype(ctx.dtype))
             return None, None, grad_cos, grad_sin, *plain
-        return None, None, grad_cos, grad_sin, *_rotate(ctx.backend, call)
+        return None, None, grad_cos, grad_sin, *rotate_on(ctx.backend, call)
 
 
 def _table_gradients(

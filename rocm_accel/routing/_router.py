@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -48,6 +49,9 @@ settings_token = ""
 _tuned: _tuning.Tuning | None = None
 _routes: dict[Hashable, Route] = {}
 _devices: dict[torch.device, str | None] = {}
+#: What adapters have learnt about calls that recur. It holds until the settings change.
+shortcuts: OrderedDict[Hashable, Any] = OrderedDict()
+_MAX_SHORTCUTS = 256
 
 
 def configure(new: Settings | None) -> None:
@@ -57,6 +61,7 @@ def configure(new: Settings | None) -> None:
     _tuned = _tuning.Tuning(new.plan) if new and new.plan else None
     _routes.clear()
     _devices.clear()
+    shortcuts.clear()
 
 
 def settings() -> Settings:
@@ -64,6 +69,12 @@ def settings() -> Settings:
         order = HOST if _settings.read_switch("ROCM_ACCEL") is False else None
         configure(current := _settings.resolve(_table.NAMES, rope=order, attention=order))
     return current
+
+
+def remember(key: Hashable, shortcut: object) -> None:
+    shortcuts[key] = shortcut
+    if len(shortcuts) > _MAX_SHORTCUTS:
+        shortcuts.popitem(last=False)
 
 
 def last_route() -> Route | None:
@@ -92,7 +103,12 @@ def why_unrouted(device: torch.device) -> str | None:
 
 def leave(host: str, op: str, reason: str) -> None:
     """Count a call that is the host's by design."""
-    _counts.counter(host, op, HOST, (reason,)).calls += 1
+    host_counter(host, op, reason).calls += 1
+
+
+def host_counter(host: str, op: str, reason: str) -> _counts.Counter:
+    """For a shortcut, which then counts such calls by itself."""
+    return _counts.counter(host, op, HOST, (reason,))
 
 
 def decline(host: str, op: str, reason: str) -> None:

@@ -6,7 +6,6 @@ import types
 import pytest
 import torch
 
-import rocm_accel
 from rocm_accel.adapters._transformers import _break_even
 from rocm_accel.backends._torch_attention import TorchAttention
 from tests.compiled.conftest import Recorder
@@ -38,6 +37,7 @@ def test_one_graph_with_our_op_and_no_dense_mask(device, enable, routes, recorde
     assert not [shape for shape in recorder.shapes() if shape[-2:] == (LENGTH, LENGTH)]
 
 
+@pytest.mark.once
 def test_inductor_with_dynamic_shapes_checkpointing_and_new_lengths(device, enable, routes):
     model = build("mistral", device, num_hidden_layers=1).model.train()
     model.layers[0].mlp = torch.nn.Identity()
@@ -63,6 +63,7 @@ def test_inductor_with_dynamic_shapes_checkpointing_and_new_lengths(device, enab
     assert routes.calls("attention") == {ATTENTION: 2 * len(batches)}
 
 
+@pytest.mark.once
 def test_changing_lengths_recompile_no_more_than_stock(device, enable, routes, monkeypatch):
     model, graphs = build("mistral", device, num_hidden_layers=1), []
     # The lengths lie on both sides of the size from which routing pays.
@@ -96,6 +97,7 @@ def test_modules_compiled_one_by_one_share_one_wait(device, enable, routes, reco
     assert (routes.calls("attention"), len(waits)) == ({ATTENTION: 2}, 1)
 
 
+@pytest.mark.once
 def test_a_mask_without_a_plan_or_a_back_end_falls_back_inside_the_op(
     device, enable, routes, recorder, monkeypatch
 ):
@@ -115,6 +117,7 @@ def edit(module, args, kwargs):
 
 
 @pytest.mark.parametrize("how", ["in the graph", "before a break", "outside"])
+@pytest.mark.once
 def test_an_edited_mask_is_honoured(enable, routes, how):
     model, inputs = build("llama", num_hidden_layers=1).model, batch("right")
     layer = model.layers[0]
@@ -137,6 +140,7 @@ def test_an_edited_mask_is_honoured(enable, routes, how):
         ({}, {"attention_dropout": 0.5}, "it has dropout"),
     ],
 )
+@pytest.mark.once
 def test_what_is_not_routed_keeps_the_host_s_graph(enable, routes, recorder, options, changes, reason):
     enable(**options)
     with torch.no_grad():
@@ -147,6 +151,7 @@ def test_what_is_not_routed_keeps_the_host_s_graph(enable, routes, recorder, opt
     assert reason in routes.reasons("attention")
 
 
+@pytest.mark.once
 def test_other_settings_trace_anew_and_autocast_applies(enable, routes, recorder):
     model, inputs = build("llama", num_hidden_layers=1).model, batch("packed")
     fast = compiled(model, recorder)
@@ -165,6 +170,7 @@ def test_other_settings_trace_anew_and_autocast_applies(enable, routes, recorder
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.once
 def test_an_exported_program_has_no_trace_of_us(enable, strict):
     class Wrapper(torch.nn.Module):
         def __init__(self):
@@ -182,7 +188,8 @@ def test_an_exported_program_has_no_trace_of_us(enable, strict):
     assert "rocm_accel" not in targets
 
 
-def test_tracing_tries_no_kernel(enable, unvetted, monkeypatch, routes):
+@pytest.mark.once
+def test_tracing_tries_no_kernel(enable, unvetted, monkeypatch):
     monkeypatch.setattr(TorchAttention, "forward", lambda *_: pytest.fail("a kernel ran"))
     enable()
     graphs = []
@@ -194,4 +201,3 @@ def test_tracing_tries_no_kernel(enable, unvetted, monkeypatch, routes):
     with pytest.raises(Exception, match="StopIteration"):
         torch.compile(build("llama"), backend=stop)(**batch("packed"), use_cache=False)
     assert "masked_attention" in graphs[0]
-    rocm_accel.disable()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rocm_accel
+from rocm_accel import _device
 from rocm_accel.ops import _library  # noqa: F401
 from tests.attention_cases import CASES
 from tests.support import ATTENTION, assert_near, results_and_gradients, run_python
@@ -53,6 +54,20 @@ def test_the_public_op_compiles_whole(device, routes, recorder, name, backend):
     ours = results_and_gradients(torch.compile(case.ours, backend=recorder.backend, fullgraph=True), inputs)
     assert_near(ours, results_and_gradients(case.formula, inputs, torch.float64), 2e-5)
     assert (routes.calls("attention"), recorder.count("rocm_accel.attention")) == ({backend: 1}, 1)
+
+
+def test_during_capture_the_op_reads_nothing_and_is_right(monkeypatch, waits, routes):
+    index, inputs = torch.arange(7), tensors("cpu", 2, 7)
+    parts = (index, torch.stack([index > 1, index < 5]), None)
+
+    def attend(*inputs):
+        rest = (None, None, 0.3, None, 0, *parts, OPS.read_mask(*parts), "direct", 1)
+        return OPS.masked_attention(*inputs, *rest)[0]
+
+    planned = results_and_gradients(attend, inputs)
+    monkeypatch.setattr(_device, "is_capturing", lambda device: True)
+    assert_near(results_and_gradients(attend, inputs), planned, 1e-5)
+    assert (len(waits), routes.calls("attention")) == (1, {"torch": 1, "host": 1})
 
 
 def test_wrong_bounds_are_an_error_in_a_graph_too():

@@ -13,7 +13,8 @@ from rocm_accel.backends import _table, _triton_rope
 from rocm_accel.ops import _statistics
 from rocm_accel.ops._bounds import aligned_span
 from rocm_accel.ops._plan import dense_plan
-from tests.support import ATTENTION
+from rocm_accel.routing import _router
+from tests.support import ATTENTION, needs_gpu
 from tests.transformers_host.models import build
 
 #: Enough calls to meet every kind, and to fill the caches once their limits are lowered.
@@ -66,7 +67,8 @@ def assert_no_growth(call):
         gc.unfreeze()
 
 
-def test_a_model_on_padded_and_packed_batches(device, routes, enable):
+def test_a_model_on_padded_and_packed_batches(device, routes, enable, monkeypatch):
+    monkeypatch.setattr(_router, "_MAX_SHORTCUTS", 8)
     model = build("mistral", device, num_hidden_layers=1, sliding_window=2)
 
     def step(length):
@@ -143,3 +145,26 @@ def test_packed_rope_does_the_same_work_for_any_number_of_sequences(device, rout
     assert ops(2) == ops(64)
     assert torch.ops.aten._local_scalar_dense.default not in ops(64)
     assert routes.calls("rope") == {"triton": 3}
+
+
+@needs_gpu
+def test_a_hundred_thousand_calls(routes):
+    from rocm_accel.backends._triton_rope_kernel import rope_kernel
+
+    tokens = torch.randn(6000, 4, 64, dtype=torch.bfloat16, device="cuda")
+    angles = torch.randn(6000, 64, device="cuda")
+
+    def state_after(numbers):
+        for number in numbers:
+            first, length = 2 + number % 499, 600 + number % 5003
+            x = rocm_accel.rope(tokens[:length], angles=angles, layout="thd")
+            rocm_accel.attention(x, x, x, causal=True, cu_seqlens_q=torch.tensor([0, first, length]))
+        kernels = sum(len(cache[0]) for cache in rope_kernel.device_caches.values())
+        return kernels, torch.cuda.memory_reserved(), blocks_allocated()
+
+    kernels, reserved, blocks = state_after(range(10_006))
+    later = state_after(range(10_006, 60_006))
+    assert later[:2] == (kernels, reserved)
+    # The launchers' cache fills and empties, and may be caught at any point of that.
+    assert later[2] - blocks < 100 * _triton_rope._MAX_LAUNCHERS
+    assert "host" not in routes.backends("rope") | routes.backends("attention")

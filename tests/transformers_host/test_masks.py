@@ -11,9 +11,10 @@ import transformers
 from transformers import masking_utils
 
 import rocm_accel
+from rocm_accel import _device
 from rocm_accel.adapters._transformers._lazy_mask import LazyMask
 from rocm_accel.adapters._transformers._packing import leak_check
-from tests.support import assert_near, results_and_gradients
+from tests.support import ATTENTION, assert_near, needs_gpu, results_and_gradients
 from tests.transformers_host import models
 from tests.transformers_host.models import IS_V5, LENGTH, batch, build
 
@@ -185,27 +186,61 @@ def test_one_warning_where_documents_see_each_other(monkeypatch, model_type, for
     assert sum("looks packed" in str(warning.message) for warning in caught) == leaks
 
 
-def test_a_compiled_model_has_no_new_graph_break(routes):
-    model, inputs = build("mistral"), batch("left")
-    stock = models.logits_and_gradients(model, inputs)
-    rocm_accel.enable(anywhere=True)
-    torch.compiler.reset()
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    assert_near(models.logits_and_gradients(compiled, inputs), stock, 1e-4)
-    assert "torch.compile traced the host's code" in routes.reasons("attention")
+@pytest.mark.parametrize("form", ["left", "packed"])
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.filterwarnings("ignore:.*looks packed")
+def test_a_forward_pass_waits_for_the_device_once(monkeypatch, waits, routes, form, use_cache):
+    """With two types of layer, and so two masks, and the look for leaking documents."""
+    monkeypatch.setattr(leak_check, "warned", False)
+    model = build("gemma3_text", num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2)
+
+    def other_waits():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            model(**batch(form), use_cache=use_cache)
+        return sum(event.name in ("aten::item", "aten::nonzero") for event in profile.events())
+
+    stock = other_waits()
+    rocm_accel.enable(anywhere=True, rope="torch")
+    model(**batch(form), use_cache=False)
+    waits.clear()
+    assert (other_waits(), len(waits)) == (stock, 1)
+    assert routes.calls("attention") == {"torch": 8}
 
 
-def test_it_can_be_passed_into_a_compiled_layer():
+def test_nothing_waits_or_is_vetted_during_capture(monkeypatch, waits, routes, unvetted):
     model, inputs = build("mistral"), batch("left")
-    stock = models.logits_and_gradients(model, inputs)
-    rocm_accel.enable(anywhere=True)
-    torch.compiler.reset()
-    model.model.layers[1].compile(backend="aot_eager", fullgraph=True)
-    assert_near(models.logits_and_gradients(model, inputs), stock, 1e-4)
+    stock = model(**inputs).logits.detach()
+    rocm_accel.enable(anywhere=True, rope="torch")
+    with monkeypatch.context() as capturing:
+        capturing.setattr(_device, "is_capturing", lambda device: True)
+        assert_near([model(**inputs).logits.detach()], [stock], 1e-5)
+    assert (waits, routes.backends("rope"), routes.backends("attention")) == ([], {"host"}, {"host"})
+    assert "during graph capture" in routes.reasons("attention")
+    routes.reset()
+    model(**inputs)
+    assert routes.calls("rope") == routes.calls("attention") == {"torch": 2}
+
+
+@needs_gpu
+def test_a_captured_graph_follows_new_padding(enable, routes):
+    model, inputs = build("mistral", "cuda").model.eval(), batch("left", "cuda")
+    later = batch("right", "cuda")
+    with torch.no_grad():
+        stock = model(**later, use_cache=False)[0]
+        enable()
+        model(**inputs, use_cache=False)
+        routes.reset()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = model(**inputs, use_cache=False)[0]
+    for name, tensor in inputs.items():
+        tensor.copy_(later[name])
+    graph.replay()
+    assert_near([out], [stock], 1e-4)
+    assert "host" not in routes.backends("rope")
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt_oss"] if IS_V5 else ["llama"])
-def test_compiled_static_cache_generate(device, enable, model_type):
+def test_compiled_static_cache_generate(device, enable, routes, model_type):
     stock, _ = models.generate(build(model_type, device), batch("left", device))
     enable()
     torch.compiler.reset()
@@ -213,3 +248,4 @@ def test_compiled_static_cache_generate(device, enable, model_type):
     config._compile_all_devices = True
     options = {"cache_implementation": "static", "disable_compile": False, "compile_config": config}
     assert torch.equal(models.generate(build(model_type, device), batch("left", device), **options)[0], stock)
+    assert routes.calls("attention") == {ATTENTION: 12}

@@ -36,6 +36,7 @@ def test_same_greedy_tokens_and_loss(device, routes, enable):
     assert rocm_accel.report().to_dict()["hosts"]["transformers"]["state"] == "patched"
 
 
+@pytest.mark.once
 def test_the_demo_takes_it(capsys, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert main(["demo", "--model", NAME]) == 0

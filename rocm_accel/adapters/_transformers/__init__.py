@@ -6,7 +6,6 @@ The modules beside this one import torch, so each is loaded only once transforme
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 from types import ModuleType
 
 from .._adapter import Adapter
@@ -21,8 +20,15 @@ class TransformersAdapter(Adapter):
     def watch_modules(self, package: ModuleType) -> None:
         self._early_imports = EarlyImports()
         self.watch("transformers.modeling_utils", self._patch_core)
-        for name in _modeling_modules(package):
-            self.watch(name, self._patch_model)
+        for name in _contents(os.path.join(os.path.dirname(package.__file__ or ""), "models")):
+            if name.isidentifier() and not name.startswith("_"):
+                self.watch(f"transformers.models.{name}", self._watch_models, is_a_gate=True)
+
+    def _watch_models(self, package: ModuleType, patches: Patches) -> None:
+        """Listing each of the hundreds of folders at once would double the time of ``enable()``."""
+        for file in (file for folder in getattr(package, "__path__", ()) for file in _contents(folder)):
+            if file.startswith("modeling_") and file.endswith(".py"):
+                self.watch(f"{package.__name__}.{file.removesuffix('.py')}", self._patch_model)
 
     def _patch_core(self, modeling_utils: ModuleType, patches: Patches) -> None:
         from . import _attention_seams, _hub_requests, _loading
@@ -33,17 +39,13 @@ class TransformersAdapter(Adapter):
             _attention_seams.patch_registries(modeling_utils, patches, self.note)
 
     def _patch_model(self, module: ModuleType, patches: Patches) -> None:
-        from . import _attention_seams, _rope
+        from . import _attention_seams, _rope_seams
 
         if "rope" in patches.ops:
-            _rope.patch(module, patches, self.note, self._early_imports)
+            _rope_seams.patch(module, patches, self.note, self._early_imports)
         if "attention" in patches.ops:
             _attention_seams.patch_eager(module, patches, self.note)
 
 
-def _modeling_modules(package: ModuleType) -> Iterator[str]:
-    models = os.path.join(os.path.dirname(package.__file__ or ""), "models")
-    for folder in os.scandir(models) if os.path.isdir(models) else ():
-        for file in os.listdir(folder) if folder.is_dir() else ():
-            if file.startswith("modeling_") and file.endswith(".py"):
-                yield f"transformers.models.{folder.name}.{file.removesuffix('.py')}"
+def _contents(folder: str) -> list[str]:
+    return os.listdir(folder) if os.path.isdir(folder) else []

@@ -45,7 +45,6 @@ def run(
     batch, _, queries, _ = query.shape
     if queries > 1:
         leak_check.in_attention(query, key, mask, options)
-    # First, because every step of generation leaves here.
     undescribed = (queries == 1 or mask is not None) and type(mask) is not LazyMask
     if undescribed and (reason := why_no_gain(batch, queries, key.shape[2], query.device, True, eager)):
         _router.leave(HOST, "attention", reason)

@@ -13,8 +13,9 @@ from torch import Tensor
 from ...routing import _router
 from .._adapter import Unsupported, foreign_note, owner_of, require_parameters
 from .._patches import Patches, Slot
-from .._seam import is_compiling
+from .._seam import count_trace
 from . import _attention, _compiled, _masks
+from ._break_even import why_no_gain
 from ._lazy_mask import LazyMask
 from ._loading import NAME, SINK_MODELS, host_choice_note, is_eager_by_default
 from ._mask_rules import MaskReader, TracedMaskReader
@@ -77,11 +78,17 @@ def _routed_attention(original: Callable[..., Any], patches: Patches, eager: boo
     def routed_attention(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        is_traced = patches.active and _compiled.is_tracing()
-        if is_traced and not args and (not eager or is_eager_by_default(getattr(module, "config", None))):
-            if (out := _compiled.run(module, query, key, value, attention_mask, kwargs, eager)) is not None:
+        if not patches.active:
+            pass
+        elif torch.compiler.is_compiling():
+            is_ours = not args and (not eager or is_eager_by_default(getattr(module, "config", None)))
+            if not (is_ours and _compiled.is_tracing()):
+                count_trace(HOST, "attention", "")
+            elif (out := _compiled.run(module, query, key, value, attention_mask, kwargs, eager)) is not None:
                 return out, None
-        elif patches.active and not is_compiling(HOST, "attention"):
+        elif not eager and type(query) is Tensor and (counter := _counter_if_left_at_once(query)):
+            counter.calls += 1
+        else:
             if eager and not is_eager_by_default(getattr(module, "config", None)):
                 _router.leave(HOST, "attention", _EAGER_BY_CHOICE)
             elif args:
@@ -95,6 +102,17 @@ def _routed_attention(original: Callable[..., Any], patches: Patches, eager: boo
         return original(module, query, key, value, attention_mask, *args, **kwargs)
 
     return routed_attention
+
+
+def _counter_if_left_at_once(query: Tensor) -> Any:
+    """Every layer of every step of generation comes this way, so it has to cost next to nothing."""
+    key = query.device, query.shape[-2] == 1
+    if (counter := _router.shortcuts.get(key)) is None:
+        reason = _router.why_unrouted(key[0]) or (key[1] and why_no_gain(1, 1, 1, key[0], True, False))
+        _router.remember(
+            key, counter := bool(reason) and _router.host_counter(HOST, "attention", str(reason))
+        )
+    return counter
 
 
 def _described_mask(

@@ -20,7 +20,6 @@ from ..._attention_call import AttentionKind, Pattern, Window, determinism
 from ..._threads import on_fresh_thread
 from ...backends._base import Rival
 from ...ops import _attention as attention_op
-from ...ops import _library  # noqa: F401
 from ...routing import _router
 from .._seam import count_trace
 from . import _attention, _masks
@@ -31,19 +30,24 @@ from ._rope import HOST
 
 #: Earlier compilers cannot follow an attribute that is set on a function or a tensor.
 _OLDEST_TORCH = (2, 8)
-IS_SUPPORTED = _device.torch_release() >= _OLDEST_TORCH
+_IS_SUPPORTED = _device.torch_release() >= _OLDEST_TORCH
 _verdicts = threading.local()
 
 
 def is_tracing() -> bool:
-    """An exported program has to run without us."""
-    return IS_SUPPORTED and torch.compiler.is_dynamo_compiling() and not _is_exporting()
+    return _IS_SUPPORTED and torch.compiler.is_dynamo_compiling() and _are_ops_ready()
 
 
 @torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
-    """Asked outside the trace, where older compilers would always answer yes."""
-    return torch.compiler.is_exporting()
+def _are_ops_ready() -> bool:
+    """Runs outside the trace, where older compilers would always claim to be exporting."""
+    # An exported program has to run without us.
+    if torch.compiler.is_exporting():
+        return False
+    # Registering ops takes longer than all the rest of enable().
+    from ...ops import _library  # noqa: F401
+
+    return True
 
 
 def pin_description(dense: Tensor | None, reader: MaskReader, arguments: dict[str, Any]) -> None:
@@ -124,9 +128,9 @@ def _judge(frame: Any) -> None:
         reason = "its mask was made before a graph break"
     else:
         shapes = [[_likely(size) for size in x.shape] for x in (query, key, value)]
-        arguments = (query.device, query.dtype, shapes, *local("facts").as_python_constant())
+        device, dtype, facts = query.device, query.dtype, local("facts").as_python_constant()
         # The back ends make real tensors to ask torch about, which the tracing thread cannot.
-        reason = on_fresh_thread(lambda: _why_no_backend(*arguments))
+        reason = on_fresh_thread(lambda: _why_no_backend(device, dtype, shapes, *facts))
     _verdicts.reason = reason or ""
 
 

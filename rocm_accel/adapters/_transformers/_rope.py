@@ -1,10 +1,9 @@
-"""Routing the RoPE functions of a modeling module."""
+"""From the arguments of a transformers RoPE function to a neutral call."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,40 +13,14 @@ from ..._rope_call import LAYOUT_AXES, RopeCall
 from ..._threads import on_fresh_thread
 from ...ops import _rope
 from ...routing import _router
-from .._adapter import foreign_note, owner_of
-from .._patches import Patches, Slot
+from .._patches import Patches
 from .._seam import is_compiling, is_routable
-from ._early_imports import EarlyImports
 from ._rope_probe import Behaviour, Parameters, Usage, probe
 
 HOST = "transformers"
-_OURS = "rocm_accel"
 _OPTION_TYPES = (type(None), bool, int, str)
 #: A function whose integer options follow the length would otherwise be probed for ever.
 _MAX_USAGES = 64
-
-
-def patch(
-    module: ModuleType, patches: Patches, note: Callable[[str], None], early_imports: EarlyImports
-) -> None:
-    for name, value in list(vars(module).items()):
-        function = None if name.startswith("_") else function_of(value)
-        if function is None or (parameters := Parameters.of(function)) is None:
-            continue
-        slot = Slot(module, name)
-        if owner_of(function) == _OURS or owner_of(getattr(value, "forward", None)) == _OURS:
-            continue
-        if owner_of(function) != HOST:
-            note(foreign_note(slot.describe(), function))
-        elif value is function:
-            patches.wrap(slot, Translator(function, parameters, patches).wrap_function)
-            for holder in early_imports.holders(name, function):
-                note(f"{holder} imported {slot.describe()} before enable(), and its calls are not routed")
-        else:
-            patches.wrap(
-                Slot(type(value), "forward"), Translator(function, parameters, patches).wrap_layer(value)
-            )
-            patches.rely_on(slot)
 
 
 def function_of(value: object) -> Callable[..., Any] | None:

@@ -18,6 +18,7 @@ from .._contest import Case, Contender, Rig, Work
 from ._peers import OURS, OURS_IN_TE, first_module, is_installed
 
 _HEADS, _KEY_HEADS, _HEAD_DIM = 32, 8, 128
+_DOCUMENT = 1000
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -61,6 +62,35 @@ def _window_case(rig: Rig, tokens: int, queued: int = 1) -> Case:
     return Case(contenders, "step", [result.detach().cpu() for result in exact], queued=rig.length(queued))
 
 
+def _packed_case(rig: Rig, tokens: int) -> Case:
+    """Documents of one length, so that SDPA on them as rows is the floor."""
+    rows, length = tokens // _DOCUMENT // (8 if rig.small else 1), rig.length(_DOCUMENT)
+    shapes = [(rows * length, heads, _HEAD_DIM) for heads in (_HEADS, _KEY_HEADS, _KEY_HEADS)]
+    inputs = [rig.random(*shape).requires_grad_() for shape in shapes]
+    grad, bounds = torch.randn_like(inputs[0]), torch.arange(rows + 1) * length
+
+    def step(attend: Attend) -> Work:
+        def work() -> list[Tensor]:
+            out = attend(*inputs)
+            # The last document, which lies at the greatest offsets.
+            return [x[-length:] for x in (out, *torch.autograd.grad(out, inputs, grad))]
+
+        return work
+
+    def as_rows(*tensors: Tensor) -> Tensor:
+        q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in tensors)
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return out.transpose(1, 2).flatten(0, 1)
+
+    last = [x[-length:].detach().float().requires_grad_() for x in inputs]
+    exact = [out := as_rows(*last), *torch.autograd.grad(out, last, grad[-length:].float())]
+    contenders = [
+        Contender.of("SDPA on rows", lambda: step(as_rows)),
+        Contender.of(OURS, lambda: step(functools.partial(attention, causal=True, cu_seqlens_q=bounds))),
+    ]
+    return Case(contenders, "step", [result.detach().cpu() for result in exact])
+
+
 @contextlib.contextmanager
 def _te_backends(fused: bool) -> Iterator[None]:
     paths = ("attention.dot_product_attention.dot_product_attention", "attention")
@@ -86,4 +116,6 @@ CASES: dict[str, Callable[[Rig], Case]] = {
     "attention-window": functools.partial(_window_case, tokens=4096),
     "attention-window-queued": functools.partial(_window_case, tokens=4096, queued=10),
     "attention-window-long": functools.partial(_window_case, tokens=8192),
+    "attention-packed": functools.partial(_packed_case, tokens=16_000),
+    "attention-packed-long": functools.partial(_packed_case, tokens=160_000),
 }

@@ -128,6 +128,9 @@ def _generate(rig: Rig) -> Case:
 CASES: dict[str, Callable[[Rig], Case]] = {
     **{f"step-{form}": functools.partial(_llama_step, form=form) for form in ("plain", "padded", "packed")},
     "step-gpt-oss": _gpt_oss_step,
-    "compiled-step-packed": functools.partial(_llama_step, form="packed", compiled=True),
+    **{
+        f"compiled-step-{form}": functools.partial(_llama_step, form=form, compiled=True)
+        for form in ("plain", "packed")
+    },
     "generate": _generate,
 }

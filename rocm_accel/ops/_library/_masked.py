@@ -64,15 +64,14 @@ def _plan(mask: Mask, keys: int, values: NDArray[Any]) -> Plan | str:
     device = mask.positions.device
     if values[0] == _NOT_READ or _device.is_capturing(device):
         return UNREADABLE
-    shapes = [None if part is None else part.shape for part in mask[1:]]  # type: ignore[union-attr]
+    shapes = [None if part is None else part.shape for part in mask[1:]]
     conditions = (mask.window, keys, shapes, device, _device.current_stream(device))
     for their_conditions, their_values, plan in _recent_plans.copy():
         if their_conditions == conditions and np.array_equal(their_values, values):
             return plan
     pieces = np.split(values, np.cumsum([shape.numel() if shape else 0 for shape in shapes[:-1]]))
-    plan = mask.plan(
-        keys, [shape and piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
-    )
+    parts = [None if shape is None else x.reshape(shape) for x, shape in zip(pieces, shapes, strict=True)]
+    plan = mask.plan(keys, parts)
     _recent_plans.appendleft((conditions, values.copy(), plan))
     return plan
 

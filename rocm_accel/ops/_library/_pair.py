@@ -41,10 +41,9 @@ def define(name: str, other_arguments: str, planner: Planner) -> None:
         q, k, v, bias, sinks, scale, *rest = arguments
         whole = AttentionCall(q, k, v, scale, bias=bias)
         _, _, plan, fallback = planner(whole, *rest)
-        if (number := int(route)) == _NO_BACKEND:
+        if (number := int(route)) == _NO_BACKEND or isinstance(plan, str):
             gradients = _fallback_gradients(fallback, whole, sinks, grad_out)
         else:
-            assert not isinstance(plan, str)
             backend = _backends[number]
             gradients = _planned_gradients(backend, plan, whole, sinks, out, lse, grad_out)
         inputs = [x for x in (q, k, v, bias, sinks) if x is not None]
@@ -103,10 +102,10 @@ def _fallback_gradients(
     fallback: Fallback, whole: AttentionCall, sinks: Tensor | None, grad_out: Tensor
 ) -> list[Tensor]:
     # Inside an op, autograd is switched off at the dispatcher.
-    keys = torch._C.DispatchKey.AutogradFunctionality, torch._C.DispatchKey.ADInplaceOrView  # type: ignore[attr-defined]
+    keys = torch._C.DispatchKey.AutogradFunctionality, torch._C.DispatchKey.ADInplaceOrView
     with contextlib.ExitStack() as stack, torch.enable_grad():
         for dispatch_key in keys:
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(dispatch_key, False))  # type: ignore[attr-defined]
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(dispatch_key, False))
         given = (whole.query, whole.key, whole.value, whole.bias, sinks)
         inputs: list[Any] = [x if x is None else x.detach().requires_grad_() for x in given]
         out = fallback(AttentionCall(inputs[0], inputs[1], inputs[2], whole.scale, bias=inputs[3]), inputs[4])

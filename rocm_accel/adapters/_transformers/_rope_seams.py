@@ -1,0 +1,93 @@
+"""Routing the RoPE functions of a modeling module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _device
+from ..._rope_call import RopeCall
+from ...ops._interception import why_intercepted
+from ...ops._rope import rotate_on
+from ...routing import _router
+from .._adapter import foreign_note, owner_of
+from .._patches import Patches, Slot
+from ._early_imports import EarlyImports
+from ._rope import HOST, Translator, function_of
+from ._rope_probe import Parameters
+
+_OURS = "rocm_accel"
+
+
+def patch(
+    module: ModuleType, patches: Patches, note: Callable[[str], None], early_imports: EarlyImports
+) -> None:
+    for name, value in list(vars(module).items()):
+        function = None if name.startswith("_") else function_of(value)
+        if function is None or (parameters := Parameters.of(function)) is None:
+            continue
+        slot = Slot(module, name)
+        if owner_of(function) == _OURS or owner_of(getattr(value, "forward", None)) == _OURS:
+            continue
+        if owner_of(function) != HOST:
+            note(foreign_note(slot.describe(), function))
+        elif value is function:
+            patches.wrap(slot, _RememberingTranslator(function, parameters, patches).wrap_function)
+            for holder in early_imports.holders(name, function):
+                note(f"{holder} imported {slot.describe()} before enable(), and its calls are not routed")
+        else:
+            patches.wrap(
+                Slot(type(value), "forward"),
+                _RememberingTranslator(function, parameters, patches).wrap_layer(value),
+            )
+            patches.rely_on(slot)
+
+
+class _RememberingTranslator(Translator):
+    """Every layer repeats the first one's call, and translating it again would cost more than its kernel."""
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, ...] | None:
+        if torch.compiler.is_compiling() or not (self._patches.active and args and type(args[0]) is Tensor):
+            return super()._run(args, kwargs)
+        if counter := _router.shortcuts.get(("rope", args[0].device)):
+            counter.calls += 1
+            return None
+        key = self, *[(x.shape, x.dtype, x.device) if type(x) is Tensor else x for x in args], *kwargs.items()
+        try:
+            route, behaviour, count, cos, sin = _router.shortcuts[key]
+        except (KeyError, TypeError):
+            return self._run_and_remember(args, kwargs, key)
+        if route.backend is None:
+            route.counter.calls += 1
+            return None
+        if why_intercepted(args[: count + 2]):
+            return super()._run(args, kwargs)
+        return _served(route, RopeCall(args[:count], args[cos], args[sin], *behaviour))
+
+    def _run_and_remember(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable
+    ) -> Tensor | tuple[Tensor, ...] | None:
+        device = args[0].device
+        if reason := _router.why_unrouted(device):
+            _router.remember(("rope", device), _router.host_counter(HOST, "rope", reason))
+        if (call := self._translate(args, kwargs)) is None:
+            return None
+        route, count = _router.find(HOST, "rope", (call,)), len(call.tensors)
+        cos, sin = map(self._parameters.names.index, ("cos", "sin"))
+        come_first = max(cos, sin) == count + 1 and [*map(type, args[: count + 2])] == [Tensor] * (count + 2)
+        # During capture a back end may have been passed over only because it is not vetted yet.
+        if come_first and not _device.is_capturing(device):
+            _router.remember(key, (route, (call.form, call.out_dtype, call.out_order), count, cos, sin))
+        return _served(route, call)
+
+
+def _served(route: Any, call: RopeCall) -> Tensor | tuple[Tensor, ...] | None:
+    route.counter.calls += 1
+    if route.backend is None:
+        return None
+    results = rotate_on(route.backend, call)
+    return results[0] if len(results) == 1 else results
