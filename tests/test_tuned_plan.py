@@ -47,7 +47,13 @@ LADDER = plan({**ROPE, "size": 8, "backend": "host"}, {**ROPE, "size": 128, "bac
 
 def test_the_nearest_size_by_ratio_decides(use, backend_at):
     use(LADDER, strict=True)
-    assert [backend_at(size) for size in (2, 30, 34, 4000)] == ["host", "host", "torch", "torch"]
+    assert [backend_at(size) for size in (2, 30, 34, 2000)] == ["host", "host", "torch", "torch"]
+
+
+def test_a_choice_says_nothing_about_a_far_larger_call(use, backend_at, routes):
+    use(plan({**ROPE, "size": 2, "backend": "host"}))
+    assert (backend_at(32) == "host", backend_at(34) == "host") == (True, False)
+    assert "plan: it has no choice for this call" in routes.reasons("rope")
 
 
 def test_naming_beats_the_plan(use, backend_at):

@@ -8,18 +8,29 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import mmap
+import os
+import re
+import shlex
+import sys
 from collections.abc import Iterator
 from itertools import product
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from packaging.version import Version
 
 from .._attention_call import CAUSAL, FULL, AttentionCall, AttentionResult, Segments, Window
 from .._rope_call import RopeCall, RopeForm
 from . import _aiter_builds, _aiter_install, _table
+from ._aiter_install import Install
 from ._base import Unusable
 
+#: Before, every op makes a tensor on the GPU.
+_BUILDS_WITHOUT_A_GPU = Version("0.1.5.post3")
 #: Each with its layout, its number of tensors, and whether the table holds angles.
 _ROPE_FORMS = {
     "angles": ("sbhd", 1, True),
@@ -58,12 +69,55 @@ def steps() -> list[Step]:
     ]
 
 
+def variables_for(architecture: str, scratch: Path) -> dict[str, str]:
+    """For a child that builds for a GPU which is not there. Some versions ask ``rocminfo`` regardless."""
+    rocminfo = scratch / "rocminfo"
+    rocminfo.write_text(f"#!/bin/sh\necho {shlex.quote(f'  Name: {architecture}')}\n")
+    rocminfo.chmod(0o700)
+    path = os.pathsep.join([str(scratch), os.environ.get("PATH", os.defpath)])
+    return {"GPU_ARCHS": architecture, "PATH": path}
+
+
+def why_not_for(install: Install, architecture: str, has_gpu: bool) -> str | None:
+    if not has_gpu and install.version is not None and install.version < _BUILDS_WITHOUT_A_GPU:
+        return f"{install} needs a GPU even to build: upgrade it, or run this on the GPU's machine"
+    for module in sorted(install.jit_folder().glob("*.so")):
+        if (built_for := _architectures_in(module)) and architecture not in built_for:
+            return (
+                f"{module} was built for {', '.join(sorted(built_for))}, and AITER keeps one file for each "
+                f"module: delete the built modules, or set AITER_JIT_DIR to a folder for {architecture}"
+            )
+    return None
+
+
+def _architectures_in(module: Path) -> set[str]:
+    with (
+        contextlib.suppress(OSError, ValueError),
+        module.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        return {name.decode() for name in re.findall(rb"amdhsa--(gfx[0-9a-f]+)", content)}
+    return set()
+
+
 def load_core() -> None:
     install = _aiter_install.find()
     if isinstance(install, str):
         raise Unusable(install)
     _aiter_builds.guard(install, _aiter_builds.STALE_SECONDS, True)
+    if "aiter" not in sys.modules and not torch.cuda.is_available() and "GPU_ARCHS" in os.environ:
+        _name_the_gpu_to_triton(os.environ["GPU_ARCHS"])
     importlib.import_module("aiter")
+
+
+def _name_the_gpu_to_triton(architecture: str) -> None:
+    """AITER's import asks it, and some versions then come up without their HIP ops."""
+    with contextlib.suppress(ImportError):
+        from triton.backends.compiler import GPUTarget
+        from triton.runtime import driver
+
+        target = GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
+        driver.set_active(SimpleNamespace(get_current_target=lambda: target))
 
 
 def build(step: Step) -> None:

@@ -145,6 +145,8 @@ def _add_json(parser: Parser) -> None:
 def _add_models(parser: Parser, purpose: str) -> None:
     text = f"{purpose} {_MODEL}; may be repeated (default: a Llama with heads of 128)"
     parser.add_argument("--model", action="append", default=[], metavar="NAME", help=text)
+    text = "the dtype that you run in (default on a GPU: float16 if the config says so, or else bfloat16)"
+    parser.add_argument("--dtype", type=str.lower, choices=("bfloat16", "float16", "float32"), help=text)
 
 
 def _add_backends(parser: Parser) -> None:

@@ -39,7 +39,7 @@ def machine() -> tuple[str, dict[str, str | None]]:
 @contextlib.contextmanager
 def enabled(**options: Any) -> Iterator[None]:
     with settings_checked():
-        enable(anywhere=True, **options)
+        enable(**{"anywhere": True, **options})
     try:
         yield
     finally:

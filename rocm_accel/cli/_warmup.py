@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import argparse
 import json
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from .. import _control, _settings
-from .._isolation import START_SECONDS, Child, ChildFailed
+from .._isolation import Child, ChildFailed
 from .._table import format_table
 from ..backends import _aiter_install, _aiter_prebuild
 from ..routing import _trials
@@ -29,9 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
     results: dict[str, Any] = {"format_version": _FORMAT_VERSION, "built": [], "warmed": [], "failed": []}
     with Child() as child:
         # First, so that a misspelt model does not wait for the builds.
-        jobs = [] if arguments.arch else _workloads.list_jobs(child, arguments.model)
-        architecture = arguments.arch or child.call(START_SECONDS, _amd_architecture)
-        results["not_built_because"] = _build(architecture, arguments, seconds, results)
+        jobs = [] if arguments.arch else _workloads.list_jobs(child, arguments.model, dtype=arguments.dtype)
+        results["not_built_because"] = _build(arguments, seconds, results)
         for job in tqdm(jobs, "filling the caches", leave=False, disable=None):
             label = f"{job.host} {job.op}: {job.label}"
             try:
@@ -42,27 +43,33 @@ def run(arguments: argparse.Namespace) -> int:
                 if not _trials.is_out_of_memory(failure):
                     results["failed"].append({"step": label, "failure": str(failure)})
     print(json.dumps(results, indent=2) if arguments.json else _as_text(results))
-    return int(bool(results["failed"] or (arguments.arch and results["not_built_because"])))
+    # Without AITER there are still caches to fill, but an AITER that cannot be built is a failure.
+    should_build = arguments.arch or not isinstance(_aiter_install.find(), str)
+    return int(bool(results["failed"] or (should_build and results["not_built_because"])))
 
 
 def _amd_architecture() -> str | None:
     return _session.machine()[1]["architecture"] if torch.version.hip and torch.cuda.is_available() else None
 
 
-def _build(
-    architecture: str | None, arguments: argparse.Namespace, seconds: float, results: dict[str, Any]
-) -> str | None:
+def _build(arguments: argparse.Namespace, seconds: float, results: dict[str, Any]) -> str | None:
     """Why nothing could be built, if so."""
     install = _aiter_install.find()
     if isinstance(install, str):
         return install
-    if architecture is None:
+    present = _amd_architecture()
+    if (architecture := arguments.arch or present) is None:
         raise UsageError("torch sees no AMD GPU to build AITER for: name one, as with --arch gfx942")
     if reason := _aiter_install.why_unusable() or install.why_not_for(architecture):
         return reason
+    if reason := _aiter_prebuild.why_not_for(install, architecture, has_gpu=present is not None):
+        return reason
     steps = [step for step in _aiter_prebuild.steps() if not {step.op, *step.options} & {*arguments.skip}]
     before = set(install.built_modules())
-    with Child({"GPU_ARCHS": architecture} if arguments.arch else {}) as child:
+    with (
+        tempfile.TemporaryDirectory(prefix="rocm_accel-") as scratch,
+        Child(_aiter_prebuild.variables_for(architecture, Path(scratch)) if arguments.arch else {}) as child,
+    ):
         if _attempt(child, seconds, "importing AITER", results, _aiter_prebuild.load_core):
             for step in (progress := tqdm(steps, leave=False, disable=None)):
                 label = f"{step.op} {step.direction}: {', '.join(step.options)}"

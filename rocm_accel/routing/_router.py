@@ -17,6 +17,17 @@ if TYPE_CHECKING:
     import torch
 
 
+class NoBackend(RuntimeError):
+    def __init__(self, host: str, op: str, reasons: Sequence[str]) -> None:
+        super().__init__(host, op, reasons)
+        self.reasons = reasons
+
+    def __str__(self) -> str:
+        host, op, _ = self.args
+        lines = "".join(f"\n  {reason}" for reason in self.reasons)
+        return f"rocm_accel is strict, and no back end can serve this {op} call ({host}):{lines}"
+
+
 class Request(NamedTuple):
     host: str
     op: str
@@ -114,7 +125,7 @@ def host_counter(host: str, op: str, reason: str) -> _counts.Counter:
 def decline(host: str, op: str, reason: str) -> None:
     """Count a call that no back end can serve, for a reason common to them all."""
     if settings().strict:
-        raise _strict_error(host, op, [reason])
+        raise NoBackend(host, op, [reason])
     leave(host, op, reason)
 
 
@@ -183,8 +194,11 @@ def _first_candidate(
         counter = _counts.counter(host, op, name, tuple(reasons))
         return Route(request, name, backend, tuple(reasons), counter, bool(named))
 
-    if planned and not named:
-        reasons.append(f"plan: {planned} was the fastest at about this size")
+    if _tuned and not named:
+        choice = (
+            f"{planned} was the fastest at about this size" if planned else "it has no choice for this call"
+        )
+        reasons.append(f"plan: {choice}")
     for name in named or dict.fromkeys(filter(None, (planned, *_table.DEFAULT_ORDER[op]))):
         is_chosen = bool(named) or name == planned
         if name == HOST:
@@ -208,10 +222,5 @@ def _first_candidate(
             return route(name, backend)
         reasons += [f"{name}: {reason}" for reason in dict.fromkeys(against)]
     if settings().strict and not by_design:
-        raise _strict_error(host, op, reasons)
+        raise NoBackend(host, op, reasons)
     return route(HOST, None)
-
-
-def _strict_error(host: str, op: str, reasons: Sequence[str]) -> RuntimeError:
-    lines = "".join(f"\n  {reason}" for reason in reasons)
-    return RuntimeError(f"rocm_accel is strict, and no back end can serve this {op} call ({host}):{lines}")

@@ -7,6 +7,8 @@ from torch import Tensor
 
 #: An average over thousands of keys is small, and zeros must not pass for it.
 _LEAST_SCALE = 0.1
+#: A few tokens, and enough elements for their rounding errors to average out.
+_BLOCK = 8192
 
 
 class WrongResult(Exception):
@@ -23,6 +25,18 @@ def expect_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) 
     if not error <= tolerance:
         raise WrongResult(f"{what} is off by {error:.1e}, where {tolerance:.1e} is allowed")
     return error
+
+
+def expect_close_throughout(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
+    """Block by block: under a causal mask late tokens are tiny, and their errors would hide."""
+
+    def norms(x: Tensor) -> Tensor:
+        return torch.nn.functional.pad(x.flatten(), (0, -x.numel() % _BLOCK)).view(-1, _BLOCK).norm(dim=1)
+
+    sizes = norms(expected)
+    error = float((norms(actual.double() - expected) / (sizes + 0.01 * sizes.mean())).max())
+    if not error <= tolerance:
+        raise WrongResult(f"part of {what} is off by {error:.1e}, where {tolerance:.1e} is allowed")
 
 
 def for_rope(*dtypes: torch.dtype) -> float:

@@ -15,6 +15,8 @@ from ..backends._base import Rival
 if TYPE_CHECKING:
     import torch
 
+#: A timing says little about a call that is more than this many times larger or smaller.
+_REACH = 16
 _RIVALS = {
     Rival.UNFUSED: _traits.HOST_UNFUSED,
     Rival.MASKED: _traits.HOST_MASKED,
@@ -47,12 +49,12 @@ class Tuning:
     def backend_for(self, host: str, op: str, kinds: tuple[Any, ...], rival: Rival, size: int) -> str | None:
         if (choices := self._by_kinds.get(key := (host, kinds, rival))) is None:
             choices = self._by_kinds[key] = self._choices_for(host, op, kinds, rival)
-        return _nearest(choices, size) if choices else None
+        return _nearest(choices, size)
 
     def takes_any(self, host: str, op: str, device: torch.device, size: int) -> bool:
         """Whether some masked call of this size goes to a back end."""
         return self._fits(device) and any(
-            _nearest(choices, size) != HOST
+            _nearest(choices, size) not in (None, HOST)
             for (caller, its_op, traits), choices in self._choices.items()
             if (caller, its_op) == (host, op) and _traits.HOST_MASKED in traits
         )
@@ -87,10 +89,9 @@ def why_foreign(plan: TunedPlan, machine: dict[str, str | None]) -> str | None:
     return f"the plan {plan.path} is ignored, since {', '.join(differences)}: run rocm-accel tune again"
 
 
-def _nearest(choices: list[Choice], size: int) -> str:
-    best = choices[0]
-    for choice in choices[1:]:
-        # By ratio, not by difference.
-        if max(choice.size / size, size / choice.size) <= max(best.size / size, size / best.size):
-            best = choice
-    return best.backend
+def _nearest(choices: list[Choice], size: int) -> str | None:
+    backend, least = None, float(_REACH)
+    for choice in choices:
+        if (ratio := max(choice.size / size, size / choice.size)) <= least:
+            backend, least = choice.backend, ratio
+    return backend

@@ -1,6 +1,7 @@
 import os
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -148,6 +149,16 @@ def test_torch_prefers_ck(doctor, rocm):
 def test_a_kernel_that_writes_nothing(doctor, rocm):
     rocm("2.13").writes_nothing = True
     assert "aotriton failed: failed vetting: the output is off" in doctor()["findings"]["backend-failed"]
+
+
+def test_a_torch_built_for_another_gpu_hides_no_other_finding(doctor, rocm, monkeypatch):
+    rocm("2.13").library = "Ck"
+    monkeypatch.setattr(
+        torch, "randn", mock.Mock(side_effect=RuntimeError("HIP error: invalid device function"))
+    )
+    findings = doctor()["findings"]
+    assert "cannot run its own kernels on gfx942: RuntimeError: HIP error" in findings["torch-broken"]
+    assert "prefers-ck" in findings
 
 
 def test_a_bad_setting_is_a_finding(doctor, monkeypatch):

@@ -9,6 +9,7 @@ from rocm_accel import _control
 from rocm_accel._settings import HOST
 from rocm_accel.backends._torch_rope import TorchRope
 from rocm_accel.cli import _session, _workloads
+from rocm_accel.cli._main import main
 from rocm_accel.cli._tune import _timing
 from rocm_accel.cli._workloads._workload import Inputs
 from rocm_accel.routing import _router
@@ -66,8 +67,24 @@ def test_a_wrong_back_end_is_not_timed(command, in_process, clock, config_folder
 def test_with_nothing_to_time_the_old_plan_stays(command, in_process, config_folder):
     Path("rocm-accel-plan.json").write_text("old")
     code, results = command("tune", "--model", config_folder(), "--backend", "aotriton")
-    assert (code, {case["skipped"] for case in results["cases"]}) == (1, {"no back end takes it"})
+    assert (code, results["cases"][-1]["absent"]) == (1, {"aotriton": "needs an AMD GPU"})
     assert Path("rocm-accel-plan.json").read_text() == "old"
+
+
+@pytest.mark.filterwarnings("ignore:.*is barred")
+def test_dtype_and_dropout_are_the_job_s_and_an_unbuilt_aiter_is_named(
+    in_process, clock, config_folder, rocm, aiter_double, capsys
+):
+    rocm("2.13")
+    aiter_double()
+    arguments = ["--dtype", "float16", "--backend", "aiter", "--backend", "aotriton"]
+    assert main(["tune", "--model", str(config_folder(attention_dropout=0.1)), *arguments]) == 0
+    kinds = [choice["kind"] for choice in json.loads(Path("rocm-accel-plan.json").read_text())["choices"]]
+    assert {(kind.partition(",")[0], "dropout" in kind) for kind in kinds} == {
+        ("float16", False),
+        ("float16", True),
+    }
+    assert "back end aiter could not always compete" in capsys.readouterr().err
 
 
 def test_apex_competes_with_its_own_kernel(in_process, clock, config_folder, monkeypatch, tmp_path):
@@ -81,5 +98,5 @@ def test_apex_competes_with_its_own_kernel(in_process, clock, config_folder, mon
         timings = [_timing.time_candidates(job, ["torch"]) for job in jobs]
     finally:
         double.forget()
-    assert [sorted(timing.seconds) for timing in timings] == [["host", "torch"]] * 4
+    assert [sorted(seconds) for seconds, _ in timings] == [["host", "torch"]] * 4
     assert extension.calls

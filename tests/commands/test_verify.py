@@ -6,13 +6,14 @@ import pytest
 import torch
 
 import rocm_accel
+from rocm_accel import _reference
 from rocm_accel.backends._aiter_attention import AiterAttention
 from rocm_accel.backends._torch_attention import TorchAttention
 from rocm_accel.backends._torch_rope import TorchRope
 from rocm_accel.cli import _verify
 from rocm_accel.cli._main import main
 from rocm_accel.cli._verify._redaction import redact
-from rocm_accel.routing import _bars, _vetting
+from rocm_accel.routing import _bars, _machine, _tolerance, _vetting
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*is barred"),
@@ -84,8 +85,6 @@ def test_a_fault_at_training_size_bars_its_kind_until_it_passes(
 
 
 def test_a_bar_is_for_these_versions_and_a_damaged_file_bars_nothing(routes, monkeypatch):
-    from rocm_accel.routing import _machine
-
     machine = _machine.describe(torch.device("cpu"))
     bar = {"attention on torch: float32, heads to 128, full, square, grouped": "wrong"}
     _bars.update({**machine, "torch": "2.6.0"}, bar)
@@ -138,7 +137,32 @@ def test_a_broken_back_end_is_given_up_and_no_memory_bars_nothing(command, in_pr
     assert "its first 5 rows failed" in output
     assert "out of memory" in output
     (file,) = _bars._folder().iterdir()
-    assert all(name.startswith("rope") for name in json.loads(file.read_text())["bars"])
+    bars = json.loads(file.read_text())["bars"]
+    assert all(name.startswith("rope") for name in bars)
+    assert "untried" in bars["rope on torch: float32, heads to 128, thd, angles, packed"]
+
+
+def test_a_failure_of_the_reference_bars_nothing(command, in_process, typical_cases_only, monkeypatch):
+    def attention(call, *args, dtype=torch.float64, original=_reference.attention, **options):
+        if dtype == torch.float64:
+            raise RuntimeError("HIPBLAS_STATUS_ALLOC_FAILED")
+        return original(call, *args, dtype=dtype, **options)
+
+    monkeypatch.setattr(_reference, "attention", attention)
+    assert {*statuses(command("verify", "--small", "--backend", "torch")[1], "attention").values()} == {
+        "skipped"
+    }
+    assert not _bars._folder().exists()
+
+
+def test_a_small_last_tile_cannot_hide_behind_large_first_ones():
+    expected = torch.randn(1, 4096, 4, 128, dtype=torch.float64) / torch.arange(1, 4097)[:, None, None].sqrt()
+    actual, tolerance = expected.bfloat16(), _tolerance.for_attention(torch.bfloat16)
+    _tolerance.expect_close_throughout("it", actual, expected, tolerance)
+    actual[:, -4:] = 0
+    _tolerance.expect_close("it", actual, expected, tolerance)
+    with pytest.raises(_tolerance.WrongResult, match="part of it is off"):
+        _tolerance.expect_close_throughout("it", actual, expected, tolerance)
 
 
 def test_it_builds_nothing_and_fails_if_nothing_ran(command, in_process, typical_cases_only, aiter_double):

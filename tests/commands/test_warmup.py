@@ -27,10 +27,11 @@ def test_after_it_no_call_builds(command, in_process, aiter_double, no_child_tri
     assert command("warmup", "--arch", "gfx942")[1]["built"] == []
 
 
-def test_two_at_once_build_each_module_once_for_the_named_architecture(aiter_double, monkeypatch):
+def test_two_at_once_build_each_module_once_for_the_named_architecture(aiter_double, monkeypatch, capsys):
     double, codes = aiter_double(), []
     # Without a GPU, a launch would end the process.
     monkeypatch.setenv("AITER_DOUBLE_KERNEL", "aborts")
+    monkeypatch.setenv("AITER_DOUBLE_IMPORT", "asks for the GPU")
     monkeypatch.setenv("AITER_DOUBLE_BUILD_SECONDS", "0.1")
     arguments = ["warmup", "--arch", "GFX950", "--skip", "attention"]
     ranks = [threading.Thread(target=lambda: codes.append(main(arguments))) for _ in range(2)]
@@ -38,7 +39,9 @@ def test_two_at_once_build_each_module_once_for_the_named_architecture(aiter_dou
         step(rank)
     names = [name for name, _ in double.builds()]
     assert (codes, len(names), len(set(names))) == ([0, 0], 13, 13)
-    assert {module.read_text() for module in double.jit.glob("*.so")} == {"gfx950"}
+    assert {module.read_text() for module in double.jit.glob("*.so")} == {"amdhsa--gfx950"}
+    assert main(["warmup", "--arch", "gfx942"]) == 1
+    assert "was built for gfx950" in capsys.readouterr().out
 
 
 def test_a_failed_build_is_named_and_the_rest_go_on(command, in_process, aiter_double, monkeypatch):
@@ -69,6 +72,7 @@ def test_on_a_gpu_it_leaves_the_verdicts_too(command, in_process, aiter_double, 
     [
         (None, ["--arch", "gfx942"], 1, "Nothing was built. AITER is not installed"),
         ("0.1.20", ["--arch", "gfx803"], 1, "does not build for gfx803"),
+        ("0.1.5", ["--arch", "gfx942"], 1, "needs a GPU even to build"),
         ("0.1.20", [], 2, "name one, as with --arch gfx942"),
         ("0.1.20", ["--arch", "gfx942", "--model", "x"], 2, "leave out --model"),
     ],

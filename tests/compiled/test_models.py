@@ -89,7 +89,7 @@ def test_modules_compiled_one_by_one_share_one_wait(device, enable, routes, reco
     enable(strict=True)
     model = build(model_type, device)
     for layer in model.model.layers:
-        layer.self_attn.compile(backend=recorder.backend, fullgraph=True)
+        layer.self_attn.compile(backend=recorder.backend, fullgraph=True, dynamic=model_type == "gpt_oss")
     models.logits_and_gradients(model, inputs)
     routes.reset()
     waits.clear()
@@ -112,6 +112,10 @@ def test_a_mask_without_a_plan_or_a_back_end_falls_back_inside_the_op(
     assert (routes.calls("attention"), len(recorder.forward)) == ({"host": 2}, 1)
 
 
+def edit_by_a_method(module, args, kwargs):
+    kwargs["attention_mask"].logical_and_(torch.arange(LENGTH) != 4)
+
+
 def edit(module, args, kwargs):
     kwargs["attention_mask"][:, :, :, 4] = False
 
@@ -130,6 +134,46 @@ def test_an_edited_mask_is_honoured(enable, routes, how):
         (layer.self_attn if how == "outside" else model).compile(backend="eager")
         assert_near([model(**inputs, use_cache=False)[0]], [stock], 1e-5)
     assert routes.backends("attention") == {"host"}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("edit", [edit, edit_by_a_method])
+def test_a_compiled_layer_s_edit_reaches_later_layers(enable, recorder, edit):
+    model, inputs = build("llama").model, batch("right")
+    model.layers[0].self_attn.register_forward_pre_hook(edit, with_kwargs=True)
+    with torch.no_grad():
+        stock = model(**inputs, use_cache=False)[0]
+        enable()
+        model.layers[0].compile(backend=recorder.backend)
+        assert_near([model(**inputs, use_cache=False)[0]], [stock], 1e-5)
+
+
+@pytest.mark.once
+def test_its_edit_of_a_view_holds_in_its_graph_and_is_warned_of(enable, recorder):
+    def edit_a_view(module, args, kwargs):
+        kwargs["attention_mask"].select(-1, 4).fill_(False)
+
+    model, inputs = build("llama", num_hidden_layers=1).model, batch("right")
+    model.layers[0].self_attn.register_forward_pre_hook(edit_a_view, with_kwargs=True)
+    with torch.no_grad():
+        stock = model(**inputs, use_cache=False)[0]
+        enable()
+        model.layers[0].compile(backend=recorder.backend)
+        with pytest.warns(RuntimeWarning, match="later layers will not see it"):
+            assert_near([model(**inputs, use_cache=False)[0]], [stock], 1e-5)
+
+
+@pytest.mark.once
+def test_sizes_that_the_compiler_must_not_look_at(enable, routes, recorder):
+    model, inputs = build("llama", num_hidden_layers=1).model, batch("right")
+    del inputs["position_ids"]
+    with torch.no_grad():
+        stock = model(**inputs, use_cache=False)[0]
+        for tensor in inputs.values():
+            torch._dynamo.decorators.mark_unbacked(tensor, 0)
+        enable()
+        assert_near([compiled(model, recorder)(**inputs, use_cache=False)[0]], [stock], 1e-5)
+    assert "not known while tracing" in routes.reasons("attention")
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,15 @@ def test_during_capture_the_op_reads_nothing_and_is_right(monkeypatch, waits, ro
     assert (len(waits), routes.calls("attention")) == (1, {"torch": 1, "host": 1})
 
 
+def test_a_second_derivative_where_the_compiler_allows_one(routes):
+    def attend(x):
+        return rocm_accel.attention(x, x, x, causal=True)
+
+    x = torch.randn(1, 3, 1, 4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(torch.compile(attend, backend="eager", fullgraph=True), x)
+    assert routes.backends("attention") == {"torch"}
+
+
 def test_wrong_bounds_are_an_error_in_a_graph_too():
     x = torch.randn(6, 2, 8)
     attend = torch.compile(lambda bounds: rocm_accel.attention(x, x, x, cu_seqlens_q=bounds), backend="eager")

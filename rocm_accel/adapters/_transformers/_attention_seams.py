@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ...routing import _router
+from ...routing._router import shortcuts
 from .._adapter import Unsupported, foreign_note, owner_of, require_parameters
 from .._patches import Patches, Slot
 from .._seam import count_trace
@@ -78,41 +80,42 @@ def _routed_attention(original: Callable[..., Any], patches: Patches, eager: boo
     def routed_attention(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not patches.active:
-            pass
-        elif torch.compiler.is_compiling():
-            is_ours = not args and (not eager or is_eager_by_default(getattr(module, "config", None)))
-            if not (is_ours and _compiled.is_tracing()):
-                count_trace(HOST, "attention", "")
-            elif (out := _compiled.run(module, query, key, value, attention_mask, kwargs, eager)) is not None:
+        if patches.active:
+            # Every layer of every step of generation leaves here, so this has to cost next to nothing.
+            is_plain = not eager and not is_dynamo_compiling() and type(query) is Tensor
+            if is_plain and (counter := shortcuts.get((query.device, query.shape[-2] == 1))):
+                counter.calls += 1
+            elif (out := _route(module, query, key, value, attention_mask, args, kwargs, eager)) is not None:
                 return out, None
-        elif not eager and type(query) is Tensor and (counter := _counter_if_left_at_once(query)):
-            counter.calls += 1
-        else:
-            if eager and not is_eager_by_default(getattr(module, "config", None)):
-                _router.leave(HOST, "attention", _EAGER_BY_CHOICE)
-            elif args:
-                _router.decline(HOST, "attention", "its options were passed by position")
-            elif (
-                out := _attention.run(module, query, key, value, attention_mask, kwargs, eager)
-            ) is not None:
-                return out, None
-            if isinstance(attention_mask, LazyMask):
+            elif isinstance(attention_mask, LazyMask) and not torch.compiler.is_compiling():
                 attention_mask = attention_mask.dense()
         return original(module, query, key, value, attention_mask, *args, **kwargs)
 
     return routed_attention
 
 
-def _counter_if_left_at_once(query: Tensor) -> Any:
-    """Every layer of every step of generation comes this way, so it has to cost next to nothing."""
-    key = query.device, query.shape[-2] == 1
-    if (counter := _router.shortcuts.get(key)) is None:
-        reason = _router.why_unrouted(key[0]) or (key[1] and why_no_gain(1, 1, 1, key[0], True, False))
-        _router.remember(
-            key, counter := bool(reason) and _router.host_counter(HOST, "attention", str(reason))
-        )
-    return counter
+def _route(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, args: Any, options: Any, eager: bool
+) -> Tensor | None:
+    is_by_choice = eager and not is_eager_by_default(getattr(module, "config", None))
+    if torch.compiler.is_compiling():
+        if not args and not is_by_choice and _compiled.is_tracing():
+            return _compiled.run(module, query, key, value, mask, options, eager)
+        count_trace(HOST, "attention", "")
+    elif is_by_choice:
+        _router.leave(HOST, "attention", _EAGER_BY_CHOICE)
+    elif args:
+        _router.decline(HOST, "attention", "its options were passed by position")
+    else:
+        _remember_if_always_left(query)
+        return _attention.run(module, query, key, value, mask, options, eager)
+    return None
+
+
+def _remember_if_always_left(query: Tensor) -> None:
+    device, is_single = query.device, query.shape[-2] == 1
+    if reason := _router.why_unrouted(device) or (is_single and why_no_gain(1, 1, 1, device, True, False)):
+        _router.remember((device, is_single), _router.host_counter(HOST, "attention", reason))
 
 
 def _described_mask(
@@ -132,7 +135,7 @@ def _described_mask(
             note(host_choice_note("eager"))
         dense = original(**kwargs)
         if is_ours and _compiled.is_tracing():
-            _compiled.pin_description(dense, readers[1], kwargs)
+            _compiled.pin_description(dense, readers[1], kwargs, eager)
         return dense
 
     return described_mask

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_map_only
 
 from ... import _device
@@ -92,8 +94,9 @@ class LazyMask(Tensor):
             seen = torch.zeros_like(seen, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)
         with _versioned():
             dense = seen.expand(self.shape).clone(memory_format=torch.contiguous_format)
-        # A tensor made while tracing belongs to that one trace.
-        if type(dense) is Tensor and not torch.compiler.is_compiling():
+        # A tensor made while tracing belongs to that one trace, and so does a functionalised mask.
+        is_real = type(dense) is Tensor and not torch.compiler.is_compiling()
+        if is_real or isinstance(self.positions, FunctionalTensor):
             self.derived.dense = dense
         return dense
 
@@ -116,7 +119,9 @@ class LazyMask(Tensor):
         return self.derived.plan
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
+    # Between two graphs the compiler would trace this too, and the dense mask would not be kept.
+    @torch.compiler.disable
+    def __torch_dispatch__(
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if op in _ALIASING_OPS:
@@ -126,6 +131,8 @@ class LazyMask(Tensor):
             alias.derived, alias.edited = mask.derived, mask.edited
             return alias
         kwargs = kwargs or {}
+        if op._schema.is_mutable and isinstance(args[0], cls):
+            args[0].refuse_if_traced(op)
         if op.overloadpacket in _OFTEN_IDLE_OPS:
             return op.decompose(*args, **kwargs)
         dense_args, dense_kwargs = tree_map_only(cls, cls.dense, (args, kwargs))
@@ -136,8 +143,17 @@ class LazyMask(Tensor):
             source.give_up("the mask was copied to the CPU, as activation offloading does")
         return result
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.refuse_if_traced(_aten.index_put_.default)
+        super().__setitem__(index, value)
+
+    def refuse_if_traced(self, edit: Any) -> None:
+        """The edit would go to a dense copy inside the graph. This error has the compiler run it eagerly."""
+        if type(self.positions) is not Tensor:
+            raise UnsupportedOperatorException(edit)
+
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        if self._version and self.derived.dense is not None:
+        if self._version and type(self.derived.dense) is Tensor:
             self.edited = self.derived.dense
         return [name for name in _PARTS if getattr(self, name) is not None], (self.dtype, *self.window)
 

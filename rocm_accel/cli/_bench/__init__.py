@@ -17,11 +17,17 @@ from .. import _session
 from .._contest import Rig
 from .._errors import UsageError
 from .._measure import measure
-from . import _aiter_cases, _attention_cases, _model_cases, _plot, _rope_cases
+from . import _aiter_cases, _attention_cases, _fallback_cases, _model_cases, _plot, _rope_cases
 from ._peers import OURS
 
 _FORMAT_VERSION = 1
-_CASES = {**_rope_cases.CASES, **_attention_cases.CASES, **_model_cases.CASES, **_aiter_cases.cases()}
+_CASES = {
+    **_rope_cases.CASES,
+    **_attention_cases.CASES,
+    **_model_cases.CASES,
+    **_fallback_cases.CASES,
+    **_aiter_cases.cases(),
+}
 _LIBRARIES = ("torch", "triton", "transformers", "transformer-engine", "liger-kernel", "amd-aiter")
 
 

@@ -89,9 +89,12 @@ def _examine(
             }
         results["hosts"] = {name: _probe.host_row(child, name, row) for name, row in results["hosts"].items()}
         progress.update()
-        results["backends"] = _probe.backend_rows(child, torch["dtype"])
-        progress.update()
-        results["model"] = model and _model.describe(child, model, settings)
+        try:
+            results["backends"] = _probe.backend_rows(child, torch["dtype"])
+            progress.update()
+            results["model"] = model and _model.describe(child, model, settings)
+        except ChildFailed as failure:
+            yield _findings.about_kernel_failure(machine["architecture"], str(failure))
         yield from _findings.about_the_gpu(torch, amd_gpus, settings.anywhere)
         yield from _findings.about_aotriton(torch)
         yield from _findings.about_backends(results["backends"], torch["bars"])

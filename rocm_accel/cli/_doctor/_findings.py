@@ -39,6 +39,11 @@ def about_torch_failure(failure: str) -> Finding:
     return Finding("problem", "torch-broken", message, _GET_TORCH)
 
 
+def about_kernel_failure(architecture: str, failure: str) -> Finding:
+    message = f"torch cannot run its own kernels on {architecture}: {failure}"
+    return Finding("problem", "torch-broken", message, f"install a torch that is built for {architecture}")
+
+
 def about_the_gpu(torch: dict[str, Any], amd_gpus: list[str], anywhere: bool) -> Iterator[Finding]:
     if torch["platform"] == "rocm":
         return

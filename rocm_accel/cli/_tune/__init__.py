@@ -7,6 +7,7 @@ import json
 import shlex
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -17,6 +18,8 @@ from ..._settings import HOST, PLAN_VARIABLE
 from ..._table import format_table
 from ..._traits import Traits
 from ..._tuned_plan import Choice, TunedPlan
+from ...backends._aiter_builds import BUILD_REMEDY
+from ...routing import _bars, _trials, _vetting
 from .. import _errors, _session, _workloads
 from .._parser import chosen_backends
 from .._workloads import Job
@@ -24,13 +27,17 @@ from . import _timing
 from ._timing import Timing
 
 _FORMAT_VERSION = 1
+_MOST_OVER_BEST = 1.03
 
 
 def run(arguments: argparse.Namespace) -> int:
     _errors.check_writable(arguments.out)
     with Child() as child:
         device, machine = child.call(START_SECONDS, _session.machine)
-        timings, failures = _time_jobs(child, arguments)
+        jobs = _workloads.list_jobs(child, arguments.model, arguments.small, arguments.dtype)
+        timings = {
+            job: _time_job(child, job, arguments) for job in tqdm(jobs, "timing", leave=False, disable=None)
+        }
         plan = TunedPlan(arguments.out, machine, _choices(timings))
         if plan.choices:
             with _errors.writing(plan.path):
@@ -44,22 +51,49 @@ def run(arguments: argparse.Namespace) -> int:
         print("rocm-accel: nothing could be timed, so no plan was written", file=sys.stderr)
         return 1
     print(f"\nUse the plan with {PLAN_VARIABLE}={shlex.quote(str(plan.path.absolute()))}", file=sys.stderr)
-    if failures:
-        print("rocm-accel: some cases failed; rocm-accel verify bars a faulty back end", file=sys.stderr)
-    return int(failures)
+    for remark in _remarks(timings, ratios):
+        print(f"rocm-accel: {remark}", file=sys.stderr)
+    return int(any(timing.problems.keys() - {HOST} for timing in timings.values()))
 
 
-def _time_jobs(child: Child, arguments: argparse.Namespace) -> tuple[dict[Job, Timing], bool]:
-    timings, failures = {}, False
-    jobs = _workloads.list_jobs(child, arguments.model, arguments.small)
-    for job in tqdm(jobs, "timing", leave=False, disable=None):
-        backends = chosen_backends(job.op, arguments.backend)
+def _time_job(child: Child, job: Job, arguments: argparse.Namespace) -> Timing:
+    """Each back end is first tried on its own, so that a crash costs no other its turn."""
+    timing, takers = Timing({}, {}, {}), []
+    for name in chosen_backends(job.op, arguments.backend):
         try:
-            timings[job] = child.call(arguments.timeout, _timing.time_candidates, job, backends)
-            failures |= bool(timings[job].problems.keys() - {HOST})
+            answer = child.call(arguments.timeout, _timing.try_backend, job, name)
         except ChildFailed as failure:
-            timings[job], failures = Timing({}, {}, skipped=f"failed: {failure}"), True
-    return timings, failures
+            (timing.absent if _trials.is_out_of_memory(failure) else timing.problems)[name] = str(failure)
+            continue
+        if isinstance(answer, str):
+            timing.absent[name] = answer
+        else:
+            timing = timing._replace(traits=answer[0], size=answer[1])
+            takers.append(name)
+    try:
+        seconds, problems = (
+            child.call(arguments.timeout, _timing.time_candidates, job, takers) if takers else ({}, {})
+        )
+    except ChildFailed as failure:
+        seconds, problems = {}, dict.fromkeys(takers, str(failure))
+    return timing._replace(seconds=seconds, problems=timing.problems | problems)
+
+
+def _remarks(timings: dict[Job, Timing], ratios: dict[Job, float | None]) -> Iterator[str]:
+    """What makes this plan less than the fastest."""
+    mendable = (BUILD_REMEDY, _vetting.FAILED, _bars.FAILED)
+    absent = [(job.op, *item) for job, timing in timings.items() for item in timing.absent.items()]
+    for (op, name), why in {
+        (op, name): why for op, name, why in absent if any(w in why for w in mendable)
+    }.items():
+        yield f"the {op} back end {name} could not always compete, so tune again once this is mended: {why}"
+    if any(timing.problems.keys() - {HOST} for timing in timings.values()):
+        yield "some cases failed; rocm-accel verify bars a faulty back end"
+    if slow := [ratio for ratio in ratios.values() if ratio and ratio > _MOST_OVER_BEST]:
+        yield (
+            f"with the plan, {len(slow)} cases were more than 3% slower than their best candidate (at worst "
+            f"{max(slow):.2f} x). The GPU may be busy, or the call so small that passing it on shows."
+        )
 
 
 def _choices(timings: dict[Job, Timing]) -> tuple[Choice, ...]:
@@ -94,8 +128,14 @@ def _best(seconds: dict[str, float]) -> str | None:
 
 def _as_data(job: Job, timing: Timing, ratio: float | None) -> dict[str, Any]:
     return {
-        **{"model": job.model, "host": job.host, "op": job.op, "case": job.label},
-        **{"seconds": timing.seconds, "problems": timing.problems, "skipped": timing.skipped},
+        **{
+            "model": job.model,
+            "dtype": str(job.dtype).removeprefix("torch."),
+            "host": job.host,
+            "op": job.op,
+            "case": job.label,
+        },
+        **{"seconds": timing.seconds, "problems": timing.problems, "absent": timing.absent},
         **{"best": _best(timing.seconds), "planned_over_best": ratio},
     }
 
@@ -105,10 +145,13 @@ def _as_text(results: dict[str, Any]) -> str:
     for case in results["cases"]:
         ranked = sorted(case["seconds"].items(), key=lambda item: item[1])
         times = ", ".join(f"{name} {_session.format_seconds(seconds)}" for name, seconds in ranked)
-        remarks = [times, case["skipped"], *(f"{name}: {why}" for name, why in case["problems"].items())]
+        remarks = [
+            times or "no back end takes it",
+            *(f"{name}: {why}" for name, why in case["problems"].items()),
+        ]
         ratio = f"{case['planned_over_best']:.2f}" if case["planned_over_best"] else "-"
         row = (case["host"], case["op"], case["case"], ratio, "\n".join(filter(None, remarks)))
-        by_model[case["model"] or "A Llama"].append(row)
+        by_model[f"{case['model'] or 'A Llama'} in {case['dtype']}"].append(row)
     header = ("host", "op", "case", "plan / best", "candidates, fastest first")
     tables = (
         f"{model} on {results['device']}\n\n{format_table(header, rows)}" for model, rows in by_model.items()

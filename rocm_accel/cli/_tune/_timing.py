@@ -26,39 +26,48 @@ _PLANNED = "with the plan"
 class Timing(NamedTuple):
     #: By candidate, for those that ran and were right.
     seconds: dict[str, float]
-    #: By candidate, for those that were wrong or raised.
+    #: By candidate, for those that were wrong or failed.
     problems: dict[str, str]
+    #: By back end, why it did not take the call.
+    absent: dict[str, str]
     traits: Traits = frozenset()
     size: int = 0
-    #: Why there was nothing to choose between.
-    skipped: str | None = None
 
 
-def time_candidates(job: Job, backends: Sequence[str]) -> Timing:
+def try_backend(job: Job, name: str) -> tuple[Traits, int] | str:
+    """The call's kind and size as a plan knows them, or why the back end does not take it."""
+    # Strict, because the host's code may not even fit in memory.
+    with _contender(job, name, _session.only(job.op, name)._replace(strict=True)).prepare() as work:
+        try:
+            work()
+        except _router.NoBackend as error:
+            return "; ".join(reason.removeprefix(f"{name}: ") for reason in error.reasons)
+        route = _router.last_route()
+    if route is None or route.name != name:
+        return "the call is not routed"
+    return _tuning.traits_of(job.op, route.request.kinds, route.request.rival), route.request.size
+
+
+def time_candidates(job: Job, backends: Sequence[str]) -> tuple[dict[str, float], dict[str, str]]:
+    """The seconds, and the problems. Where fp32 does not fit, vetting alone vouches for the results."""
+    expected = []
     try:
-        expected = [y.detach().cpu() for y in _work(job, HOST, torch.float32)]
-        requests = {name: request for name in backends if (request := _served_by(job, name))}
+        if not job.workload().is_random:
+            expected = [y.detach().cpu() for y in _work(job, HOST, torch.float32)]
     except Exception as error:
         if not _trials.is_out_of_memory(error):
             raise
-        return Timing({}, {}, skipped="out of memory")
-    if not requests:
-        return Timing({}, {}, skipped="no back end takes it")
-    rows = _measure(job, [_contender(job, name) for name in (HOST, *requests)], expected)
-    request = next(iter(requests.values()))
-    return Timing(
+    rows = _measure(job, [_contender(job, name) for name in (HOST, *backends)], expected)
+    return (
         {row["name"]: row["seconds"] for row in rows if not row["problem"]},
         {row["name"]: row["problem"] for row in rows if row["problem"]},
-        _tuning.traits_of(job.op, request.kinds, request.rival),
-        request.size,
     )
 
 
 def time_plan(job: Job, best: str, plan: TunedPlan) -> float | None:
     """The time with the plan over that of the best candidate, side by side."""
     planned = _session.only(job.op, HOST)._replace(named={}, plan=plan)
-    contenders = [_contender(job, best), _contender(job, _PLANNED, planned)]
-    return _measure(job, [contender._replace(checked=False) for contender in contenders], [])[1][
+    return _measure(job, [_contender(job, best), _contender(job, _PLANNED, planned)], [])[1][
         "time_over_baseline"
     ]
 
@@ -82,17 +91,11 @@ def _work(job: Job, name: str, dtype: torch.dtype) -> Sequence[torch.Tensor]:
         return job.workload().make(Inputs(job.rig(), dtype))()
 
 
-def _served_by(job: Job, name: str) -> _router.Request | None:
-    with _contender(job, name).prepare() as work:
-        work()
-        route = _router.last_route()
-    return route.request if route and route.name == name else None
-
-
 def _measure(job: Job, contenders: list[Contender], expected: list[torch.Tensor]) -> list[dict[str, Any]]:
     rig = job.rig()
     with contenders[-1].prepare() as work:
         work()
         step = _session.wall_seconds(work, rig.device)
     steps = min(int((_TINY_SAMPLE_SECONDS if rig.small else _SAMPLE_SECONDS) / step) + 1, _MOST_STEPS)
+    contenders = [contender._replace(checked=bool(expected)) for contender in contenders]
     return measure(Case(contenders, "step", expected, queued=steps), rig)["results"]

@@ -26,6 +26,7 @@ from ._rows import Outcome, Row, Survey
 _FORMAT_VERSION = 1
 #: A back end that has passed nothing by then is broken as a whole, and each failure costs a restart.
 _MOST_FAILURES = 5
+_GIVEN_UP = Outcome("skipped", f"barred untried, since its first {_MOST_FAILURES} rows failed")
 _STATUSES = ("passed", "failed", "refused", "skipped")
 
 
@@ -36,6 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
         Row(op, *fields)
         for op, cases in CASES.items()
         for fields in product(chosen_backends(op, arguments.backend), cases, DTYPES, sizes)
+        # Among millions of weights, even the least dropout would now and then drop one.
+        if not ("dropout" in fields[1] and fields[3] == "training")
     ]
     with Child() as child:
         device, machine = child.call(START_SECONDS, _session.machine)
@@ -45,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         _run_rows([row for row in rows if row not in outcomes], outcomes, arguments.timeout)
     finally:
         # Also when interrupted: what has failed is known.
-        _keep_bars(machine, surveys, outcomes)
+        _keep_bars(machine, surveys, outcomes, may_lift=not arguments.small)
 
     results = {
         "format_version": _FORMAT_VERSION,
@@ -69,7 +72,7 @@ def _run_rows(rows: list[Row], outcomes: dict[Row, Outcome], seconds: float) -> 
             with Child() as child:
                 for row in its_rows:
                     if so_far["failed"] >= _MOST_FAILURES and not so_far["passed"]:
-                        outcomes[row] = Outcome("skipped", f"its first {_MOST_FAILURES} rows failed")
+                        outcomes[row] = _GIVEN_UP
                     else:
                         # Starting, and importing torch, is not the row's time.
                         child.call(START_SECONDS, _session.machine)
@@ -78,7 +81,9 @@ def _run_rows(rows: list[Row], outcomes: dict[Row, Outcome], seconds: float) -> 
                     progress.update()
 
 
-def _keep_bars(machine: _bars.Machine, surveys: dict[Row, Survey], outcomes: dict[Row, Outcome]) -> None:
+def _keep_bars(
+    machine: _bars.Machine, surveys: dict[Row, Survey], outcomes: dict[Row, Outcome], may_lift: bool
+) -> None:
     """Rows can share a kind. Its bar is lifted only once all of them have passed, at training size too."""
     by_bar: dict[str, list[Row]] = {}
     for row, survey in surveys.items():
@@ -87,10 +92,13 @@ def _keep_bars(machine: _bars.Machine, surveys: dict[Row, Survey], outcomes: dic
     changes: dict[str, str | None] = {}
     for bar, rows in by_bar.items():
         statuses = [outcomes[row].status if row in outcomes else None for row in rows]
-        if "failed" in statuses:
-            row = rows[statuses.index("failed")]
-            changes[bar] = f"{row.case} at {row.size} size: {outcomes[row].detail}"
-        elif {*statuses} - {"refused"} == {"passed"} and any(row.size == "training" for row in rows):
+        if bad := [
+            row
+            for row, status in zip(rows, statuses, strict=True)
+            if status == "failed" or outcomes.get(row) == _GIVEN_UP
+        ]:
+            changes[bar] = f"{bad[0].case} at {bad[0].size} size: {outcomes[bad[0]].detail}"
+        elif may_lift and {*statuses} - {"refused"} == {"passed"}:
             changes[bar] = None
     try:
         _bars.update(machine, changes)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import _traits
-from ..._isolation import Child, ChildFailed
+from ..._isolation import Child, ChildFailed, summary
 from ..._settings import HOST
 from ...backends import _aiter_builds, _table
 from ...routing import _bars, _router, _tolerance, _trials, _vetting
@@ -82,7 +82,13 @@ def run_in(child: Child, row: Row, seconds: float, heeds_bars: bool = False) -> 
 
 
 def _run(row: Row, heeds_bars: bool) -> Outcome:
-    check, dtype = _check(row), getattr(torch, row.dtype)
+    dtype = getattr(torch, row.dtype)
+    try:
+        # First, so that its own failure cannot be taken for the back end's.
+        check = _check(row)
+        exact = _both_passes(check.exact, [x.double() for x in check.inputs])
+    except Exception as error:
+        return Outcome("skipped", f"the float64 reference failed: {summary(error)}")
     with _session.under(_session.only(row.op, row.backend)._replace(heeds_bars=heeds_bars)):
         ours = _both_passes(check.ours, check.inputs)
         route = _router.last_route()
@@ -92,15 +98,15 @@ def _run(row: Row, heeds_bars: bool) -> Outcome:
         return Outcome("failed" if has_failed else "skipped", reason)
     if route.backend is None:
         return Outcome("refused", "; ".join(r.removeprefix(f"{row.backend}: ") for r in route.reasons))
-    exact = _both_passes(check.exact, [x.double() for x in check.inputs])
     names = ["the output"] * (len(exact) - len(check.names)) + [
         f"the {name} gradient" for name in check.names
     ]
     tolerance = _tolerance.for_rope(dtype) if row.op == "rope" else _tolerance.for_attention(dtype)
+    results = list(zip(names, ours, exact, strict=True))
     try:
-        errors = [
-            _tolerance.expect_close(*result, tolerance) for result in zip(names, ours, exact, strict=True)
-        ]
+        errors = [_tolerance.expect_close(*result, tolerance) for result in results]
+        for result in results if row.op == "attention" else ():
+            _tolerance.expect_close_throughout(*result, tolerance)
     except _tolerance.WrongResult as error:
         return Outcome("failed", str(error))
     return Outcome("passed", error=max(errors))

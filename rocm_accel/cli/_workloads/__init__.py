@@ -9,6 +9,8 @@ import functools
 import importlib.util
 from typing import NamedTuple
 
+import torch
+
 from ..._isolation import START_SECONDS, Child, ChildFailed
 from ..._settings import Settings
 from ...routing import _counts
@@ -28,6 +30,7 @@ class Job(NamedTuple):
     #: None is a Llama.
     model: str | None
     small: bool
+    dtype: torch.dtype
     number: int
     host: str
     op: str
@@ -37,15 +40,15 @@ class Job(NamedTuple):
         return _workloads(self.model, self.small)[self.number]
 
     def rig(self) -> Rig:
-        return Rig.best(self.small)
+        return Rig.best(self.small)._replace(dtype=self.dtype)
 
 
-def list_jobs(child: Child, models: list[str], small: bool = False) -> list[Job]:
+def list_jobs(child: Child, models: list[str], small: bool = False, dtype: str | None = None) -> list[Job]:
     """Each model's calls through every installed host, and through the public ops."""
     jobs = []
     for model in dict.fromkeys(models) or [None]:
         try:
-            jobs += child.call(START_SECONDS, _jobs, model, small)
+            jobs += child.call(START_SECONDS, _jobs, model, small, dtype)
         except ChildFailed as failure:
             if model is None:
                 raise
@@ -66,8 +69,12 @@ def trace_of(model: str | None) -> _trace.Trace:
     return _trace.of(model, _LLAMA)
 
 
-def _jobs(model: str | None, small: bool) -> list[Job]:
-    return [Job(model, small, n, *workload[:3]) for n, workload in enumerate(_workloads(model, small))]
+def _jobs(model: str | None, small: bool, dtype_name: str | None = None) -> list[Job]:
+    dtype = getattr(torch, dtype_name) if dtype_name else Rig.best().dtype
+    # Many configs say float32 for models that nobody runs in it.
+    if not dtype_name and model and dtype == torch.bfloat16 and trace_of(model).dtype == torch.float16:
+        dtype = torch.float16
+    return [Job(model, small, dtype, n, *workload[:3]) for n, workload in enumerate(_workloads(model, small))]
 
 
 @functools.cache

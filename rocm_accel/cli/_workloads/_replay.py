@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -32,9 +33,13 @@ def workloads(trace: Trace, lengths: Sequence[int]) -> list[Workload]:
     for call, title in _titled(trace.attention):
         takes_positions = call.mask is not None and "position_ids" in call.mask.arguments
         for form in ("plain", "padded", "packed")[: 2 + takes_positions]:
-            for length in lengths:
-                make = functools.partial(_attention, call, form, length)
-                found.append(Workload(HOST, "attention", f"{title}{form}, {BATCH * length} tokens", make))
+            for dropout, length in product(
+                dict.fromkeys((0.0, call.arguments.get("dropout") or 0.0)), lengths
+            ):
+                label = f"{title}{form}{', dropout' * bool(dropout)}, {BATCH * length} tokens"
+                variant = call._replace(arguments={**call.arguments, "dropout": dropout})
+                make = functools.partial(_attention, variant, form, length)
+                found.append(Workload(HOST, "attention", label, make, is_random=bool(dropout)))
     return found
 
 

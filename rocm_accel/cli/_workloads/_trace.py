@@ -50,6 +50,8 @@ class Recorded(NamedTuple):
 
 class Trace(NamedTuple):
     config: Any
+    #: What the checkpoint was saved in.
+    dtype: torch.dtype | None
     rope: list[Recorded]
     attention: list[Recorded]
     #: Why the forward pass ended early, if it did.
@@ -85,13 +87,14 @@ def of(name: str | None, default: Geometry) -> Trace:
         config = transformers.LlamaConfig(head_dim=default.head_dim, num_hidden_layers=1, **sizes)
     else:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    dtype = getattr(config, "dtype", None)
     # Built while enabled, as in a user's script.
     with torch.device("meta"), _session.enabled():
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16, trust_remote_code=False)
     recorder, failure = _Recorder(), None
     tokens = torch.zeros(BATCH, LENGTH, dtype=torch.long, device="meta")
     try:
-        with recorder.watching(model.eval()), torch.no_grad(), _WithoutValues():
+        with recorder.watching(model.train()), torch.no_grad(), _WithoutValues():
             model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
     except _Enough:
         pass
@@ -100,7 +103,7 @@ def of(name: str | None, default: Geometry) -> Trace:
     rope, attention = (
         {call.signature(): call for call in calls} for calls in (recorder.rope, recorder.attention)
     )
-    return Trace(model.config, list(rope.values()), list(attention.values()), failure)
+    return Trace(model.config, dtype, list(rope.values()), list(attention.values()), failure)
 
 
 class _Recorder:

@@ -51,3 +51,5 @@ class Workload(NamedTuple):
     label: str
     #: Called once the settings are in force, because a host's functions are looked up then.
     make: Callable[[Inputs], Work]
+    #: With dropout, no two runs give results that can be compared.
+    is_random: bool = False

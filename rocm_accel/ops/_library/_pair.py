@@ -56,7 +56,7 @@ def define(name: str, other_arguments: str, planner: Planner) -> None:
     for op, real, fake in ((name, forward, _fake_forward), (f"{name}_backward", backward, _fake_backward)):
         LIBRARY.impl(op, real, "CompositeExplicitAutograd")
         torch.library.register_fake(f"rocm_accel::{op}", fake, lib=LIBRARY)
-    differentiate = _autograd_of(getattr(torch.ops.rocm_accel, f"{name}_backward").default)
+    differentiate = _autograd_of(getattr(torch.ops.rocm_accel, f"{name}_backward").default, planner)
     torch.library.register_autograd(f"rocm_accel::{name}", differentiate, setup_context=_save, lib=LIBRARY)
 
 
@@ -106,10 +106,23 @@ def _fallback_gradients(
     with contextlib.ExitStack() as stack, torch.enable_grad():
         for dispatch_key in keys:
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(dispatch_key, False))
-        given = (whole.query, whole.key, whole.value, whole.bias, sinks)
-        inputs: list[Any] = [x if x is None else x.detach().requires_grad_() for x in given]
-        out = fallback(AttentionCall(inputs[0], inputs[1], inputs[2], whole.scale, bias=inputs[3]), inputs[4])
-        return list(torch.autograd.grad(out, [x for x in inputs if x is not None], grad_out))
+        return _gradients(fallback, whole, sinks, grad_out, create_graph=False)
+
+
+def _gradients(
+    fallback: Fallback, whole: AttentionCall, sinks: Tensor | None, grad_out: Tensor, create_graph: bool
+) -> list[Tensor]:
+    def own(x: Tensor) -> Tensor:
+        """A view, so that a tensor given twice is not credited with both paths twice."""
+        return x.view_as(x) if create_graph and x.requires_grad else x.detach().requires_grad_()
+
+    inputs: list[Any] = [
+        x if x is None else own(x) for x in (whole.query, whole.key, whole.value, whole.bias, sinks)
+    ]
+    out = fallback(AttentionCall(inputs[0], inputs[1], inputs[2], whole.scale, bias=inputs[3]), inputs[4])
+    return list(
+        torch.autograd.grad(out, [x for x in inputs if x is not None], grad_out, create_graph=create_graph)
+    )
 
 
 def _plain(tensor: Tensor, like: Tensor) -> Tensor:
@@ -139,13 +152,16 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.mark_non_differentiable(*output[1:])
 
 
-def _autograd_of(backward_op: Callable[..., list[Tensor]]) -> Callable[..., Any]:
+def _autograd_of(backward_op: Callable[..., list[Tensor]], planner: Planner) -> Callable[..., Any]:
     def differentiate(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("rocm_accel: compiled attention has no second derivative")
         out, lse, route, *tensors = ctx.saved_tensors
         inputs = [ctx.others.get(number, x) for number, x in enumerate(tensors)]
-        gradients = iter(backward_op(grad_out, out, lse, route, *inputs))
+        if torch.is_grad_enabled():
+            whole = AttentionCall(inputs[0], inputs[1], inputs[2], inputs[5], bias=inputs[3])
+            fallback = planner(whole, *inputs[6:])[3]
+            gradients = iter(_gradients(fallback, whole, inputs[4], grad_out, create_graph=True))
+        else:
+            gradients = iter(backward_op(grad_out, out, lse, route, *inputs))
         return *(None if x is None else next(gradients) for x in inputs[:5]), *(None for _ in inputs[5:])
 
     return differentiate

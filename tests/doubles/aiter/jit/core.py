@@ -31,7 +31,7 @@ def build_module(md_name):
         time.sleep(float(os.environ.get("AITER_DOUBLE_BUILD_SECONDS", 0)))
         if os.environ.get("AITER_DOUBLE_KERNEL") == "backward-does-not-build" and "bwd" in md_name:
             raise RuntimeError(f"[aiter] build [{md_name}] failed")
-        (FOLDER / f"{md_name}.so").write_text(os.environ.get("GPU_ARCHS", "native"))
+        (FOLDER / f"{md_name}.so").write_text(f"amdhsa--{os.environ.get('GPU_ARCHS', 'native')}")
     finally:
         lock.unlink()
 
