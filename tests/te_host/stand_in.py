@@ -132,12 +132,13 @@ def _rope_forward(*_):
 
 
 def _rope_backward(*_):
-    """All that the stand-in's own kernel knows: whole, dense sequences."""
+    """All that the stand-in's own kernel knows: whole sequences."""
     given = arguments_of("backward")
     grad, ctx = given["grad_output"], given["ctx"]
     with torch.enable_grad():
         t = torch.zeros(grad.shape, requires_grad=True)
-        out = formulas.rope(t, given["freqs"], ctx.tensor_format, getattr(ctx, "interleaved", False))
+        interleaved, bounds = getattr(ctx, "interleaved", False), given["cu_seqlens"]
+        out = formulas.rope(t, given["freqs"], ctx.tensor_format, interleaved, cu_seqlens=bounds)
     return torch.autograd.grad(out, t, grad.float())[0].to(grad.dtype)
 
 

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import rocm_accel
+from rocm_accel.cli import _demo
 from rocm_accel.cli._main import main
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,5 +40,7 @@ def test_same_greedy_tokens_and_loss(device, routes, enable):
 @pytest.mark.once
 def test_the_demo_takes_it(capsys, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(_demo, "_SENTENCES", ("Bread needs flour.", "Seven is prime."))
+    monkeypatch.setattr(_demo, "_NEW_TOKENS", 4)
     assert main(["demo", "--model", NAME]) == 0
     assert NAME in capsys.readouterr().out
