@@ -82,18 +82,10 @@ def run(
     if reason := _why_not_taken(query, key, value, sinks, mask, facts):
         return _leave(reason)
     on_host = torch.ops.rocm_accel.read_mask(positions, keep, documents) if is_lazy else described[5]
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    rival = int(Rival.UNFUSED if eager else Rival.MASKED)
     return torch.ops.rocm_accel.masked_attention(
-        *(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), None, sinks, scale),
-        *(
-            left,
-            right,
-            positions,
-            keep,
-            documents,
-            on_host,
-            HOST,
-            int(Rival.UNFUSED if eager else Rival.MASKED),
-        ),
+        query, key, value, None, sinks, scale, left, right, positions, keep, documents, on_host, HOST, rival
     )[0]
 
 

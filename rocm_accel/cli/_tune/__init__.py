@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"\nUse the plan with {PLAN_VARIABLE}={shlex.quote(str(plan.path.absolute()))}", file=sys.stderr)
     for remark in _remarks(timings, ratios):
         print(f"rocm-accel: {remark}", file=sys.stderr)
-    return int(any(timing.problems.keys() - {HOST} for timing in timings.values()))
+    return int(_has_failures(timings))
 
 
 def _time_job(child: Child, job: Job, arguments: argparse.Namespace) -> Timing:
@@ -79,15 +79,23 @@ def _time_job(child: Child, job: Job, arguments: argparse.Namespace) -> Timing:
     return timing._replace(seconds=seconds, problems=timing.problems | problems)
 
 
+def _has_failures(timings: dict[Job, Timing]) -> bool:
+    """The host's own do not count: it may simply not fit in memory."""
+    return any(timing.problems.keys() - {HOST} for timing in timings.values())
+
+
 def _remarks(timings: dict[Job, Timing], ratios: dict[Job, float | None]) -> Iterator[str]:
     """What makes this plan less than the fastest."""
     mendable = (BUILD_REMEDY, _vetting.FAILED, _bars.FAILED)
-    absent = [(job.op, *item) for job, timing in timings.items() for item in timing.absent.items()]
-    for (op, name), why in {
-        (op, name): why for op, name, why in absent if any(w in why for w in mendable)
-    }.items():
+    absent = {
+        (job.op, name): why
+        for job, timing in timings.items()
+        for name, why in timing.absent.items()
+        if any(words in why for words in mendable)
+    }
+    for (op, name), why in absent.items():
         yield f"the {op} back end {name} could not always compete, so tune again once this is mended: {why}"
-    if any(timing.problems.keys() - {HOST} for timing in timings.values()):
+    if _has_failures(timings):
         yield "some cases failed; rocm-accel verify bars a faulty back end"
     if slow := [ratio for ratio in ratios.values() if ratio and ratio > _MOST_OVER_BEST]:
         yield (
@@ -128,15 +136,16 @@ def _best(seconds: dict[str, float]) -> str | None:
 
 def _as_data(job: Job, timing: Timing, ratio: float | None) -> dict[str, Any]:
     return {
-        **{
-            "model": job.model,
-            "dtype": str(job.dtype).removeprefix("torch."),
-            "host": job.host,
-            "op": job.op,
-            "case": job.label,
-        },
-        **{"seconds": timing.seconds, "problems": timing.problems, "absent": timing.absent},
-        **{"best": _best(timing.seconds), "planned_over_best": ratio},
+        "model": job.model,
+        "dtype": str(job.dtype).removeprefix("torch."),
+        "host": job.host,
+        "op": job.op,
+        "case": job.label,
+        "seconds": timing.seconds,
+        "problems": timing.problems,
+        "absent": timing.absent,
+        "best": _best(timing.seconds),
+        "planned_over_best": ratio,
     }
 
 
