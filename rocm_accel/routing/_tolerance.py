@@ -30,8 +30,14 @@ def expect_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) 
 def expect_close_throughout(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
     """Block by block: under a causal mask late tokens are tiny, and their errors would hide."""
 
+    # Zeros do not count: the first rows of a causal bias's gradient would make a block of three elements.
+    counts = (expected != 0).flatten().cumsum(0)
+    blocks = torch.arange(1, max(int(counts[-1]) // _BLOCK, 1), device=counts.device)
+    ends = torch.cat([torch.searchsorted(counts, blocks * _BLOCK), counts.new_tensor([len(counts) - 1])])
+
     def norms(x: Tensor) -> Tensor:
-        return torch.nn.functional.pad(x.flatten(), (0, -x.numel() % _BLOCK)).view(-1, _BLOCK).norm(dim=1)
+        totals = x.flatten().square().cumsum(0)[ends]
+        return totals.diff(prepend=totals.new_zeros(1)).abs().sqrt()
 
     sizes = norms(expected)
     error = float((norms(actual.double() - expected) / (sizes + 0.01 * sizes.mean())).max())

@@ -165,6 +165,18 @@ def test_a_small_last_tile_cannot_hide_behind_large_first_ones():
         _tolerance.expect_close_throughout("it", actual, expected, tolerance)
 
 
+def test_the_first_rows_of_a_causal_bias_are_not_judged_by_themselves():
+    """They hold three elements, which may be as small as their rounding error."""
+    expected = torch.randn(256, 4096, dtype=torch.float64).tril()
+    expected[:2] *= 0.01
+    actual, tolerance = expected.clone(), _tolerance.for_attention(torch.float16)
+    actual[1, :2] += 0.003
+    _tolerance.expect_close_throughout("it", actual, expected, tolerance)
+    actual[200, 300:] = 0.1
+    with pytest.raises(_tolerance.WrongResult, match="part of it is off"):
+        _tolerance.expect_close_throughout("it", actual, expected, tolerance)
+
+
 def test_it_builds_nothing_and_fails_if_nothing_ran(command, in_process, typical_cases_only, aiter_double):
     double = aiter_double()
     code, results = command("verify", "--backend", "aiter")
