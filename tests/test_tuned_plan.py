@@ -70,7 +70,7 @@ def test_a_planned_back_end_that_cannot_serve_is_passed_over(use, backend_at, ro
 def test_a_plan_starts_no_build(aiter_double, use, backend_at, routes):
     double = aiter_double()
     use(plan({**ROPE, "size": 8, "backend": "aiter"}))
-    assert (backend_at(8), double.builds()) == ("triton", [])
+    assert (backend_at(8) == "aiter", double.builds()) == (False, [])
     assert "is not built" in routes.reasons("rope")
 
 

@@ -26,7 +26,10 @@ def test_demo(capsys, routes):
     assert routes.backends("rope") - {"host"}
 
 
-def test_bench_runs_and_checks_every_case(capsys):
+def test_bench_runs_and_checks_every_case(capsys, monkeypatch):
+    if torch.cuda.is_available():
+        # Or tiny calls would stay with the host.
+        monkeypatch.setenv("ROCM_ACCEL_ATTENTION", ATTENTION)
     assert main(["bench", "--list"]) == 0
     names = capsys.readouterr().out.split()
     names = [name for name in names if not torch.cuda.is_available() or "transformers" not in name]

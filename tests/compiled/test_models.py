@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 
+from rocm_accel import _device
 from rocm_accel.adapters._transformers import _break_even
 from rocm_accel.backends._torch_attention import TorchAttention
 from tests.compiled.conftest import Recorder
@@ -164,6 +165,7 @@ def test_its_edit_of_a_view_holds_in_its_graph_and_is_warned_of(enable, recorder
 
 
 @pytest.mark.once
+@pytest.mark.skipif(_device.torch_release() < (2, 13), reason="SDPA itself looks at them")
 def test_sizes_that_the_compiler_must_not_look_at(enable, routes, recorder):
     model, inputs = build("llama", num_hidden_layers=1).model, batch("right")
     del inputs["position_ids"]

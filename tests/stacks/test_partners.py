@@ -11,7 +11,7 @@ import torch
 import torch.distributed as distributed
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Shard, distribute_tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
@@ -157,7 +157,7 @@ class Tagged(torch.Tensor):
 def as_dtensor(process_group):
     process_group(distributed.HashStore())
     mesh = init_device_mesh("cpu", (1,))
-    return lambda x: distribute_tensor(x, mesh, [Shard(1) if x.ndim == 4 else Replicate()])
+    return lambda x: distribute_tensor(x, mesh, [Shard(0)])
 
 
 @pytest.mark.parametrize("subclass", ["DTensor", "Tagged"])

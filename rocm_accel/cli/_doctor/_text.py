@@ -11,7 +11,9 @@ from ..._table import format_table
 
 def format_results(results: dict[str, Any]) -> str:
     gpu = results["gpu"]
-    names = " ".join(dict.fromkeys(filter(None, (gpu["name"], gpu["architecture"]))))
+    names, architecture = gpu["name"] or "", gpu["architecture"] or ""
+    if architecture.lower() != names.lower():
+        names = f"{names} {architecture}".strip()
     facts = [("GPU", f"{gpu['count']} x {names}" if names else "none")]
     facts += [(name, version or "-") for name, version in results["versions"].items()]
     hosts = [
