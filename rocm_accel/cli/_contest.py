@@ -62,5 +62,7 @@ class Case(NamedTuple):
     expected: Sequence[Tensor]
     #: Turns between the contenders, which spreads any drift of the clocks over them all.
     rounds: int = 3
+    #: In each round, unless the clock is "kernel".
+    samples: int = 5
     #: Steps between two waits for the device. With several, the host's own time overlaps the kernels'.
     queued: int = 1

@@ -75,7 +75,9 @@ def _time(work: Work, case: Case, rig: Rig) -> list[float]:
         for _ in range(repeats):
             work()
 
-    return [_session.wall_seconds(loop, rig.device) / repeats for _ in range(2 if rig.small else 5)]
+    return [
+        _session.wall_seconds(loop, rig.device) / repeats for _ in range(2 if rig.small else case.samples)
+    ]
 
 
 def _device_seconds(work: Work, device: torch.device) -> list[float]:

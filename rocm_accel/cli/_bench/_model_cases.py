@@ -122,7 +122,8 @@ def _generate(rig: Rig) -> Case:
         )
         return [torch.stack(result.logits)]
 
-    return _stock_and_ours(model, lambda model: functools.partial(work, model))._replace(rounds=5)
+    # Bound by the CPU, whose pace drifts within seconds, so the turns are short.
+    return _stock_and_ours(model, lambda model: functools.partial(work, model))._replace(rounds=12, samples=2)
 
 
 CASES: dict[str, Callable[[Rig], Case]] = {

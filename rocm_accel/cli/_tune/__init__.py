@@ -27,7 +27,6 @@ from . import _timing
 from ._timing import Timing
 
 _FORMAT_VERSION = 1
-_MOST_OVER_BEST = 1.03
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -97,7 +96,7 @@ def _remarks(timings: dict[Job, Timing], ratios: dict[Job, float | None]) -> Ite
         yield f"the {op} back end {name} could not always compete, so tune again once this is mended: {why}"
     if _has_failures(timings):
         yield "some cases failed; rocm-accel verify bars a faulty back end"
-    if slow := [ratio for ratio in ratios.values() if ratio and ratio > _MOST_OVER_BEST]:
+    if slow := [ratio for ratio in ratios.values() if ratio and ratio > _timing.MOST_OVER_BEST]:
         yield (
             f"with the plan, {len(slow)} cases were more than 3% slower than their best candidate (at worst "
             f"{max(slow):.2f} x). The GPU may be busy, or the call so small that passing it on shows."

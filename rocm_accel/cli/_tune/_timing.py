@@ -19,7 +19,10 @@ from .._workloads import Job
 from .._workloads._workload import Inputs
 
 #: Enough steps between two waits for the device that the wait itself does not count.
-_SAMPLE_SECONDS, _TINY_SAMPLE_SECONDS, _MOST_STEPS = 0.02, 0.002, 500
+_SAMPLE_SECONDS, _TINY_SAMPLE_SECONDS, _MOST_STEPS = 0.01, 0.002, 500
+#: Many short turns, because most of these calls are bound by the CPU, whose pace drifts.
+_ROUNDS, _ROUNDS_IN_DOUBT, _SAMPLES = 6, 30, 2
+MOST_OVER_BEST = 1.03
 _PLANNED = "with the plan"
 
 
@@ -65,11 +68,13 @@ def time_candidates(job: Job, backends: Sequence[str]) -> tuple[dict[str, float]
 
 
 def time_plan(job: Job, best: str, plan: TunedPlan) -> float | None:
-    """The time with the plan over that of the best candidate, side by side."""
+    """The time with the plan over that of the best candidate, side by side. A miss is timed for longer."""
     planned = _session.only(job.op, HOST)._replace(named={}, plan=plan)
-    return _measure(job, [_contender(job, best), _contender(job, _PLANNED, planned)], [])[1][
-        "time_over_baseline"
-    ]
+    for rounds in (_ROUNDS, _ROUNDS_IN_DOUBT):
+        _, row = _measure(job, [_contender(job, best), _contender(job, _PLANNED, planned)], [], rounds)
+        if (ratio := row["time_over_baseline"]) is None or ratio <= MOST_OVER_BEST:
+            break
+    return ratio
 
 
 def _contender(job: Job, name: str, settings: Settings | None = None) -> Contender:
@@ -91,11 +96,13 @@ def _work(job: Job, name: str, dtype: torch.dtype) -> Sequence[torch.Tensor]:
         return job.workload().make(Inputs(job.rig(), dtype))()
 
 
-def _measure(job: Job, contenders: list[Contender], expected: list[torch.Tensor]) -> list[dict[str, Any]]:
+def _measure(
+    job: Job, contenders: list[Contender], expected: list[torch.Tensor], rounds: int = _ROUNDS
+) -> list[dict[str, Any]]:
     rig = job.rig()
     with contenders[-1].prepare() as work:
         work()
         step = _session.wall_seconds(work, rig.device)
     steps = min(int((_TINY_SAMPLE_SECONDS if rig.small else _SAMPLE_SECONDS) / step) + 1, _MOST_STEPS)
     contenders = [contender._replace(checked=bool(expected)) for contender in contenders]
-    return measure(Case(contenders, "step", expected, queued=steps), rig)["results"]
+    return measure(Case(contenders, "step", expected, rounds, _SAMPLES, steps), rig)["results"]
