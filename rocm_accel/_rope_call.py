@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -118,11 +120,19 @@ class RopeCall(NamedTuple):
         return halves
 
     def new_result(self, like: Tensor) -> Tensor:
-        if self.out_order is None:
-            return torch.empty_like(like, dtype=self.out_dtype)
-        if self.out_order in _IN_ORDER:
-            return torch.empty_like(like, dtype=self.out_dtype, memory_format=torch.contiguous_format)
-        return torch.empty_permuted(like.shape, self.out_order, dtype=self.out_dtype, device=like.device)
+        return _new_result(self.out_dtype, self.out_order, like)
+
+    def allocator(self) -> Callable[[Tensor], Tensor]:
+        """``new_result``, without a hold on this call's tensors."""
+        return functools.partial(_new_result, self.out_dtype, self.out_order)
+
+
+def _new_result(dtype: torch.dtype, order: tuple[int, ...] | None, like: Tensor) -> Tensor:
+    if order is None:
+        return torch.empty_like(like, dtype=dtype)
+    if order in _IN_ORDER:
+        return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+    return torch.empty_permuted(like.shape, order, dtype=dtype, device=like.device)
 
 
 def shape_in_layout(layout: str, batch: int, length: int, heads: int, head_dim: int) -> tuple[int, ...]:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Kind = TypeVar("Kind")
 Call = TypeVar("Call")
+#: From the tensors, cos and sin, the results; or None where ``rotate`` has to run after all.
+Repeat = Callable[[tuple["Tensor", ...], "Tensor", "Tensor"], "tuple[Tensor, ...] | None"]
 TOO_SMALL = "the call is too small to gain from dropping its mask"
 
 
@@ -83,6 +85,10 @@ class RopeBackend(Backend["RopeKind", "RopeCall"]):
     @abstractmethod
     def rotate(self, call: RopeCall) -> tuple[Tensor, ...]:
         """New tensors as ``call.new_result`` lays them out. The backward is a call with a transposed form."""
+
+    def repeater(self, call: RopeCall) -> Repeat | None:
+        """A quicker ``rotate``, for arguments with this call's shapes, strides, dtypes and device."""
+        return None
 
 
 class AttentionBackend(Backend["AttentionKind", "AttentionCall"]):

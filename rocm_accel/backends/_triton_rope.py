@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -11,12 +11,11 @@ from torch import Tensor
 from .. import _device
 from .._rope_call import RopeCall, RopeKind
 from . import _triton_runtime
-from ._base import RopeBackend
+from ._base import Repeat, RopeBackend
 from ._limits import UP_TO_SINGLE, RopeLimits
-from ._triton_rope_launch import Pointers, describe_launch, pointers_of
+from ._triton_rope_launch import describe_launch, pointers_of
+from ._triton_runtime import Launcher
 
-#: From here on a compiled kernel is called with the same arguments as its source.
-_DIRECT_LAUNCH_TRITON = (3, 3)
 _MAX_LAUNCHERS = 512
 #: Tokens are counted in 32 bits, with room for a last partial tile. Addresses are not.
 _MAX_TOKENS = 2**31 - 2**16
@@ -26,7 +25,7 @@ class TritonRope(RopeBackend):
     limits = RopeLimits(UP_TO_SINGLE)
 
     def __init__(self) -> None:
-        self._launchers: dict[Hashable, Callable[[Pointers], None]] = {}
+        self._launchers: dict[Hashable, Launcher] = {}
 
     def refusals(self, kind: RopeKind) -> list[str]:
         dtypes = (kind.dtype, kind.out_dtype, kind.table_dtype)
@@ -51,11 +50,36 @@ class TritonRope(RopeBackend):
             self._launch(call, results, None)
         return results
 
+    def repeater(self, call: RopeCall) -> Repeat | None:
+        if call.form.image_width or call.sin is None or not (call.cu_seqlens is call.offsets is None):
+            return None
+        device, new_result = call.cos.get_device(), call.allocator()
+        rest, launcher = (call.form, call.out_dtype, call.out_order), None
+
+        def repeat(tensors: tuple[Tensor, ...], cos: Tensor, sin: Tensor) -> tuple[Tensor, ...] | None:
+            nonlocal launcher
+            x, y = tensors[0], tensors[-1]
+            is_aligned = not (x.data_ptr() | y.data_ptr() | cos.data_ptr() | sin.data_ptr()) & 15
+            if not is_aligned or (device >= 0 and device != torch.cuda.current_device()):
+                return None
+            results = tuple(map(new_result, tensors))
+            launcher = launcher or self._launcher(RopeCall(tensors, cos, sin, *rest), results, None)
+            launcher((x, results[0], y, results[-1], cos, sin, None, None))
+            return results
+
+        return repeat
+
     def _launch(self, call: RopeCall, results: tuple[Tensor, ...], placement: Hashable) -> None:
+        launcher, device = self._launcher(call, results, placement), results[0].get_device()
+        if device < 0 or device == torch.cuda.current_device():
+            launcher(pointers_of(call, results))
+        else:
+            with torch.cuda.device(device):
+                launcher(pointers_of(call, results))
+
+    def _launcher(self, call: RopeCall, results: tuple[Tensor, ...], placement: Hashable) -> Launcher:
         """``placement`` tells apart results that are not simply ``new_result``'s."""
-        x, y, cos, sin = call.tensors[0], call.tensors[-1], call.cos, call.sin
-        pointers = pointers_of(call, results)
-        device = x.get_device()
+        x, y, device = call.tensors[0], call.tensors[-1], results[0].get_device()
         # Triton's own look-up of the compiled kernel costs more than a small call's whole run time.
         key = (
             device,
@@ -66,36 +90,25 @@ class TritonRope(RopeBackend):
             placement,
             *[
                 None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() & 15)
-                for t in (x, y, cos, sin, call.cu_seqlens, call.offsets)
+                for t in (x, y, call.cos, call.sin, call.cu_seqlens, call.offsets)
             ],
         )
-        launcher = self._launchers.get(key)
-        if launcher is not None and (device < 0 or device == torch.cuda.current_device()):
-            launcher(pointers)
-            return
-        with torch.cuda.device(device):
-            if launcher is None:
-                if len(self._launchers) >= _MAX_LAUNCHERS:
-                    self._launchers.clear()
-                launcher = self._launchers[key] = _make_launcher(call, results, pointers)
-            launcher(pointers)
+        if (launcher := self._launchers.get(key)) is None:
+            if len(self._launchers) >= _MAX_LAUNCHERS:
+                self._launchers.clear()
+            with torch.cuda.device(device):
+                launcher = self._launchers[key] = _make_launcher(call, results)
+        return launcher
 
 
-def _make_launcher(
-    call: RopeCall, results: tuple[Tensor, ...], example: Pointers
-) -> Callable[[Pointers], None]:
+def _make_launcher(call: RopeCall, results: tuple[Tensor, ...]) -> Launcher:
     from ._triton_rope_kernel import rope_kernel
 
-    device = results[0].device
+    device, example = results[0].device, pointers_of(call, results)
     # The interpreter gets AMD's tiles, since nothing else runs them before a user does.
     launch = describe_launch(call, results, _wave_size(device), amd=_device.platform(device) != "cuda")
-    grid = (launch.programs, 1, 1)
     arguments = [launch.arguments[name] for name in rope_kernel.arg_names[len(example) :]]
-    if _triton_runtime.is_interpreted() or _triton_runtime.release() < _DIRECT_LAUNCH_TRITON:
-        return lambda pointers: rope_kernel[grid](*pointers, *arguments, num_warps=launch.warps)
-    run = rope_kernel.warmup(*example, *arguments, grid=grid, num_warps=launch.warps)[grid]
-    # Given tensors, Triton would ask the driver about each address.
-    return lambda pointers: run(*[None if t is None else t.data_ptr() for t in pointers], *arguments)
+    return _triton_runtime.bind(rope_kernel, launch.programs, launch.warps, example, arguments)
 
 
 @functools.cache

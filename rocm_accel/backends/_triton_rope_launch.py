@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._rope_call import LAYOUT_AXES, RopeCall
+from ._triton_runtime import Pointers
 
 #: A program is one wave. Several would each work out the same sines, which costs up to 2.5 x with angles.
 _ELEMENTS_PER_THREAD = 32
@@ -19,8 +20,6 @@ _MAX_WARPS = 8
 _MOST_GROWTH = 4
 #: Eight 16-bit elements fill the widest memory access.
 _VECTOR = 8
-
-Pointers = tuple[Tensor | None, ...]
 
 
 class Launch(NamedTuple):

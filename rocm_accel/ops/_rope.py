@@ -32,11 +32,17 @@ def run_fused(host: str, calls: Sequence[RopeCall], order: tuple[str, ...] = ())
 def rotate_on(
     backend: RopeBackend, call: RopeCall, grad_order: tuple[int, ...] | None = None
 ) -> tuple[Tensor, ...]:
-    if torch.is_grad_enabled():
-        for tensor in (*call.tensors, call.cos, call.sin):
-            if tensor is not None and tensor.requires_grad:
-                return _Rope.apply(backend, (call, grad_order), call.cos, call.sin, *call.tensors)
+    if needs_gradients((*call.tensors, call.cos, call.sin)):
+        return _Rope.apply(backend, (call, grad_order), call.cos, call.sin, *call.tensors)
     return backend.rotate(call)
+
+
+def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 class _Rope(torch.autograd.Function):

@@ -2,10 +2,15 @@
 
 import pytest
 import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 import rocm_accel
-from tests.support import assert_near
+from rocm_accel.adapters._transformers import _attention, _break_even
+from rocm_accel.adapters._transformers._packing import leak_check
+from rocm_accel.backends._torch_attention import TorchAttention
+from rocm_accel.backends._triton_rope import TritonRope
+from tests.support import assert_near, results_and_gradients
 
 Q, K = torch.randn(2, 3, 3, 8), torch.randn(2, 3, 3, 8)
 COS, SIN = torch.randn(2, 2, 3, 8)
@@ -42,3 +47,77 @@ def test_other_settings(routes):
         for _ in range(3):
             modeling_llama.apply_rotary_pos_emb(Q, K, COS, SIN)
         assert routes.calls("rope") == {"torch" if options.get("rope") == "torch" else "host": 3}
+
+
+def test_our_kernel_is_launched_again_only_for_memory_that_is_laid_out_alike(device, routes, monkeypatch):
+    def like(x, offset=0, transposed=False):
+        flat = torch.randn(x.numel() + offset, device=device)[offset:]
+        return flat.view(x.transpose(1, 2).shape).transpose(1, 2) if transposed else flat.view(x.shape)
+
+    usual = [like(x) for x in (Q, K, COS, SIN)]
+    calls = [usual, *([*usual[:n], like(usual[n], 1), *usual[n + 1 :]] for n in range(4))]
+    calls.append([like(Q, transposed=True), *usual[1:]])
+    stock = [modeling_llama.apply_rotary_pos_emb(*call) for call in calls]
+    gradients = results_and_gradients(modeling_llama.apply_rotary_pos_emb, usual)
+    rocm_accel.enable(anywhere=True, rope="triton")
+    modeling_llama.apply_rotary_pos_emb(*map(like, usual))
+
+    in_full, rotate = [], TritonRope.rotate
+    monkeypatch.setattr(TritonRope, "rotate", lambda *args: in_full.append(number) or rotate(*args))
+    for number, call in enumerate(calls):
+        assert_near(modeling_llama.apply_rotary_pos_emb(*call), stock[number], 1e-6)
+    assert in_full == [1, 2, 3, 4, 5]
+    assert_near(results_and_gradients(modeling_llama.apply_rotary_pos_emb, usual), gradients, 1e-6)
+    assert routes.calls("rope") == {"triton": 8}
+
+
+@pytest.fixture
+def translations(monkeypatch):
+    seen, translate = [], _attention.translate
+    monkeypatch.setattr(_attention, "translate", lambda *args: seen.append(1) or translate(*args))
+    return seen
+
+
+def attend(x=Q, mask=None, **options):
+    return ALL_ATTENTION_FUNCTIONS["sdpa"](torch.nn.Module(), x, x, x, mask, **options)[0]
+
+
+def test_unmasked_attention_that_is_the_host_s_is_translated_once(routes, translations, monkeypatch):
+    def no_gain(self, kind, rival):
+        return "as good" if (kind.dtype, kind.pattern.mask) == (torch.float32, "causal") else None
+
+    monkeypatch.setattr(TorchAttention, "no_gain", no_gain)
+    stock = attend()
+    rocm_accel.enable(anywhere=True)
+    assert all(torch.equal(attend(), stock) for _ in range(3))
+    assert (routes.calls("attention"), len(translations)) == ({"host": 3}, 1)
+    assert "torch: as good" in routes.reasons("attention")
+    attend(is_causal=False)
+    attend(Q.double())
+    assert routes.calls("attention") == {"host": 3, "torch": 2}
+
+
+def test_so_is_a_small_call_with_a_dense_mask(routes, translations, monkeypatch):
+    monkeypatch.setitem(_break_even._BREAK_EVEN, "cpu", {True: _break_even._Least(4, 1)})
+    rocm_accel.enable(anywhere=True)
+    for _ in range(3):
+        attend(mask=torch.ones(3, 3, dtype=torch.bool))
+    assert (routes.calls("attention"), len(translations)) == ({"host": 3}, 1)
+    assert "too small" in routes.reasons("attention")
+
+
+def test_a_call_that_was_only_declined_is_not_remembered(routes):
+    rocm_accel.enable(anywhere=True)
+    attend(unheard_of=3.0)
+    attend()
+    assert routes.calls("attention") == {"host": 1, "torch": 1}
+
+
+def test_a_leak_between_documents_is_noticed_on_the_shortcut_too(monkeypatch):
+    monkeypatch.setattr(TorchAttention, "no_gain", lambda *_: "as good")
+    monkeypatch.setattr(leak_check, "warned", False)
+    rocm_accel.enable(anywhere=True)
+    x = torch.randn(1, 1, 4, 8)
+    attend(x, position_ids=torch.tensor([[0, 1, 2, 3]]))
+    with pytest.warns(RuntimeWarning, match="looks packed"):
+        attend(x, position_ids=torch.tensor([[0, 1, 0, 1]]))

@@ -12,12 +12,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ...routing import _router
-from ...routing._router import shortcuts
 from .._adapter import Unsupported, foreign_note, owner_of, require_parameters
 from .._patches import Patches, Slot
 from .._seam import count_trace
-from . import _attention, _compiled, _masks
-from ._break_even import why_no_gain
+from . import _attention, _compiled, _left_calls, _masks
 from ._lazy_mask import LazyMask
 from ._loading import NAME, SINK_MODELS, host_choice_note, is_eager_by_default
 from ._mask_rules import MaskReader, TracedMaskReader
@@ -80,14 +78,16 @@ def _routed_attention(original: Callable[..., Any], patches: Patches, eager: boo
     def routed_attention(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if patches.active:
-            # Every layer of every step of generation leaves here, so this has to cost next to nothing.
-            is_plain = not eager and not is_dynamo_compiling() and type(query) is Tensor
-            if is_plain and (counter := shortcuts.get((query.device, query.shape[-2] == 1))):
-                counter.calls += 1
-            elif (out := _route(module, query, key, value, attention_mask, args, kwargs, eager)) is not None:
+        # Every layer of a call that is the host's comes through here, so this has to cost next to nothing.
+        if patches.active and (
+            eager
+            or is_dynamo_compiling()
+            or type(query) is not Tensor
+            or not _left_calls.count(module, query, key, value, attention_mask, kwargs)
+        ):
+            if (out := _route(module, query, key, value, attention_mask, args, kwargs, eager)) is not None:
                 return out, None
-            elif isinstance(attention_mask, LazyMask) and not torch.compiler.is_compiling():
+            if isinstance(attention_mask, LazyMask) and not torch.compiler.is_compiling():
                 attention_mask = attention_mask.dense()
         return original(module, query, key, value, attention_mask, *args, **kwargs)
 
@@ -107,15 +107,12 @@ def _route(
     elif args:
         _router.decline(HOST, "attention", "its options were passed by position")
     else:
-        _remember_if_always_left(query)
-        return _attention.run(module, query, key, value, mask, options, eager)
+        call = _attention.translate(module, query, key, value, mask, options, eager)
+        if call and (out := call.run()) is not None:
+            return out
+        if not eager and type(query) is Tensor:
+            _left_calls.learn(call, module, query, key, value, mask, options)
     return None
-
-
-def _remember_if_always_left(query: Tensor) -> None:
-    device, is_single = query.device, query.shape[-2] == 1
-    if reason := _router.why_unrouted(device) or (is_single and why_no_gain(1, 1, 1, device, True, False)):
-        _router.remember((device, is_single), _router.host_counter(HOST, "attention", reason))
 
 
 def _described_mask(

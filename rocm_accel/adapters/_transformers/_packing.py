@@ -28,6 +28,10 @@ _MESSAGE = (
 )
 
 
+class _Pending(threading.local):
+    leaks: Readback | None = None
+
+
 class LeakCheck:
     """Some models give their positions only to the mask, and others only to attention. Both are watched."""
 
@@ -35,7 +39,7 @@ class LeakCheck:
         self.warned = False
         self._last_seen: weakref.ref[Tensor] | None = None
         #: Each thread's answer is read in attention, where one wait serves the masks too.
-        self._pending = threading.local()
+        self._pending = _Pending()
 
     def patch_masks(self, masking_utils: ModuleType, patches: Patches) -> None:
         def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,15 +60,12 @@ class LeakCheck:
             patches.wrap(slot, wrap)
 
     def in_attention(self, query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> None:
-        batch, _, length, _ = query.shape
-        positions = options.get("position_ids")
-        if (
-            key.shape[2] == length
-            and self._is_new(positions)
-            and positions.shape in ((1, length), (batch, length))
-        ):
-            self._check(positions, _sees_previous(mask, length))
-        self._warn_if_leaking()
+        if self._is_new(positions := options.get("position_ids")):
+            batch, _, length, _ = query.shape
+            if key.shape[2] == length and positions.shape in ((1, length), (batch, length)):
+                self._check(positions, _sees_previous(mask, length))
+        if self._pending.leaks:
+            self._warn_if_leaking()
 
     def _in_mask(self, arguments: dict[str, Any], padding: Tensor | None) -> None:
         positions = arguments.get("position_ids")
@@ -86,11 +87,13 @@ class LeakCheck:
 
     def _is_new(self, positions: object) -> TypeGuard[Tensor]:
         """Every layer is given the same tensor, and reading it waits for the device."""
-        if self.warned or type(positions) is not Tensor or positions.ndim != 2 or positions.shape[1] < 3:
+        if (
+            type(positions) is not Tensor
+            or self.warned
+            or (self._last_seen and self._last_seen() is positions)
+        ):
             return False
-        return not (self._last_seen and self._last_seen() is positions) and not _device.is_capturing(
-            positions.device
-        )
+        return positions.ndim == 2 and positions.shape[1] >= 3 and not _device.is_capturing(positions.device)
 
     def _check(self, positions: Tensor, sees_previous: Tensor | bool) -> None:
         self._last_seen = weakref.ref(positions)
@@ -105,7 +108,7 @@ class LeakCheck:
         self._pending.leaks = Readback(restarts.any())
 
     def _warn_if_leaking(self) -> None:
-        leaks = getattr(self._pending, "leaks", None)
+        leaks = self._pending.leaks
         if leaks is None or _device.is_capturing(leaks.device):
             return
         self._pending.leaks = None

@@ -6,14 +6,15 @@ from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ... import _device
 from ..._rope_call import RopeCall
 from ...ops._interception import why_intercepted
-from ...ops._rope import rotate_on
+from ...ops._rope import needs_gradients, rotate_on
 from ...routing import _router
+from ...routing._router import shortcuts
 from .._adapter import foreign_note, owner_of
 from .._patches import Patches, Slot
 from ._early_imports import EarlyImports
@@ -51,22 +52,27 @@ class _RememberingTranslator(Translator):
     """Every layer repeats the first one's call, and translating it again would cost more than its kernel."""
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, ...] | None:
-        if torch.compiler.is_compiling() or not (self._patches.active and args and type(args[0]) is Tensor):
+        if is_compiling() or not (self._patches.active and args and type(args[0]) is Tensor):
             return super()._run(args, kwargs)
-        if counter := _router.shortcuts.get(("rope", args[0].device)):
+        if counter := shortcuts.get(("rope", args[0].device)):
             counter.calls += 1
             return None
-        key = self, *[(x.shape, x.dtype, x.device) if type(x) is Tensor else x for x in args], *kwargs.items()
+        looks = [(x.shape, x.stride(), x.dtype, x.device) if type(x) is Tensor else x for x in args]
+        key = self, *looks, *kwargs.items()
         try:
-            route, behaviour, count, cos, sin = _router.shortcuts[key]
+            route, behaviour, count, cos_at, sin_at, repeat = shortcuts[key]
         except (KeyError, TypeError):
             return self._run_and_remember(args, kwargs, key)
         if route.backend is None:
             route.counter.calls += 1
             return None
-        if why_intercepted(args[: count + 2]):
+        if why_intercepted(given := args[: count + 2]):
             return super()._run(args, kwargs)
-        return _served(route, RopeCall(args[:count], args[cos], args[sin], *behaviour))
+        route.counter.calls += 1
+        tensors, cos, sin = args[:count], args[cos_at], args[sin_at]
+        results = None if repeat is None or needs_gradients(given) else repeat(tensors, cos, sin)
+        results = results or rotate_on(route.backend, RopeCall(tensors, cos, sin, *behaviour))
+        return results[0] if count == 1 else results
 
     def _run_and_remember(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable
@@ -77,17 +83,13 @@ class _RememberingTranslator(Translator):
         if (call := self._translate(args, kwargs)) is None:
             return None
         route, count = _router.find(HOST, "rope", (call,)), len(call.tensors)
+        backend: Any = route.backend
         cos, sin = map(self._parameters.names.index, ("cos", "sin"))
         come_first = max(cos, sin) == count + 1 and [*map(type, args[: count + 2])] == [Tensor] * (count + 2)
         # During capture a back end may have been passed over only because it is not vetted yet.
         if come_first and not _device.is_capturing(device):
-            _router.remember(key, (route, (call.form, call.out_dtype, call.out_order), count, cos, sin))
-        return _served(route, call)
-
-
-def _served(route: Any, call: RopeCall) -> Tensor | tuple[Tensor, ...] | None:
-    route.counter.calls += 1
-    if route.backend is None:
-        return None
-    results = rotate_on(route.backend, call)
-    return results[0] if len(results) == 1 else results
+            behaviour = call.form, call.out_dtype, call.out_order
+            _router.remember(key, (route, behaviour, count, cos, sin, backend and backend.repeater(call)))
+        route.count()
+        results = backend and rotate_on(backend, call)
+        return results[0] if results and count == 1 else results

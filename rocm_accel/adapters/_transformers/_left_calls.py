@@ -1,0 +1,65 @@
+"""Attention calls that are the host's by design, told at a glance from the first one of their shape.
+
+A glance that misses a change costs only speed, since the host's code is right for any call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _device
+from ...ops._attention import outline
+from ...routing import _router
+from ...routing._router import shortcuts
+from ._attention import Translation
+from ._break_even import why_no_gain
+from ._packing import leak_check
+from ._rope import HOST
+
+
+def count(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> bool:
+    """Whether the call is known to stay with the host. If so, it has been counted."""
+    if not (counter := shortcuts.get((query.device, query.shape[-2] == 1))):
+        if not (counter := shortcuts.get(_glance(module, query, key, value, mask, options))):
+            return False
+        leak_check.in_attention(query, key, mask, options)
+    counter.calls += 1
+    return True
+
+
+def learn(
+    call: Translation | None, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any
+) -> None:
+    """From a call that routing has just left to the host."""
+    device, is_single = query.device, query.shape[-2] == 1
+    if reason := _router.why_unrouted(device) or (is_single and why_no_gain(1, 1, 1, device, True, False)):
+        _router.remember((device, is_single), _router.host_counter(HOST, "attention", reason))
+    elif not (glance := _glance(module, query, key, value, mask, options)) or not query.ndim == key.ndim == 4:
+        return
+    elif mask is not None:
+        if reason := why_no_gain(query.shape[0], query.shape[2], key.shape[2], device, True, False):
+            _router.remember(glance, _router.host_counter(HOST, "attention", reason))
+    # During capture a back end may have been passed over only because it is not vetted yet.
+    elif call and call.whole.scale > 0 and not _device.is_capturing(device):
+        outlines = [outline(call.whole, launch) for launch in call.plan.launches]
+        if (route := _router.find(HOST, "attention", outlines, call.rival)).backend is None:
+            _router.remember(glance, route.counter)
+
+
+def _glance(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]
+) -> Hashable:
+    if not type(key) is type(value) is Tensor:
+        return None
+    if mask is not None:
+        return (query.device, query.shape, key.shape) if type(mask) is Tensor else None
+    # Flat, since every layer pays for this.
+    return (
+        query.device, query.shape, key.shape, value.shape, query.dtype,
+        options.get("is_causal"), getattr(module, "is_causal", True), not options.get("dropout"),
+        torch.is_autocast_enabled(), torch.are_deterministic_algorithms_enabled(),
+    )  # fmt: skip
