@@ -96,18 +96,24 @@ def attention(
     *,
     top_left: bool = False,
     dtype: torch.dtype = torch.float64,
+    kept: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Output and log-sum-exp in ``dtype``, for any lengths. A query that sees no key gets zeros."""
+    """Output and log-sum-exp in ``dtype``, for any lengths. A query that sees no key gets zeros.
+
+    ``kept`` fixes what dropout leaves: for each key and query head, a boolean for each query of its sequence.
+    """
     if _device.is_autocasting(call.query.device):
         with torch.autocast(call.query.device.type, enabled=False):
-            return attention(call, sinks, top_left=top_left, dtype=dtype)
+            return attention(call, sinks, top_left=top_left, dtype=dtype, kept=kept)
     if call.segments is None:
-        return _dense_attention(call, sinks, top_left, dtype)
+        return _dense_attention(call, sinks, top_left, dtype, kept)
     outs, lses = [], []
     for queries, keys in call.segments.ranges():
         query = call.query[None, queries.start : queries.stop]
         key, value = (x[None, keys.start : keys.stop] for x in (call.key, call.value))
-        out, lse = _dense_attention(call._replace(query=query, key=key, value=value), sinks, top_left, dtype)
+        one = call._replace(query=query, key=key, value=value)
+        its_kept = None if kept is None else kept[None, keys.start : keys.stop, :, : len(queries)]
+        out, lse = _dense_attention(one, sinks, top_left, dtype, its_kept)
         outs.append(out[0])
         lses.append(lse[0])
     return torch.cat(outs), torch.cat(lses, dim=-1)
@@ -130,12 +136,16 @@ def _visible(window: Window, scores: Tensor, top_left: bool) -> Tensor:
 
 
 def _dense_attention(
-    call: AttentionCall, sinks: Tensor | None, top_left: bool, dtype: torch.dtype
+    call: AttentionCall, sinks: Tensor | None, top_left: bool, dtype: torch.dtype, kept: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     scores = attention_scores(call, dtype, top_left)
     # One more column holds the sink. Without one it is as good as absent, yet keeps empty rows finite.
     extra = scores.new_full((1,), torch.finfo(dtype).min) if sinks is None else sinks.to(dtype)
     scores = torch.cat((scores, extra[:, None, None].expand(*scores.shape[:-1], 1)), dim=-1)
-    weights = torch.nn.functional.dropout(scores.softmax(-1)[..., :-1], call.dropout)
+    weights = scores.softmax(-1)[..., :-1]
+    if kept is None:
+        weights = torch.nn.functional.dropout(weights, call.dropout)
+    else:
+        weights = weights * kept.permute(0, 2, 3, 1) / (1 - call.dropout)
     value = call.value.to(dtype).repeat_interleave(call.query.shape[2] // call.value.shape[2], dim=2)
     return torch.einsum("bhqk,bkhd->bqhd", weights, value), scores.logsumexp(-1)

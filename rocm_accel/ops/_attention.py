@@ -12,10 +12,13 @@ from .. import _device
 from .._attention_call import AttentionCall, AttentionResult
 from ..backends._base import AttentionBackend, Rival
 from ..routing import _router
-from ._plain_gradients import attention_gradients, is_batched
+from ._plain_gradients import attention_gradients, is_batched, kept_by_dropout, own_input
 from ._plan import Launch, Plan
 from ._sinks import add_sinks, sink_gradient
 from ._tokens import assemble, take
+
+#: Each launch's log-sum-exp and state.
+Statistics = Sequence[tuple[Tensor, tuple[Tensor, ...]]]
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -35,14 +38,13 @@ def run(
     """
     if (backend := choose(host, whole, plan, rival)) is None:
         return None
-    flatten = plan.packed and whole.query.ndim == 4
-    call = flattened(whole) if flatten else whole
+    call = for_plan(whole, plan)
     tensors = (call.query, call.key, call.value, call.bias, sinks)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
         out = _Attention.apply(*tensors, backend, plan, whole.scale, whole.dropout)
     else:
         out, _ = forward(backend, plan, call, sinks)
-    return out.unflatten(0, whole.query.shape[:2]) if flatten else out
+    return out if call is whole else out.unflatten(0, whole.query.shape[:2])
 
 
 def choose(host: str, whole: AttentionCall, plan: Plan | str, rival: Rival) -> AttentionBackend | None:
@@ -59,8 +61,10 @@ def choose(host: str, whole: AttentionCall, plan: Plan | str, rival: Rival) -> A
     return None
 
 
-def flattened(whole: AttentionCall) -> AttentionCall:
-    """For a packed plan, whose token numbers run through the whole batch."""
+def for_plan(whole: AttentionCall, plan: Plan) -> AttentionCall:
+    """The call itself, or a flattened one: a packed plan's token numbers run through the whole batch."""
+    if not plan.packed or whole.query.ndim == 3:
+        return whole
     query, key, value = whole.query.flatten(0, 1), whole.key.flatten(0, 1), whole.value.flatten(0, 1)
     return AttentionCall(query, key, value, *whole[3:])
 
@@ -123,14 +127,16 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, bias, sinks, out, *rest = ctx.saved_tensors
-        if torch.is_grad_enabled() or is_batched(grad_out):
-            return *_plain_backward(ctx, (query, key, value, bias, sinks), grad_out), *(None,) * 4
-        whole = AttentionCall(query, key, value, ctx.scale, bias=bias, dropout=ctx.dropout)
         statistics = iter(rest)
         results = []
         for state_size in ctx.state_sizes:
             lse, *state = (next(statistics) for _ in range(1 + state_size))
             results.append((lse, tuple(state)))
+        if torch.is_grad_enabled() or is_batched(grad_out):
+            return *_plain_backward(ctx, (query, key, value, bias, sinks), out, results, grad_out), *(
+                None,
+            ) * 4
+        whole = AttentionCall(query, key, value, ctx.scale, bias=bias, dropout=ctx.dropout)
         bias_learns, sinks_learn = ctx.needs_input_grad[3:5]
         learning_sinks = sinks if sinks_learn else None
         gradients = backward(
@@ -144,12 +150,12 @@ def backward(
     plan: Plan,
     whole: AttentionCall,
     out: Tensor,
-    statistics: Sequence[tuple[Tensor, tuple[Tensor, ...]]],
+    statistics: Statistics,
     grad_out: Tensor,
     bias_learns: bool,
     sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Gradients of query, key, value, bias and sinks, given each launch's log-sum-exp and state."""
+    """Gradients of query, key, value, bias and sinks."""
     query, key, value, bias = whole.query, whole.key, whole.value, whole.bias
     grad_bias = bias.new_zeros(bias.shape) if bias_learns and bias is not None else None
     sink_parts, query_parts, key_parts, value_parts = [], [], [], []
@@ -185,12 +191,19 @@ def _put_bias_gradient(whole: Tensor, launch: Launch, part: Tensor) -> None:
 
 
 @torch.enable_grad()
-def _plain_backward(ctx: Any, saved: tuple[Any, ...], grad_out: Tensor) -> list[Tensor | None]:
-    # Fresh views, so that a tensor given twice is not credited with both paths twice.
-    inputs: list[Any] = [x if x is None else x.view_as(x) for x in saved]
+def _plain_backward(
+    ctx: Any, saved: tuple[Any, ...], out: Tensor, statistics: Statistics, grad_out: Tensor
+) -> list[Tensor | None]:
+    inputs: list[Any] = [own_input(x) if x is not None and x.requires_grad else x for x in saved]
     query, key, value, bias, sinks = inputs
     whole = AttentionCall(query, key, value, ctx.scale, bias=bias, dropout=ctx.dropout)
-    calls = [cut(whole, launch) for launch in ctx.plan.launches]
+    launches = ctx.plan.launches
+    calls = [cut(whole, launch) for launch in launches]
+    kept = [
+        kept_by_dropout(ctx.backend, call, AttentionResult(take(out, launch.queries), *its_statistics))
+        for call, launch, its_statistics in zip(calls, launches, statistics, strict=True)
+        if ctx.dropout
+    ]
     return attention_gradients(
-        calls, sinks, [take(grad_out, launch.queries) for launch in ctx.plan.launches], inputs
+        calls, sinks, [take(grad_out, launch.queries) for launch in launches], inputs, kept
     )

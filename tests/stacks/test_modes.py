@@ -129,11 +129,31 @@ def test_a_gradient_penalty_through_a_model(device, routes, enable, form):
     assert (routes.calls("rope"), routes.calls("attention")) == ({"triton": 2}, {ATTENTION: 2})
 
 
-def test_a_second_derivative_with_dropout_is_an_error(device, routes, dropout_kernel):
-    case = Case(9, 9, options={"dropout": 0.3})
-    with pytest.raises(RuntimeError, match="dropout has no second"):
-        results_and_gradients(second_derivatives(case.ours), case.inputs(device, torch.float16))
-    assert routes.calls("attention") == {dropout_kernel: 1}
+@pytest.mark.parametrize("bounds", [None, (0, 3, 20)])
+def test_a_second_derivative_with_dropout(device, routes, dropout_kernel, bounds):
+    """More queries than channels, so that the dropped weights are found in several rounds."""
+    q, k, v = (torch.randn(1, 20, heads, 8, device=device).half() / 2 for heads in (4, 2, 2))
+    documents = torch.arange(20, device=device) >= (bounds[1] if bounds else 0)
+
+    def ours(q, k, v):
+        torch.manual_seed(3)
+        if bounds is None:
+            return rocm_accel.attention(q, k, v, causal=True, dropout=0.25)
+        options = {"causal": True, "dropout": 0.25, "cu_seqlens_q": torch.tensor(bounds)}
+        return rocm_accel.attention(q[0], k[0], v[0], **options)[None]
+
+    # With parts of the identity as values, the outputs are the matrix of weights.
+    identity = torch.eye(20, 24, device=device).half()[None, :, None].repeat(1, 1, 2, 1)
+    kept = torch.cat([ours(q, k, part.contiguous()) for part in identity.split(8, -1)], -1)[..., :20] != 0
+
+    def formula(q, k, v):
+        apart = torch.where(documents[:, None] == documents, 0.0, -torch.inf).to(q).expand(1, 4, -1, -1)
+        weights = formulas.attend(q, k, identity[..., :20].to(q), causal=True, bias=apart) * kept / 0.75
+        return torch.einsum("bqhk,bkhd->bqhd", weights, v.repeat_interleave(2, 2))
+
+    exact = results_and_gradients(second_derivatives(formula), (q, k, v), torch.float64)
+    assert_near(results_and_gradients(second_derivatives(ours), (q, k, v)), exact, 2**-8)
+    assert routes.calls("attention") == {dropout_kernel: 4}
 
 
 @pytest.mark.parametrize(

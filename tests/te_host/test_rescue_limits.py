@@ -5,7 +5,7 @@ import torch
 import transformer_engine.pytorch.distributed as te_distributed
 
 import rocm_accel
-from tests.support import ATTENTION, results_and_gradients
+from tests.support import ATTENTION, assert_near, results_and_gradients
 from tests.te_host.layers import HEADS, Case, assert_rounding_only
 
 TOKEN = torch.arange(12)
@@ -43,11 +43,29 @@ def test_a_bias_that_hides_a_whole_row_with_a_finite_number(fork, device, routes
     assert "use -inf" in routes.reasons("attention")
 
 
-def test_a_second_derivative_is_an_error_and_not_zero(fork, device):
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(),
+        Case("sbhd", "padding_causal", lengths=((12, 5, 8),) * 2, bias=(1, HEADS)),
+        Case("thd", "padding_causal", lengths=((12, 5, 8),) * 2, gap=2, softmax="learnable"),
+    ],
+)
+def test_a_second_derivative(fork, device, routes, case):
+    def gradients(function):
+        def run(*xs):
+            # A fixed gradient, since TE 2.21 lets no backward pass through a layer twice.
+            out = function(*xs)
+            grad_out = torch.randint(-2, 3, out.shape, generator=torch.Generator().manual_seed(0)).to(out)
+            return torch.autograd.grad(out, xs, grad_out, create_graph=True)
+
+        return run
+
+    inputs, layer = case.inputs(device), case.layer()
     rocm_accel.enable(anywhere=True)
-    q, k, v = (x.requires_grad_() for x in Case().inputs(device))
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(Case().layer()(q, k, v).sum(), q, create_graph=True)
+    ours = results_and_gradients(gradients(lambda *xs: case.run(layer, *xs)), inputs)
+    assert_near(ours, results_and_gradients(gradients(case.exact), inputs, torch.float64), 2**-8)
+    assert routes.calls("attention") == {ATTENTION: 1}
 
 
 def test_enabling_again_between_the_passes(fork, device, routes):

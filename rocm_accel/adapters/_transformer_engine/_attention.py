@@ -11,13 +11,14 @@ import torch
 
 from ... import _device
 from ...backends._base import Rival
+from ...ops._plain_gradients import own_input
 from ...ops._unfused import UNFUSED
 from ...routing import _router
 from .._adapter import Unsupported, require_parameters
 from .._patches import Patches, Slot
 from .._seam import is_compiling, is_routable
 from .._signature import Arguments, Signature
-from . import _random_stream
+from . import _lengths, _random_stream
 from ._kernel_call import KernelCall, describe, why_untranslatable
 from ._layer_inputs import LayerInputs
 from ._modules import HOST, holders_of, home_of
@@ -116,8 +117,10 @@ def _layer_seam(
     def watched_forward(*args: Any, **kwargs: Any) -> Any:
         if not patches.active or torch.compiler.is_compiling():
             return original(*args, **kwargs)
-        inputs = (args[at] if len(args) > at else kwargs.get(name) for name, at in positions.items())
-        selection.enter_layer(LayerInputs(*inputs))
+        inputs = LayerInputs(
+            *(args[at] if len(args) > at else kwargs.get(name) for name, at in positions.items())
+        )
+        selection.enter_layer(args[0], inputs)
         result = None
         try:
             result = original(*args, **kwargs)
@@ -146,9 +149,12 @@ class _Kernels:
         served_under, was_rescued = _served.get(kind, (None, False))
         if result is not None:
             _served[kind] = settings, verdict is True or was_rescued
-        elif served_under is not settings:
+            return result
+        if served_under is settings:
+            _lengths.forget(arguments)
+        else:
             _served.pop(kind, None)
-        return result
+        return None
 
     def _forward(self, arguments: Arguments, heads: Heads, masking: Masking, verdict: bool | str) -> Any:
         q, rescued = arguments["q"], verdict is True
@@ -190,11 +196,9 @@ class _Kernels:
         if served is None or why_untranslatable(arguments, heads, masking):
             return None
         rescued = served[1]
-        if rescued and torch.is_grad_enabled():
-            raise RuntimeError(
-                "rocm_accel: TE's fused attention path has no second derivative. For create_graph=True, "
-                "set NVTE_FUSED_ATTN=0"
-            )
+        is_differentiated = rescued and torch.is_grad_enabled()
+        if is_differentiated and self._selection.has_rescued_in_steps(heads):
+            raise RuntimeError("rocm_accel: TE's context parallelism has no second derivative")
         statistics, _, *extras = arguments["aux_ctx_tensors"]
         if not rescued and why_not_deterministic(arguments["deterministic"]):
             return None
@@ -202,17 +206,24 @@ class _Kernels:
             return None
         bias = None if masking.bias_type == "no_bias" else extras[0]
         offset = None if masking.softmax_type == "vanilla" else extras[-1]
-        call = KernelCall(arguments, heads, masking, bias, offset)
+        inputs = [arguments["q"], arguments["k"], arguments["v"], bias, offset]
+        if is_differentiated:
+            inputs = [x if x is None else own_input(x) for x in inputs]
+            arguments = {**arguments, **dict(zip("qkv", inputs, strict=False))}
+        call = KernelCall(arguments, heads, masking, *inputs[3:])
         outlines = call.outlines()
-        rival = Rival.UNFUSED if rescued else Rival.FUSED
-        backend: Any = _router.find(HOST, "attention", outlines, rival).backend if outlines else None
-        if backend is None and not rescued:
-            return None
         layout = arguments.get("dqkv_layout") or arguments["qkv_layout"]
-        with torch.no_grad():
-            gradients = call.backward(
-                backend or UNFUSED, arguments["o"], statistics, arguments["d_o"], layout
-            )
+        if is_differentiated and outlines:
+            gradients = call.differentiable_backward(inputs, arguments["d_o"], layout)
+        else:
+            rival = Rival.UNFUSED if rescued else Rival.FUSED
+            backend: Any = _router.find(HOST, "attention", outlines, rival).backend if outlines else None
+            if backend is None and not rescued:
+                return None
+            with torch.no_grad():
+                gradients = call.backward(
+                    backend or UNFUSED, arguments["o"], statistics, arguments["d_o"], layout
+                )
         return gradients if "softmax_type" in arguments else gradients[:-1]
 
 

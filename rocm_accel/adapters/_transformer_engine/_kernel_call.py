@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +14,12 @@ from ... import _device
 from ..._attention_call import AttentionCall, Window
 from ...backends._base import AttentionBackend
 from ...ops import _attention, _statistics
-from ...ops._arguments import check_index_vector
 from ...ops._bounds import aligned_span
+from ...ops._plain_gradients import attention_gradients
 from ...ops._plan import Plan, dense_plan, packed_plan
+from ...ops._tokens import take
 from .._signature import Arguments
+from . import _lengths
 from ._options import Heads, Masking, format_of, why_unserved
 
 Sequences = tuple[range, ...]
@@ -142,6 +145,17 @@ class KernelCall:
         ]
         return [*_packed_like(layout, gradients), grad_bias, grad_offset]
 
+    def differentiable_backward(
+        self, inputs: Sequence[Tensor | None], grad_out: Tensor, layout: str
+    ) -> list[Tensor | None]:
+        """As ``backward``, in plain PyTorch. This call was made from ``inputs`` with gradients on."""
+        grad_out = self._neutral(grad_out.reshape(*self._tokens, self._whole.query.shape[-2], -1))
+        launches = [(rows, launch) for rows, plan in self._parts for launch in plan.launches]
+        calls = [_attention.cut(self._of_rows(rows), launch) for rows, launch in launches]
+        grads = [take(_rows(grad_out, rows), launch.queries) for rows, launch in launches]
+        gradients: list[Any] = attention_gradients(calls, self._sinks, grads, inputs)
+        return [*_packed_like(layout, gradients[:3]), *gradients[3:]]
+
     def _neutral(self, tensor: Tensor) -> Tensor:
         if self._packed:
             return tensor.flatten(0, -3)
@@ -180,7 +194,11 @@ def _parts(arguments: Arguments, layout: str, masking: Masking, top_left: bool) 
     if not masking.padded:
         axis = layout.index("s")
         return [_Part(None, _dense(q.shape[axis], k.shape[axis], window, top_left))]
-    queries, keys = _sequences(arguments, "q", q, layout), _sequences(arguments, "kv", k, layout)
+    bounds = _lengths.read(arguments, layout)
+    queries, keys = (
+        _tokens(name, bounds[name], bounds.get(f"{name}_padded", bounds[name]), layout, x.shape[:-2])
+        for name, x in (("cu_seqlens_q", q), ("cu_seqlens_kv", k))
+    )
     if len(queries) != len(keys):
         raise ValueError(f"cu_seqlens_q bounds {len(queries)} sequences, cu_seqlens_kv {len(keys)}")
     if layout != "thd":
@@ -207,19 +225,6 @@ def _packed(
     return packed_plan(
         (aligned_span(*pair, top_left) for pair in zip(queries, keys, strict=True)), window, device
     )
-
-
-def _sequences(arguments: Arguments, side: str, tensor: Tensor, layout: str) -> Sequences:
-    name = f"cu_seqlens_{side}"
-    bounds, starts = _read(name, arguments[name]), None
-    if layout == "thd" and (padded := arguments[f"{name}_padded"]) is not None:
-        starts = _read(f"{name}_padded", padded)
-    return _tokens(name, bounds, starts or bounds, layout, tensor.shape[:-2])
-
-
-def _read(name: str, bounds: Tensor) -> tuple[int, ...]:
-    check_index_vector(name, bounds, 2)
-    return tuple(bounds.tolist())
 
 
 @functools.lru_cache(maxsize=64)

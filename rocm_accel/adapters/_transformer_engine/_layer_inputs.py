@@ -21,7 +21,13 @@ _checked: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 class LayerInputs(NamedTuple):
     attention_mask: object = None
     cu_seqlens_q: object = None
+    cu_seqlens_kv: object = None
     core_attention_bias: object = None
+    inference_params: object = None
+
+    def masks(self) -> list[Tensor]:
+        given = self.attention_mask
+        return [x for x in (given if isinstance(given, tuple | list) else (given,)) if isinstance(x, Tensor)]
 
 
 class Geometry(NamedTuple):
@@ -39,10 +45,7 @@ class Geometry(NamedTuple):
 
 
 def why_rescue_differs(inputs: LayerInputs, geometry: Geometry) -> str | None:
-    given = inputs.attention_mask
-    masks = [
-        mask for mask in (given if isinstance(given, tuple | list) else (given,)) if isinstance(mask, Tensor)
-    ]
+    masks = inputs.masks()
     if (geometry.padded or masks) and _device.is_capturing(geometry.device):
         return "lengths and masks cannot be read during graph capture"
     if masks and geometry.padded and not geometry.packed and inputs.cu_seqlens_q is not None:

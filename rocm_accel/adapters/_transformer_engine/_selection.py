@@ -20,6 +20,7 @@ from ...ops._bounds import aligned_span
 from ...ops._plan import dense_plan, packed_plan
 from ...routing import _router
 from .._signature import is_default
+from . import _lengths
 from ._layer_inputs import Geometry, LayerInputs, why_rescue_differs
 from ._modules import HOST, home_of, is_rocm_fork
 from ._options import Heads, Masking, format_of, has_packed_statistics, why_unserved
@@ -69,10 +70,15 @@ class Selection:
         verdicts = self._verdicts.get(heads, {})
         return verdicts.get(masking, verdicts.get(None, False))
 
+    def has_rescued_in_steps(self, heads: Heads) -> bool:
+        """Under context parallelism, where a kernel call is only a part of the attention."""
+        return (heads, None) in self._ever_rescued
+
     @torch.compiler.disable
-    def enter_layer(self, inputs: LayerInputs) -> None:
+    def enter_layer(self, layer: object, inputs: LayerInputs) -> None:
         """``DotProductAttention`` is called, which alone shows its mask and bias."""
         self._inputs, self._is_counted = inputs, False
+        _lengths.enter_layer(layer, inputs)
         if self._settings is not _router.settings():
             self._settings = _router.settings()
             self.forget()
@@ -81,6 +87,7 @@ class Selection:
 
     @torch.compiler.disable
     def leave_layer(self, has_run: bool) -> None:
+        _lengths.leave_layer()
         if has_run:
             self._count()
         self._inputs, self._is_counted = None, True

@@ -16,6 +16,7 @@ from ..._attention_call import AttentionCall
 from ..._reference import working_dtype
 from ...backends._base import AttentionBackend, Rival
 from .. import _attention, _statistics
+from .._plain_gradients import own_input
 from .._plan import Plan
 
 LIBRARY = torch.library.Library("rocm_accel", "DEF")
@@ -68,9 +69,10 @@ def _forward(
     if backend is None or isinstance(plan, str):
         out, lse, number = fallback(whole, sinks), whole.query.new_zeros(lse_like.shape), _NO_BACKEND
     else:
-        out, lse = _statistics.forward(backend, plan, _for_plan(whole, plan), sinks)
+        call = _attention.for_plan(whole, plan)
+        out, lse = _statistics.forward(backend, plan, call, sinks)
         _backends[number := id(backend)] = backend
-        if plan.packed and whole.query.ndim == 4:
+        if call is not whole:
             lse = lse.unflatten(1, whole.query.shape[:2]).transpose(0, 1)
     return (
         _plain(out, out_like).view(out_like.shape),
@@ -88,14 +90,10 @@ def _planned_gradients(
     lse: Tensor,
     grad_out: Tensor,
 ) -> list[Tensor]:
-    if plan.packed and whole.query.ndim == 4:
+    if (call := _attention.for_plan(whole, plan)) is not whole:
         out, lse, grad_out = out.flatten(0, 1), lse.transpose(0, 1).flatten(1), grad_out.flatten(0, 1)
-    gradients = _statistics.backward(backend, plan, _for_plan(whole, plan), sinks, out, lse, grad_out)
+    gradients = _statistics.backward(backend, plan, call, sinks, out, lse, grad_out)
     return [gradient for gradient in gradients if gradient is not None]
-
-
-def _for_plan(whole: AttentionCall, plan: Plan) -> AttentionCall:
-    return _attention.flattened(whole) if plan.packed and whole.query.ndim == 4 else whole
 
 
 def _fallback_gradients(
@@ -112,13 +110,8 @@ def _fallback_gradients(
 def _gradients(
     fallback: Fallback, whole: AttentionCall, sinks: Tensor | None, grad_out: Tensor, create_graph: bool
 ) -> list[Tensor]:
-    def own(x: Tensor) -> Tensor:
-        """A view, so that a tensor given twice is not credited with both paths twice."""
-        return x.view_as(x) if create_graph and x.requires_grad else x.detach().requires_grad_()
-
-    inputs: list[Any] = [
-        x if x is None else own(x) for x in (whole.query, whole.key, whole.value, whole.bias, sinks)
-    ]
+    tensors = (whole.query, whole.key, whole.value, whole.bias, sinks)
+    inputs: list[Any] = [x if x is None else own_input(x if create_graph else x.detach()) for x in tensors]
     out = fallback(AttentionCall(inputs[0], inputs[1], inputs[2], whole.scale, bias=inputs[3]), inputs[4])
     return list(
         torch.autograd.grad(out, [x for x in inputs if x is not None], grad_out, create_graph=create_graph)
