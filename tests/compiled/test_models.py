@@ -117,6 +117,10 @@ def edit_by_a_method(module, args, kwargs):
     kwargs["attention_mask"].logical_and_(torch.arange(LENGTH) != 4)
 
 
+def edit_a_view(module, args, kwargs):
+    kwargs["attention_mask"].select(-1, 4).fill_(False)
+
+
 def edit(module, args, kwargs):
     kwargs["attention_mask"][:, :, :, 4] = False
 
@@ -138,7 +142,7 @@ def test_an_edited_mask_is_honoured(enable, routes, how):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("edit", [edit, edit_by_a_method])
+@pytest.mark.parametrize("edit", [edit, edit_by_a_method, edit_a_view])
 def test_a_compiled_layer_s_edit_reaches_later_layers(enable, recorder, edit):
     model, inputs = build("llama").model, batch("right")
     model.layers[0].self_attn.register_forward_pre_hook(edit, with_kwargs=True)
@@ -150,18 +154,33 @@ def test_a_compiled_layer_s_edit_reaches_later_layers(enable, recorder, edit):
 
 
 @pytest.mark.once
-def test_its_edit_of_a_view_holds_in_its_graph_and_is_warned_of(enable, recorder):
-    def edit_a_view(module, args, kwargs):
-        kwargs["attention_mask"].select(-1, 4).fill_(False)
+def test_a_view_of_the_mask_is_passed_into_a_graph(enable, routes, recorder):
+    def slice_the_mask(module, args, kwargs):
+        return args, kwargs | {"attention_mask": kwargs["attention_mask"].narrow(-1, 0, LENGTH)}
 
     model, inputs = build("llama", num_hidden_layers=1).model, batch("right")
-    model.layers[0].self_attn.register_forward_pre_hook(edit_a_view, with_kwargs=True)
+    model.layers[0].register_forward_pre_hook(slice_the_mask, with_kwargs=True)
     with torch.no_grad():
         stock = model(**inputs, use_cache=False)[0]
         enable()
-        model.layers[0].compile(backend=recorder.backend)
-        with pytest.warns(RuntimeWarning, match="later layers will not see it"):
-            assert_near([model(**inputs, use_cache=False)[0]], [stock], 1e-5)
+        model.layers[0].self_attn.compile(backend=recorder.backend, fullgraph=True)
+        assert_near([model(**inputs, use_cache=False)[0]], [stock], 1e-5)
+    assert "its mask is dense" in routes.reasons("attention")
+
+
+@pytest.mark.once
+def test_a_view_that_is_only_read_breaks_no_graph(enable, recorder):
+    def scale_by_a_view(module, args, kwargs, result):
+        return result[0] * kwargs["attention_mask"][:, 0, -1, :, None], None
+
+    model, inputs = build("llama", num_hidden_layers=1).model, batch("right")
+    model.layers[0].self_attn.register_forward_hook(scale_by_a_view, with_kwargs=True)
+    with torch.no_grad():
+        stock = model(**inputs, use_cache=False)[0]
+        enable()
+        model.layers[0].compile(backend=recorder.backend, fullgraph=True)
+        assert_near([model(**inputs, use_cache=False)[0]], [stock], 1e-5)
+    assert recorder.count("masked_attention") == 1
 
 
 @pytest.mark.once

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import UnsupportedOperatorException
+from torch._guards import active_fake_mode
+from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_map_only
 
@@ -17,6 +18,7 @@ from ...ops._mask import UNREADABLE, Mask
 from ...ops._pieces import Span
 from ...ops._plan import Plan, dense_plan
 from ...ops._readback import Readback
+from . import _traced_edits
 
 _PARTS = ("positions", "keep", "documents", "edited")
 _aten = torch.ops.aten
@@ -131,10 +133,14 @@ class LazyMask(Tensor):
             alias.derived, alias.edited = mask.derived, mask.edited
             return alias
         kwargs = kwargs or {}
-        if op._schema.is_mutable and isinstance(args[0], cls):
-            args[0].refuse_if_traced(op)
         if op.overloadpacket in _OFTEN_IDLE_OPS:
             return op.decompose(*args, **kwargs)
+        if args and isinstance(args[0], cls):
+            if isinstance(args[0].positions, FakeTensor) and not active_fake_mode():
+                # A view that was taken eagerly enters a graph, and the compiler makes it again from its base.
+                with args[0].positions.fake_mode:
+                    return op(args[0].dense(), *args[1:], **kwargs)
+            args[0].check_if_traced(op)
         dense_args, dense_kwargs = tree_map_only(cls, cls.dense, (args, kwargs))
         result = op(*dense_args, **dense_kwargs)
         source = args[1] if op is _aten.copy_.default else args[0] if op is _aten._to_copy.default else None
@@ -144,13 +150,12 @@ class LazyMask(Tensor):
         return result
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.refuse_if_traced(_aten.index_put_.default)
+        self.check_if_traced(_aten.index_put_.default)
         super().__setitem__(index, value)
 
-    def refuse_if_traced(self, edit: Any) -> None:
-        """The edit would go to a dense copy inside the graph. This error has the compiler run it eagerly."""
+    def check_if_traced(self, op: Any) -> None:
         if type(self.positions) is not Tensor:
-            raise UnsupportedOperatorException(edit)
+            _traced_edits.check(op, self)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         if self._version and type(self.derived.dense) is Tensor:

@@ -7,7 +7,6 @@ reads its local variables, and leaves its verdict for ``last_verdict``.
 from __future__ import annotations
 
 import threading
-import warnings
 from typing import Any
 
 import torch
@@ -24,10 +23,6 @@ from ._lazy_mask import LazyMask
 from ._rope import HOST
 
 _UNKNOWN_SIZES = "its sizes are not known while tracing"
-_LOST_EDIT = (
-    "rocm_accel: compiled code edits a view of an attention mask that was made outside it. The edit holds "
-    'within that graph, but later layers will not see it. If they should, use enable(attention="host").'
-)
 _verdicts = threading.local()
 
 
@@ -72,10 +67,7 @@ def _may_be_edited(mask: Tensor, node: torch.fx.Node) -> bool:
     """Older compilers leave the version alone on an assignment, so any use of its values counts too."""
     uses = {user.target for user in node.users} - {"size", "dim", getattr}
     is_edited = not mask.is_inference() and mask._version > 0
-    was_edited_before = getattr(mask, "edited", None) is not None
-    if isinstance(mask, LazyMask) and is_edited and not was_edited_before:
-        warnings.warn(_LOST_EDIT, RuntimeWarning, stacklevel=1)
-    return bool(uses) or mask.is_inference() or is_edited or was_edited_before
+    return bool(uses) or mask.is_inference() or is_edited or getattr(mask, "edited", None) is not None
 
 
 def _traced_sizes(tensor: Any) -> list[int] | None:

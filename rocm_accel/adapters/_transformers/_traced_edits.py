@@ -1,0 +1,40 @@
+"""Keeping edits of a ``LazyMask`` out of compiled graphs, where they would go to a copy and be lost.
+
+``UnsupportedOperatorException`` has the compiler break its graph and run the op eagerly.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
+
+
+def check(op: Any, mask: Tensor) -> None:
+    """For an op on a mask that is being traced."""
+    if op._schema.is_mutable:
+        raise UnsupportedOperatorException(op)
+    if op.is_view:
+        _watch_view(op, mask)
+
+
+def _watch_view(op: Any, mask: Tensor) -> None:
+    """Most views are only read, and must break no graph. Which are edited shows at the end of the trace."""
+    from torch._dynamo.exc import RestartAnalysis
+    from torch._dynamo.symbolic_convert import tls
+
+    if (trace := getattr(tls, "current_tx", None)) is None:
+        return
+    # The log alone outlives a restart of this one compilation.
+    log, version = trace.speculation_log, mask._version
+    if getattr(log, "edits_a_mask", False):
+        raise UnsupportedOperatorException(op)
+
+    def trace_again_if_edited(graph: object) -> None:
+        if mask._version != version:
+            log.clear()
+            log.edits_a_mask = True
+            raise RestartAnalysis(restart_reason="a view of an attention mask is edited")
+
+    trace.output.add_graph_finalizer(trace_again_if_edited)
