@@ -63,8 +63,8 @@ def aiter_attention_forward(
     causal = getattr(module, "is_causal", True) if causal is None else causal
     mask = with_documents(attention_mask, query, key, causal, kwargs)
     if not torch.compiler.is_compiling():
-        call = _attention.translate(module, query, key, value, mask, kwargs, eager)
-        if call and (out := call.run()) is not None:
+        out = _attention.run(module, query, key, value, mask, kwargs, eager)
+        if out is not None:
             return out, None
         mask = mask.dense() if isinstance(mask, LazyMask) else mask
     if not eager and kwargs.get("softcap") is None and kwargs.get("s_aux") is None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from ..routing import _router
+from ..routing._router import shortcuts
 from ._patches import Patches, Slot
 from ._seam import is_compiling
 from ._signature import Arguments, Signature
@@ -36,13 +37,23 @@ def route_apply(
     @torch.compiler.disable
     def answer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = signature.bind(args, kwargs)
-        return _router.decline(host, "rope", arguments) if isinstance(arguments, str) else serve(arguments)
+        if isinstance(arguments, str):
+            return _router.decline(host, "rope", arguments)
+        _router.take_host_counter()
+        if (result := serve(arguments)) is None and (counter := _router.take_host_counter()):
+            _router.remember(function, True)
+            _router.remember((function, *map(_glance, args)), counter)
+        return result
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         # A subclass has a forward of its own.
-        is_ours = patches.active and cls is function and not is_compiling(host, "rope")
-        result = answer(args, kwargs) if is_ours else None
-        return previous.__get__(None, cls)(*args, **kwargs) if result is None else result
+        if patches.active and cls is function and not is_compiling(host, "rope"):
+            # A plan leaves small calls to the host, and translating one again would cost as much as it does.
+            if function in shortcuts and (counter := shortcuts.get((function, *map(_glance, args)))):
+                counter.calls += 1
+            elif (result := answer(args, kwargs)) is not None:
+                return result
+        return previous.__get__(None, cls)(*args, **kwargs)
 
     replacement: Any = classmethod(apply)
 
@@ -57,3 +68,9 @@ def route_apply(
     function.apply = replacement
     patches.on_restore(undo)
     patches.rely_on(Slot(module, name))
+
+
+def _glance(argument: object) -> Hashable:
+    if isinstance(argument, torch.Tensor):
+        return argument.shape, argument.dtype, argument.device
+    return argument if argument is None or isinstance(argument, (int, str)) else repr(argument)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -63,6 +64,7 @@ _devices: dict[torch.device, str | None] = {}
 #: What adapters have learnt about calls that recur. It holds until the settings change.
 shortcuts: OrderedDict[Hashable, Any] = OrderedDict()
 _MAX_SHORTCUTS = 256
+_left = threading.local()
 
 
 def configure(new: Settings | None) -> None:
@@ -138,7 +140,22 @@ def choose(
     """
     route = find(host, op, calls, rival, order)
     route.counter.calls += 1
+    if route.backend is None:
+        _left.route = route
     return route.backend
+
+
+def take_host_counter() -> _counts.Counter | None:
+    """If this thread's last choice was the host, and would be for the same call again: that route's counter.
+
+    A seam asks before it routes a call, to clear the answer, and after, to make a shortcut of it.
+    """
+    if (route := vars(_left).pop("route", None)) is None:
+        return None
+    from .. import _device
+
+    # During capture a back end may have been passed over only because it is not vetted yet.
+    return None if _device.is_capturing(route.request.kinds[0].device) else route.counter
 
 
 def find(

@@ -10,7 +10,7 @@ from rocm_accel import _device
 from rocm_accel.adapters._transformers import _break_even
 from rocm_accel.backends._torch_attention import TorchAttention
 from tests.compiled.conftest import Recorder
-from tests.support import ATTENTION, assert_near
+from tests.support import ATTENTION, assert_near, needs_gpu
 from tests.transformers_host import models
 from tests.transformers_host.models import IS_V5, LENGTH, batch, build
 
@@ -62,6 +62,21 @@ def test_inductor_with_dynamic_shapes_checkpointing_and_new_lengths(device, enab
         with torch._dynamo.config.patch(error_on_recompile=number > 0):
             assert_near(step(fast, lengths), stock[number], 1e-4)
     assert routes.calls("attention") == {ATTENTION: 2 * len(batches)}
+
+
+@needs_gpu
+def test_cuda_graphs_follow_new_padding(device, enable, routes):
+    model, forms = (
+        build("llama", device, num_hidden_layers=1),
+        ("left", "left", "left", "right", "holes", "left"),
+    )
+    stock = [models.logits_and_gradients(model, batch(form, device)) for form in forms]
+    enable()
+    fast = torch.compile(model, mode="reduce-overhead")
+    for form, expected in zip(forms, stock, strict=True):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_near(models.logits_and_gradients(fast, batch(form, device)), expected, 1e-4)
+    assert routes.calls("attention") == {ATTENTION: 5, "host": 1}
 
 
 @pytest.mark.once

@@ -8,6 +8,8 @@ import transformer_engine
 from transformer_engine.pytorch.attention.rope import apply_rotary_pos_emb as imported_early
 
 import rocm_accel
+from rocm_accel.adapters._transformer_engine import _rope as adapter
+from rocm_accel.backends._torch_rope import TorchRope
 from tests.support import assert_near, results_and_gradients
 from tests.te_host import formulas
 
@@ -202,3 +204,15 @@ def test_unrotated_channels_pass_through_exactly(device, routes):
     assert torch.equal(out[..., 20:], t[..., 20:])
     assert torch.equal(torch.autograd.grad(out, t, grad)[0][..., 20:], grad[..., 20:])
     assert routes.calls("rope") == {"triton": 1}
+
+
+def test_a_call_that_routing_left_to_te_is_translated_once(device, routes, kernel_calls, monkeypatch):
+    monkeypatch.setattr(TorchRope, "objection", lambda self, call: "short" * (len(call.tensors[0]) < 8))
+    translations, translate = [], adapter.translate
+    monkeypatch.setattr(adapter, "translate", lambda *args: translations.append(1) or translate(*args))
+    rocm_accel.enable(anywhere=True, rope="torch")
+    x, freqs = torch.randn(8, 2, 2, 16, device=device), torch.randn(8, 1, 1, 16, device=device)
+    for length in (4, 4, 8, 4):
+        module.apply_rotary_pos_emb(x[:length], freqs, fused=True)
+    assert routes.calls("rope") == {"host": 3, "torch": 1}
+    assert (kernel_calls["fused_rope_forward"], len(translations)) == (3, 2)

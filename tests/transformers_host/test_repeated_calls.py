@@ -73,8 +73,8 @@ def test_our_kernel_is_launched_again_only_for_memory_that_is_laid_out_alike(dev
 
 @pytest.fixture
 def translations(monkeypatch):
-    seen, translate = [], _attention.translate
-    monkeypatch.setattr(_attention, "translate", lambda *args: seen.append(1) or translate(*args))
+    seen, run = [], _attention.run
+    monkeypatch.setattr(_attention, "run", lambda *args: seen.append(1) or run(*args))
     return seen
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,22 +33,10 @@ _KNOWN_OPTIONS = {
 SINKS = "s_aux"
 
 
-class Translation(NamedTuple):
-    whole: AttentionCall
-    plan: Plan
-    sinks: Tensor | None
-    rival: Rival
-
-    def run(self) -> Tensor | None:
-        """The [batch, queries, heads, channels] output, or None after counting why the host has to run."""
-        out = _attention.run(HOST, *self)
-        return None if out is None else out.contiguous()
-
-
-def translate(
+def run(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any], eager: bool
-) -> Translation | None:
-    """None after counting why the host has to run."""
+) -> Tensor | None:
+    """The [batch, queries, heads, channels] output, or None after counting why the host has to run."""
     sinks = options.get(SINKS)
     if not is_routable(HOST, "attention", (query, key, value, sinks)):
         return None
@@ -80,7 +68,8 @@ def translate(
     rival = Rival.UNFUSED if eager else Rival.FUSED if mask is None else Rival.MASKED
     if rival is Rival.MASKED and is_small(batch, queries, key.shape[2], query.device, mask.keep is not None):
         rival = Rival.SMALL
-    return Translation(whole, plan, sinks, rival)
+    out = _attention.run(HOST, whole, plan, sinks, rival)
+    return None if out is None else out.contiguous()
 
 
 def why_not_flash(eager: bool) -> str | None:

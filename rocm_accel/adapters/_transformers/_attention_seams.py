@@ -107,11 +107,11 @@ def _route(
     elif args:
         _router.decline(HOST, "attention", "its options were passed by position")
     else:
-        call = _attention.translate(module, query, key, value, mask, options, eager)
-        if call and (out := call.run()) is not None:
-            return out
-        if not eager and type(query) is Tensor:
-            _left_calls.learn(call, module, query, key, value, mask, options)
+        _router.take_host_counter()
+        out = _attention.run(module, query, key, value, mask, options, eager)
+        if out is None and not eager and type(query) is Tensor:
+            _left_calls.learn(module, query, key, value, mask, options)
+        return out
     return None
 
 

@@ -58,7 +58,7 @@ def pin_description(dense: Any, reader: MaskReader, arguments: dict[str, Any], e
 def run(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any], eager: bool
 ) -> Tensor | None:
-    """As ``Translation.run``. The op counts its own calls, each time that it runs."""
+    """As ``_attention.run``. The op counts its own calls, each time that it runs."""
     sinks, is_lazy = options.get(_attention.SINKS), isinstance(mask, LazyMask)
     described = getattr(mask, "described", None)
     if is_lazy:

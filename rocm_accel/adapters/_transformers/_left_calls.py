@@ -11,11 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _device
-from ...ops._attention import outline
 from ...routing import _router
 from ...routing._router import shortcuts
-from ._attention import Translation
 from ._break_even import why_no_gain
 from ._packing import leak_check
 from ._rope import HOST
@@ -31,9 +28,7 @@ def count(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, opt
     return True
 
 
-def learn(
-    call: Translation | None, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any
-) -> None:
+def learn(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> None:
     """From a call that routing has just left to the host."""
     device, is_single = query.device, query.shape[-2] == 1
     if reason := _router.why_unrouted(device) or (is_single and why_no_gain(1, 1, 1, device, True, False)):
@@ -43,11 +38,8 @@ def learn(
     elif mask is not None:
         if reason := why_no_gain(query.shape[0], query.shape[2], key.shape[2], device, True, False):
             _router.remember(glance, _router.host_counter(HOST, "attention", reason))
-    # During capture a back end may have been passed over only because it is not vetted yet.
-    elif call and call.whole.scale > 0 and not _device.is_capturing(device):
-        outlines = [outline(call.whole, launch) for launch in call.plan.launches]
-        if (route := _router.find(HOST, "attention", outlines, call.rival)).backend is None:
-            _router.remember(glance, route.counter)
+    elif counter := _router.take_host_counter():
+        _router.remember(glance, counter)
 
 
 def _glance(

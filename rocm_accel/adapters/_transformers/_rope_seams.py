@@ -90,6 +90,6 @@ class _RememberingTranslator(Translator):
         if come_first and not _device.is_capturing(device):
             behaviour = call.form, call.out_dtype, call.out_order
             _router.remember(key, (route, behaviour, count, cos, sin, backend and backend.repeater(call)))
-        route.count()
+        route.counter.calls += 1
         results = backend and rotate_on(backend, call)
         return results[0] if results and count == 1 else results

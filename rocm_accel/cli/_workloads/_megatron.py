@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Sequence
@@ -51,12 +52,19 @@ _ROTATIONS = {DIRECT: _direct, "transformer_engine": _transformer_engine, "apex"
 def workloads(geometry: Geometry, lengths: Sequence[int]) -> list[Workload]:
     with _session.enabled():
         states = {name: host["state"] for name, host in report().to_dict()["hosts"].items()}
+    rotations = {
+        host: find for host, find in _ROTATIONS.items() if states.get(host) not in ("absent", "unsupported")
+    }
+    for find in rotations.values():
+        # Before SDPA runs: TE may bring another cuDNN, which cannot be loaded after torch's.
+        # An import that fails here fails again in that host's jobs, which show why.
+        with contextlib.suppress(Exception):
+            find()
     found = [
         Workload(
             host, "rope", f"{form}, {BATCH * n} tokens", functools.partial(_rope, find, geometry, form, n)
         )
-        for host, find in _ROTATIONS.items()
-        if states.get(host) not in ("absent", "unsupported")
+        for host, find in rotations.items()
         for form in ("dense", "packed")
         for n in lengths
     ]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 from collections.abc import Sequence
-from itertools import product
+from itertools import product, takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...adapters._transformers._rope import HOST
+from ...adapters._transformers._rope import HOST, function_of
 from .._contest import Work
 from . import _trace
 from ._trace import Recorded, Trace
@@ -75,9 +76,12 @@ def _rope(call: Recorded, length: int, inputs: Inputs, by_row: bool) -> Work:
         arguments |= {name: torch.cat([arguments[name]] * batch) for name in _TABLES}
     function = call.find()
     leaves = [x for name, x in arguments.items() if name not in _TABLES and torch.is_tensor(x) and x.ndim > 2]
+    # By position, as models give them: only such calls take the adapter's shortcut.
+    names = inspect.signature(function_of(function) or function).parameters
+    leading = [arguments.pop(name) for name in takewhile(lambda n: torch.is_tensor(arguments.get(n)), names)]
 
     def forward() -> Sequence[Tensor]:
-        result = function(**arguments)
+        result = function(*leading, **arguments)
         return [result] if isinstance(result, Tensor) else result
 
     return forward if length == 1 else inputs.both_passes(forward, leaves)

@@ -40,7 +40,9 @@ class Inputs:
             outs = forward()
             if not grads:
                 grads.extend(self.random(*out.shape).to(out.dtype) for out in outs)
-            return [*outs, *torch.autograd.grad(outs, leaves, grads)]
+            # Waking autograd's thread takes longer than most of these calls. A model pays for that only once.
+            with torch.autograd.set_multithreading_enabled(False):
+                return [*outs, *torch.autograd.grad(outs, leaves, grads)]
 
         return work
 
