@@ -1,6 +1,7 @@
 """AITER's real Triton kernels, installed and through the Hub's loader. Each of their silent faults is
 refused or repaired. The conformance grid has those that a declared limit covers."""
 
+import copy
 import functools
 import re
 import sys
@@ -13,7 +14,7 @@ import rocm_accel
 from rocm_accel.backends._binding import import_first
 from tests import formulas
 from tests.attention_cases import CAUSAL, Case
-from tests.support import assert_near, needs_gpu, results_and_gradients
+from tests.support import assert_as_accurate, assert_near, needs_gpu, results_and_gradients
 from tests.transformers_host.models import IS_V5, batch, build, logits_and_gradients
 
 FP16 = 2 * torch.finfo(torch.float16).eps
@@ -139,28 +140,31 @@ def test_a_model_matches_stock(backend, device, routes):
 
 @needs_gpu
 def test_a_model_trains_in_bf16_like_stock(aiter_triton, device, routes):
+    """Step by step on the same weights: two separate runs in bf16 drift apart on any kernels."""
     tokens = (torch.arange(1024, device=device) * torch.arange(1, 5, device=device)[:, None]) % 64
     mask = torch.arange(1024, device=device) >= torch.tensor([0, 100, 300, 700], device=device)[:, None]
 
-    def losses():
-        model = build("llama", device, torch.bfloat16, hidden_size=512, initializer_range=0.02)
-        optimizer, curve = torch.optim.AdamW(model.parameters(), lr=3e-4), []
-        for _ in range(30):
-            loss = model(
-                tokens, attention_mask=mask, labels=tokens.masked_fill(~mask, -100), use_cache=False
-            ).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            curve.append(loss.detach())
-        return torch.stack(curve)
+    model = build("llama", device, torch.bfloat16, hidden_size=512, initializer_range=0.02)
+    optimizer, curve = torch.optim.AdamW(model.parameters(), lr=3e-4), []
 
-    stock = losses()
-    rocm_accel.enable(anywhere=True, rope="aiter-triton", attention="aiter-triton", strict=True)
-    ours = losses()
-    print(f"loss {stock[0]:.3f} to {stock[-1]:.3f}; at most {(ours - stock).abs().max():.4f} apart")
-    assert stock[-1] < stock[0] / 2
-    assert_near([ours], [stock], torch.finfo(torch.bfloat16).eps)
+    def loss_and_gradient(model):
+        model.zero_grad()
+        # A row's first token is predicted from padding, which sees no key.
+        labels = tokens.masked_fill(~(mask & mask.roll(1, 1)), -100)
+        loss = model(tokens, attention_mask=mask, labels=labels, use_cache=False).loss
+        loss.backward()
+        return loss.detach(), torch.cat([p.grad.flatten() for p in model.parameters()])
+
+    for _ in range(30):
+        rocm_accel.disable()
+        exact, stock = loss_and_gradient(copy.deepcopy(model).float()), loss_and_gradient(model)
+        rocm_accel.enable(anywhere=True, rope="aiter-triton", attention="aiter-triton", strict=True)
+        ours = loss_and_gradient(model)
+        assert_near(ours[:1], stock[:1], torch.finfo(torch.bfloat16).eps)
+        assert_as_accurate(ours[1:], stock[1:], exact[1:])
+        optimizer.step()
+        curve.append(ours[0])
+    assert curve[-1] < curve[0] / 2
     assert routes.calls("rope") == routes.calls("attention") == {"aiter-triton": 60}
 
 

@@ -151,7 +151,8 @@ def test_strict_raises_with_every_reason():
         rocm_accel.attention(X, X, X, dropout=0.1)
 
 
-def test_strict_raises_where_no_gpu_kernel_is_left(amd_gpu):
+def test_strict_raises_where_no_gpu_kernel_is_left(amd_gpu, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     rocm_accel.enable(hosts=[], strict=True)
     with pytest.raises(RuntimeError, match=r"(?s)triton: does not take torch.float64.*torch: no faster"):
         rotate_and_check(X.double())

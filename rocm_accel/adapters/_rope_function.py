@@ -8,12 +8,15 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..routing import _router
 from ..routing._router import shortcuts
 from ._patches import Patches, Slot
 from ._seam import is_compiling
 from ._signature import Arguments, Signature
+
+_SCALARS = frozenset((type(None), bool, int, str))
 
 
 def route_apply(
@@ -42,14 +45,14 @@ def route_apply(
         _router.take_host_counter()
         if (result := serve(arguments)) is None and (counter := _router.take_host_counter()):
             _router.remember(function, True)
-            _router.remember((function, *map(_glance, args)), counter)
+            _router.remember(_glance(function, args), counter)
         return result
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         # A subclass has a forward of its own.
         if patches.active and cls is function and not is_compiling(host, "rope"):
             # A plan leaves small calls to the host, and translating one again would cost as much as it does.
-            if function in shortcuts and (counter := shortcuts.get((function, *map(_glance, args)))):
+            if function in shortcuts and (counter := shortcuts.get(_glance(function, args))):
                 counter.calls += 1
             elif (result := answer(args, kwargs)) is not None:
                 return result
@@ -70,7 +73,8 @@ def route_apply(
     patches.rely_on(Slot(module, name))
 
 
-def _glance(argument: object) -> Hashable:
-    if isinstance(argument, torch.Tensor):
-        return argument.shape, argument.dtype, argument.device
-    return argument if argument is None or isinstance(argument, (int, str)) else repr(argument)
+def _glance(function: type, args: tuple[Any, ...]) -> Hashable:
+    return function, *[
+        x if type(x) in _SCALARS else (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else repr(x)
+        for x in args
+    ]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _settings
 from .._settings import HOST, Settings
+from .._tuned_plan import Choice
 from ..backends import _table
 from ..backends._base import TOO_SMALL, Backend, Rival
 from . import _counts, _ranks, _tuning
@@ -55,11 +56,20 @@ class Route:
         self.counter.calls += 1
 
 
+class _Kind(NamedTuple):
+    """All that is kept for a kind of call, since hashing one takes microseconds."""
+
+    choices: Sequence[Choice]
+    #: By the plan's choice for a call's size, and the objections to that call.
+    routes: dict[Hashable, Route]
+
+
 _settings_in_force: Settings | None = None
 #: Differs whenever the settings do, so that compiled code can guard on it.
 settings_token = ""
 _tuned: _tuning.Tuning | None = None
-_routes: dict[Hashable, Route] = {}
+_kinds: dict[Hashable, _Kind] = {}
+_newest: Route | None = None
 _devices: dict[torch.device, str | None] = {}
 #: What adapters have learnt about calls that recur. It holds until the settings change.
 shortcuts: OrderedDict[Hashable, Any] = OrderedDict()
@@ -69,10 +79,11 @@ _left = threading.local()
 
 def configure(new: Settings | None) -> None:
     """None goes back to the environment's settings, which the public ops follow without ``enable()``."""
-    global _settings_in_force, _tuned, settings_token
+    global _settings_in_force, _tuned, _newest, settings_token
     _settings_in_force, settings_token = new, str(hash(repr(new)))
     _tuned = _tuning.Tuning(new.plan) if new and new.plan else None
-    _routes.clear()
+    _newest = None
+    _kinds.clear()
     _devices.clear()
     shortcuts.clear()
 
@@ -92,7 +103,7 @@ def remember(key: Hashable, shortcut: object) -> None:
 
 def last_route() -> Route | None:
     """The newest one since the settings changed."""
-    return next(reversed(_routes.values()), None)
+    return _newest
 
 
 def is_planned(host: str, op: str, device: torch.device, size: int) -> bool:
@@ -162,17 +173,19 @@ def find(
     host: str, op: str, calls: Sequence[Any], rival: Rival = Rival.UNFUSED, order: tuple[str, ...] = ()
 ) -> Route:
     """The vetted route that ``choose`` would take, without counting a call."""
+    global _newest
     kinds = tuple([call.kind() for call in calls])
     current = _settings_in_force or settings()
-    planned = _tuned.backend_for(host, op, kinds, rival, _tuning.size_of(op, calls)) if _tuned else None
+    if (known := _kinds.get(key := (host, kinds, rival, order))) is None:
+        known = _kinds[key] = _Kind(_tuned.choices_for(host, op, kinds, rival) if _tuned else (), {})
+    planned = _tuning.nearest(known.choices, _tuning.size_of(op, calls)) if known.choices else None
     objections: tuple[tuple[str, str], ...] = ()
     barred: dict[str, str] = {}
     while True:
-        key = (host, kinds, rival, order, planned, objections)
-        if (route := _routes.get(key)) is None:
+        if (route := known.routes.get((planned, objections))) is None:
             request = Request(host, op, kinds, rival, _tuning.size_of(op, calls))
-            named = current.named.get(op, order)
-            route = _routes[key] = _first_candidate(request, named, planned, dict(objections))
+            route = _first_candidate(request, current.named.get(op, order), planned, dict(objections))
+            _newest = known.routes[planned, objections] = route
         objection = route.backend and next(filter(None, map(route.backend.objection, calls)), None)
         if route.backend and not objection and not route.vetted:
             from . import _vetting
@@ -195,7 +208,7 @@ def why_no_candidate(request: Request) -> str | None:
     """Ahead of a call, and without trying any kernel."""
     host, op, kinds, rival, size = request
     named = settings().named.get(op, ())
-    planned = _tuned.backend_for(host, op, kinds, rival, size) if _tuned else None
+    planned = _tuning.nearest(_tuned.choices_for(host, op, kinds, rival), size) if _tuned else None
     route = _first_candidate(request, named, planned, {})
     return None if route.backend else "; ".join(route.reasons)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import _traits
@@ -34,7 +34,7 @@ def traits_of(op: str, kinds: Sequence[Any], rival: Rival) -> _traits.Traits:
 def size_of(op: str, calls: Sequence[Any]) -> int:
     if op == "rope":
         return calls[0].tensors[0].numel()
-    return max(call.query.shape[:-2].numel() * call.key.shape[-3] for call in calls)
+    return max([call.query.shape[:-2].numel() * call.key.shape[-3] for call in calls])
 
 
 class Tuning:
@@ -43,23 +43,17 @@ class Tuning:
         self._choices: dict[tuple[str, str, _traits.Traits], list[Choice]] = defaultdict(list)
         for choice in plan.choices:
             self._choices[choice.host, choice.op, choice.traits].append(choice)
-        self._by_kinds: dict[Hashable, list[Choice]] = {}
         self._devices: dict[torch.device, bool] = {}
-
-    def backend_for(self, host: str, op: str, kinds: tuple[Any, ...], rival: Rival, size: int) -> str | None:
-        if (choices := self._by_kinds.get(key := (host, kinds, rival))) is None:
-            choices = self._by_kinds[key] = self._choices_for(host, op, kinds, rival)
-        return _nearest(choices, size)
 
     def takes_any(self, host: str, op: str, device: torch.device, size: int) -> bool:
         """Whether some masked call of this size goes to a back end."""
         return self._fits(device) and any(
-            _nearest(choices, size) not in (None, HOST)
+            nearest(choices, size) not in (None, HOST)
             for (caller, its_op, traits), choices in self._choices.items()
             if (caller, its_op) == (host, op) and _traits.HOST_MASKED in traits
         )
 
-    def _choices_for(self, host: str, op: str, kinds: tuple[Any, ...], rival: Rival) -> list[Choice]:
+    def choices_for(self, host: str, op: str, kinds: tuple[Any, ...], rival: Rival) -> list[Choice]:
         if not self._fits(kinds[0].device):
             return []
         traits = traits_of(op, kinds, rival)
@@ -89,9 +83,9 @@ def why_foreign(plan: TunedPlan, machine: dict[str, str | None]) -> str | None:
     return f"the plan {plan.path} is ignored, since {', '.join(differences)}: run rocm-accel tune again"
 
 
-def _nearest(choices: list[Choice], size: int) -> str | None:
+def nearest(choices: Sequence[Choice], size: int) -> str | None:
     backend, least = None, float(_REACH)
     for choice in choices:
-        if (ratio := max(choice.size / size, size / choice.size)) <= least:
+        if (ratio := choice.size / size if choice.size > size else size / choice.size) <= least:
             backend, least = choice.backend, ratio
     return backend

@@ -66,10 +66,8 @@ def test_inductor_with_dynamic_shapes_checkpointing_and_new_lengths(device, enab
 
 @needs_gpu
 def test_cuda_graphs_follow_new_padding(device, enable, routes):
-    model, forms = (
-        build("llama", device, num_hidden_layers=1),
-        ("left", "left", "left", "right", "holes", "left"),
-    )
+    model = build("mistral", device, num_hidden_layers=1)
+    forms = ("left", "left", "left", "right", "holes", "left")
     stock = [models.logits_and_gradients(model, batch(form, device)) for form in forms]
     enable()
     fast = torch.compile(model, mode="reduce-overhead")
