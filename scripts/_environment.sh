@@ -11,7 +11,7 @@ venv=$PWD/.venv
 }
 
 has_module() { "$1" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))' "$2"; }
-install() { "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@"; }
+install() { "$venv/bin/python" -m pip install --quiet --disable-pip-version-check ${pip_options:-} "$@"; }
 
 if [ "$("$base_python" -c 'import sys; print(sys.prefix)')" != "$venv" ]; then
   # Once the base Python or its torch changes, what we installed could hide the user's own.

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -14,6 +15,12 @@ from tests.support import Routes
 
 pytest_plugins = ["tests.backend_fixtures"]
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """The collector would otherwise walk all of torch and transformers again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -29,6 +29,7 @@ def run(tmp_path_factory):
         "--python",
         folder / "bin/python",
         "install",
+        "--no-compile",
         *folder.glob("*.whl"),
     ]
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

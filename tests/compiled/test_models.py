@@ -5,6 +5,7 @@ import types
 
 import pytest
 import torch
+import torch._inductor.config
 
 from rocm_accel import _device
 from rocm_accel.adapters._transformers import _break_even
@@ -39,6 +40,8 @@ def test_one_graph_with_our_op_and_no_dense_mask(device, enable, routes, recorde
 
 
 @pytest.mark.once
+# Scalar C++ compiles in half the time.
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False})
 def test_inductor_with_dynamic_shapes_checkpointing_and_new_lengths(device, enable, routes):
     model = build("mistral", device, num_hidden_layers=1).model.train()
     model.layers[0].mlp = torch.nn.Identity()

@@ -64,7 +64,6 @@ def assert_no_growth(call):
         assert blocks_allocated() - blocks < CALLS
     finally:
         gc.enable()
-        gc.unfreeze()
 
 
 def test_a_model_on_padded_and_packed_batches(device, routes, enable, monkeypatch):

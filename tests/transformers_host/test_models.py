@@ -74,7 +74,8 @@ def test_generate(device, routes, enable, dense_masks, model_type, form, cache):
         pytest.skip("4.57's own static cache cannot hold DeepSeek's values")
     options = {"cache_implementation": cache} if cache == "static" else {}
     stock_tokens, stock_logits = models.generate(build(model_type, device), batch(form, device), **options)
-    enable()
+    # Triton's interpreter is slow, and RoPE is called alike for any cache.
+    enable(**({"rope": "torch"} if device.type == "cpu" and (form, cache) != ("left", "dynamic") else {}))
     tokens, logits = models.generate(build(model_type, device), batch(form, device), **options)
     assert torch.equal(tokens, stock_tokens)
     assert_near([logits], [stock_logits], FP32)
