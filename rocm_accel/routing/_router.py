@@ -49,6 +49,8 @@ class Route:
     named: bool = False
     vetted: bool = False
     compared: bool = False
+    #: Reached past an objection, which may not hold for the next call of the same shapes.
+    is_detour: bool = False
     #: The back ends ahead of this one that vetting turned away, and why.
     barred: dict[str, str] = field(default_factory=dict)
 
@@ -151,8 +153,8 @@ def choose(
     """
     route = find(host, op, calls, rival, order)
     route.counter.calls += 1
-    if route.backend is None:
-        _left.route = route
+    if route.backend is None and not route.is_detour:
+        _left.counter = route.counter
     return route.backend
 
 
@@ -161,12 +163,7 @@ def take_host_counter() -> _counts.Counter | None:
 
     A seam asks before it routes a call, to clear the answer, and after, to make a shortcut of it.
     """
-    if (route := vars(_left).pop("route", None)) is None:
-        return None
-    from .. import _device
-
-    # During capture a back end may have been passed over only because it is not vetted yet.
-    return None if _device.is_capturing(route.request.kinds[0].device) else route.counter
+    return vars(_left).pop("counter", None)
 
 
 def find(
@@ -185,6 +182,7 @@ def find(
         if (route := known.routes.get((planned, objections))) is None:
             request = Request(host, op, kinds, rival, _tuning.size_of(op, calls))
             route = _first_candidate(request, current.named.get(op, order), planned, dict(objections))
+            route.is_detour = bool(objections)
             _newest = known.routes[planned, objections] = route
         objection = route.backend and next(filter(None, map(route.backend.objection, calls)), None)
         if route.backend and not objection and not route.vetted:

@@ -137,6 +137,16 @@ def edit_a_view(module, args, kwargs):
     kwargs["attention_mask"].select(-1, 4).fill_(False)
 
 
+def edit_an_alias(module, args, kwargs):
+    kwargs["attention_mask"].detach().select(-1, 4).fill_(False)
+
+
+def edit_after_a_break(module, args, kwargs):
+    view = kwargs["attention_mask"].select(-1, 4)
+    torch._dynamo.graph_break()
+    view.fill_(False)
+
+
 def edit(module, args, kwargs):
     kwargs["attention_mask"][:, :, :, 4] = False
 
@@ -158,7 +168,7 @@ def test_an_edited_mask_is_honoured(enable, routes, how):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("edit", [edit, edit_by_a_method, edit_a_view])
+@pytest.mark.parametrize("edit", [edit, edit_by_a_method, edit_a_view, edit_an_alias, edit_after_a_break])
 def test_a_compiled_layer_s_edit_reaches_later_layers(enable, recorder, edit):
     model, inputs = build("llama").model, batch("right")
     model.layers[0].self_attn.register_forward_pre_hook(edit, with_kwargs=True)

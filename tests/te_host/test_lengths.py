@@ -31,7 +31,7 @@ def _rescued(fork):
 
 @pytest.mark.parametrize("format", ["thd", "bshd"])
 def test_one_wait_serves_all_layers_and_their_backward(device, routes, waits, format):
-    layers = [case_of(FIRST, format).layer() for _ in range(3)]
+    layers = [case_of(FIRST, format).layer(layer_number=number) for number in (1, 2, 3)]
     for step, lengths in enumerate((FIRST, SECOND), 1):
         case, bounds = case_of(lengths, format), formulas.bounds(lengths, device)
         hidden = torch.arange(12, device=device) >= bounds.diff()[:, None, None, None]
@@ -42,27 +42,34 @@ def test_one_wait_serves_all_layers_and_their_backward(device, routes, waits, fo
     assert routes.calls("attention") == {ATTENTION: 6}
 
 
-@pytest.mark.parametrize("then", ["the same layers", "another model", "an edit between layers"])
-def test_a_buffer_that_is_filled_again(device, routes, then):
-    layers = [case_of(FIRST).layer(layer_number=number) for number in (1, 2, 1, 2)]
+def refill_between(numbers, device, edit):
+    first, second = (case_of(FIRST).layer(layer_number=number) for number in numbers)
     bounds, inputs = formulas.bounds(FIRST, device), case_of(FIRST).inputs(device)
-    first, second = {
-        "the same layers": (layers[:1], layers[:1]),
-        "another model": (layers[:2], layers[2:]),
-        "an edit between layers": (layers[:1], layers[1:2]),
-    }[then]
-    stack(first, cu_seqlens_q=bounds, cu_seqlens_kv=bounds)(*inputs)
-    # Through ``data`` the version stays, as it does in a collective.
-    (bounds if then == "an edit between layers" else bounds.data).copy_(formulas.bounds(SECOND, device))
-    check(stack(second, cu_seqlens_q=bounds, cu_seqlens_kv=bounds), case_of(SECOND), inputs, len(second))
-    assert routes.backends("attention") == {ATTENTION}
+    stack([first], cu_seqlens_q=bounds, cu_seqlens_kv=bounds)(*inputs)
+    edit(bounds).copy_(formulas.bounds(SECOND, device))
+    check(stack([second], cu_seqlens_q=bounds, cu_seqlens_kv=bounds), case_of(SECOND), inputs, 1)
+
+
+@pytest.mark.parametrize("numbers", [(None, None), (2, 1), (1, 9), (1, 2)])
+def test_a_buffer_that_is_filled_again(device, routes, numbers):
+    """Through ``data`` the version stays, as it does in a collective."""
+    refill_between(numbers, device, lambda bounds: bounds if numbers == (1, 2) else bounds.data)
+    assert routes.calls("attention") == {ATTENTION: 2}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assertion ends the GPU's context")
+def test_an_unseen_refill_within_a_pass_is_an_error(device):
+    with pytest.raises(RuntimeError, match="cu_seqlens was refilled"):
+        refill_between((1, 2), device, lambda bounds: bounds.data)
 
 
 def test_an_edit_in_inference_mode_is_seen(device, routes):
     case, inputs = case_of(SECOND), case_of(SECOND).inputs(device)
     with torch.inference_mode():
         bounds = formulas.bounds(FIRST, device)
-        first, second = (stack([case.layer()], cu_seqlens_q=bounds, cu_seqlens_kv=bounds) for _ in range(2))
+        first, second = (
+            stack([case.layer(layer_number=n)], cu_seqlens_q=bounds, cu_seqlens_kv=bounds) for n in (1, 2)
+        )
         first(*inputs)
         bounds.copy_(formulas.bounds(SECOND, device))
         assert_rounding_only(second(*inputs), [case.exact(*(x.double() for x in inputs))])

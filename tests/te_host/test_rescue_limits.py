@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformer_engine.pytorch.distributed as te_distributed
+from transformer_engine.pytorch.utils import SplitAlongDim
 
 import rocm_accel
 from tests.support import ATTENTION, assert_near, results_and_gradients
@@ -65,6 +66,25 @@ def test_a_second_derivative(fork, device, routes, case):
     rocm_accel.enable(anywhere=True)
     ours = results_and_gradients(gradients(lambda *xs: case.run(layer, *xs)), inputs)
     assert_near(ours, results_and_gradients(gradients(case.exact), inputs, torch.float64), 2**-8)
+    assert routes.calls("attention") == {ATTENTION: 1}
+
+
+def test_a_second_derivative_through_te_s_split(fork, device, routes):
+    case = Case(key_heads=HEADS, window=(3, 0))
+    layer, grad_out = case.layer(), torch.randint(-2, 3, (3, 12, 64), device=device)
+
+    def gradient(split, attend):
+        def run(qkv):
+            out = attend(*(x.squeeze(2) for x in split(qkv * 1, 2, [1, 1, 1])))
+            return torch.autograd.grad(out, qkv, grad_out.to(out), create_graph=True)
+
+        return run
+
+    inputs = [torch.stack(case.inputs(device), 2)]
+    plain = gradient(lambda x, axis, sizes: x.split(sizes, axis), case.exact)
+    rocm_accel.enable(anywhere=True)
+    ours = results_and_gradients(gradient(SplitAlongDim.apply, layer), inputs)
+    assert_near(ours, results_and_gradients(plain, inputs, torch.float64), 2**-8)
     assert routes.calls("attention") == {ATTENTION: 1}
 
 

@@ -206,13 +206,21 @@ def test_unrotated_channels_pass_through_exactly(device, routes):
     assert routes.calls("rope") == {"triton": 1}
 
 
-def test_a_call_that_routing_left_to_te_is_translated_once(device, routes, kernel_calls, monkeypatch):
-    monkeypatch.setattr(TorchRope, "objection", lambda self, call: "short" * (len(call.tensors[0]) < 8))
+@pytest.mark.parametrize(("question", "translated"), [("refusals", 2), ("objection", 4)])
+def test_a_call_that_is_te_s_for_its_kind_is_translated_once(
+    device, routes, kernel_calls, monkeypatch, question, translated
+):
+    """An objection may be to a call's values, so it is not remembered."""
+    answers = {
+        "refusals": lambda self, kind: ["narrow"] * (kind.head_dim < 16),
+        "objection": lambda self, call: "narrow" * (call.tensors[0].shape[-1] < 16),
+    }
+    monkeypatch.setattr(TorchRope, question, answers[question])
     translations, translate = [], adapter.translate
     monkeypatch.setattr(adapter, "translate", lambda *args: translations.append(1) or translate(*args))
     rocm_accel.enable(anywhere=True, rope="torch")
-    x, freqs = torch.randn(8, 2, 2, 16, device=device), torch.randn(8, 1, 1, 16, device=device)
-    for length in (4, 4, 8, 4):
-        module.apply_rotary_pos_emb(x[:length], freqs, fused=True)
+    freqs = torch.randn(4, 1, 1, 8, device=device)
+    for width in (8, 8, 16, 8):
+        module.apply_rotary_pos_emb(torch.randn(4, 2, 2, width, device=device), freqs, fused=True)
     assert routes.calls("rope") == {"host": 3, "torch": 1}
-    assert (kernel_calls["fused_rope_forward"], len(translations)) == (3, 2)
+    assert (kernel_calls["fused_rope_forward"], len(translations)) == (3, translated)

@@ -75,7 +75,15 @@ def _after_an_idle_move(mask):
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize(
     "edit",
-    [_through_a_view, _through_an_alias, _through_data, _after_an_idle_move, lambda mask: mask.fill_(True)],
+    [
+        _through_a_view,
+        _through_an_alias,
+        _through_data,
+        _after_an_idle_move,
+        lambda mask: mask.fill_(True),
+        lambda mask: mask.flatten(0, 1).fill_(True),
+        lambda mask: mask.chunk(2)[0].fill_(True),
+    ],
 )
 def test_an_edit_in_place_is_honoured(routes, edit, mode):
     def run():

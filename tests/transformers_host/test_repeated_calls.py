@@ -121,3 +121,14 @@ def test_a_leak_between_documents_is_noticed_on_the_shortcut_too(monkeypatch):
     attend(x, position_ids=torch.tensor([[0, 1, 2, 3]]))
     with pytest.warns(RuntimeWarning, match="looks packed"):
         attend(x, position_ids=torch.tensor([[0, 1, 0, 1]]))
+
+
+def test_a_transform_on_the_shortcut(monkeypatch, routes):
+    monkeypatch.setattr(TorchAttention, "no_gain", lambda *_: "as good")
+    monkeypatch.setattr(leak_check, "warned", False)
+    gradient = torch.func.grad(lambda x: attend(x, position_ids=torch.arange(3)[None]).square().sum())
+    stock = gradient(Q)
+    rocm_accel.enable(anywhere=True)
+    attend()
+    assert torch.equal(gradient(Q), stock)
+    assert routes.calls("attention") == {"host": 2}

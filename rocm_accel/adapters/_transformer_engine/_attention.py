@@ -214,7 +214,7 @@ class _Kernels:
         outlines = call.outlines()
         layout = arguments.get("dqkv_layout") or arguments["qkv_layout"]
         if is_differentiated and outlines:
-            gradients = call.differentiable_backward(inputs, arguments["d_o"], layout)
+            gradients = call.differentiable_backward(inputs, arguments["d_o"])
         else:
             rival = Rival.UNFUSED if rescued else Rival.FUSED
             backend: Any = _router.find(HOST, "attention", outlines, rival).backend if outlines else None

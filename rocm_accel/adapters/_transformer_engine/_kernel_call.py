@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -146,15 +146,17 @@ class KernelCall:
         return [*_packed_like(layout, gradients), grad_bias, grad_offset]
 
     def differentiable_backward(
-        self, inputs: Sequence[Tensor | None], grad_out: Tensor, layout: str
+        self, inputs: Sequence[Tensor | None], grad_out: Tensor
     ) -> list[Tensor | None]:
-        """As ``backward``, in plain PyTorch. This call was made from ``inputs`` with gradients on."""
+        """As ``backward``, in plain PyTorch. This call was made from ``inputs`` with gradients on.
+
+        The gradients lie apart: TE would join views of one buffer behind autograd's back.
+        """
         grad_out = self._neutral(grad_out.reshape(*self._tokens, self._whole.query.shape[-2], -1))
         launches = [(rows, launch) for rows, plan in self._parts for launch in plan.launches]
         calls = [_attention.cut(self._of_rows(rows), launch) for rows, launch in launches]
         grads = [take(_rows(grad_out, rows), launch.queries) for rows, launch in launches]
-        gradients: list[Any] = attention_gradients(calls, self._sinks, grads, inputs)
-        return [*_packed_like(layout, gradients[:3]), *gradients[3:]]
+        return attention_gradients(calls, self._sinks, grads, inputs)
 
     def _neutral(self, tensor: Tensor) -> Tensor:
         if self._packed:

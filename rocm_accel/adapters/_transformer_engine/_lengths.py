@@ -1,15 +1,15 @@
 """Reading ``cu_seqlens`` on the host: once for a forward pass, and not in every layer.
 
 A tensor's version cannot be trusted for longer, since a collective refills a buffer without changing it.
-TE does not say where a forward pass begins. We take it to be where a layer comes again, or one with a
-lower number. A kernel called from outside a layer is read every time.
+TE does not say where a forward pass begins, so we take it to last while the layers' numbers count up by
+one. The device checks each layer's bounds against those that were read, which waits for nothing.
 """
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,18 +24,24 @@ from ._layer_inputs import LayerInputs
 Bounds = dict[str, tuple[int, ...]]
 _PLAIN = ("cu_seqlens_q", "cu_seqlens_kv")
 _OUTSIDE_A_BACKWARD = -1
+_REFILLED = "rocm_accel: cu_seqlens was refilled between two consecutive layers. Pass a new tensor."
+
+
+class _Read(NamedTuple):
+    bounds: Bounds
+    on_device: Tensor
+    #: Held so that their ids stay theirs.
+    sources: Sequence[Tensor]
 
 
 class _Pass(threading.local):
     def __init__(self) -> None:
-        self.layers: set[int] = set()
         self.last_number = 0
         #: None outside a layer.
         self.inputs: LayerInputs | None = None
         #: The backward pass in which checkpointed layers run again.
         self.task = _OUTSIDE_A_BACKWARD
-        #: The tensors are held so that their ids stay theirs.
-        self.known: dict[Hashable, tuple[Bounds, Sequence[Tensor]]] = {}
+        self.known: dict[Hashable, _Read] = {}
 
 
 _pass = _Pass()
@@ -46,9 +52,8 @@ _found: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 def enter_layer(layer: object, inputs: LayerInputs) -> None:
     number = getattr(layer, "layer_number", 0)
     is_recomputed = torch._C._current_graph_task_id() != _OUTSIDE_A_BACKWARD
-    if not is_recomputed and (id(layer) in _pass.layers or number < _pass.last_number):
-        _pass.layers, _pass.known = set(), {}
-    _pass.layers.add(id(layer))
+    if not is_recomputed and number != _pass.last_number + 1:
+        _pass.known = {}
     _pass.last_number, _pass.inputs = number, inputs
 
 
@@ -92,9 +97,12 @@ def _shared(given: dict[str, Tensor], layout: str) -> Bounds:
         sources = inputs.masks() or sources
     if (key := _state(given, sources)) is None:
         return _transfer(given)
-    if key not in _pass.known:
-        _pass.known[key] = _transfer(given), sources
-    return _pass.known[key][0]
+    joined = torch.cat([tensor.to(given["cu_seqlens_q"].device) for tensor in given.values()])
+    if (known := _pass.known.get(key)) is None or known.on_device.shape != joined.shape:
+        known = _pass.known[key] = _Read(_transfer(given), joined, sources)
+    else:
+        torch._assert_async((joined == known.on_device).all(), _REFILLED)
+    return known.bounds
 
 
 def _state(given: dict[str, Tensor], tensors: Sequence[Tensor]) -> Hashable:

@@ -23,8 +23,6 @@ from . import _traced_edits
 _PARTS = ("positions", "keep", "documents", "edited")
 _aten = torch.ops.aten
 _ALIASING_OPS = (_aten.detach.default, _aten.alias.default)
-#: In inference mode these arrive whole, even where they have nothing to do.
-_OFTEN_IDLE_OPS = (_aten.to, _aten.contiguous)
 
 
 class _Derived:
@@ -126,21 +124,21 @@ class LazyMask(Tensor):
     def __torch_dispatch__(
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if op in _ALIASING_OPS:
-            # Checkpointing detaches its inputs, and must find the same route when it recomputes.
-            mask = args[0]
-            alias = cls(mask.shape, mask.dtype, mask.window, mask.positions, mask.keep, mask.documents)
-            alias.derived, alias.edited = mask.derived, mask.edited
-            return alias
         kwargs = kwargs or {}
-        if op.overloadpacket in _OFTEN_IDLE_OPS:
-            return op.decompose(*args, **kwargs)
-        if args and isinstance(args[0], cls):
-            if isinstance(args[0].positions, FakeTensor) and not active_fake_mode():
+        if (result := _decomposed(op, args, kwargs)) is not NotImplemented:
+            return result
+        if args and isinstance(mask := args[0], cls):
+            if not isinstance(mask.positions, FakeTensor) or active_fake_mode():
+                mask.check_if_traced(op)
+            elif op not in _ALIASING_OPS:
                 # A view that was taken eagerly enters a graph, and the compiler makes it again from its base.
-                with args[0].positions.fake_mode:
-                    return op(args[0].dense(), *args[1:], **kwargs)
-            args[0].check_if_traced(op)
+                with mask.positions.fake_mode:
+                    return op(mask.dense(), *args[1:], **kwargs)
+            if op in _ALIASING_OPS:
+                # Checkpointing detaches its inputs, and must find the same route when it recomputes.
+                alias = cls(mask.shape, mask.dtype, mask.window, mask.positions, mask.keep, mask.documents)
+                alias.derived, alias.edited = mask.derived, mask.edited
+                return alias
         dense_args, dense_kwargs = tree_map_only(cls, cls.dense, (args, kwargs))
         result = op(*dense_args, **dense_kwargs)
         source = args[1] if op is _aten.copy_.default else args[0] if op is _aten._to_copy.default else None
@@ -191,6 +189,18 @@ class LazyMask(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyMask(shape={tuple(self.shape)}, dtype={self.dtype}, {self.window})"
+
+
+def _decomposed(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """In inference mode composite ops arrive whole.
+
+    Many have nothing to do, and a view that one took of the dense mask could be edited unnoticed.
+    """
+    tracks_views = torch._C.DispatchKey.ADInplaceOrView
+    if op.has_kernel_for_dispatch_key(tracks_views):
+        return NotImplemented
+    with torch._C._SetExcludeDispatchKeyGuard(tracks_views, False):
+        return op.decompose(*args, **kwargs)
 
 
 def _versioned() -> contextlib.AbstractContextManager[Any]:

@@ -93,7 +93,8 @@ class LeakCheck:
             or (self._last_seen and self._last_seen() is positions)
         ):
             return False
-        return positions.ndim == 2 and positions.shape[1] >= 3 and not _device.is_capturing(positions.device)
+        is_readable = not (_device.is_capturing(positions.device) or why_intercepted((positions,)))
+        return is_readable and positions.ndim == 2 and positions.shape[1] >= 3
 
     def _check(self, positions: Tensor, sees_previous: Tensor | bool) -> None:
         self._last_seen = weakref.ref(positions)

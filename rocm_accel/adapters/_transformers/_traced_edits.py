@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import UnsupportedOperatorException
 
@@ -31,10 +32,16 @@ def _watch_view(op: Any, mask: Tensor) -> None:
     if getattr(log, "edits_a_mask", False):
         raise UnsupportedOperatorException(op)
 
-    def trace_again_if_edited(graph: object) -> None:
-        if mask._version != version:
+    def trace_again_if_edited(module: torch.fx.GraphModule) -> None:
+        if mask._version != version or _lets_a_view_out(module.graph, type(mask)):
             log.clear()
             log.edits_a_mask = True
-            raise RestartAnalysis(restart_reason="a view of an attention mask is edited")
+            raise RestartAnalysis(restart_reason="a view of an attention mask may be edited")
 
     trace.output.add_graph_finalizer(trace_again_if_edited)
+
+
+def _lets_a_view_out(graph: torch.fx.Graph, mask_type: type) -> bool:
+    outputs = (node for end in graph.find_nodes(op="output") for node in end.all_input_nodes)
+    values = (node.meta.get("example_value") for node in outputs if node.op != "placeholder")
+    return any(isinstance(x, mask_type) or isinstance(getattr(x, "_base", None), mask_type) for x in values)
