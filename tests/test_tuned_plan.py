@@ -8,6 +8,7 @@ import torch
 
 import rocm_accel
 from rocm_accel.adapters._transformers import _break_even
+from rocm_accel.backends import _triton_runtime
 from rocm_accel.routing import _machine
 from tests.transformers_host import models
 
@@ -70,7 +71,9 @@ def test_a_planned_back_end_that_cannot_serve_is_passed_over(use, backend_at, ro
 def test_a_plan_starts_no_build(aiter_double, use, backend_at, routes):
     double = aiter_double()
     use(plan({**ROPE, "size": 8, "backend": "aiter"}))
-    assert (backend_at(8) == "aiter", double.builds()) == (False, [])
+    # Only Triton's interpreter takes CPU tensors, and a machine with a GPU does not run it.
+    next_best = "triton" if _triton_runtime.is_interpreted() else "host"
+    assert (backend_at(8), double.builds()) == (next_best, [])
     assert "is not built" in routes.reasons("rope")
 
 
