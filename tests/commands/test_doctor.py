@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from rocm_accel.cli._doctor import _system
+from rocm_accel.cli._doctor import _system, _text
 from rocm_accel.cli._main import main
 from tests.doubles.rocm import Build
 from tests.support import run_python
@@ -54,6 +54,16 @@ def test_a_healthy_machine(doctor, rocm, driver_knows, capsys):
     assert "AITER is not installed" in results["backends"]["attention", "aiter"]["reason"]
     assert main(["doctor"]) == 0
     assert capsys.readouterr().out.endswith("No problem found.\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "shown"),
+    [("MI300X", "gfx942", "MI300X gfx942"), ("NVIDIA H100", "nvidia h100", "NVIDIA H100")],
+)
+def test_a_gpu_is_named_once(name, architecture, shown):
+    results = {"versions": {}, "hosts": {}, "backends": [], "model": None, "findings": []}
+    text = _text.format_results({**results, "gpu": {"name": name, "architecture": architecture, "count": 1}})
+    assert text.splitlines()[0].split(maxsplit=1) == ["GPU", f"1 x {shown}"]
 
 
 def test_no_amd_gpu_is_a_problem_unless_routing_anywhere(doctor, monkeypatch):

@@ -48,6 +48,8 @@ def run_rank(rank, scheme, store):
     results = [out.detach(), *torch.autograd.grad(out, leaves, share(grad_out))]
     assert_rounding_only(results, [share(x) for x in expected])
     assert routes.calls("attention") == {"torch": calls}
+    with pytest.raises(RuntimeError, match="context parallelism has no second derivative"):
+        torch.autograd.grad(layer(*leaves), leaves, share(grad_out), create_graph=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

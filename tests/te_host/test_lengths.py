@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rocm_accel
+from rocm_accel.adapters._transformer_engine import _lengths
 from tests.support import ATTENTION, results_and_gradients
 from tests.te_host import formulas
 from tests.te_host.layers import Case, assert_rounding_only
@@ -61,6 +62,17 @@ def test_a_buffer_that_is_filled_again(device, routes, numbers):
 def test_an_unseen_refill_within_a_pass_is_an_error(device):
     with pytest.raises(RuntimeError, match="cu_seqlens was refilled"):
         refill_between((1, 2), device, lambda bounds: bounds.data)
+
+
+def test_a_backward_reads_again_after_a_forward_that_was_not_ours(device, waits):
+    bounds = formulas.bounds(FIRST, device)
+    forward = {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds}
+    backward = {**forward, "d_o": None}
+    assert _lengths.read(forward, "bshd") == _lengths.read(backward, "bshd")
+    assert len(waits) == 1
+    bounds.data.copy_(formulas.bounds(SECOND, device))
+    _lengths.forget(forward)
+    assert _lengths.read(backward, "bshd")["cu_seqlens_q"] == (0, 4, 16, 25)
 
 
 def test_an_edit_in_inference_mode_is_seen(device, routes):
