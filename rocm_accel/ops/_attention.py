@@ -133,9 +133,8 @@ class _Attention(torch.autograd.Function):
             lse, *state = (next(statistics) for _ in range(1 + state_size))
             results.append((lse, tuple(state)))
         if torch.is_grad_enabled() or is_batched(grad_out):
-            return *_plain_backward(ctx, (query, key, value, bias, sinks), out, results, grad_out), *(
-                None,
-            ) * 4
+            plain = _plain_backward(ctx, (query, key, value, bias, sinks), out, results, grad_out)
+            return *plain, *(None,) * 4
         whole = AttentionCall(query, key, value, ctx.scale, bias=bias, dropout=ctx.dropout)
         bias_learns, sinks_learn = ctx.needs_input_grad[3:5]
         learning_sinks = sinks if sinks_learn else None

@@ -29,7 +29,6 @@ def expect_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) 
 
 def expect_close_throughout(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
     """Block by block: under a causal mask late tokens are tiny, and their errors would hide."""
-
     # Zeros do not count: the first rows of a causal bias's gradient would make a block of three elements.
     counts = (expected != 0).flatten().cumsum(0)
     blocks = torch.arange(1, max(int(counts[-1]) // _BLOCK, 1), device=counts.device)
