@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from rocm_accel.backends import _aiter_install
-from rocm_accel.backends._aiter_hip import HipKernels
+from rocm_accel.libraries.aiter import installation
+from rocm_accel.libraries.aiter.hip import HipKernels
 
 
 def why_rope_is_unusable() -> str | None:
     """AITER is imported only after its files have shown that it is AMD's, and recent enough."""
-    if reason := _aiter_install.why_unusable():
+    if reason := installation.why_unusable():
         return reason
     try:
         HipKernels("rope").load()

@@ -14,17 +14,17 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 _OURS = ("rocm_accel", "patch_sources")
 #: A patch has no settings, vetting or report, so a small router takes the place of the library's.
-_STAND_INS = {"rocm_accel.routing._router": "patch_sources._router"}
+_STAND_INS = {"rocm_accel.routing.router": "patch_sources._router"}
 #: For modules of which a patch takes so little that their own docstring would mislead.
 _DOCSTRINGS = {
-    "rocm_accel._settings": "Reading switches from the environment.",
-    "rocm_accel.adapters._adapter": "Telling whether the host's code is as expected.",
-    "rocm_accel.adapters._transformer_engine._modules": "TE's name in messages.",
-    "rocm_accel.adapters._transformer_engine._rope": "The arguments of ``FusedRoPEFunc`` as a ``RopeCall``.",
-    "rocm_accel.adapters._transformer_engine._selection": "When determinism rules these kernels out.",
-    "rocm_accel.adapters._transformers._hub_requests": "The requests that load the Hub's AITER attention.",
-    "rocm_accel.adapters._transformers._loading": "The models that have attention sinks.",
-    "rocm_accel.backends._aiter_sources": "Loading the Triton kernels of an installed AITER.",
+    "rocm_accel.settings": "Reading switches from the environment.",
+    "rocm_accel.adapters.base": "Telling whether the host's code is as expected.",
+    "rocm_accel.adapters.transformer_engine.locations": "TE's name in messages.",
+    "rocm_accel.adapters.transformer_engine.rope.wrappers": "``FusedRoPEFunc`` as a ``RopeCall``.",
+    "rocm_accel.adapters.transformer_engine.attention.selection": "When determinism rules these kernels out.",
+    "rocm_accel.adapters.transformers.hub_requests": "The requests that load the Hub's AITER attention.",
+    "rocm_accel.adapters.transformers.attention.loading": "The models that have attention sinks.",
+    "rocm_accel.libraries.aiter.sources": "Loading the Triton kernels of an installed AITER.",
 }
 #: A module, and a name in it. None is the module itself.
 Reference = tuple[str, str | None]

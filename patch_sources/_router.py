@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rocm_accel import _device
-from rocm_accel.backends._base import Backend, Unusable
+from rocm_accel import devices
+from rocm_accel.routing.backend import Backend, Unusable
 
 _logger = logging.getLogger(__name__)
 _backends: dict[str, tuple[Backend[Any, Any], ...]] = {}
@@ -36,7 +36,7 @@ def is_planned(host: str, op: str, device: torch.device, size: int) -> bool:
 
 
 def why_unrouted(device: torch.device) -> str | None:
-    return None if _device.platform(device) == "rocm" else f"the tensors are on {device}, not on an AMD GPU"
+    return None if devices.platform(device) == "rocm" else f"the tensors are on {device}, not on an AMD GPU"
 
 
 @functools.lru_cache(maxsize=256)

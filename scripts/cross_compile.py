@@ -29,11 +29,11 @@ import triton
 from tqdm import tqdm
 from triton.backends.compiler import GPUTarget
 
-from rocm_accel._files import write_atomically
-from rocm_accel._rope_call import RopeCall, RopeForm
-from rocm_accel.backends._triton_rope_kernel import rope_kernel
-from rocm_accel.backends._triton_rope_launch import describe_launch, pointers_of
-from rocm_accel.cli._bench._rope_cases import BATCH, SHAPES, TOKENS
+from rocm_accel.cli.bench.rope_cases import BATCH, SHAPES, TOKENS
+from rocm_accel.files import write_atomically
+from rocm_accel.ops.rope.backends.triton_kernel import rope_kernel
+from rocm_accel.ops.rope.backends.triton_launch import describe_launch, pointers_of
+from rocm_accel.ops.rope.call import RopeCall, RopeForm
 
 WAVE_SIZES = {"gfx90a": 64, "gfx942": 64, "gfx950": 64, "gfx1100": 32, "gfx1201": 32}
 _FORMAT_VERSION = 1

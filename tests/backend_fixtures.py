@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import rocm_accel
-from rocm_accel import _device
-from rocm_accel.backends import _aotriton_install, _table
-from rocm_accel.routing import _child_trial
+from rocm_accel import devices, registry
+from rocm_accel.libraries import aotriton_install
+from rocm_accel.routing import child_trial
 from tests import real_aiter
 from tests.doubles import pyaotriton
 from tests.doubles.rocm import RELEASES, Rocm
@@ -38,22 +38,22 @@ def _forget(package):
 @pytest.fixture
 def fresh_backends(unvetted, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    _table.load.cache_clear()
+    registry.load.cache_clear()
     yield
-    _table.load.cache_clear()
+    registry.load.cache_clear()
 
 
 @pytest.fixture
 def no_child_trial(monkeypatch):
     """A child costs seconds. Its own tests show what it does."""
-    monkeypatch.setattr(_child_trial, "why_failed", lambda *args, **kwargs: None)
+    monkeypatch.setattr(child_trial, "why_failed", lambda *args, **kwargs: None)
 
 
 @pytest.fixture
 def amd_gpu(monkeypatch, fresh_backends):
     """Makes the CPU pass for a gfx942."""
-    monkeypatch.setattr(_device, "platform", lambda device: "rocm")
-    monkeypatch.setattr(_device, "architecture", lambda device: "gfx942")
+    monkeypatch.setattr(devices, "platform", lambda device: "rocm")
+    monkeypatch.setattr(devices, "architecture", lambda device: "gfx942")
 
 
 @pytest.fixture
@@ -62,8 +62,8 @@ def rocm(monkeypatch, tmp_path, fresh_backends):
 
         def become(release):
             double = Rocm(RELEASES.get(release, release))
-            double.install(monkeypatch, tmp_path, library, _device, _aotriton_install)
-            _table.load.cache_clear()
+            double.install(monkeypatch, tmp_path, library, devices, aotriton_install)
+            registry.load.cache_clear()
             return double
 
         yield become
@@ -169,7 +169,7 @@ def hub(monkeypatch, tmp_path, aiter_triton):
 
 
 def setups(op):
-    return [(name, version) for name in _table.NAMES[op] for version in SETUPS.get(name, (None, [None]))[1]]
+    return [(name, version) for name in registry.NAMES[op] for version in SETUPS.get(name, (None, [None]))[1]]
 
 
 @pytest.fixture

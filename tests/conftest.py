@@ -9,11 +9,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 import rocm_accel
-from rocm_accel.ops import _readback
-from rocm_accel.routing import _vetting
+from rocm_accel.ops import readback
+from rocm_accel.routing import vetting
 from tests.support import Routes
 
-pytest_plugins = ["tests.backend_fixtures"]
+pytest_plugins = ["tests.backend_fixtures", "tests.compile_fixtures"]
 torch.set_num_threads(1)
 
 
@@ -49,13 +49,13 @@ def routes():
 @pytest.fixture
 def unvetted(monkeypatch):
     """Forget all verdicts, and keep this test's from the others."""
-    monkeypatch.setattr(_vetting, "_verdicts", {})
-    monkeypatch.setattr(_vetting, "_warned", set())
+    monkeypatch.setattr(vetting, "_verdicts", {})
+    monkeypatch.setattr(vetting, "_warned", set())
 
 
 @pytest.fixture
 def waits(monkeypatch):
     """One entry for each time that we wait for a device to hand over values."""
-    seen, read = [], _readback._read
-    monkeypatch.setattr(_readback, "_read", lambda requests: seen.append(len(requests)) or read(requests))
+    seen, read = [], readback._read
+    monkeypatch.setattr(readback, "_read", lambda requests: seen.append(len(requests)) or read(requests))
     return seen

@@ -65,7 +65,7 @@ def adapt_triton():
 
 if __name__ == "__main__":
     # python -m tests.real_aiter bench aiter
-    from rocm_accel.cli._main import main
+    from rocm_accel.cli.main import main
 
     sys.modules.update(stand_ins())
     sys.exit(main())

@@ -1,7 +1,7 @@
 import pytest
 
 import rocm_accel
-from rocm_accel.routing import _router
+from rocm_accel.routing import router
 
 
 def state(host="transformers"):
@@ -23,7 +23,7 @@ def state(host="transformers"):
 def test_switches(monkeypatch, text, value):
     monkeypatch.setenv("ROCM_ACCEL_ANYWHERE", text)
     rocm_accel.enable()
-    assert _router.settings().anywhere is value
+    assert router.settings().anywhere is value
 
 
 def test_arguments_win_over_variables(monkeypatch):
@@ -36,7 +36,7 @@ def test_arguments_win_over_variables(monkeypatch):
         monkeypatch.setenv(f"ROCM_ACCEL_{name}", value)
     rocm_accel.enable(strict=False, rope="triton")
     named = {"rope": ("triton",), "attention": ("aotriton", "torch")}
-    assert _router.settings()[:5] == (False, False, named, ("apex",), None)
+    assert router.settings()[:5] == (False, False, named, ("apex",), None)
     assert state() == "off"
     rocm_accel.enable("transformers")
     assert state() != "off"
@@ -61,12 +61,12 @@ def test_arguments_win_over_variables(monkeypatch):
 )
 def test_a_bad_setting_is_named_and_changes_nothing(monkeypatch, arguments, variables, message):
     rocm_accel.enable(anywhere=True)
-    before = _router.settings(), state()
+    before = router.settings(), state()
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=message):
         rocm_accel.enable(**arguments)
-    assert (_router.settings(), state()) == before
+    assert (router.settings(), state()) == before
 
 
 def test_the_master_switch_overrules_enable(monkeypatch):

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from patch_sources import _router
-from rocm_accel._settings import APEX_SWITCH, read_switch
-from rocm_accel.adapters._apex._rope import HOST, VARIANTS
-from rocm_accel.adapters._signature import Arguments, Signature
-from rocm_accel.backends import _aiter_install
-from rocm_accel.backends._aiter_rope import AiterRope
+from rocm_accel.adapters.apex.rope import HOST, VARIANTS
+from rocm_accel.adapters.signature import Arguments, Signature
+from rocm_accel.libraries.aiter import installation
+from rocm_accel.ops.rope.backends.aiter_hip import AiterRope
+from rocm_accel.settings import APEX_SWITCH, read_switch
 
 _EXTENSION = "fused_rotary_positional_embedding"
 
@@ -49,7 +49,7 @@ def _selects_aiter(fused_rope: dict[str, Any]) -> bool:
     if not is_on:
         return False
     # Judged from its files. AITER itself is imported by the first call.
-    reason = _aiter_install.why_unusable()
+    reason = installation.why_unusable()
     if reason and (fused_rope.get("AITER_ROPE_BACKEND") or read_switch(APEX_SWITCH)):
         warnings.warn(f"Using the native apex kernel for RoPE, because {reason}", stacklevel=3)
     return reason is None

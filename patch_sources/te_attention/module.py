@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 
 from patch_sources import _router
-from rocm_accel import _device
-from rocm_accel._attention_call import AttentionCall
-from rocm_accel._settings import read_switch
-from rocm_accel.adapters._seam import is_routable
-from rocm_accel.adapters._transformer_engine._layer_inputs import Geometry, why_bias_is_degenerate
-from rocm_accel.adapters._transformer_engine._modules import HOST
-from rocm_accel.adapters._transformer_engine._options import Heads, Masking, format_of, why_unserved
-from rocm_accel.adapters._transformer_engine._selection import why_not_deterministic
-from rocm_accel.backends._aotriton import AotritonAttention
-from rocm_accel.ops import _attention
-from rocm_accel.ops._bounds import aligned_span
-from rocm_accel.ops._pieces import Span
-from rocm_accel.ops._plan import dense_plan, packed_plan
+from rocm_accel import devices
+from rocm_accel.adapters.guards import is_routable
+from rocm_accel.adapters.transformer_engine.attention.layer_inputs import Geometry, why_bias_is_degenerate
+from rocm_accel.adapters.transformer_engine.attention.options import Heads, Masking, format_of, why_unserved
+from rocm_accel.adapters.transformer_engine.attention.selection import why_not_deterministic
+from rocm_accel.adapters.transformer_engine.locations import HOST
+from rocm_accel.ops.attention import runner
+from rocm_accel.ops.attention.backends.aotriton import AotritonAttention
+from rocm_accel.ops.attention.call import AttentionCall
+from rocm_accel.ops.attention.cu_seqlens import aligned_span
+from rocm_accel.ops.attention.pieces import Span
+from rocm_accel.ops.attention.schedules import dense_plan, packed_plan
+from rocm_accel.settings import read_switch
 
 SWITCH = "NVTE_USE_TORCH_AOTRITON"
 #: Honoured, or without effect unless another one is set. Any other option must be None, False or zero.
@@ -96,15 +96,15 @@ def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
 def _run(call: AttentionCall, spans: list[Span], masking: Masking, sinks: Tensor | None) -> Tensor | None:
     window = masking.window
     if not masking.padded:
-        return _attention.run(HOST, call, dense_plan(spans[0], window), sinks)
+        return runner.run(HOST, call, dense_plan(spans[0], window), sinks)
     if call.bias is None:
-        return _attention.run(HOST, call, packed_plan(spans, window, call.query.device), sinks)
+        return runner.run(HOST, call, packed_plan(spans, window, call.query.device), sinks)
     # No packed kernel takes a bias, so each sequence is a call of its own.
     rows = []
     for number, (queries, keys, position) in enumerate(spans):
         q, k, v, bias = (x[number, None] for x in (call.query, call.key, call.value, call.bias))
         plan = dense_plan(Span(range(len(queries)), range(len(keys)), position), window)
-        row = _attention.run(HOST, call._replace(query=q, key=k, value=v, bias=bias), plan, sinks)
+        row = runner.run(HOST, call._replace(query=q, key=k, value=v, bias=bias), plan, sinks)
         if row is None:
             return None
         rows.append(row)
@@ -142,7 +142,7 @@ def _spans(q: Tensor, k: Tensor, masking: Masking, options: dict[str, Any]) -> l
     top_left = _is_top_left(masking, options)
     if not masking.padded:
         return [aligned_span(range(q.shape[1]), range(k.shape[1]), top_left)]
-    if _device.is_capturing(q.device):
+    if devices.is_capturing(q.device):
         return "the lengths of padded sequences cannot be read during graph capture"
     mask = options.get("attention_mask")
     query_mask, key_mask = mask if isinstance(mask, tuple | list) else (mask, mask)

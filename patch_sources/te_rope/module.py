@@ -10,13 +10,13 @@ from torch import Tensor
 
 from patch_sources import _router
 from patch_sources._aiter_check import why_rope_is_unusable
-from rocm_accel._rope_call import RopeCall
-from rocm_accel._settings import TE_SWITCH, read_switch
-from rocm_accel.adapters._seam import is_routable
-from rocm_accel.adapters._signature import Signature
-from rocm_accel.adapters._transformer_engine._modules import HOST
-from rocm_accel.adapters._transformer_engine._rope import translate
-from rocm_accel.backends._aiter_rope import AiterRope
+from rocm_accel.adapters.guards import is_routable
+from rocm_accel.adapters.signature import Signature
+from rocm_accel.adapters.transformer_engine.locations import HOST
+from rocm_accel.adapters.transformer_engine.rope.wrappers import translate
+from rocm_accel.ops.rope.backends.aiter_hip import AiterRope
+from rocm_accel.ops.rope.call import RopeCall
+from rocm_accel.settings import TE_SWITCH, read_switch
 
 _PARAMETERS = (
     *("t", "freqs", "start_positions", "tensor_format"),

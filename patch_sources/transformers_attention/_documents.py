@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import _device
-from rocm_accel._attention_call import CAUSAL, FULL
-from rocm_accel.adapters._transformers._lazy_mask import LazyMask
+from rocm_accel import devices
+from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
+from rocm_accel.ops.attention.call import CAUSAL, FULL
 
 
 def with_documents(
@@ -22,7 +22,7 @@ def with_documents(
         return _continuous_batch_mask(length, key.shape[2], causal, options)
     if batch != 1 or length == 1 or key.shape[2] != length:
         return mask
-    can_read = not (torch.compiler.is_compiling() or _device.is_capturing(query.device))
+    can_read = not (torch.compiler.is_compiling() or devices.is_capturing(query.device))
     if isinstance(mask, LazyMask) and can_read:
         if mask.documents is not None or (mask.keep is not None and not mask.keep.all()):
             return mask

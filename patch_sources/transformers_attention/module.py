@@ -20,14 +20,14 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from patch_sources import _router
 from patch_sources.transformers_attention._documents import with_documents
-from rocm_accel.adapters._transformers import _attention, _masks
-from rocm_accel.adapters._transformers._hub_requests import leads_to_the_hub
-from rocm_accel.adapters._transformers._lazy_mask import LazyMask
-from rocm_accel.adapters._transformers._loading import SINK_MODELS
-from rocm_accel.adapters._transformers._mask_rules import MaskReader
-from rocm_accel.backends import _aiter_install
-from rocm_accel.backends._aiter_attention import AiterAttention
-from rocm_accel.backends._aiter_triton_attention import AiterTritonAttention
+from rocm_accel.adapters.transformers.attention import mask_builder, translation
+from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
+from rocm_accel.adapters.transformers.attention.loading import SINK_MODELS
+from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader
+from rocm_accel.adapters.transformers.hub_requests import leads_to_the_hub
+from rocm_accel.libraries.aiter import installation
+from rocm_accel.ops.attention.backends.aiter_hip import AiterAttention
+from rocm_accel.ops.attention.backends.aiter_triton import AiterTritonAttention
 
 NAME = "aiter"
 #: Such a model prepares its mask, or picks a class, for the names that it knows.
@@ -51,7 +51,9 @@ def aiter_mask(**kwargs: Any) -> Any:
     eager = _has_sinks(kwargs.get("config"))
     build = masking_utils.eager_mask if eager else masking_utils.sdpa_mask
     return (
-        build(**kwargs) if torch.compiler.is_compiling() else _masks.build(build, _mask_reader, kwargs, eager)
+        build(**kwargs)
+        if torch.compiler.is_compiling()
+        else mask_builder.build(build, _mask_reader, kwargs, eager)
     )
 
 
@@ -63,7 +65,7 @@ def aiter_attention_forward(
     causal = getattr(module, "is_causal", True) if causal is None else causal
     mask = with_documents(attention_mask, query, key, causal, kwargs)
     if not torch.compiler.is_compiling():
-        out = _attention.run(module, query, key, value, mask, kwargs, eager)
+        out = translation.run(module, query, key, value, mask, kwargs, eager)
         if out is not None:
             return out, None
         mask = mask.dense() if isinstance(mask, LazyMask) else mask
@@ -95,7 +97,7 @@ def _with_aiter(check: Callable[..., str]) -> Callable[..., str]:
             raise ValueError(
                 f'`attn_implementation="{attn_implementation}"` runs on AITER on ROCm, but {reason}.'
             )
-        if isinstance(install := _aiter_install.find(), str):
+        if isinstance(install := installation.find(), str):
             raise ImportError(f'`attn_implementation="{attn_implementation}"` needs AITER on ROCm. {install}')
         return check(self, NAME, *args, **kwargs)
 

@@ -13,12 +13,12 @@ from typing import Any
 
 from patch_sources import _router
 from patch_sources._aiter_check import why_rope_is_unusable
-from rocm_accel._settings import read_switch
-from rocm_accel.adapters._adapter import owner_of
-from rocm_accel.adapters._patches import Patches, Slot
-from rocm_accel.adapters._transformers._rope import HOST, Translator, function_of
-from rocm_accel.adapters._transformers._rope_probe import Parameters
-from rocm_accel.backends._aiter_rope import AiterRope
+from rocm_accel.adapters.base import owner_of
+from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.transformers.rope.probing import Parameters
+from rocm_accel.adapters.transformers.rope.translation import HOST, Translator, function_of
+from rocm_accel.ops.rope.backends.aiter_hip import AiterRope
+from rocm_accel.settings import read_switch
 
 SWITCH = "TRANSFORMERS_USE_AITER_ROPE"
 #: Modules and names. One that was another library's is looked at again by the next model.

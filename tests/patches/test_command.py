@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from rocm_accel.cli._main import main
-from rocm_accel.cli._patch._hosts import HOSTS
+from rocm_accel.cli.main import main
+from rocm_accel.cli.patch.hosts import HOSTS
 from tests.patches import trees
 from tests.patches.trees import snapshot
 from tests.support import ROOT

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from rocm_accel.cli._main import main
-from rocm_accel.cli._patch import _series
-from rocm_accel.cli._patch._hosts import HOSTS
+from rocm_accel.cli.main import main
+from rocm_accel.cli.patch import series_files
+from rocm_accel.cli.patch.hosts import HOSTS
 from tests.patches import trees
 from tests.support import ROOT
 
@@ -22,7 +22,7 @@ def test_no_patch_is_stale():
 
 @pytest.mark.parametrize("host", HOSTS)
 def test_a_patch_only_adds_and_stands_alone(host):
-    for patch in _series.load(host):
+    for patch in series_files.load(host):
         for diff in patch.text.split("\ndiff --git ")[1:]:
             assert all(line.startswith("+") for line in diff.partition(" @@\n")[2].splitlines())
         (block,) = [addition for addition in patch.additions if not addition.is_new_file]
@@ -35,7 +35,7 @@ def test_a_patch_only_adds_and_stands_alone(host):
 
 def test_no_copy_names_what_was_left_behind(tmp_path):
     for host in HOSTS:
-        for addition in (a for patch in _series.load(host) for a in patch.additions if a.is_new_file):
+        for addition in (a for patch in series_files.load(host) for a in patch.additions if a.is_new_file):
             trees.write(tmp_path / addition.path, addition.content.decode())
     subprocess.run(
         [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select=F", tmp_path],

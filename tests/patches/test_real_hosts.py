@@ -8,7 +8,7 @@ import pytest
 import transformers
 from packaging.version import Version
 
-from tests.apex_host import double
+from tests.adapters.apex import double
 from tests.patches import trees
 
 APEX_CHECKOUT = os.environ.get("APEX_CHECKOUT")

@@ -7,14 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rocm_accel.cli._main import main
-from rocm_accel.cli._patch import _series
-from rocm_accel.cli._patch._hosts import HOSTS
+from rocm_accel.cli.main import main
+from rocm_accel.cli.patch import series_files
+from rocm_accel.cli.patch.hosts import HOSTS
 from tests.support import ROOT
 
 
 def targets(host):
-    return sorted({a.path for patch in _series.load(host) for a in patch.additions if not a.is_new_file})
+    return sorted({a.path for patch in series_files.load(host) for a in patch.additions if not a.is_new_file})
 
 
 def write(path, text):

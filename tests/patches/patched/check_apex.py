@@ -7,12 +7,12 @@ import pytest
 import torch
 from apex.transformer.functional import fused_rope
 
-from tests.apex_host import double
+from tests.adapters.apex import double
 from tests.patches.patched.plugin import library_lent
 
 with library_lent():
-    from tests.apex_host import test_apex as adapter_tests
-    from tests.apex_host.test_apex import FORMULAS, arguments, function
+    from tests.adapters.apex import test_apex as adapter_tests
+    from tests.adapters.apex.test_apex import FORMULAS, arguments, function
     from tests.support import Routes, assert_near, results_and_gradients
 
 BASES = dict(zip(FORMULAS, (f"FusedRoPE{form}Func" for form in ("", "Cached", "THD", "2D")), strict=True))

@@ -11,16 +11,19 @@ import torch
 from transformer_engine.pytorch.attention import rope
 from transformer_engine.pytorch.attention.dot_product_attention import backends
 
+from tests.adapters.transformer_engine import formulas, stand_in
 from tests.patches.patched.plugin import library_lent
-from tests.te_host import formulas, stand_in
 
 # The stand-in is in place already, and a second one would not be the one that TE holds.
 with library_lent(), mock.patch.object(stand_in, "prepare"):
+    from tests.adapters.transformer_engine.conftest import (
+        fork,  # noqa: F401
+        kernel_calls,  # noqa: F401
+    )
+    from tests.adapters.transformer_engine.layers import HEADS, Case, assert_rounding_only
+    from tests.adapters.transformer_engine.test_attention import OTHERS, SAME, UNFUSED
+    from tests.adapters.transformer_engine.test_rope import FORMS, SHAPES, angles, options_for
     from tests.support import Routes, assert_as_accurate, assert_near, results_and_gradients
-    from tests.te_host.conftest import fork, kernel_calls  # noqa: F401
-    from tests.te_host.layers import HEADS, Case, assert_rounding_only
-    from tests.te_host.test_attention import OTHERS, SAME, UNFUSED
-    from tests.te_host.test_rope import FORMS, SHAPES, angles, options_for
 
 pytestmark = pytest.mark.usefixtures("fork")
 CASES = {

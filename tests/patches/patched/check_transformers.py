@@ -12,13 +12,13 @@ from transformers import masking_utils, modeling_utils
 from transformers.integrations import aiter_attention, aiter_rope
 
 from tests import real_aiter
+from tests.adapters.transformers import models
+from tests.adapters.transformers.models import DECODERS, ENCODERS, batch, build, logits_and_gradients
 from tests.patches.patched.plugin import library_lent
-from tests.transformers_host import models
-from tests.transformers_host.models import DECODERS, ENCODERS, batch, build, logits_and_gradients
 
 with library_lent():
+    from tests.adapters.transformers.test_models import FORMS, FP32
     from tests.support import Routes, assert_near
-    from tests.transformers_host.test_models import FORMS, FP32
 
 
 def stock():

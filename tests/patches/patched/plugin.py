@@ -55,12 +55,12 @@ def pytest_configure():
     sys.path.insert(0, str(scratch / "site"))
     os.environ.update(AITER_JIT_DIR=str(scratch / "jit"), XDG_CACHE_HOME=str(scratch / "cache"))
     if HOST == "apex":
-        from tests.apex_host import double
+        from tests.adapters.apex import double
 
         sys.modules[double.EXTENSION] = double.extension()
         importlib.import_module(double.MODULE)
     elif HOST == "transformer_engine":
-        from tests.te_host import stand_in
+        from tests.adapters.transformer_engine import stand_in
 
         stand_in.prepare()
         sys.modules[stand_in.EXTENSION].fused_rope_backward = _te_rope_backward
@@ -70,7 +70,7 @@ def pytest_configure():
 
 
 def _te_rope_backward(gradient, freqs, *_):
-    from tests.te_host import formulas, stand_in
+    from tests.adapters.transformer_engine import formulas, stand_in
 
     given = stand_in.arguments_of("backward")
     options = {
@@ -108,7 +108,7 @@ def rocm(monkeypatch, tmp_path, torch_release):
     if HOST != "transformer_engine":
         yield None
         return
-    from tests.te_host import stand_in
+    from tests.adapters.transformer_engine import stand_in
 
     monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
     double, patch = Rocm(RELEASES[torch_release]), sys.modules[AOTRITON]

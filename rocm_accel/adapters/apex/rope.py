@@ -1,0 +1,109 @@
+"""Apex's four kinds of RoPE in neutral terms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from rocm_accel.adapters.apex import rope_checks
+from rocm_accel.adapters.autograd_function import route_apply
+from rocm_accel.adapters.guards import is_routable
+from rocm_accel.adapters.patching import Patches
+from rocm_accel.adapters.signature import Arguments, Signature
+from rocm_accel.ops.rope import runner
+from rocm_accel.ops.rope.call import RopeCall, RopeForm
+from rocm_accel.routing import router
+
+HOST = "apex"
+_IMAGE_TABLES = ("cos_h", "sin_h", "cos_w", "sin_w")
+
+
+def patch(module: ModuleType, patches: Patches) -> None:
+    for base, (serve, parameters) in VARIANTS.items():
+        # From ROCm's 1.7 the base class is a stub, and each call picks one of two subclasses.
+        for name in [base + path for path in ("Apex", "Aiter") if hasattr(module, base + path)] or [base]:
+            forward = getattr(getattr(module, name, None), "forward", None)
+            route_apply(HOST, module, name, Signature(forward, f"{name}.forward", parameters), serve, patches)
+
+
+def _plain(arguments: Arguments) -> Tensor | None:
+    t, freqs = arguments["t"], arguments["freqs"]
+    rope_checks.check_dense(t, freqs=freqs)
+    return _dense(t, freqs, None, arguments["transpose_output_memory"])
+
+
+def _cached(arguments: Arguments) -> Tensor | None:
+    t, cos, sin = arguments["t"], arguments["cos_"], arguments["sin_"]
+    rope_checks.check_dense(t, cos_=cos, sin_=sin)
+    return _dense(t, cos, sin, arguments["transpose_output_memory"])
+
+
+def _dense(t: Tensor, cos: Tensor, sin: Tensor | None, batch_outermost: bool) -> Tensor | None:
+    if not _can_serve(t, cos, sin):
+        return None
+    form, order = RopeForm("sbhd", cos.shape[3]), (1, 0, 2, 3) if batch_outermost else (0, 1, 2, 3)
+    return _run(RopeCall((t,), _rows(cos), None if sin is None else _rows(sin), form, t.dtype, order))
+
+
+def _packed(arguments: Arguments) -> Tensor | None:
+    t, bounds, freqs = arguments["t"], arguments["cu_seqlens"], arguments["freqs"]
+    rope_checks.check_packed(t, bounds, freqs)
+    if not _can_serve(t, freqs, bounds):
+        return None
+    if len(bounds) < 2:
+        router.leave(HOST, "rope", "there is nothing to compute")
+        return None
+    form = RopeForm("thd", freqs.shape[3])
+    return _run(RopeCall((t,), _rows(freqs), None, form, t.dtype, (0, 1, 2), bounds.contiguous()))
+
+
+def _image(arguments: Arguments) -> Tensor | None:
+    t, height, width = arguments["t"], arguments["img_h"], arguments["img_w"]
+    tables = {name: arguments[name] for name in _IMAGE_TABLES}
+    rope_checks.check_image(t, height, width, **tables)
+    if not _can_serve(t, *tables.values()):
+        return None
+    if t.shape[3] % 2:
+        router.decline(HOST, "rope", f"heads of {t.shape[3]} have no two halves")
+        return None
+    cos, sin = (
+        torch.cat((tables[f"{name}_h"][0, :height, 0], tables[f"{name}_w"][0, :width, 0])).detach()
+        for name in ("cos", "sin")
+    )
+    form = RopeForm("bshd", t.shape[3] // 2, image_width=width)
+    return _run(RopeCall((t,), cos, sin, form, t.dtype, (0, 1, 2, 3)))
+
+
+def _can_serve(t: Tensor, table: Tensor, *others: Tensor | None) -> bool:
+    if not is_routable(HOST, "rope", (t, table, *others)):
+        return False
+    if not t.numel() or not table.numel():
+        router.leave(HOST, "rope", "there is nothing to compute")
+    elif table.shape[3] % 2:
+        router.decline(HOST, "rope", f"{table.shape[3]} rotated channels do not make pairs")
+    elif any(x is not None and x.device != t.device for x in (table, *others)):
+        router.decline(HOST, "rope", "the tensors are on different devices")
+    else:
+        return True
+    return False
+
+
+def _rows(table: Tensor) -> Tensor:
+    """[positions, columns]. Apex gives its tables no gradient."""
+    return (table.detach() if table.requires_grad else table).squeeze((1, 2))
+
+
+def _run(call: RopeCall) -> Tensor | None:
+    results = runner.run_fused(HOST, (call,))
+    return None if results is None else results[0]
+
+
+VARIANTS: dict[str, tuple[Callable[[Arguments], Tensor | None], tuple[str, ...]]] = {
+    "FusedRoPEFunc": (_plain, ("t", "freqs", "transpose_output_memory")),
+    "FusedRoPECachedFunc": (_cached, ("t", "cos_", "sin_", "transpose_output_memory")),
+    "FusedRoPETHDFunc": (_packed, ("t", "cu_seqlens", "freqs")),
+    "FusedRoPE2DFunc": (_image, ("t", "img_h", "img_w", *_IMAGE_TABLES)),
+}

@@ -1,0 +1,37 @@
+"""What every replacement asks before it translates a call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.routing import router
+
+
+def is_compiling(host: str, op: str) -> bool:
+    """Under ``torch.compile`` the host's own code is traced, so that no graph breaks."""
+    if not torch.compiler.is_compiling():
+        return False
+    count_trace(host, op, "")
+    return True
+
+
+@torch.compiler.assume_constant_result
+def count_trace(host: str, op: str, reason: str) -> bool:
+    traced = "torch.compile traced the host's code (counted once for each trace)"
+    router.leave(host, op, f"{traced}: {reason}" if reason else traced)
+    return True
+
+
+def is_routable(host: str, op: str, tensors: Sequence[object]) -> bool:
+    """Whether these arguments can go to a kernel. If not, the call has been counted as the host's."""
+    first = tensors[0]
+    if isinstance(first, torch.Tensor) and (reason := router.why_unrouted(first.device)):
+        router.leave(host, op, reason)
+        return False
+    if reason := why_intercepted(tensors):
+        router.decline(host, op, reason)
+        return False
+    return True

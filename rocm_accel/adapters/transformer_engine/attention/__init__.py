@@ -1,0 +1,1 @@
+"""Attention in Transformer Engine."""

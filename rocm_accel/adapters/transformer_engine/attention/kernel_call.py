@@ -1,0 +1,252 @@
+"""The arguments of ``fused_attn_fwd`` and ``fused_attn_bwd`` as neutral calls, and the results as TE's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rocm_accel import devices
+from rocm_accel.adapters.signature import Arguments
+from rocm_accel.adapters.transformer_engine.attention import sequence_lengths
+from rocm_accel.adapters.transformer_engine.attention.options import Heads, Masking, format_of, why_unserved
+from rocm_accel.ops.attention import lse_only, runner
+from rocm_accel.ops.attention.call import AttentionCall, Window
+from rocm_accel.ops.attention.cu_seqlens import aligned_span
+from rocm_accel.ops.attention.plain_gradients import attention_gradients
+from rocm_accel.ops.attention.schedules import Plan, dense_plan, packed_plan
+from rocm_accel.ops.attention.tokens import take
+from rocm_accel.routing.backend import AttentionBackend
+
+Sequences = tuple[range, ...]
+
+
+def describe(arguments: Arguments) -> tuple[Heads, Masking]:
+    q, k, v = arguments["q"], arguments["k"], arguments["v"]
+    layout = format_of(arguments["qkv_layout"])
+    return Heads(q.dtype, layout, q.shape[-1], v.shape[-1], q.shape[-2] != k.shape[-2]), Masking.of(
+        arguments["attn_mask_type"],
+        arguments["window_size"],
+        arguments["attn_bias_type"],
+        arguments.get("softmax_type", "vanilla"),
+    )
+
+
+def why_untranslatable(arguments: Arguments, heads: Heads, masking: Masking) -> str | None:
+    if reason := why_unserved(heads, masking, arguments["dropout"], arguments.get("return_max_logit", False)):
+        return reason
+    if arguments.get("page_table_k") is not None:
+        return "the keys are paged"
+    for name in ("o_format", "do_format", "dqkv_layout"):
+        if format_of(arguments.get(name, heads.format)) != heads.format:
+            return f"{name} is {arguments[name]}, and the inputs are {heads.format}"
+    q, k, v = arguments["q"], arguments["k"], arguments["v"]
+    batch_axis = heads.format.find("b")
+    if (
+        not q.ndim == k.ndim == len(heads.format)
+        or not (q.numel() and k.numel() and v.numel())
+        or not q.dtype == k.dtype == v.dtype
+        or not q.device == k.device == v.device
+        or k.shape != (*v.shape[:-1], q.shape[-1])
+        or q.shape[-2] % k.shape[-2]
+        or (batch_axis >= 0 and q.shape[batch_axis] != k.shape[batch_axis])
+    ):
+        return "q, k and v are empty, or do not fit together"
+    if masking.padded and devices.is_capturing(q.device):
+        return "the lengths of padded sequences cannot be read during graph capture"
+    return None
+
+
+class _Part(NamedTuple):
+    #: The rows of a dense batch that the plan serves.
+    rows: slice | None
+    plan: Plan
+
+
+class KernelCall:
+    """One call, which ``why_untranslatable`` has passed, in either direction."""
+
+    def __init__(
+        self, arguments: Arguments, heads: Heads, masking: Masking, bias: Tensor | None, offset: Tensor | None
+    ) -> None:
+        q, k, v = arguments["q"], arguments["k"], arguments["v"]
+        self._format, self._tokens, self._key_tokens = heads.format, q.shape[:-2], k.shape[:-2]
+        # Before TE had the option, windows without a causal mask were aligned to the bottom right.
+        top_left = masking.is_top_left(arguments.get("bottom_right_diagonal", True))
+        self._parts = _parts(arguments, heads.format, masking, top_left)
+        self._packed = self._parts[0].plan.packed
+        scale = q.shape[-1] ** -0.5 if arguments["attn_scale"] is None else arguments["attn_scale"]
+        self._whole = AttentionCall(self._neutral(q), self._neutral(k), self._neutral(v), scale)
+        self._bias, self._bias_scale = bias, scale if masking.bias_type == "pre_scale_bias" else None
+        if bias is not None:
+            batch, queries, query_heads, _ = self._whole.query.shape
+            scaled = bias if self._bias_scale is None else bias * scale
+            shape = (batch, query_heads, queries, self._whole.key.shape[1])
+            self._whole = self._whole._replace(bias=scaled.to(q.dtype).expand(shape))
+        self._sinks = None if offset is None else offset.reshape(q.shape[-2])
+
+    def outlines(self) -> list[AttentionCall]:
+        return [
+            runner.outline(self._of_rows(rows), launch)
+            for rows, plan in self._parts
+            for launch in plan.launches
+        ]
+
+    def forward(self, backend: AttentionBackend) -> tuple[Tensor, Tensor]:
+        """The contiguous output and TE's statistics."""
+        results = [
+            lse_only.forward(backend, plan, self._of_rows(rows), self._sinks) for rows, plan in self._parts
+        ]
+        out, lse = (_joined(tensors) for tensors in zip(*results, strict=True))
+        if self._format == "thd":
+            lse = lse.T
+        elif self._packed:
+            lse = lse.unflatten(1, self._tokens).permute(
+                1 + self._format.index("b"), 0, 1 + self._format.index("s")
+            )
+        return self._as_given(out, self._tokens).contiguous(), lse.contiguous().unsqueeze(-1)
+
+    def backward(
+        self, backend: AttentionBackend, out: Tensor, statistics: Tensor, grad_out: Tensor, layout: str
+    ) -> list[Tensor | None]:
+        """Gradients of q, k, v, the bias and the softmax offset."""
+        out, grad_out = (
+            self._neutral(x.reshape(*self._tokens, self._whole.query.shape[-2], -1)) for x in (out, grad_out)
+        )
+        lse = statistics.squeeze(-1)
+        if self._format == "thd":
+            lse = lse.T
+        elif self._packed:
+            lse = lse.permute(["bhs".index(axis) for axis in "h" + self._format[:2]]).flatten(1)
+        results = [
+            lse_only.backward(
+                backend,
+                plan,
+                self._of_rows(rows),
+                self._sinks,
+                *(_rows(x, rows) for x in (out, lse, grad_out)),
+            )
+            for rows, plan in self._parts
+        ]
+        queries, keys, values, biases, sinks = zip(*results, strict=True)
+        grad_bias = grad_offset = None
+        if self._bias is not None:
+            grad_bias = _joined(biases).sum_to_size(self._bias.shape).to(self._bias.dtype)
+            grad_bias = grad_bias if self._bias_scale is None else grad_bias * self._bias_scale
+        if self._sinks is not None:
+            grad_offset = sum(sinks[1:], sinks[0]).view(1, -1, 1, 1)
+        gradients = [
+            self._as_given(_joined(queries), self._tokens),
+            *(self._as_given(_joined(x), self._key_tokens) for x in (keys, values)),
+        ]
+        return [*_packed_like(layout, gradients), grad_bias, grad_offset]
+
+    def differentiable_backward(
+        self, inputs: Sequence[Tensor | None], grad_out: Tensor
+    ) -> list[Tensor | None]:
+        """As ``backward``, in plain PyTorch. This call was made from ``inputs`` with gradients on.
+
+        The gradients lie apart: TE would join views of one buffer behind autograd's back.
+        """
+        grad_out = self._neutral(grad_out.reshape(*self._tokens, self._whole.query.shape[-2], -1))
+        launches = [(rows, launch) for rows, plan in self._parts for launch in plan.launches]
+        calls = [runner.cut(self._of_rows(rows), launch) for rows, launch in launches]
+        grads = [take(_rows(grad_out, rows), launch.queries) for rows, launch in launches]
+        return attention_gradients(calls, self._sinks, grads, inputs)
+
+    def _neutral(self, tensor: Tensor) -> Tensor:
+        if self._packed:
+            return tensor.flatten(0, -3)
+        return tensor.transpose(0, 1) if self._format == "sbhd" else tensor
+
+    def _as_given(self, tensor: Tensor, tokens: torch.Size) -> Tensor:
+        return tensor.unflatten(0, tokens) if self._packed else self._neutral(tensor)
+
+    def _of_rows(self, rows: slice | None) -> AttentionCall:
+        if rows is None:
+            return self._whole
+        return AttentionCall._make(x[rows] if isinstance(x, Tensor) else x for x in self._whole)
+
+
+def _rows(tensor: Tensor, rows: slice | None) -> Tensor:
+    return tensor if rows is None else tensor[rows]
+
+
+def _joined(parts: tuple[Tensor, ...]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _packed_like(layout: str, gradients: list[Tensor]) -> list[Tensor]:
+    """TE recovers the gradient of a packed input from the one buffer that these are views of."""
+    last = layout.rpartition("_")[2]
+    count = 3 if "3" in last else 2 if "2" in last else 0
+    apart = [gradient.contiguous() for gradient in gradients[: 3 - count]]
+    if not count:
+        return apart
+    axis = last.index(str(count))
+    return [*apart, *torch.stack(gradients[3 - count :], axis).unbind(axis)]
+
+
+def _parts(arguments: Arguments, layout: str, masking: Masking, top_left: bool) -> list[_Part]:
+    q, k, window = arguments["q"], arguments["k"], masking.window
+    if not masking.padded:
+        axis = layout.index("s")
+        return [_Part(None, _dense(q.shape[axis], k.shape[axis], window, top_left))]
+    bounds = sequence_lengths.read(arguments, layout)
+    queries, keys = (
+        _tokens(name, bounds[name], bounds.get(f"{name}_padded", bounds[name]), layout, x.shape[:-2])
+        for name, x in (("cu_seqlens_q", q), ("cu_seqlens_kv", k))
+    )
+    if len(queries) != len(keys):
+        raise ValueError(f"cu_seqlens_q bounds {len(queries)} sequences, cu_seqlens_kv {len(keys)}")
+    if layout != "thd":
+        lengths = [(len(a), len(b)) for a, b in zip(queries, keys, strict=True)]
+        if len(set(lengths)) == 1:
+            return [_Part(None, _dense(*lengths[0], window, top_left))]
+        if masking.bias_type != "no_bias":
+            # Packed calls take no bias.
+            return [_Part(slice(n, n + 1), _dense(*row, window, top_left)) for n, row in enumerate(lengths)]
+    stream = devices.current_stream(q.device)
+    return [_Part(None, _packed(queries, keys, window, top_left, q.device, stream))]
+
+
+@functools.lru_cache(maxsize=64)
+def _dense(queries: int, keys: int, window: Window, top_left: bool) -> Plan:
+    return dense_plan(aligned_span(range(queries), range(keys), top_left), window)
+
+
+@functools.lru_cache(maxsize=32)
+def _packed(
+    queries: Sequences, keys: Sequences, window: Window, top_left: bool, device: torch.device, stream: object
+) -> Plan:
+    """Kept for each stream: a ring alternates between two, and a plan is uploaded without waiting."""
+    return packed_plan(
+        (aligned_span(*pair, top_left) for pair in zip(queries, keys, strict=True)), window, device
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _tokens(
+    name: str, bounds: tuple[int, ...], starts: tuple[int, ...], layout: str, shape: torch.Size
+) -> Sequences:
+    """Each sequence's real tokens, numbered through the tensor's leading axes as they stand."""
+    lengths = [stop - start for start, stop in pairwise(bounds)]
+    if layout == "thd":
+        first, step = list(starts[:-1]), 1
+        room = [min(stop, shape[0]) - start for start, stop in pairwise(starts)]
+    else:
+        batch, length = shape[layout.index("b")], shape[layout.index("s")]
+        first = [row * length if layout == "bshd" else row for row in range(batch)]
+        step, room = 1 if layout == "bshd" else batch, [length] * batch
+    if len(lengths) != len(room):
+        raise ValueError(f"{name} bounds {len(lengths)} sequences, but there are {len(room)}")
+    for number, (start, size, most) in enumerate(zip(first, lengths, room, strict=True)):
+        if start < 0 or size < 0 or size > max(most, 0):
+            raise ValueError(
+                f"{name} gives sequence {number} a length of {size}, where there is room for {most}"
+            )
+    return tuple(range(start, start + size * step, step) for start, size in zip(first, lengths, strict=True))

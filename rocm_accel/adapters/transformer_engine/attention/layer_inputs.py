@@ -1,0 +1,87 @@
+"""The arguments of ``DotProductAttention`` that its unfused path honours and its selector never sees."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from rocm_accel import devices
+from rocm_accel.ops.attention.call import Window
+
+#: Below this, fp32 cannot hold a row's log-sum-exp finely enough for the backward.
+_LOWEST_ROW_MAXIMUM = -3e4
+#: By mask: its version, what was asked of it, and the answer. All layers share one mask.
+_checked: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
+
+
+class LayerInputs(NamedTuple):
+    attention_mask: object = None
+    cu_seqlens_q: object = None
+    cu_seqlens_kv: object = None
+    core_attention_bias: object = None
+    inference_params: object = None
+
+    def masks(self) -> list[Tensor]:
+        given = self.attention_mask
+        return [x for x in (given if isinstance(given, tuple | list) else (given,)) if isinstance(x, Tensor)]
+
+
+class Geometry(NamedTuple):
+    device: torch.device
+    queries: int
+    keys: int
+    window: Window
+    top_left: bool
+    padded: bool = False
+    packed: bool = False
+
+    def visible(self) -> Tensor:
+        first = 0 if self.top_left else self.keys - self.queries
+        return self.window.visible(torch.arange(first, first + self.queries, device=self.device), self.keys)
+
+
+def why_rescue_differs(inputs: LayerInputs, geometry: Geometry) -> str | None:
+    masks = inputs.masks()
+    if (geometry.padded or masks) and devices.is_capturing(geometry.device):
+        return "lengths and masks cannot be read during graph capture"
+    if masks and geometry.padded and not geometry.packed and inputs.cu_seqlens_q is not None:
+        return "attention_mask and cu_seqlens are both given, and TE's two paths follow different ones"
+    if not all(_is_expressible(mask, geometry) for mask in masks):
+        if geometry.padded:
+            return "attention_mask pads elsewhere than on the right, which TE's fused path cannot express"
+        return "attention_mask hides more than the mask type does, which TE's fused path would ignore"
+    return why_bias_is_degenerate(inputs.core_attention_bias, geometry)
+
+
+def why_bias_is_degenerate(bias: object, geometry: Geometry) -> str | None:
+    if not isinstance(bias, Tensor) or not _broadcasts(bias, geometry):
+        return None
+    if devices.is_capturing(geometry.device):
+        return "a bias cannot be checked during graph capture"
+    highest = torch.where(geometry.visible(), bias.detach(), -torch.inf).amax(-1)
+    if ((highest < _LOWEST_ROW_MAXIMUM) & highest.isfinite()).any():
+        return "the bias hides all keys of a query with a large finite number; use -inf"
+    return None
+
+
+def _is_expressible(mask: Tensor, geometry: Geometry) -> bool:
+    question: Hashable = None if mask.is_inference() else (mask._version, geometry.padded or geometry)
+    asked, answer = _checked.get(mask, (None, False))
+    if question is None or asked != question:
+        if geometry.padded:
+            answer = not (mask[..., :-1] > mask[..., 1:]).any()
+        else:
+            # Megatron passes a causal mask beside the causal mask type.
+            answer = _broadcasts(mask, geometry) and not (mask.bool() & geometry.visible()).any()
+        _checked[mask] = question, answer
+    return answer
+
+
+def _broadcasts(tensor: Tensor, geometry: Geometry) -> bool:
+    return (
+        tensor.ndim >= 2 and tensor.shape[-2] in (1, geometry.queries) and tensor.shape[-1] == geometry.keys
+    )

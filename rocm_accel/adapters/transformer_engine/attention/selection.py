@@ -1,0 +1,243 @@
+"""Steering TE's choice of attention path, so that calls which it cannot fuse reach our kernels.
+
+Such a call is "rescued": TE is told that its fused path applies, and its own kernel is then no fallback.
+So everything that could go wrong is ruled out here, before TE acts on the answer.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_accel.adapters.signature import is_default
+from rocm_accel.adapters.transformer_engine.attention import sequence_lengths
+from rocm_accel.adapters.transformer_engine.attention.layer_inputs import (
+    Geometry,
+    LayerInputs,
+    why_rescue_differs,
+)
+from rocm_accel.adapters.transformer_engine.attention.options import (
+    Heads,
+    Masking,
+    format_of,
+    has_packed_statistics,
+    why_unserved,
+)
+from rocm_accel.adapters.transformer_engine.locations import HOST, home_of, is_rocm_fork
+from rocm_accel.ops.attention import runner
+from rocm_accel.ops.attention.call import FULL, AttentionCall
+from rocm_accel.ops.attention.cu_seqlens import aligned_span
+from rocm_accel.ops.attention.schedules import dense_plan, packed_plan
+from rocm_accel.routing import router
+
+#: The fields of TE's ``AttentionParams`` that are honoured or harmless. Any other must have its default.
+_KNOWN_FIELDS = frozenset(
+    """qkv_type qkv_dtype nominal_dtype qkv_layout batch_size num_heads num_gqa_groups max_seqlen_q
+    max_seqlen_kv num_tokens_q num_tokens_kv head_dim_qk head_dim_v attn_mask_type window_size
+    bottom_right_diagonal alibi_slopes_shape core_attention_bias_type core_attention_bias_shape
+    core_attention_bias_requires_grad pad_between_seqs attention_dropout context_parallel cp_comm_type cp_size
+    cp_size_a2a deterministic is_training fp8 fp8_meta softmax_type return_max_logit cuda_graph softmax_scale
+    checkpoint_core_attention device requires_backward""".split()  # noqa: SIM905
+)
+_UPDATE = "backend_selection_requires_update"
+#: Whether a call is rescued, or why it must stay with TE's kernel even if a back end is named.
+Verdict = bool | str
+
+
+class Selection:
+    """TE asks again whenever a layer's parameters differ from the last, so the latest verdict holds."""
+
+    def __init__(self, unknown_parameters: Sequence[str]) -> None:
+        #: Of the kernel calls. What TE passes for them shows too late to take a rescue back.
+        self._unknown_parameters = unknown_parameters
+        self._cache = home_of("_attention_backends")._attention_backends
+        self._fused = home_of("fused_attn_fwd").FusedAttnBackend[
+            "CK" if is_rocm_fork() else "F16_arbitrary_seqlen"
+        ]
+        #: The masking is None under context parallelism, whose steps have masks of their own.
+        self._verdicts: dict[Heads, dict[Masking | None, Verdict]] = {}
+        self._settings: object = None
+        self._ever_rescued: set[tuple[Heads, Masking | None]] = set()
+        #: None outside a layer.
+        self._inputs: LayerInputs | None = None
+        #: What the latest answer took for granted about the layer's inputs, beyond TE's parameters.
+        self._assumed: tuple[Geometry, str | None] | None = None
+        self._count_fallback: Callable[[], None] | None = None
+        self._is_counted = True
+
+    def forget(self) -> None:
+        self._cache[_UPDATE] = True
+
+    def verdict(self, heads: Heads, masking: Masking) -> Verdict:
+        # A checkpoint's recomputation skips the selector, whose latest verdict may be another layer's.
+        if self._inputs is None and not self._ever_rescued.isdisjoint([(heads, masking), (heads, None)]):
+            return True
+        verdicts = self._verdicts.get(heads, {})
+        return verdicts.get(masking, verdicts.get(None, False))
+
+    def has_rescued_in_steps(self, heads: Heads) -> bool:
+        """Under context parallelism, where a kernel call is only a part of the attention."""
+        return (heads, None) in self._ever_rescued
+
+    @torch.compiler.disable
+    def enter_layer(self, layer: object, inputs: LayerInputs) -> None:
+        """``DotProductAttention`` is called, which alone shows its mask and bias."""
+        self._inputs, self._is_counted = inputs, False
+        sequence_lengths.enter_layer(layer, inputs)
+        if self._settings is not router.settings():
+            self._settings = router.settings()
+            self.forget()
+        elif self._assumed and self._assumed[1] != why_rescue_differs(inputs, self._assumed[0]):
+            self.forget()
+
+    @torch.compiler.disable
+    def leave_layer(self, has_run: bool) -> None:
+        sequence_lengths.leave_layer()
+        if has_run:
+            self._count()
+        self._inputs, self._is_counted = None, True
+
+    @torch.compiler.disable
+    def revise(self, params: Any, answer: tuple[Any, ...]) -> tuple[Any, ...]:
+        """TE's answer, or one that sends the call down its fused path."""
+        self._assumed = self._count_fallback = None
+        if params is None or len(answer) != 6:
+            return answer
+        use_flash, _, use_fused, _, _, available = answer
+        heads, masking = _describe(params)
+        if use_fused:
+            verdict: Verdict = why_not_deterministic(params.deterministic and params.is_training) or False
+        else:
+            self._count_fallback = self._fallback(params, heads, masking, use_flash)
+            verdict = self._count_fallback is None
+        if params.context_parallel:
+            self._verdicts[heads] = {None: verdict}
+        elif use_fused or verdict:
+            self._verdicts.setdefault(heads, {})[masking] = verdict
+        self._count()
+        if verdict is not True:
+            return answer
+        self._ever_rescued.add((heads, None if params.context_parallel else masking))
+        return False, answer[1], True, self._fused, False, [available[0], True, *available[2:]]
+
+    def _count(self) -> None:
+        if self._count_fallback is not None and not self._is_counted:
+            self._is_counted = True
+            self._count_fallback()
+
+    def _fallback(
+        self, params: Any, heads: Heads, masking: Masking, use_flash: bool
+    ) -> Callable[[], None] | None:
+        """None if the call is rescued, and otherwise what counts it as TE's."""
+        device = getattr(params, "device", None) or torch.empty(0, device=torch.cuda.current_device()).device
+        if by_design := router.why_unrouted(device) or _why_left(params, use_flash):
+            return lambda: router.leave(HOST, "attention", by_design)
+        reason = _why_no_rescue(params, heads, masking)
+        if self._unknown_parameters:
+            reason = (
+                f"TE's kernel calls take {self._unknown_parameters[0]}, which is not known to be harmless"
+            )
+        if not reason:
+            top_left = masking.is_top_left(getattr(params, "bottom_right_diagonal", True))
+            lengths = params.max_seqlen_q, params.max_seqlen_kv
+            geometry = Geometry(
+                device, *lengths, masking.window, top_left, masking.padded, heads.format == "thd"
+            )
+            reason = why_rescue_differs(self._inputs or LayerInputs(), geometry)
+            self._assumed = geometry, reason
+        if reason:
+            return lambda: router.decline(HOST, "attention", reason)
+        route = router.find(HOST, "attention", _likely_calls(params, heads, masking, device))
+        return None if route.backend else route.count
+
+
+def why_not_deterministic(asked: bool) -> str | None:
+    if asked and not torch.are_deterministic_algorithms_enabled():
+        return "TE asks for determinism, which our kernels take from torch.use_deterministic_algorithms(True)"
+    return None
+
+
+def _describe(params: Any) -> tuple[Heads, Masking]:
+    grouped = params.num_heads != params.num_gqa_groups
+    heads = Heads(
+        params.qkv_dtype, format_of(params.qkv_layout), params.head_dim_qk, params.head_dim_v, grouped
+    )
+    # TE's fused path turns the user's own slopes into a bias.
+    bias_type = params.core_attention_bias_type if params.alibi_slopes_shape is None else "post_scale_bias"
+    softmax_type = getattr(params, "softmax_type", "vanilla")
+    return heads, Masking.of(params.attn_mask_type, params.window_size, bias_type, softmax_type)
+
+
+def _why_left(params: Any, use_flash: bool) -> str | None:
+    if not int(os.environ.get("NVTE_FUSED_ATTN", "1")):
+        return "NVTE_FUSED_ATTN is 0"
+    if params.fp8 and params.fp8_meta["recipe"].fp8_dpa:
+        return "FP8 attention stays TE's"
+    if use_flash and "attention" not in router.settings().named:
+        return "TE runs this call on flash-attn"
+    return None
+
+
+def _why_no_rescue(params: Any, heads: Heads, masking: Masking) -> str | None:
+    for field in dataclasses.fields(params):
+        value = getattr(params, field.name)
+        if field.name not in _KNOWN_FIELDS and not is_default(value, field.default):
+            return f"{field.name} is set, which no back end honours"
+    if params.qkv_type is not Tensor:
+        return f"the query is a {params.qkv_type.__name__}, not a plain tensor"
+    if os.environ.get("NVTE_FUSED_ATTN_USE_FAv2_BWD") == "1":  # noqa: SIM112
+        return "NVTE_FUSED_ATTN_USE_FAv2_BWD sends the backward to flash-attn"
+    if params.alibi_slopes_shape is not None and masking.padded:
+        return "TE's fused path would not align ALiBi to each padded sequence"
+    dropout = params.attention_dropout if params.is_training else 0.0
+    return (
+        why_unserved(heads, masking, dropout, getattr(params, "return_max_logit", False))
+        or why_not_deterministic(params.deterministic and params.is_training)
+        or (_why_not_context_parallel(params, heads, masking) if params.context_parallel else None)
+    )
+
+
+def _why_not_context_parallel(params: Any, heads: Heads, masking: Masking) -> str | None:
+    """The limits of TE's communication schemes, which no kernel lifts."""
+    scheme = getattr(params, "cp_comm_type", "p2p")
+    causal = "causal" in masking.mask_type
+    windowed = masking.window not in (FULL, FULL._replace(right=0))
+    limits = {
+        "a bottom-right mask": "bottom_right" in masking.mask_type,
+        "a causal mask over unequal lengths": causal and params.max_seqlen_q != params.max_seqlen_kv,
+        "a bias": masking.bias_type != "no_bias",
+        "a window": windowed and "p2p" in scheme,
+        "sinks": masking.softmax_type != "vanilla" and scheme != "a2a",
+        "an odd number of heads": "a2a" in scheme and (params.num_heads % 2 or params.num_gqa_groups % 2),
+        "thd on this GPU": heads.format == "thd" and not has_packed_statistics(),
+    }
+    return next((f"context parallelism ({scheme}) meets {what}" for what, met in limits.items() if met), None)
+
+
+def _likely_calls(params: Any, heads: Heads, masking: Masking, device: torch.device) -> list[AttentionCall]:
+    """Outlines of the launches for sequences of the longest length. Their tokens share one's memory."""
+
+    def outline(length: int, count: int, channels: int) -> Tensor:
+        return torch.empty(count, channels, dtype=heads.dtype, device=device).expand(*batch, length, -1, -1)
+
+    queries, keys = max(params.max_seqlen_q, 1), max(params.max_seqlen_kv, 1)
+    biased = masking.bias_type != "no_bias"
+    packed = masking.padded and not biased
+    batch = () if packed else (max(params.batch_size, 1),)
+    query = outline(queries, params.num_heads, heads.head_dim)
+    key, value = (outline(keys, params.num_gqa_groups, size) for size in (heads.head_dim, heads.value_dim))
+    bias = query.new_empty(keys).expand(*batch, params.num_heads, queries, keys) if biased else None
+    whole = AttentionCall(query, key, value, 1.0, bias=bias)
+    top_left = masking.is_top_left(getattr(params, "bottom_right_diagonal", True))
+    span = aligned_span(range(queries), range(keys), top_left)
+    plans = [
+        packed_plan([span], window, device) if packed else dense_plan(span, window)
+        # Away from the diagonal, the steps of a ring have no mask.
+        for window in dict.fromkeys([masking.window, *[FULL] * bool(params.context_parallel)])
+    ]
+    return [runner.outline(whole, launch) for plan in plans for launch in plan.launches]

@@ -1,0 +1,48 @@
+"""``NVTE_USE_AITER_ROPE``, which the users of ROCm's fork already set."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from rocm_accel import devices
+from rocm_accel.adapters.transformer_engine.locations import HOST
+from rocm_accel.libraries.aiter import installation
+from rocm_accel.ops.rope.call import RopeCall
+from rocm_accel.routing import router
+from rocm_accel.settings import TE_SWITCH
+
+_ORDER = ("aiter", "triton")
+#: The settings under which AITER was found. Looking for it reads files.
+_checked_under: object = None
+
+
+def order_on(device: torch.device) -> tuple[str, ...] | None:
+    """The back ends that the switch names, if any; or None after counting why the call stays TE's."""
+    settings = router.settings()
+    if settings.te_switch is None:
+        return ()
+    if devices.platform(device) == "cuda":
+        if HOST in settings.hosts:
+            return ()
+        router.leave(HOST, "rope", f"{TE_SWITCH} has no effect on CUDA")
+        return None
+    if not settings.te_switch:
+        router.leave(HOST, "rope", f"{TE_SWITCH} is off")
+        return None
+    return () if "rope" in settings.named else _ORDER
+
+
+def require_aiter(calls: Sequence[RopeCall]) -> None:
+    """A form that AITER lacks moves on to our kernel. An AITER that is missing or broken is an error."""
+    global _checked_under
+    device = calls[0].tensors[0].device
+    if devices.platform(device) != "rocm":
+        return
+    cause = None if _checked_under is router.settings() else installation.why_unusable()
+    if not cause and not devices.is_capturing(device):
+        cause = router.find(HOST, "rope", calls, order=_ORDER).barred.get("aiter")
+    if cause:
+        raise RuntimeError(f"{TE_SWITCH} is on, but AITER cannot be used: {cause}")
+    _checked_under = router.settings()

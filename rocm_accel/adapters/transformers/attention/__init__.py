@@ -1,0 +1,1 @@
+"""Attention and its masks in transformers."""

@@ -1,0 +1,44 @@
+"""The sizes from which dropping a mask pays on a GPU. docs/performance.md says how they were measured."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from rocm_accel import devices
+from rocm_accel.adapters.transformers.rope.translation import HOST
+from rocm_accel.routing import router
+from rocm_accel.routing.backend import TOO_SMALL
+
+
+class _Least(NamedTuple):
+    keys: int
+    #: Batch x queries x keys. Below it a model is bound by launches, of which we make more.
+    mask_entries: int
+
+
+#: By platform, then by whether tokens have to be gathered. On NVIDIA the rival is cuDNN, which ROCm lacks.
+_BREAK_EVEN = {
+    "rocm": {False: _Least(512, 2**24), True: _Least(1024, 2**25)},
+    "cuda": {False: _Least(1024, 2**24), True: _Least(3072, 2**26)},
+}
+
+
+def why_no_gain(
+    batch: int, queries: int, keys: int, device: torch.device, padded: bool, eager: bool
+) -> str | None:
+    if devices.platform(device) not in _BREAK_EVEN or "attention" in router.settings().named:
+        return None
+    if queries == 1:
+        return "with one query there is no work for a mask to hide"
+    if eager or not is_small(batch, queries, keys, device, padded):
+        return None
+    return None if router.is_planned(HOST, "attention", device, batch * queries * keys) else TOO_SMALL
+
+
+def is_small(batch: int, queries: int, keys: int, device: torch.device, padded: bool) -> bool:
+    if (platform := devices.platform(device)) not in _BREAK_EVEN:
+        return False
+    least = _BREAK_EVEN[platform][padded]
+    return keys < least.keys or batch * queries * keys < least.mask_entries

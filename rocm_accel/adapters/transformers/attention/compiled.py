@@ -1,0 +1,106 @@
+"""Routing masked attention while ``torch.compile`` traces a model.
+
+The host builds its dense mask as always, and we pin a description to it. Where attention then becomes our
+op, nothing reads the dense mask, and the compiler drops it. Anywhere else the graph is the host's own.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.comptime import comptime
+
+from rocm_accel import devices
+from rocm_accel.adapters.guards import count_trace
+from rocm_accel.adapters.transformers.attention import mask_builder, translation
+from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
+from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader
+from rocm_accel.adapters.transformers.attention.traced_choice import judge_call, judge_mask, last_verdict
+from rocm_accel.adapters.transformers.rope.translation import HOST
+from rocm_accel.ops.attention import runner as attention_op
+from rocm_accel.routing import router
+from rocm_accel.routing.backend import Rival
+
+#: Earlier compilers cannot follow an attribute that is set on a function or a tensor.
+_OLDEST_TORCH = (2, 8)
+_IS_SUPPORTED = devices.torch_release() >= _OLDEST_TORCH
+
+
+def is_tracing() -> bool:
+    return _IS_SUPPORTED and torch.compiler.is_dynamo_compiling() and _are_ops_ready()
+
+
+@torch.compiler.assume_constant_result
+def _are_ops_ready() -> bool:
+    """Runs outside the trace, where older compilers would always claim to be exporting."""
+    # An exported program has to run without us.
+    if torch.compiler.is_exporting():
+        return False
+    # Registering ops takes longer than all the rest of enable().
+    from rocm_accel.ops.attention import custom_ops  # noqa: F401
+
+    return True
+
+
+def pin_description(dense: Any, reader: MaskReader, arguments: dict[str, Any], eager: bool) -> None:
+    """Or the reason why there is none. Unasked for, a description would still cost guards and a wait."""
+    if dense is None:
+        return
+    if reason := _why_not_described(dense, (arguments.get("attention_mask") is not None, eager)):
+        dense.described = reason
+    elif (mask := mask_builder.describe(reader, arguments)) is not None:
+        on_host = torch.ops.rocm_accel.read_mask(mask.positions, mask.keep, mask.documents)
+        dense.described = (*mask.window, mask.positions, mask.keep, mask.documents, on_host)
+
+
+def run(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any], eager: bool
+) -> Tensor | None:
+    """As ``translation.run``. The op counts its own calls, each time that it runs."""
+    sinks, is_lazy = options.get(translation.SINKS), isinstance(mask, LazyMask)
+    described = getattr(mask, "described", None)
+    if is_lazy:
+        described = mask.window.left, mask.window.right, mask.positions, mask.keep, mask.documents
+    if isinstance(described, str):
+        return _leave(described)
+    if described is None or not query.ndim == key.ndim == value.ndim == 4:
+        return _leave("it has no mask" if mask is None else "its mask is dense")
+    if reason := translation.why_unfit(module, query, key, value, options, eager):
+        return _leave(reason)
+    if mask.shape != (query.shape[0], 1, query.shape[2], key.shape[2]):
+        return _leave("the mask was made for tensors of another shape")
+    scale, dropout = translation.scale_and_dropout(module, query, options, eager)
+    if dropout or not scale > 0:
+        return _leave("it has dropout, or a scale that is not positive")
+    query, key, value = attention_op.autocast(query, key, value)
+    left, right, positions, keep, documents = described[:5]
+    # A branch, because a window from outside the graph may be symbolic.
+    is_causal = True if right == 0 else False  # noqa: SIM210
+    facts = (left is not None, right is None, is_causal, keep is not None, documents is not None, eager)
+    if reason := _why_not_taken(query, key, value, sinks, mask, facts):
+        return _leave(reason)
+    on_host = torch.ops.rocm_accel.read_mask(positions, keep, documents) if is_lazy else described[5]
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    rival = int(Rival.UNFUSED if eager else Rival.MASKED)
+    return torch.ops.rocm_accel.masked_attention(
+        query, key, value, None, sinks, scale, left, right, positions, keep, documents, on_host, HOST, rival
+    )[0]
+
+
+def _leave(reason: str) -> Any:
+    count_trace(HOST, "attention", reason)
+
+
+def _why_not_described(mask: Tensor, facts: tuple[bool, ...]) -> str:
+    comptime(judge_mask)
+    # The settings are an argument only so that other settings trace anew.
+    return last_verdict(router.settings_token)
+
+
+def _why_not_taken(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, mask: Tensor, facts: tuple[bool, ...]
+) -> str:
+    comptime(judge_call)
+    return last_verdict(router.settings_token)

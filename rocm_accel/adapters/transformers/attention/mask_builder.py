@@ -1,0 +1,125 @@
+"""Standing in for the host's mask functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from rocm_accel.adapters.transformers.attention.break_even import why_no_gain
+from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
+from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader, MaskRule
+from rocm_accel.ops.attention.mask import Mask
+from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.routing import router
+
+_SKIP_FLAGS = {"allow_is_causal_skip": True, "allow_is_bidirectional_skip": False}
+_KNOWN_ARGUMENTS = {
+    *("batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "cache_position"),
+    *("mask_function", "attention_mask", "local_size", "dtype", "device", "config", "use_vmap"),
+    *_SKIP_FLAGS,
+}
+
+
+def build(original: Callable[..., Any], reader: MaskReader, arguments: dict[str, Any], eager: bool) -> Any:
+    """A ``LazyMask`` where we understand the mask. Otherwise what the host would have returned."""
+    if (found := _shape_and_device(arguments)) is None:
+        return original(**arguments)
+    (batch, _, queries, keys), device = found
+    padding = arguments.get("attention_mask")
+    if (
+        router.why_unrouted(device)
+        or why_no_gain(batch, queries, keys, device, padding is not None, eager)
+        or why_intercepted((padding, arguments.get("cache_position")))
+        or (rule := _rule(reader, arguments, found[0])) is None
+    ):
+        return original(**arguments)
+    if _host_needs_no_mask(original, arguments):
+        return None
+    dtype = arguments.get("dtype", torch.float32) if eager else torch.bool
+    mask = LazyMask(found[0], dtype, *_described(rule, arguments, *found))
+    if arguments.get("q_length") is not None and type(offset := arguments.get("q_offset", 0)) is int:
+        mask.derived.first_position = offset - arguments.get("kv_offset", 0)
+    mask.expect_plan()
+    return mask
+
+
+def describe(reader: MaskReader, arguments: dict[str, Any]) -> Mask | None:
+    """Whether or not it is worth routing. ``torch.compile`` traces this."""
+    if (found := _shape_and_device(arguments)) is None or (
+        rule := _rule(reader, arguments, found[0])
+    ) is None:
+        return None
+    return _described(rule, arguments, *found)
+
+
+def _shape_and_device(arguments: dict[str, Any]) -> tuple[tuple[int, ...], torch.device] | None:
+    # 4.57 and early 5.x give the queries' positions; later versions give their count and offset.
+    if (queries := arguments.get("q_length")) is not None:
+        device = torch.device(arguments.get("device", "cpu"))
+    elif isinstance(positions := arguments.get("cache_position"), Tensor):
+        queries, device = positions.shape[0], positions.device
+    else:
+        return None
+    shape = (arguments.get("batch_size", 0), 1, queries, arguments.get("kv_length", 0))
+    for size in (*shape, arguments.get("kv_offset", 0)):
+        if not isinstance(size, int):
+            return None
+    return None if 0 in shape else (shape, device)
+
+
+def _rule(reader: MaskReader, arguments: dict[str, Any], shape: tuple[int, ...]) -> MaskRule | None:
+    for name in arguments:
+        if name not in _KNOWN_ARGUMENTS:
+            return None
+    rule = reader.read(arguments.get("mask_function"))
+    fits = rule is not None and _fits(
+        shape, arguments.get("kv_offset", 0), arguments.get("attention_mask"), rule
+    )
+    return rule if fits else None
+
+
+def _described(
+    rule: MaskRule, arguments: dict[str, Any], shape: tuple[int, ...], device: torch.device
+) -> Mask:
+    """New tensors throughout: a static cache moves its offset on as soon as the first layer has run."""
+    key_offset, keys, keep = arguments.get("kv_offset", 0), shape[-1], arguments.get("attention_mask")
+    if arguments.get("q_length") is None:
+        positions = arguments["cache_position"]
+    else:
+        positions = torch.arange(shape[2], device=device) + arguments.get("q_offset", 0)
+    if keep is not None:
+        # Padding first, which needs no comparison of lengths, and so no guard in a compiled graph.
+        keep = torch.nn.functional.pad(keep, (0, key_offset + keys - keep.shape[1])).narrow(
+            1, key_offset, keys
+        )
+    return Mask(rule.window, positions - key_offset, keep, rule.documents)
+
+
+def _fits(shape: tuple[int, ...], key_offset: int, padding: Tensor | None, rule: MaskRule) -> bool:
+    batch, _, queries, keys = shape
+    if padding is not None and (padding.dtype != torch.bool or padding.shape[:-1] != (batch,)):
+        return False
+    return rule.documents is None or (
+        rule.documents.shape == (batch, queries) and keys == queries and not key_offset
+    )
+
+
+class _MaskNeeded(Exception):
+    pass
+
+
+def _interrupt(*indices: Tensor) -> NoReturn:
+    raise _MaskNeeded
+
+
+def _host_needs_no_mask(original: Callable[..., Any], arguments: dict[str, Any]) -> bool:
+    """Models branch on a mask of None, and its rules change by version. So the host itself is asked."""
+    if not any(arguments.get(flag, default) for flag, default in _SKIP_FLAGS.items()):
+        return False
+    try:
+        return original(**{**arguments, "mask_function": _interrupt}) is None
+    except _MaskNeeded:
+        return False

@@ -1,0 +1,110 @@
+"""Reading the tree of closures in which transformers states a mask."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rocm_accel.adapters.base import owner_of
+from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.ops.attention.call import FULL, Window
+
+# The host's names for the nodes that we understand.
+_CAUSAL = "causal_mask_function"
+_BIDIRECTIONAL = "bidirectional_mask_function"
+_AND = "and_masks"
+_WINDOW = "sliding_window_overlay"
+_TWO_WAY_WINDOW = "sliding_window_bidirectional_overlay"
+_DOCUMENTS = "packed_sequence_mask_function"
+_RESTART = "remap_positions_for_packed_sequence"
+_FACTORIES = (_AND, _WINDOW, _TWO_WAY_WINDOW, _DOCUMENTS, _RESTART)
+
+
+class MaskRule(NamedTuple):
+    window: Window = FULL
+    #: [batch, length] numbers. A token sees only those with its own.
+    documents: Tensor | None = None
+
+
+class MaskReader:
+    """Nodes are known by the identity of their code, so nothing that a model supplies can pass for one."""
+
+    def __init__(self, masking_utils: ModuleType) -> None:
+        self._names: dict[int, str] = {}
+        for name in (_CAUSAL, _BIDIRECTIONAL, *_FACTORIES):
+            function = getattr(masking_utils, name, None)
+            if getattr(function, "__globals__", None) is vars(masking_utils):
+                code = function.__code__  # type: ignore[union-attr]
+                closures = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+                self._names.update({id(node): name for node in closures or [code]})
+
+    def read(self, mask_function: object) -> MaskRule | None:
+        """None unless the tree is an AND of causality, windows and packing."""
+        lefts, rights, documents, restarts = [], [], [], False
+        pending = [mask_function]
+        while pending:
+            name, captured = self.open(pending.pop())
+            size, numbers = captured.get("sliding_window"), captured.get("packed_sequence_mask")
+            if name == _AND and "mask_functions" in captured:
+                pending.extend(captured["mask_functions"])
+            elif name == _WINDOW and isinstance(size, int) and size > 0:
+                lefts.append(size - 1)
+            elif name == _TWO_WAY_WINDOW and isinstance(size, int) and size >= 0:
+                lefts.append(size)
+                rights.append(size)
+            elif name == _DOCUMENTS and isinstance(numbers, Tensor):
+                documents.append(numbers)
+            elif name == _RESTART and "mask_function" in captured:
+                # Within a document, positions and indices are the same distances apart.
+                pending.append(captured["mask_function"])
+                restarts = True
+            elif name == _CAUSAL:
+                rights.append(0)
+            elif name != _BIDIRECTIONAL:
+                return None
+        if len(documents) > 1 or (restarts and not documents):
+            return None
+        window = Window(min(lefts) if lefts else None, min(rights) if rights else None)
+        return MaskRule(window, documents[0] if documents else None)
+
+    def open(self, node: Any) -> tuple[str | None, dict[str, Any]]:
+        """The node's name, if we know it, and the variables that it has captured."""
+        if (name := self._names.get(id(getattr(node, "__code__", None)))) is None:
+            return None, {}
+        cells = zip(node.__code__.co_freevars, node.__closure__ or (), strict=True)
+        return name, {variable: cell.cell_contents for variable, cell in cells}
+
+
+class TracedMaskReader(MaskReader):
+    """``torch.compile`` cannot look into a closure, so the host's factories label what they make."""
+
+    def __init__(self, masking_utils: ModuleType, patches: Patches, is_tracing: Callable[[], bool]) -> None:
+        leaves = [(name, getattr(masking_utils, name, None)) for name in (_CAUSAL, _BIDIRECTIONAL)]
+        self._leaves = [(name, function) for name, function in leaves if owner_of(function) == "transformers"]
+        for name in _FACTORIES:
+            if owner_of((slot := Slot(masking_utils, name)).get()) == "transformers":
+                patches.wrap(slot, functools.partial(_labelling, name=name, is_tracing=is_tracing))
+
+    def open(self, node: Any) -> tuple[str | None, dict[str, Any]]:
+        for name, function in self._leaves:
+            if node is function:
+                return name, {}
+        return getattr(node, "made_by", (None, {}))
+
+
+def _labelling(original: Callable[..., Any], name: str, is_tracing: Callable[[], bool]) -> Callable[..., Any]:
+    parameters = tuple(inspect.signature(original).parameters)
+
+    def factory(*args: Any, **kwargs: Any) -> Any:
+        node = original(*args, **kwargs)
+        if is_tracing():
+            given = {parameters[0]: args} if name == _AND else dict(zip(parameters, args, strict=False))
+            node.made_by = name, {**given, **kwargs}
+        return node
+
+    return factory

@@ -1,0 +1,150 @@
+"""From the arguments of a transformers attention function to a neutral call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_accel.adapters.guards import is_routable
+from rocm_accel.adapters.transformers.attention.break_even import is_small, why_no_gain
+from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
+from rocm_accel.adapters.transformers.attention.packing import leak_check
+from rocm_accel.adapters.transformers.rope.translation import HOST
+from rocm_accel.ops.attention import runner
+from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall
+from rocm_accel.ops.attention.pieces import Span
+from rocm_accel.ops.attention.schedules import Plan, dense_plan
+from rocm_accel.routing import router
+from rocm_accel.routing.backend import Rival
+
+#: Options that we honour, and those that cannot change the result: the mask already holds the
+#: window and the documents, and the rest are meant for other layers.
+_KNOWN_OPTIONS = {
+    *("dropout", "scaling", "is_causal", "output_attentions"),
+    *("sliding_window", "position_ids", "cache_position", "seq_idx", "deterministic"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+    *("use_cache", "return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"),
+    *("labels", "shift_labels", "num_items_in_batch", "token_type_ids", "mm_token_type_ids"),
+    # For Liger's loss.
+    *("accum_dtype", "return_predicted_tokens", "return_token_accuracy", "use_token_scaling"),
+}
+SINKS = "s_aux"
+
+
+def run(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any], eager: bool
+) -> Tensor | None:
+    """The [batch, queries, heads, channels] output, or None after counting why the host has to run."""
+    sinks = options.get(SINKS)
+    if not is_routable(HOST, "attention", (query, key, value, sinks)):
+        return None
+    if not query.ndim == key.ndim == value.ndim == 4:
+        return _decline("the tensors are not [batch, heads, length, channels]")
+    batch, _, queries, _ = query.shape
+    if queries > 1:
+        leak_check.in_attention(query, key, mask, options)
+    undescribed = (queries == 1 or mask is not None) and type(mask) is not LazyMask
+    if undescribed and (reason := why_no_gain(batch, queries, key.shape[2], query.device, True, eager)):
+        router.leave(HOST, "attention", reason)
+        return None
+    if reason := why_not_flash(eager):
+        router.leave(HOST, "attention", reason)
+        return None
+    if reason := why_unfit(module, query, key, value, options, eager):
+        return _decline(reason)
+    plan = _plan(module, query, key, mask, options, eager)
+    if plan is None:
+        return None
+
+    query, key, value = runner.autocast(query, key, value)
+    if not query.dtype == key.dtype == value.dtype:
+        return _decline("query, key and value differ in dtype")
+    scale, dropout = scale_and_dropout(module, query, options, eager)
+    whole = AttentionCall(
+        query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale, dropout=dropout
+    )
+    rival = Rival.UNFUSED if eager else Rival.FUSED if mask is None else Rival.MASKED
+    if rival is Rival.MASKED and is_small(batch, queries, key.shape[2], query.device, mask.keep is not None):
+        rival = Rival.SMALL
+    out = runner.run(HOST, whole, plan, sinks, rival)
+    return None if out is None else out.contiguous()
+
+
+def why_not_flash(eager: bool) -> str | None:
+    if eager or torch.backends.cuda.flash_sdp_enabled() or "attention" in router.settings().named:
+        return None
+    return "SDPA has been told not to use flash attention"
+
+
+def why_unfit(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], eager: bool
+) -> str | None:
+    return _why_unknown(module, options, eager) or _why_misshapen(query, key, value, options.get(SINKS))
+
+
+def scale_and_dropout(
+    module: Any, query: Tensor, options: dict[str, Any], eager: bool
+) -> tuple[float, float]:
+    scale = options.get("scaling")
+    dropout = (options.get("dropout") or 0.0) if not eager or module.training else 0.0
+    return query.shape[-1] ** -0.5 if scale is None else float(scale), float(dropout)
+
+
+def _plan(
+    module: Any, query: Tensor, key: Tensor, mask: Any, options: dict[str, Any], eager: bool
+) -> Plan | None:
+    batch, _, queries, _ = query.shape
+    keys = key.shape[2]
+    if mask is None:
+        causal = options.get("is_causal")
+        causal = getattr(module, "is_causal", True) if causal is None else causal
+        # Without a mask, SDPA is causal from the top left, and eager attention sees everything.
+        return dense_plan(
+            Span(range(queries), range(keys), 0), CAUSAL if causal and queries > 1 and not eager else FULL
+        )
+    if not isinstance(mask, LazyMask):
+        return _decline(
+            "the mask is dense: the caller's own, an overlay that we do not know, or derived by the model"
+        )
+    if mask.shape != (batch, 1, queries, keys) or mask.device != query.device:
+        return _decline("the mask was made for tensors of another shape or device")
+    if options.get("dropout") and not torch.is_grad_enabled():
+        # If its inputs are offloaded, the second pass gets a dense copy, and would drop other weights.
+        mask.give_up("dropout without gradients looks like reentrant checkpointing")
+    plan = mask.plan()
+    return _decline(plan) if isinstance(plan, str) else plan
+
+
+def _why_unknown(module: Any, options: dict[str, Any], eager: bool) -> str | None:
+    for name, value in options.items():
+        if name not in _KNOWN_OPTIONS and value is not None and not (eager and name == SINKS):
+            return f"the option {name!r} is not one that we honour"
+    if options.get("output_attentions", eager and module.config.output_attentions):
+        return "output_attentions needs the weights, which no fused kernel keeps"
+    if eager and options.get(SINKS) is None:
+        return f"the model passed no {SINKS!r}"
+    if isinstance(options.get("scaling"), Tensor) or not 0 <= (options.get("dropout") or 0) < 1:
+        return "scaling is a tensor, or dropout is not below 1"
+    if torch.nn.functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
+        return "torch's scaled_dot_product_attention has been replaced, as context parallelism does"
+    return None
+
+
+def _why_misshapen(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> str | None:
+    fits = (
+        0 not in (*query.shape, *value.shape)
+        and key.shape[:3] == value.shape[:3]
+        and key.shape[::3] == query.shape[::3]
+        and query.shape[1] % key.shape[1] == 0
+        and query.device == key.device == value.device
+        and (sinks is None or (sinks.shape == query.shape[1:2] and sinks.device == query.device))
+    )
+    return (
+        None if fits else "the tensors are empty, broadcast against each other, or lie on different devices"
+    )
+
+
+def _decline(reason: str) -> Any:
+    router.decline(HOST, "attention", reason)

@@ -1,0 +1,143 @@
+"""Routing attention: the ``sdpa`` entry of both registries, and the eager attention of models with sinks."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from rocm_accel.adapters.base import Unsupported, foreign_note, owner_of, require_parameters
+from rocm_accel.adapters.guards import count_trace
+from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.transformers.attention import compiled, fallback_cache, mask_builder, translation
+from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
+from rocm_accel.adapters.transformers.attention.loading import (
+    NAME,
+    SINK_MODELS,
+    host_choice_note,
+    is_eager_by_default,
+)
+from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader, TracedMaskReader
+from rocm_accel.adapters.transformers.attention.packing import leak_check
+from rocm_accel.adapters.transformers.rope.translation import HOST
+from rocm_accel.routing import router
+
+_PARAMETERS = ("module", "query", "key", "value", "attention_mask")
+_EAGER_BY_CHOICE = (
+    "the model asked for eager attention, or was loaded before enable(): "
+    f'model.set_attn_implementation("{NAME}") routes it'
+)
+
+
+def patch_registries(modeling_utils: ModuleType, patches: Patches, note: Callable[[str], None]) -> None:
+    masking_utils = importlib.import_module("transformers.masking_utils")
+    attention = _entry(modeling_utils, "ALL_ATTENTION_FUNCTIONS", "sdpa")
+    masks = {name: _entry(masking_utils, "ALL_MASK_ATTENTION_FUNCTIONS", name) for name in ("sdpa", "eager")}
+    # Going around someone's sequence-parallel attention, say, would be silently wrong.
+    for slot in (attention, *masks.values()):
+        if owner_of(slot.get()) != HOST:
+            note(foreign_note(slot.describe(), slot.get()))
+            return
+    require_parameters(attention.get(), "the sdpa attention function", *_PARAMETERS)
+    for name, slot in masks.items():
+        require_parameters(slot.get(), f"the {name} mask function", "batch_size")
+
+    leak_check.patch_masks(masking_utils, patches)
+    # In this order: the first knows the host's factories by their code, and the second replaces them.
+    readers = MaskReader(masking_utils), TracedMaskReader(masking_utils, patches, compiled.is_tracing)
+    patches.wrap(attention, lambda original: _routed_attention(original, patches, eager=False))
+    patches.wrap(
+        masks["sdpa"], lambda original: _described_mask(original, patches, readers, note, eager=False)
+    )
+    patches.wrap(
+        masks["eager"], lambda original: _described_mask(original, patches, readers, note, eager=True)
+    )
+
+
+def patch_eager(module: ModuleType, patches: Patches, note: Callable[[str], None]) -> None:
+    if module.__name__.split(".")[-2] not in SINK_MODELS:
+        return
+    slot = Slot(module, "eager_attention_forward")
+    if owner_of(slot.get()) != HOST:
+        note(foreign_note(slot.describe(), slot.get()))
+        return
+    require_parameters(slot.get(), slot.describe(), *_PARAMETERS)
+    patches.wrap(slot, lambda original: _routed_attention(original, patches, eager=True))
+
+
+def _entry(module: ModuleType, registry_name: str, name: str) -> Slot:
+    """The slot that a look-up finds: item assignment on the registry wins over ``register``."""
+    registry = getattr(module, registry_name, None)
+    for layer in ("_local_mapping", "_global_mapping"):
+        if name in getattr(registry, layer, ()):
+            return Slot(getattr(registry, layer), name)
+    raise Unsupported(f"{registry_name} has no {name!r} entry")
+
+
+def _routed_attention(original: Callable[..., Any], patches: Patches, eager: bool) -> Callable[..., Any]:
+    def routed_attention(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        # Every layer of a call that is the host's comes through here, so this has to cost next to nothing.
+        if patches.active and (
+            eager
+            or is_dynamo_compiling()
+            or type(query) is not Tensor
+            or not fallback_cache.count(module, query, key, value, attention_mask, kwargs)
+        ):
+            if (out := _route(module, query, key, value, attention_mask, args, kwargs, eager)) is not None:
+                return out, None
+            if isinstance(attention_mask, LazyMask) and not torch.compiler.is_compiling():
+                attention_mask = attention_mask.dense()
+        return original(module, query, key, value, attention_mask, *args, **kwargs)
+
+    return routed_attention
+
+
+def _route(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, args: Any, options: Any, eager: bool
+) -> Tensor | None:
+    is_by_choice = eager and not is_eager_by_default(getattr(module, "config", None))
+    if torch.compiler.is_compiling():
+        if not args and not is_by_choice and compiled.is_tracing():
+            return compiled.run(module, query, key, value, mask, options, eager)
+        count_trace(HOST, "attention", "")
+    elif is_by_choice:
+        router.leave(HOST, "attention", _EAGER_BY_CHOICE)
+    elif args:
+        router.decline(HOST, "attention", "its options were passed by position")
+    else:
+        router.take_host_counter()
+        out = translation.run(module, query, key, value, mask, options, eager)
+        if out is None and not eager and type(query) is Tensor:
+            fallback_cache.learn(module, query, key, value, mask, options)
+        return out
+    return None
+
+
+def _described_mask(
+    original: Callable[..., Any],
+    patches: Patches,
+    readers: tuple[MaskReader, TracedMaskReader],
+    note: Callable[[str], None],
+    eager: bool,
+) -> Callable[..., Any]:
+    def described_mask(*args: Any, **kwargs: Any) -> Any:
+        if not patches.active or args:
+            return original(*args, **kwargs)
+        is_ours = not eager or is_eager_by_default(kwargs.get("config"))
+        if not torch.compiler.is_compiling():
+            if is_ours:
+                return mask_builder.build(original, readers[0], kwargs, eager)
+            note(host_choice_note("eager"))
+        dense = original(**kwargs)
+        if is_ours and compiled.is_tracing():
+            compiled.pin_description(dense, readers[1], kwargs, eager)
+        return dense
+
+    return described_mask

@@ -1,0 +1,129 @@
+"""From the arguments of a transformers RoPE function to a neutral call."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_accel.adapters.guards import is_compiling, is_routable
+from rocm_accel.adapters.patching import Patches
+from rocm_accel.adapters.transformers.rope.probing import Behaviour, Parameters, Usage, probe
+from rocm_accel.ops.rope import runner
+from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall
+from rocm_accel.routing import router
+from rocm_accel.threads import on_fresh_thread
+
+HOST = "transformers"
+_OPTION_TYPES = (type(None), bool, int, str)
+#: A function whose integer options follow the length would otherwise be probed for ever.
+_MAX_USAGES = 64
+
+
+def function_of(value: object) -> Callable[..., Any] | None:
+    """The value itself, or the function that the kernels library has turned into this layer object."""
+    if inspect.isfunction(value):
+        return value
+    if not (isinstance(value, torch.nn.Module) and hasattr(value, "kernel_layer_name")):
+        return None
+    forward = inspect.unwrap(type(value).forward)
+    cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
+    return cells["func"].cell_contents if "func" in cells else None
+
+
+class Translator:
+    def __init__(self, function: Callable[..., Any], parameters: Parameters, patches: Patches) -> None:
+        self._function = function
+        self._patches = patches
+        self._parameters = parameters
+        self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+        self._behaviours: dict[tuple[Any, ...], Behaviour | None] = {}
+
+    def wrap_function(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def routed_rope(*args: Any, **kwargs: Any) -> Any:
+            result = self._run(args, kwargs)
+            return original(*args, **kwargs) if result is None else result
+
+        return routed_rope
+
+    def wrap_layer(self, layer: object) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """The object is pickled by name, so it stays. Its forward picks the function or a Hub kernel, which
+        5.27 loads unasked, so we go in front of that choice. Copies of it, which it calls, pass through."""
+
+        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+            def routed_forward(instance: object, *args: Any, **kwargs: Any) -> Any:
+                result = self._run(args, kwargs) if instance is layer else None
+                return original(instance, *args, **kwargs) if result is None else result
+
+            return routed_forward
+
+        return wrap
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, ...] | None:
+        if not self._patches.active or is_compiling(HOST, "rope"):
+            return None
+        call = self._translate(args, kwargs)
+        results = None if call is None else runner.run(HOST, call)
+        return results[0] if results is not None and len(results) == 1 else results
+
+    def _translate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RopeCall | None:
+        """The neutral call, or None after counting why there is none."""
+        names, tensor_names, defaults = self._parameters
+        options = defaults.copy()
+        options.update(zip(names, args, strict=False), **kwargs)
+        first, cos, sin = options.pop(names[0], None), options.pop("cos", None), options.pop("sin", None)
+        has_second = len(tensor_names) > 1 and options.get(names[1]) is not None
+        tensors = (first, options.pop(names[1])) if has_second else (first,)
+        if first is None or cos is None or sin is None or len(args) > len(names):
+            return self._decline("was called with arguments that do not fit its signature")
+        if not is_routable(HOST, "rope", (*tensors, cos, sin)):
+            return None
+        for name, value in options.items():
+            if type(value) not in _OPTION_TYPES:
+                return self._decline(f"was given {name}, which is not known to be harmless")
+
+        shape, table_shape = first.shape, cos.shape
+        if not shape or not table_shape:
+            return self._decline("was given a scalar")
+        usage = (
+            *(len(tensors), len(shape), shape[-1], first.dtype),
+            *(len(table_shape), table_shape[-1], cos.dtype),
+            tuple(options.items()),
+        )
+        behaviour = self._behaviours.get(usage) or self._probe(Usage(*usage))
+        if behaviour is None:
+            return self._decline("is not a rotation that we know")
+        if not _fit_together(tensors, cos, sin, behaviour.form.layout):
+            return self._decline("was given tensors that are empty, or differ in length, dtype or device")
+        return RopeCall(tensors, cos, sin, *behaviour)
+
+    def _probe(self, usage: Usage) -> Behaviour | None:
+        if usage not in self._behaviours and len(self._behaviours) < _MAX_USAGES:
+            self._behaviours[usage] = on_fresh_thread(lambda: probe(self._function, self._parameters, usage))
+        return self._behaviours.get(usage)
+
+    def _decline(self, what: str) -> RopeCall | None:
+        router.decline(HOST, "rope", f"{self._name} {what}")
+        return None
+
+
+def _fit_together(tensors: tuple[Tensor, ...], cos: Tensor, sin: Tensor, layout: str) -> bool:
+    """Whether the call is the probed one at another size, with no broadcasting that the probe lacked."""
+    batch_axis, length_axis, head_axis = LAYOUT_AXES[layout]
+    first, last = tensors[0], tensors[-1]
+    shape, last_shape, table_shape = [*first.shape], [*last.shape], cos.shape
+    if 0 in shape or 0 in last_shape or len(shape) != len(last_shape):
+        return False
+    last_shape[head_axis] = shape[head_axis]
+    return (
+        last_shape == shape
+        and table_shape[-2] == shape[length_axis]
+        and (len(table_shape) == 2 or table_shape[0] in (1, 1 if batch_axis is None else shape[batch_axis]))
+        and sin.shape == table_shape
+        and last.dtype == first.dtype
+        and sin.dtype == cos.dtype
+        and first.device == last.device == cos.device == sin.device
+    )

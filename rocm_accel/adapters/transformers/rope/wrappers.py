@@ -1,0 +1,95 @@
+"""Routing the RoPE functions of a modeling module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from rocm_accel import devices
+from rocm_accel.adapters.base import foreign_note, owner_of
+from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.transformers.rope.early_imports import EarlyImports
+from rocm_accel.adapters.transformers.rope.probing import Parameters
+from rocm_accel.adapters.transformers.rope.translation import HOST, Translator, function_of
+from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.ops.rope.call import RopeCall
+from rocm_accel.ops.rope.runner import needs_gradients, rotate_on
+from rocm_accel.routing import router
+from rocm_accel.routing.router import shortcuts
+
+_OURS = "rocm_accel"
+
+
+def patch(
+    module: ModuleType, patches: Patches, note: Callable[[str], None], early_imports: EarlyImports
+) -> None:
+    for name, value in list(vars(module).items()):
+        function = None if name.startswith("_") else function_of(value)
+        if function is None or (parameters := Parameters.of(function)) is None:
+            continue
+        slot = Slot(module, name)
+        if owner_of(function) == _OURS or owner_of(getattr(value, "forward", None)) == _OURS:
+            continue
+        if owner_of(function) != HOST:
+            note(foreign_note(slot.describe(), function))
+        elif value is function:
+            patches.wrap(slot, _RememberingTranslator(function, parameters, patches).wrap_function)
+            for holder in early_imports.holders(name, function):
+                note(f"{holder} imported {slot.describe()} before enable(), and its calls are not routed")
+        else:
+            patches.wrap(
+                Slot(type(value), "forward"),
+                _RememberingTranslator(function, parameters, patches).wrap_layer(value),
+            )
+            patches.rely_on(slot)
+
+
+class _RememberingTranslator(Translator):
+    """Every layer repeats the first one's call, and translating it again would cost more than its kernel."""
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, ...] | None:
+        if is_compiling() or not (self._patches.active and args and type(args[0]) is Tensor):
+            return super()._run(args, kwargs)
+        if counter := shortcuts.get(("rope", args[0].device)):
+            counter.calls += 1
+            return None
+        looks = [(x.shape, x.stride(), x.dtype, x.device) if type(x) is Tensor else x for x in args]
+        key = self, *looks, *kwargs.items()
+        try:
+            route, behaviour, count, cos_at, sin_at, repeat = shortcuts[key]
+        except (KeyError, TypeError):
+            return self._run_and_remember(args, kwargs, key)
+        if route.backend is None:
+            route.counter.calls += 1
+            return None
+        if why_intercepted(given := args[: count + 2]):
+            return super()._run(args, kwargs)
+        route.counter.calls += 1
+        tensors, cos, sin = args[:count], args[cos_at], args[sin_at]
+        results = None if repeat is None or needs_gradients(given) else repeat(tensors, cos, sin)
+        results = results or rotate_on(route.backend, RopeCall(tensors, cos, sin, *behaviour))
+        return results[0] if count == 1 else results
+
+    def _run_and_remember(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable
+    ) -> Tensor | tuple[Tensor, ...] | None:
+        device = args[0].device
+        if reason := router.why_unrouted(device):
+            router.remember(("rope", device), router.host_counter(HOST, "rope", reason))
+        if (call := self._translate(args, kwargs)) is None:
+            return None
+        route, count = router.find(HOST, "rope", (call,)), len(call.tensors)
+        backend: Any = route.backend
+        cos, sin = map(self._parameters.names.index, ("cos", "sin"))
+        come_first = max(cos, sin) == count + 1 and [*map(type, args[: count + 2])] == [Tensor] * (count + 2)
+        # During capture a back end may have been passed over only because it is not vetted yet.
+        if come_first and not devices.is_capturing(device):
+            behaviour = call.form, call.out_dtype, call.out_order
+            router.remember(key, (route, behaviour, count, cos, sin, backend and backend.repeater(call)))
+        route.counter.calls += 1
+        results = backend and rotate_on(backend, call)
+        return results[0] if results and count == 1 else results

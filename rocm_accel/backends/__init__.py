@@ -1,1 +1,0 @@
-"""Private. One module for each kernel family: its versions, refusals, forward and backward."""

@@ -1,0 +1,99 @@
+"""``rocm-accel bench``: every case, ours beside each installed peer, in one run."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import importlib.metadata
+import json
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from rocm_accel import __version__
+from rocm_accel.cli import session
+from rocm_accel.cli.bench import aiter_cases, attention_cases, fallback_cases, model_cases, plot, rope_cases
+from rocm_accel.cli.bench.peers import OURS
+from rocm_accel.cli.comparison import Rig
+from rocm_accel.cli.errors import UsageError
+from rocm_accel.cli.timing import measure
+from rocm_accel.text_table import format_table
+
+_FORMAT_VERSION = 1
+_CASES = {
+    **rope_cases.CASES,
+    **attention_cases.CASES,
+    **model_cases.CASES,
+    **fallback_cases.CASES,
+    **aiter_cases.cases(),
+}
+_LIBRARIES = ("torch", "triton", "transformers", "transformer-engine", "liger-kernel", "amd-aiter")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for prefix in arguments.cases:
+        if not any(name.startswith(prefix) for name in _CASES):
+            raise UsageError(f"no case starts with {prefix!r}; rocm-accel bench --list names them")
+    names = [name for name in _CASES if name.startswith(tuple(arguments.cases) or "")]
+    if arguments.list:
+        print("\n".join(names))
+        return 0
+
+    chart = arguments.plot and plot.Chart(arguments.plot)
+    session.start_stock()
+    rig = Rig.best(arguments.small)
+    cases = []
+    for name in (progress := tqdm(names, leave=False, disable=None)):
+        progress.set_description(name)
+        gc.collect()
+        torch.manual_seed(0)
+        cases.append({"name": name, **measure(_CASES[name](rig), rig)})
+
+    results = {
+        "format_version": _FORMAT_VERSION,
+        "device": session.describe(rig.device),
+        "dtype": str(rig.dtype).removeprefix("torch."),
+        "small": rig.small,
+        "versions": {"rocm-accel": __version__, **_versions()},
+        "cases": cases,
+    }
+    print(json.dumps(results, indent=2) if arguments.json else _as_text(results))
+    if chart:
+        chart.write(results)
+    return int(
+        any(row["problem"] for case in cases for row in case["results"] if row["name"].startswith(OURS))
+    )
+
+
+def _versions() -> dict[str, str]:
+    found = ((name, next(iter(importlib.metadata.distributions(name=name)), None)) for name in _LIBRARIES)
+    return {name: distribution.version for name, distribution in found if distribution}
+
+
+def _as_text(results: dict[str, Any]) -> str:
+    rows = []
+    for case in results["cases"]:
+        for number, row in enumerate(case["results"]):
+            ratio = row["time_over_baseline"]
+            comparison = ""
+            if number and ratio is not None:
+                baseline = case["baseline"]
+                comparison = (
+                    f"{ratio:.2f} x a copy" if baseline == "copy" else f"{1 / ratio:.2f} x {baseline}'s speed"
+                )
+            rows.append(
+                (
+                    "" if number else case["name"],
+                    row["name"],
+                    "-" if row["seconds"] is None else session.format_seconds(row["seconds"]),
+                    comparison,
+                    session.format_memory(row["peak_bytes"]),
+                    "-" if row["error"] is None else f"{row['error']:.0e}",
+                    row["problem"] or ", ".join(row["routes"]),
+                )
+            )
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    sizes = ", tiny sizes" if results["small"] else ""
+    table = format_table(("case", "contender", "time", "ratio", "peak memory", "error", "ran on"), rows)
+    return f"{results['device']}, {results['dtype']}{sizes}\n{versions}\n\n{table}"

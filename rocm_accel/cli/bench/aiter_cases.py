@@ -1,0 +1,75 @@
+"""What our layer adds to AITER's Triton kernels: a direct call beside the same kernel through us."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rocm_accel import attention, rope
+from rocm_accel.cli import session
+from rocm_accel.cli.bench.peers import OURS, has_aiter
+from rocm_accel.cli.bench.rope_cases import BATCH, SHAPES, TOKENS, Pass, rotary_angles
+from rocm_accel.cli.comparison import Case, Contender, Rig, Work
+from rocm_accel.libraries.aiter.sources import Installed
+from rocm_accel.ops.rope.call import RopeCall, RopeForm
+
+_DIRECT = "direct call"
+
+
+def _rope_case(rig: Rig, heads: int, head_dim: int, backward: bool) -> Case:
+    length = rig.length(TOKENS)
+    x, angles = rig.random(length, BATCH, heads, head_dim), rotary_angles(length, head_dim, rig.device)
+    timed = Pass(RopeCall((x,), angles, None, RopeForm("sbhd", head_dim), x.dtype), backward)
+
+    def direct() -> Work:
+        kernel = getattr(Installed().load("rope"), "rope_bwd" if backward else "rope_fwd")
+        return lambda: [kernel(timed.operand, angles[:, None, None], 0, False, False)]
+
+    ours = timed.contender(
+        OURS,
+        lambda: lambda x: [rope(x, angles=angles, layout="sbhd")],
+        within=functools.partial(session.enabled, rope="aiter-triton", strict=True),
+    )
+    return Case([Contender.of(_DIRECT, direct), ours], "kernel", timed.expected)
+
+
+def _attention_case(rig: Rig) -> Case:
+    inputs = [rig.random(2, rig.length(4096), heads, 128).requires_grad_() for heads in (32, 8, 8)]
+    grad = torch.randn_like(inputs[0])
+
+    def causal(function: Callable[..., Tensor]) -> Work:
+        def work() -> list[Tensor]:
+            out = function(*inputs, causal=True)
+            return [out, *torch.autograd.grad(out, inputs, grad.to(out.dtype))]
+
+        return work
+
+    exact = causal(lambda *tensors, causal: attention(*(x.float() for x in tensors), causal=causal))()
+
+    contenders = [
+        Contender.of(_DIRECT, lambda: causal(Installed().load("attention").flash_attn_func)),
+        Contender.of(
+            OURS,
+            lambda: causal(attention),
+            functools.partial(session.enabled, attention="aiter-triton", strict=True),
+        ),
+    ]
+    return Case(contenders, "step", [result.detach().cpu() for result in exact])
+
+
+def cases() -> dict[str, Callable[[Rig], Case]]:
+    if not has_aiter(session.best_device()):
+        return {}
+    return {
+        **{
+            f"aiter-rope-{heads}x{head_dim}-{direction}": functools.partial(
+                _rope_case, heads=heads, head_dim=head_dim, backward=direction == "backward"
+            )
+            for heads, head_dim in SHAPES
+            for direction in ("forward", "backward")
+        },
+        "aiter-attention": _attention_case,
+    }

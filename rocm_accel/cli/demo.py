@@ -1,0 +1,184 @@
+"""``rocm-accel demo``: the same training and generation, stock and then enabled."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from tqdm import tqdm
+
+from rocm_accel import report
+from rocm_accel.cli import session
+from rocm_accel.cli.errors import UsageError
+from rocm_accel.text_table import format_table
+
+_NEW_TOKENS = 24
+_LOSS_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+_TOY_VOCABULARY = 128
+_SENTENCES = (
+    "The harbour was quiet before dawn, and the fishing boats waited for the tide to turn.",
+    "To bake bread you need flour, water, salt and yeast, and more patience than anything else.",
+    "A prime number has exactly two divisors: one, and the number itself.",
+)
+
+
+class _Job(NamedTuple):
+    title: str
+    load: Callable[[], Any]
+    optimizer: Callable[[Any], torch.optim.Optimizer]
+    steps: int
+    documents: list[list[int]]
+    prompts: list[list[int]]
+
+
+class _Outcome(NamedTuple):
+    losses: Tensor
+    tokens: Tensor
+    training_seconds: float
+    generation_seconds: float
+    peak_memory: int | None
+
+
+def run(arguments: argparse.Namespace) -> int:
+    session.start_stock()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    device = session.best_device()
+    job = _toy_job(device) if arguments.model is None else _checkpoint_job(arguments.model, device)
+    print(f"{job.title}, in {session.best_dtype(device)} on {session.describe(device)}")
+    print(
+        f"{job.steps} training steps on packed documents, then {_NEW_TOKENS} tokens for left-padded prompts\n"
+    )
+
+    with tqdm(total=2 * (job.steps + 1), desc="stock", leave=False, disable=None) as progress:
+        stock = _perform(job, device, progress.update)
+        progress.set_description("enabled")
+        with session.enabled():
+            ours = _perform(job, device, progress.update)
+            routing = report()
+
+    loss_gap = float((ours.losses - stock.losses).abs().max())
+    same_tokens = int((ours.tokens == stock.tokens).sum())
+    print(format_table(("", "stock", "enabled", "comparison"), _rows(stock, ours, loss_gap, same_tokens)))
+    print(f"\n{routing}")
+    if device.type == "cpu":
+        print("\nOn a CPU this shows routing and equal results. The speed-up needs a GPU.")
+    # In bf16 a near tie may pick another token, so only the loss is held to a bound there.
+    tokens_agree = same_tokens == stock.tokens.numel() or device.type != "cpu"
+    return 0 if tokens_agree and loss_gap <= _LOSS_TOLERANCE[session.best_dtype(device)] else 1
+
+
+def _rows(stock: _Outcome, ours: _Outcome, loss_gap: float, same_tokens: int) -> list[tuple[str, ...]]:
+    def timed(label: str, before: float, after: float) -> tuple[str, ...]:
+        return label, *map(session.format_seconds, (before, after)), f"{before / after:.2f} x the speed"
+
+    total = stock.tokens.numel()
+    return [
+        ("first loss", *(f"{o.losses[0]:.5f}" for o in (stock, ours)), ""),
+        (
+            "last loss",
+            *(f"{o.losses[-1]:.5f}" for o in (stock, ours)),
+            f"at most {loss_gap:.1e} apart at any step",
+        ),
+        ("new tokens", str(total), str(total), f"{same_tokens} of {total} the same"),
+        timed("training", stock.training_seconds, ours.training_seconds),
+        timed("generation", stock.generation_seconds, ours.generation_seconds),
+        ("peak GPU memory", *(session.format_memory(o.peak_memory) for o in (stock, ours)), ""),
+    ]
+
+
+def _perform(job: _Job, device: torch.device, advance: Callable[[], object]) -> _Outcome:
+    gc.collect()
+    session.reset_peak_memory(device)
+    torch.manual_seed(0)
+    # Evaluation mode turns dropout off, which would make the two runs differ by chance.
+    model = job.load().to(device).eval()
+    optimizer = job.optimizer(model.parameters())
+    tokens = torch.tensor([[token for document in job.documents for token in document]], device=device)
+    positions = torch.cat([torch.arange(len(document), device=device) for document in job.documents])[None]
+    labels = tokens.masked_fill(positions == 0, -100)
+    width = max(map(len, job.prompts))
+    prompts = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in job.prompts], device=device)
+    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in job.prompts], device=device)
+    losses, generated = [], []
+
+    def backward() -> Tensor:
+        optimizer.zero_grad()
+        loss = model(input_ids=tokens, position_ids=positions, labels=labels, use_cache=False).loss
+        loss.backward()
+        return loss.detach()
+
+    def train() -> None:
+        for _ in range(job.steps):
+            losses.append(backward())
+            optimizer.step()
+            advance()
+
+    def generate() -> None:
+        lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
+        generated.append(
+            model.generate(prompts, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths)
+        )
+
+    # Kernels are compiled and vetted on first use, which is not what the times are about.
+    backward()
+    generate()
+    seconds = [session.wall_seconds(work, device) for work in (train, generate)]
+    advance()
+    memory = session.peak_memory(device)
+    return _Outcome(torch.stack(losses).cpu(), generated[-1][:, width:].cpu(), seconds[0], seconds[1], memory)
+
+
+def _toy_job(device: torch.device) -> _Job:
+    """A Llama that learns to count, so that its generated tokens are not ties."""
+    width, layers, lengths = (
+        (1024, 4, [768, 256, 1280, 512] * 4) if device.type == "cuda" else (128, 2, [96, 40, 184] * 3)
+    )
+    config = transformers.LlamaConfig(
+        vocab_size=_TOY_VOCABULARY,
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=width // 64,
+        num_key_value_heads=max(width // 256, 1),
+        eos_token_id=None,
+    )
+
+    def counting(start: int, length: int) -> list[int]:
+        return [(start + step) % _TOY_VOCABULARY for step in range(length)]
+
+    return _Job(
+        f"A random Llama of {layers} layers and width {width}",
+        lambda: transformers.LlamaForCausalLM(config).to(session.best_dtype(device)),
+        lambda parameters: torch.optim.AdamW(parameters, lr=0.2 / width),
+        20,
+        [counting(17 * number, length) for number, length in enumerate(lengths)],
+        [counting(5, 12), counting(60, 7)],
+    )
+
+
+def _checkpoint_job(name: str, device: torch.device) -> _Job:
+    def load(loader: Any, **options: Any) -> Any:
+        try:
+            return loader.from_pretrained(name, trust_remote_code=False, **options)
+        except Exception as error:
+            raise UsageError(f"cannot load {name!r}: {str(error).strip().splitlines()[0]}") from None
+
+    load(transformers.AutoConfig)
+    tokenizer = load(transformers.AutoTokenizer)
+    sentences = [tokenizer(sentence)["input_ids"] for sentence in _SENTENCES]
+    # Enough tokens for a GPU to gain from dropping the mask.
+    repeats = 32 if device.type == "cuda" else 1
+    return _Job(
+        name,
+        lambda: load(transformers.AutoModelForCausalLM, dtype=session.best_dtype(device)),
+        lambda parameters: torch.optim.SGD(parameters, lr=1e-4),
+        4,
+        [sentence * repeats for sentence in sentences] * 4,
+        [sentence[: 9 - 2 * number] for number, sentence in enumerate(sentences)],
+    )

@@ -1,0 +1,137 @@
+"""From the facts to what is wrong, and what to do about it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from rocm_accel.cli.doctor import system
+from rocm_accel.libraries.aiter import builds, installation
+from rocm_accel.registry import NAMES
+from rocm_accel.routing.tuning import why_foreign
+from rocm_accel.settings import Settings
+
+_GET_TORCH = "install the ROCm build of torch, from https://pytorch.org/get-started/locally/"
+_GET_AITER = (
+    "AITER is optional, and often the fastest. Never pip install aiter: that is an unrelated package. Use an "
+    "image of AMD's that has it, or: git clone --recursive https://github.com/ROCm/aiter && pip install "
+    "--no-build-isolation ./aiter"
+)
+_FIRMWARE_FIXED_IN = (6, 2, 4)
+_VISIBILITY = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
+
+class Finding(NamedTuple):
+    #: Advice costs speed at most, and leaves the exit code alone.
+    severity: Literal["problem", "advice"]
+    code: str
+    message: str
+    remedy: str
+
+
+def about_torch_failure(failure: str) -> Finding:
+    message = f"torch cannot be imported: {failure}"
+    if "liblzma" in failure:
+        remedy = "AOTriton links to liblzma: apt install liblzma5, or dnf install xz-libs"
+        return Finding("problem", "liblzma-missing", message, remedy)
+    return Finding("problem", "torch-broken", message, _GET_TORCH)
+
+
+def about_kernel_failure(architecture: str, failure: str) -> Finding:
+    message = f"torch cannot run its own kernels on {architecture}: {failure}"
+    return Finding("problem", "torch-broken", message, f"install a torch that is built for {architecture}")
+
+
+def about_the_gpu(torch: dict[str, Any], amd_gpus: list[str], anywhere: bool) -> Iterator[Finding]:
+    if torch["platform"] == "rocm":
+        return
+    if amd_gpus and torch["build"] != "rocm":
+        message = f"this machine has a {amd_gpus[0]}, but its torch is a {torch['build'].upper()} build"
+        yield Finding("problem", "wrong-torch", message, f"pip uninstall torch triton, then {_GET_TORCH}")
+    elif amd_gpus:
+        hiding = [f"check {name}={os.environ[name]!r}" for name in _VISIBILITY if name in os.environ]
+        remedy = system.why_no_access() or "; ".join(hiding) or "see whether rocminfo lists it"
+        yield Finding("problem", "gpu-hidden", f"torch cannot see this machine's {amd_gpus[0]}", remedy)
+    elif not anywhere:
+        remedy = "check the amdgpu driver; to try the library on this machine, set ROCM_ACCEL_ANYWHERE=1"
+        yield Finding("problem", "no-amd-gpu", "there is no AMD GPU, so nothing would be routed", remedy)
+
+
+def about_firmware(architectures: list[str], rocm: str | None, torch_version: str) -> Iterator[Finding]:
+    # torch.version.hip cannot tell 6.2.4 from its predecessors, but the wheel's name can.
+    in_wheel = re.search(r"\+rocm(\d+(?:\.\d+)+)", torch_version)
+    version = rocm or (in_wheel and in_wheel[1])
+    if "gfx1100" in architectures and version and tuple(map(int, version.split("."))) < _FIRMWARE_FIXED_IN:
+        message = (
+            f"attention on gfx1100 needs the firmware of ROCm 6.2.4 or later, and this is ROCm {version}"
+        )
+        yield Finding("problem", "old-firmware", message, "upgrade ROCm and its amdgpu driver on the host")
+
+
+def about_aotriton(torch: dict[str, Any]) -> Iterator[Finding]:
+    architecture = torch["machine"]["architecture"]
+    if switch := torch.get("switch_needed"):
+        if os.environ.get(switch, "").strip() != "1":
+            message = f"torch does not offer AOTriton on {architecture}, which may count as experimental"
+            remedy = f"if you accept that, set {switch}=1, then run rocm-accel verify"
+        else:
+            message, remedy = f"this torch has no AOTriton for {architecture}", "upgrade torch"
+        yield Finding("advice", "experimental-architecture", message, remedy)
+    if folder := torch.get("images_missing_from"):
+        lack = f"has no kernels for {architecture}" if os.path.isdir(folder) else "is missing"
+        message = f"{folder} {lack}; torch's own attention can then return zeros with no error"
+        yield Finding("problem", "aotriton-images", message, f"reinstall a torch built for {architecture}")
+    if torch.get("prefers_ck"):
+        remedy = "unset TORCH_ROCM_FA_PREFER_CK, and do not call preferred_rocm_fa_library('ck')"
+        yield Finding(
+            "advice", "prefers-ck", "torch prefers CK, so the aotriton back end is not used", remedy
+        )
+
+
+def about_aiter(torch: dict[str, Any]) -> Iterator[Finding]:
+    install = installation.find()
+    if isinstance(install, str):
+        code = (
+            "wrong-aiter" if "unrelated" in install else "old-aiter" if "too old" in install else "no-aiter"
+        )
+        first_step = "pip uninstall aiter. " * (code == "wrong-aiter")
+        yield Finding("advice", code, install.partition(":")[0], first_step + _GET_AITER)
+        return
+    if missing := [op for op in NAMES if not install.has_built(op)]:
+        message = f"AITER's modules for {' and '.join(missing)} are not built, so they are not used"
+        yield Finding("advice", "aiter-unbuilt", message, builds.BUILD_REMEDY)
+    for lock in install.build_locks():
+        module = lock.parents[1].name if lock.name == "lock" else lock.name.removeprefix("lock_")
+        if builds.is_stale(install, module, [lock], builds.STALE_SECONDS):
+            message = f"the build lock {lock} looks stale, and AITER may wait on it for ever"
+            yield Finding("problem", "stale-lock", message, "if no job is building, delete it")
+    if reason := torch.get("no_attention_config"):
+        remedy = "other back ends serve attention; a newer AITER may have one"
+        yield Finding("advice", "no-attention-config", f"AITER's Triton attention: {reason}", remedy)
+
+
+def about_hosts(hosts: dict[str, dict[str, Any]]) -> Iterator[Finding]:
+    for name, host in hosts.items():
+        if host["state"] == "broken":
+            yield Finding("problem", "host-broken", f"{name} cannot be imported", host["reason"])
+        elif name == "apex" and "unrelated" in (host["reason"] or ""):
+            remedy = "pip uninstall apex; if you need Apex, install it from https://github.com/ROCm/apex"
+            yield Finding("advice", "wrong-apex", host["reason"], remedy)
+
+
+def about_backends(rows: list[dict[str, Any]], bars: dict[str, str]) -> Iterator[Finding]:
+    for row in rows:
+        if row["state"] == "failed":
+            message = f"the {row['op']} back end {row['backend']} failed: {row['reason']}"
+            yield Finding("problem", "backend-failed", message, "rocm-accel verify writes a report for a bug")
+    if bars:
+        message = "these kinds of call are barred:" + "".join(f"\n{name}" for name in bars)
+        yield Finding("advice", "barred", message, "after a repair, rocm-accel verify lifts the bars")
+
+
+def about_the_plan(settings: Settings, machine: dict[str, str | None]) -> Iterator[Finding]:
+    if settings.plan and (reason := why_foreign(settings.plan, machine)):
+        message, _, remedy = reason.rpartition(": ")
+        yield Finding("advice", "foreign-plan", message, remedy)

@@ -1,0 +1,45 @@
+"""Mistakes that deserve a message and not a traceback, and the checks that find them before any long work."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from rocm_accel.files import write_atomically
+
+
+class UsageError(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def settings_checked() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def check_writable(path: Path) -> None:
+    if os.path.isdir(path):
+        raise UsageError(f"{path} is a folder: give a file name")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UsageError(f"{path} is no ordinary file, and would be replaced by one")
+    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(f"cannot write {path}: {folder} is no folder that you may write to")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def write(path: Path, content: str | bytes) -> None:
+    with writing(path):
+        write_atomically(path, content)

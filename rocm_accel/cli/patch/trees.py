@@ -1,0 +1,96 @@
+"""Finding a host on disk, in a checkout or installed, without importing it."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from rocm_accel.cli.errors import UsageError
+from rocm_accel.cli.patch.hosts import HOSTS, Refusal
+from rocm_accel.versions import is_outside
+
+_CHECKOUT_MARKS = (".git", "setup.py", "pyproject.toml")
+
+
+class Tree(NamedTuple):
+    host: str
+    #: The top of a checkout, or the folder that holds an installed package.
+    root: Path
+    is_checkout: bool
+
+    def __str__(self) -> str:
+        kind = "checkout" if self.is_checkout else "installed"
+        return f"{self.host} {self.version() or 'of unknown version'} ({kind}) in {self.root}"
+
+    def locate(self, repository_path: str) -> Path | None:
+        """None for a file that an installed package does not have, such as a test."""
+        if self.is_checkout:
+            return self.root / repository_path
+        inside = repository_path.removeprefix(f"{HOSTS[self.host].package}/")
+        return None if inside == repository_path else self.root / self.host / inside
+
+    def version(self) -> str | None:
+        name, pattern = HOSTS[self.host].version_file
+        path = self.locate(name)
+        if path and path.is_file() and (found := re.search(pattern, path.read_text(errors="replace"))):
+            return found[1]
+        beside = importlib.metadata.distributions(name=self.host, path=[str(self.root)])
+        return next((distribution.version for distribution in beside), None)
+
+    def require_supported(self, originals: dict[Path, bytes | None]) -> None:
+        """``originals`` holds each file that is appended to, without our blocks."""
+        host = HOSTS[self.host]
+        if is_outside(self.version(), host.versions):
+            raise Refusal(f"the patches need {self.host}{host.versions}, and this is {self.version()}")
+        for path, content in originals.items():
+            name = path.relative_to(self.root)
+            if content is None:
+                raise Refusal(f"this {self.host} has no {name}, so there is nothing to patch")
+            for needed in host.needs[path.name]:
+                if needed.encode() not in content:
+                    raise Refusal(f"{name} has no {needed.rstrip('(')}, which the patches rely on")
+            for clash in host.clashes:
+                if clash.encode() in content:
+                    raise Refusal(f"{name} already has a {clash} of its own, which the patches would hide")
+
+
+def find(target: str) -> Tree:
+    """``target`` is a host's name, for the package that this Python would import, or else a folder."""
+    if target in HOSTS:
+        spec = importlib.util.find_spec(target)
+        if spec is None or spec.origin is None or not spec.submodule_search_locations:
+            raise UsageError(f"{target} is not installed for this Python. For a folder, write ./{target}")
+        return _around_package(target, Path(spec.origin).parent.resolve())
+    if not target or not os.path.isdir(target):
+        raise UsageError(f"{target!r} is neither a folder nor one of {', '.join(HOSTS)}")
+    folder = Path(target).resolve()
+    if folder.name in HOSTS and (folder / "__init__.py").is_file():
+        return _around_package(folder.name, folder)
+    packages = [
+        (name, folder / place)
+        for name, host in HOSTS.items()
+        for place in dict.fromkeys((host.package, name))
+        if (folder / place / "__init__.py").is_file()
+    ]
+    if not packages:
+        raise Refusal(f"{folder} holds none of the packages {', '.join(HOSTS)}")
+    if len(packages) > 1:
+        raise UsageError(
+            f"{folder} holds several hosts: name one of {', '.join(str(p) for _, p in packages)}"
+        )
+    return _around_package(*packages[0])
+
+
+def _around_package(host: str, package: Path) -> Tree:
+    place = Path(HOSTS[host].package).parts
+    if package.parts[-len(place) :] == place:
+        top = package.parents[len(place) - 1]
+        # Careless wheels leave a setup.py among the installed packages.
+        is_installed = any(top.glob(f"{host}-*.dist-info"))
+        if not is_installed and any((top / mark).exists() for mark in _CHECKOUT_MARKS):
+            return Tree(host, top, True)
+    return Tree(host, package.parent, False)

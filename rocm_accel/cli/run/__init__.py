@@ -1,0 +1,94 @@
+"""``rocm-accel run``. It imports neither torch nor a host, and leaves stdout to the program."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import shutil
+import site
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from rocm_accel import control, run_reports, settings
+from rocm_accel.cli import errors
+from rocm_accel.cli.errors import UsageError
+from rocm_accel.cli.run import supervisor
+from rocm_accel.reporting import Report
+
+_OPTIONS = ("anywhere", "strict", "hosts", "rope", "attention")
+_NO_REPORT = (
+    "no process left a report. A process must run a Python that has rocm_accel, on this machine, "
+    "and must not be killed by a signal."
+)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command, variables = _command(arguments), _variables(arguments)
+    if arguments.report:
+        errors.check_writable(arguments.report)
+    with tempfile.TemporaryDirectory(prefix="rocm_accel-", ignore_cleanup_errors=True) as folder:
+        try:
+            code = supervisor.run(command, {**os.environ, **variables, run_reports.VARIABLE: folder})
+        except OSError as error:
+            print(f"rocm-accel: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        _show(run_reports.merge(Path(folder)), arguments)
+    return supervisor.end_like(code)
+
+
+def _command(arguments: argparse.Namespace) -> list[str]:
+    words = arguments.program
+    if arguments.module is not None:
+        if not arguments.module:
+            raise UsageError("-m needs the name of a module")
+        return [sys.executable, "-m", *arguments.module, *words]
+    words = words[words[:1] == ["--"] :]
+    if not words:
+        raise UsageError("run needs a script, -m and a module, or a command")
+    if not words[0].endswith(".py") or (not os.path.exists(words[0]) and shutil.which(words[0])):
+        return words
+    if not os.path.exists(words[0]):
+        raise UsageError(f"there is no script {words[0]!r}")
+    return [sys.executable, "--", *words]
+
+
+def _variables(arguments: argparse.Namespace) -> dict[str, str]:
+    given = {name: value for name in _OPTIONS if (value := getattr(arguments, name))}
+    variables = {
+        f"ROCM_ACCEL_{name.upper()}": "1" if value is True else value for name, value in given.items()
+    }
+    if arguments.plan:
+        variables[settings.PLAN_VARIABLE] = str(arguments.plan.absolute())
+    # At a worker's start a bad setting is only a line of output, and the job would go on without us.
+    with mock.patch.dict(os.environ, variables), errors.settings_checked():
+        control.resolve_strictly(**given)
+        if settings.read_switch("ROCM_ACCEL") is False:
+            print("rocm-accel: ROCM_ACCEL is off, so the program runs as it is", file=sys.stderr)
+            return {}
+    if not _has_start_up_hook():
+        folders = (Path(__file__).with_name("hook"), os.environ.get("PYTHONPATH"))
+        variables["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in folders if folder)
+    return {**variables, "ROCM_ACCEL": "1"}
+
+
+def _has_start_up_hook() -> bool:
+    """Python does not read it where the package was installed with ``--target``, or is only on the path."""
+    folders = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
+    return any(Path(folder, "rocm_accel_startup.pth").is_file() for folder in folders)
+
+
+def _show(report: Report | None, arguments: argparse.Namespace) -> None:
+    if report is None:
+        print(f"rocm-accel: {_NO_REPORT}", file=sys.stderr)
+        return
+    as_json = json.dumps(report.to_dict(), indent=2)
+    print(as_json if arguments.json else f"\n{report}", file=sys.stderr)
+    try:
+        if arguments.report:
+            errors.write(arguments.report, as_json)
+    except UsageError as error:
+        # The exit code is the program's.
+        print(f"rocm-accel: {error}", file=sys.stderr)

@@ -1,0 +1,104 @@
+"""The device, clock and on/off switch that the commands measure with."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_accel import control, disable, enable
+from rocm_accel.cli.errors import settings_checked
+from rocm_accel.routing import machine as routing_machine
+from rocm_accel.settings import Settings
+
+
+def best_device() -> torch.device:
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+
+
+def best_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def machine() -> tuple[str, dict[str, str | None]]:
+    return describe(best_device()), routing_machine.describe(best_device())
+
+
+@contextlib.contextmanager
+def enabled(**options: Any) -> Iterator[None]:
+    with settings_checked():
+        enable(**{"anywhere": True, **options})
+    try:
+        yield
+    finally:
+        disable()
+
+
+@contextlib.contextmanager
+def under(settings: Settings) -> Iterator[None]:
+    control.apply(settings)
+    try:
+        yield
+    finally:
+        disable()
+
+
+def only(op: str, backend: str) -> Settings:
+    """For a command's child process: this back end or none, whatever the user's variables say."""
+    return Settings(True, False, {op: (backend,)}, control.HOSTS, disposable=True)
+
+
+def start_stock() -> None:
+    """Report a bad setting before any long work, and undo a ``ROCM_ACCEL=1``."""
+    with enabled():
+        pass
+
+
+def wall_seconds(work: Callable[[], object], device: torch.device) -> float:
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    start = now()
+    work()
+    return now() - start
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def peak_memory(device: torch.device) -> int | None:
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+
+
+def format_seconds(seconds: float) -> str:
+    scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.{2 if unit == 's' else 1}f} {unit}"
+
+
+def format_memory(size: int | None) -> str:
+    return "-" if size is None else f"{size / 2**30:.2f} GiB"
+
+
+def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest, over the tensors, of the error's norm over the expected norm. NaN stays NaN."""
+    errors = [
+        (a.detach().to(e.device).float() - e.float()).norm() / e.float().norm().clamp(min=1e-30)
+        for a, e in zip(actual, expected, strict=True)
+    ]
+    return float(torch.stack(errors).max())

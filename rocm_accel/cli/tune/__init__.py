@@ -1,0 +1,166 @@
+"""``rocm-accel tune``: the fastest of the back ends and the host, by kind of call and size, as a plan."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shlex
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+from rocm_accel.child_process import START_SECONDS, Child, ChildFailed
+from rocm_accel.cli import errors, session, workloads
+from rocm_accel.cli.parser import chosen_backends
+from rocm_accel.cli.tune import candidates
+from rocm_accel.cli.tune.candidates import Timing
+from rocm_accel.cli.workloads import Job
+from rocm_accel.libraries.aiter.builds import BUILD_REMEDY
+from rocm_accel.routing import plan_file, trials, verify_failures, vetting
+from rocm_accel.routing.plan_file import Choice, TunedPlan
+from rocm_accel.routing.traits import Traits
+from rocm_accel.settings import HOST, PLAN_VARIABLE
+from rocm_accel.text_table import format_table
+
+_FORMAT_VERSION = 1
+
+
+def run(arguments: argparse.Namespace) -> int:
+    errors.check_writable(arguments.out)
+    with Child() as child:
+        device, machine = child.call(START_SECONDS, session.machine)
+        jobs = workloads.list_jobs(child, arguments.model, arguments.small, arguments.dtype)
+        timings = {
+            job: _time_job(child, job, arguments) for job in tqdm(jobs, "timing", leave=False, disable=None)
+        }
+        plan = TunedPlan(arguments.out, machine, _choices(timings))
+        if plan.choices:
+            with errors.writing(plan.path):
+                plan_file.write(plan)
+        ratios = _time_plan(child, plan, timings, arguments.timeout)
+
+    cases = [_as_data(job, timing, ratios.get(job)) for job, timing in timings.items()]
+    results = {"format_version": _FORMAT_VERSION, "device": device, "machine": machine, "cases": cases}
+    print(json.dumps(results, indent=2) if arguments.json else _as_text(results))
+    if not plan.choices:
+        print("rocm-accel: nothing could be timed, so no plan was written", file=sys.stderr)
+        return 1
+    print(f"\nUse the plan with {PLAN_VARIABLE}={shlex.quote(str(plan.path.absolute()))}", file=sys.stderr)
+    for remark in _remarks(timings, ratios):
+        print(f"rocm-accel: {remark}", file=sys.stderr)
+    return int(_has_failures(timings))
+
+
+def _time_job(child: Child, job: Job, arguments: argparse.Namespace) -> Timing:
+    """Each back end is first tried on its own, so that a crash costs no other its turn."""
+    timing, takers = Timing({}, {}, {}), []
+    for name in chosen_backends(job.op, arguments.backend):
+        try:
+            answer = child.call(arguments.timeout, candidates.try_backend, job, name)
+        except ChildFailed as failure:
+            (timing.absent if trials.is_out_of_memory(failure) else timing.problems)[name] = str(failure)
+            continue
+        if isinstance(answer, str):
+            timing.absent[name] = answer
+        else:
+            timing = timing._replace(traits=answer[0], size=answer[1])
+            takers.append(name)
+    try:
+        seconds, problems = (
+            child.call(arguments.timeout, candidates.time_candidates, job, takers) if takers else ({}, {})
+        )
+    except ChildFailed as failure:
+        seconds, problems = {}, dict.fromkeys(takers, str(failure))
+    return timing._replace(seconds=seconds, problems=timing.problems | problems)
+
+
+def _has_failures(timings: dict[Job, Timing]) -> bool:
+    """The host's own do not count: it may simply not fit in memory."""
+    return any(timing.problems.keys() - {HOST} for timing in timings.values())
+
+
+def _remarks(timings: dict[Job, Timing], ratios: dict[Job, float | None]) -> Iterator[str]:
+    """What makes this plan less than the fastest."""
+    mendable = (BUILD_REMEDY, vetting.FAILED, verify_failures.FAILED)
+    absent = {
+        (job.op, name): why
+        for job, timing in timings.items()
+        for name, why in timing.absent.items()
+        if any(words in why for words in mendable)
+    }
+    for (op, name), why in absent.items():
+        yield f"the {op} back end {name} could not always compete, so tune again once this is mended: {why}"
+    if _has_failures(timings):
+        yield "some cases failed; rocm-accel verify bars a faulty back end"
+    if slow := [ratio for ratio in ratios.values() if ratio and ratio > candidates.MOST_OVER_BEST]:
+        yield (
+            f"with the plan, {len(slow)} cases were more than 3% slower than their best candidate (at worst "
+            f"{max(slow):.2f} x). The GPU may be busy, or the call so small that passing it on shows."
+        )
+
+
+def _choices(timings: dict[Job, Timing]) -> tuple[Choice, ...]:
+    """Jobs that the router cannot tell apart get the candidate with the least time over them all."""
+    alike: dict[tuple[str, str, Traits, int], list[dict[str, float]]] = defaultdict(list)
+    for job, timing in timings.items():
+        if timing.seconds:
+            alike[job.host, job.op, timing.traits, timing.size].append(timing.seconds)
+    choices = []
+    for key, rows in alike.items():
+        totals = {name: sum(row[name] for row in rows) for name in rows[0] if all(name in r for r in rows)}
+        choices.append(Choice(*key, _best(totals) or HOST))
+    return tuple(choices)
+
+
+def _time_plan(
+    child: Child, plan: TunedPlan, timings: dict[Job, Timing], seconds: float
+) -> dict[Job, float | None]:
+    ratios = {}
+    for job, timing in tqdm(timings.items(), "checking the plan", leave=False, disable=None):
+        try:
+            best = _best(timing.seconds)
+            ratios[job] = child.call(seconds, candidates.time_plan, job, best, plan) if best else None
+        except ChildFailed:
+            ratios[job] = None
+    return ratios
+
+
+def _best(seconds: dict[str, float]) -> str | None:
+    return min(seconds, key=seconds.__getitem__, default=None)
+
+
+def _as_data(job: Job, timing: Timing, ratio: float | None) -> dict[str, Any]:
+    return {
+        "model": job.model,
+        "dtype": str(job.dtype).removeprefix("torch."),
+        "host": job.host,
+        "op": job.op,
+        "case": job.label,
+        "seconds": timing.seconds,
+        "problems": timing.problems,
+        "absent": timing.absent,
+        "best": _best(timing.seconds),
+        "planned_over_best": ratio,
+    }
+
+
+def _as_text(results: dict[str, Any]) -> str:
+    by_model = defaultdict(list)
+    for case in results["cases"]:
+        ranked = sorted(case["seconds"].items(), key=lambda item: item[1])
+        times = ", ".join(f"{name} {session.format_seconds(seconds)}" for name, seconds in ranked)
+        remarks = [
+            times or "no back end takes it",
+            *(f"{name}: {why}" for name, why in case["problems"].items()),
+        ]
+        ratio = f"{case['planned_over_best']:.2f}" if case["planned_over_best"] else "-"
+        row = (case["host"], case["op"], case["case"], ratio, "\n".join(filter(None, remarks)))
+        by_model[f"{case['model'] or 'A Llama'} in {case['dtype']}"].append(row)
+    header = ("host", "op", "case", "plan / best", "candidates, fastest first")
+    tables = (
+        f"{model} on {results['device']}\n\n{format_table(header, rows)}" for model, rows in by_model.items()
+    )
+    return "\n\n".join(tables)

@@ -1,0 +1,108 @@
+"""Timing one job's candidates, in the child process of ``tune``."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from rocm_accel.cli import session
+from rocm_accel.cli.comparison import Case, Contender
+from rocm_accel.cli.timing import measure
+from rocm_accel.cli.workloads import Job
+from rocm_accel.cli.workloads.description import Inputs
+from rocm_accel.routing import router, trials, tuning
+from rocm_accel.routing.plan_file import TunedPlan
+from rocm_accel.routing.traits import Traits
+from rocm_accel.settings import HOST, Settings
+
+#: Enough steps between two waits for the device that the wait itself does not count.
+_SAMPLE_SECONDS, _TINY_SAMPLE_SECONDS, _MOST_STEPS = 0.01, 0.002, 500
+#: Many short turns, because most of these calls are bound by the CPU, whose pace drifts.
+_ROUNDS, _ROUNDS_IN_DOUBT, _SAMPLES = 6, 30, 2
+MOST_OVER_BEST = 1.03
+_PLANNED = "with the plan"
+
+
+class Timing(NamedTuple):
+    #: By candidate, for those that ran and were right.
+    seconds: dict[str, float]
+    #: By candidate, for those that were wrong or failed.
+    problems: dict[str, str]
+    #: By back end, why it did not take the call.
+    absent: dict[str, str]
+    traits: Traits = frozenset()
+    size: int = 0
+
+
+def try_backend(job: Job, name: str) -> tuple[Traits, int] | str:
+    """The call's kind and size as a plan knows them, or why the back end does not take it."""
+    # Strict, because the host's code may not even fit in memory.
+    with _contender(job, name, session.only(job.op, name)._replace(strict=True)).prepare() as work:
+        try:
+            work()
+        except router.NoBackend as error:
+            return "; ".join(reason.removeprefix(f"{name}: ") for reason in error.reasons)
+        route = router.last_route()
+    if route is None or route.name != name:
+        return "the call is not routed"
+    return tuning.traits_of(job.op, route.request.kinds, route.request.rival), route.request.size
+
+
+def time_candidates(job: Job, backends: Sequence[str]) -> tuple[dict[str, float], dict[str, str]]:
+    """The seconds, and the problems. Where fp32 does not fit, vetting alone vouches for the results."""
+    expected = []
+    try:
+        if not job.workload().is_random:
+            expected = [y.detach().cpu() for y in _work(job, HOST, torch.float32)]
+    except Exception as error:
+        if not trials.is_out_of_memory(error):
+            raise
+    rows = _measure(job, [_contender(job, name) for name in (HOST, *backends)], expected)
+    return (
+        {row["name"]: row["seconds"] for row in rows if not row["problem"]},
+        {row["name"]: row["problem"] for row in rows if row["problem"]},
+    )
+
+
+def time_plan(job: Job, best: str, plan: TunedPlan) -> float | None:
+    """The time with the plan over that of the best candidate, side by side. A miss is timed for longer."""
+    planned = session.only(job.op, HOST)._replace(named={}, plan=plan)
+    for rounds in (_ROUNDS, _ROUNDS_IN_DOUBT):
+        _, row = _measure(job, [_contender(job, best), _contender(job, _PLANNED, planned)], [], rounds)
+        if (ratio := row["time_over_baseline"]) is None or ratio <= MOST_OVER_BEST:
+            break
+    return ratio
+
+
+def _contender(job: Job, name: str, settings: Settings | None = None) -> Contender:
+    return Contender.of(
+        name,
+        lambda: job.workload().make(Inputs(job.rig())),
+        functools.partial(session.under, settings or _settings_for(job, name)),
+    )
+
+
+def _settings_for(job: Job, name: str) -> Settings:
+    """A host competes unpatched."""
+    settings = session.only(job.op, name)
+    return settings._replace(hosts=()) if name == HOST else settings
+
+
+def _work(job: Job, name: str, dtype: torch.dtype) -> Sequence[torch.Tensor]:
+    with session.under(_settings_for(job, name)):
+        return job.workload().make(Inputs(job.rig(), dtype))()
+
+
+def _measure(
+    job: Job, contenders: list[Contender], expected: list[torch.Tensor], rounds: int = _ROUNDS
+) -> list[dict[str, Any]]:
+    rig = job.rig()
+    with contenders[-1].prepare() as work:
+        work()
+        step = session.wall_seconds(work, rig.device)
+    steps = min(int((_TINY_SAMPLE_SECONDS if rig.small else _SAMPLE_SECONDS) / step) + 1, _MOST_STEPS)
+    contenders = [contender._replace(checked=bool(expected)) for contender in contenders]
+    return measure(Case(contenders, "step", expected, rounds, _SAMPLES, steps), rig)["results"]

@@ -1,0 +1,115 @@
+"""``rocm-accel warmup``: AITER's builds, then the verdicts and Triton kernels of a model's calls."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from rocm_accel import control
+from rocm_accel.child_process import Child, ChildFailed
+from rocm_accel.cli import session, workloads
+from rocm_accel.cli.errors import UsageError, settings_checked
+from rocm_accel.libraries.aiter import installation, prebuild
+from rocm_accel.routing import trials
+from rocm_accel.settings import BUILD_VARIABLE, build_seconds
+from rocm_accel.text_table import format_table
+
+_FORMAT_VERSION = 1
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with settings_checked():
+        settings, seconds = control.resolve(anywhere=True, strict=False), build_seconds()
+    if arguments.arch and arguments.model:
+        raise UsageError("--arch only builds, for every model alike: leave out --model")
+    results: dict[str, Any] = {"format_version": _FORMAT_VERSION, "built": [], "warmed": [], "failed": []}
+    with Child() as child:
+        # First, so that a misspelt model does not wait for the builds.
+        jobs = [] if arguments.arch else workloads.list_jobs(child, arguments.model, dtype=arguments.dtype)
+        results["not_built_because"] = _build(arguments, seconds, results)
+        for job in tqdm(jobs, "filling the caches", leave=False, disable=None):
+            label = f"{job.host} {job.op}: {job.label}"
+            try:
+                routes = child.call(seconds, workloads.routes_of, job, settings)
+                results["warmed"].append({"step": label, "backends": [backend for backend, _ in routes]})
+            except ChildFailed as failure:
+                # Smaller sizes have left the same verdicts and kernels.
+                if not trials.is_out_of_memory(failure):
+                    results["failed"].append({"step": label, "failure": str(failure)})
+    print(json.dumps(results, indent=2) if arguments.json else _as_text(results))
+    # Without AITER there are still caches to fill, but an AITER that cannot be built is a failure.
+    should_build = arguments.arch or not isinstance(installation.find(), str)
+    return int(bool(results["failed"] or (should_build and results["not_built_because"])))
+
+
+def _amd_architecture() -> str | None:
+    return session.machine()[1]["architecture"] if torch.version.hip and torch.cuda.is_available() else None
+
+
+def _build(arguments: argparse.Namespace, seconds: float, results: dict[str, Any]) -> str | None:
+    """Why nothing could be built, if so."""
+    install = installation.find()
+    if isinstance(install, str):
+        return install
+    present = _amd_architecture()
+    if (architecture := arguments.arch or present) is None:
+        raise UsageError("torch sees no AMD GPU to build AITER for: name one, as with --arch gfx942")
+    if reason := installation.why_unusable() or install.why_not_for(architecture):
+        return reason
+    if reason := prebuild.why_not_for(install, architecture, has_gpu=present is not None):
+        return reason
+    steps = [step for step in prebuild.steps() if not {step.op, *step.options} & {*arguments.skip}]
+    before = set(install.built_modules())
+    with (
+        tempfile.TemporaryDirectory(prefix="rocm_accel-") as scratch,
+        Child(prebuild.variables_for(architecture, Path(scratch)) if arguments.arch else {}) as child,
+    ):
+        if _attempt(child, seconds, "importing AITER", results, prebuild.load_core):
+            for step in (progress := tqdm(steps, leave=False, disable=None)):
+                label = f"{step.op} {step.direction}: {', '.join(step.options)}"
+                progress.set_description(label)
+                _attempt(child, seconds, label, results, prebuild.build, step)
+    results["built"] = sorted(set(install.built_modules()) - before)
+    results["folder"] = str(install.jit_folder())
+    return None
+
+
+def _attempt(
+    child: Child,
+    seconds: float,
+    label: str,
+    results: dict[str, Any],
+    function: Callable[..., None],
+    *arguments: object,
+) -> bool:
+    try:
+        child.call(seconds, function, *arguments)
+    except ChildFailed as failure:
+        remedy = f"; {BUILD_VARIABLE} gives it longer" if failure.how == "hung" else ""
+        results["failed"].append({"step": label, "failure": f"{failure}{remedy}"})
+        return False
+    return True
+
+
+def _as_text(results: dict[str, Any]) -> str:
+    lines = []
+    if results["not_built_because"]:
+        lines.append(f"Nothing was built. {results['not_built_because']}")
+    elif results["built"]:
+        lines += [f"Built in {results['folder']}:", *(f"  {module}" for module in results["built"])]
+    elif not results["failed"]:
+        lines.append(f"AITER's modules in {results['folder']} were all built already.")
+    if backends := sorted({backend for step in results["warmed"] for backend in step["backends"]}):
+        lines.append(f"Filled the caches with {len(results['warmed'])} calls, on {', '.join(backends)}.")
+    if results["failed"]:
+        lines.append(
+            format_table(("failed step", "failure"), [tuple(row.values()) for row in results["failed"]])
+        )
+    return "\n".join(lines)

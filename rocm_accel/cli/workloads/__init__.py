@@ -1,0 +1,87 @@
+"""The hosts' calls as a model would make them, for ``tune``, ``warmup`` and ``doctor --model``.
+
+A command's own process only lists jobs. Its child traces the model and runs them.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from typing import NamedTuple
+
+import torch
+
+from rocm_accel.child_process import START_SECONDS, Child, ChildFailed
+from rocm_accel.cli import session
+from rocm_accel.cli.comparison import Rig
+from rocm_accel.cli.errors import UsageError
+from rocm_accel.cli.workloads import megatron, replay, tracing
+from rocm_accel.cli.workloads.description import Geometry, Inputs, Workload
+from rocm_accel.routing import counts
+from rocm_accel.settings import Settings
+
+_TRAINING_LENGTHS, _TINY_LENGTHS = (256, 1024, 4096), (16, 64)
+_LLAMA = Geometry(heads=32, key_heads=8, head_dim=128)
+
+
+class Job(NamedTuple):
+    """A workload as the parent process knows it."""
+
+    #: None is a Llama.
+    model: str | None
+    small: bool
+    dtype: torch.dtype
+    number: int
+    host: str
+    op: str
+    label: str
+
+    def workload(self) -> Workload:
+        return _workloads(self.model, self.small)[self.number]
+
+    def rig(self) -> Rig:
+        return Rig.best(self.small)._replace(dtype=self.dtype)
+
+
+def list_jobs(child: Child, models: list[str], small: bool = False, dtype: str | None = None) -> list[Job]:
+    """Each model's calls through every installed host, and through the public ops."""
+    jobs = []
+    for model in dict.fromkeys(models) or [None]:
+        try:
+            jobs += child.call(START_SECONDS, _jobs, model, small, dtype)
+        except ChildFailed as failure:
+            if model is None:
+                raise
+            raise UsageError(f"cannot load {model!r}: {failure}") from None
+    return jobs
+
+
+def routes_of(job: Job, settings: Settings) -> list[tuple[str, tuple[str, ...]]]:
+    """Runs the job once, and gives each back end that ran with the reasons ahead of it."""
+    before = set(counts.snapshot())
+    with session.under(settings):
+        job.workload().make(Inputs(job.rig()))()
+    return [(route.backend, route.reasons) for route in counts.snapshot() if route not in before]
+
+
+@functools.cache
+def trace_of(model: str | None) -> tracing.Trace:
+    return tracing.of(model, _LLAMA)
+
+
+def _jobs(model: str | None, small: bool, dtype_name: str | None = None) -> list[Job]:
+    dtype = getattr(torch, dtype_name) if dtype_name else Rig.best().dtype
+    # Many configs say float32 for models that nobody runs in it.
+    if not dtype_name and model and dtype == torch.bfloat16 and trace_of(model).dtype == torch.float16:
+        dtype = torch.float16
+    return [Job(model, small, dtype, n, *workload[:3]) for n, workload in enumerate(_workloads(model, small))]
+
+
+@functools.cache
+def _workloads(model: str | None, small: bool) -> list[Workload]:
+    lengths = _TINY_LENGTHS if Rig.best(small).small else _TRAINING_LENGTHS
+    if importlib.util.find_spec("transformers") is None:
+        return megatron.workloads(_LLAMA, lengths)
+    geometry = trace_of(model).geometry()
+    others = megatron.workloads(geometry, lengths) if geometry else []
+    return [*replay.workloads(trace_of(model), lengths), *others]

@@ -1,0 +1,1 @@
+"""Finding, building and binding the kernel libraries: AITER, AOTriton, Triton and the Hub."""

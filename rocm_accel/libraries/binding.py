@@ -1,0 +1,58 @@
+"""Calling another library's function by keyword, against the signature that it has today."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from rocm_accel.routing.backend import Unusable
+
+
+def import_first(*names: str, having: str) -> ModuleType:
+    """Modules move between versions, and an old name can live on as an empty package."""
+    for name in names:
+        try:
+            module = importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not name.startswith(error.name or ""):
+                raise
+        else:
+            if hasattr(module, having):
+                return module
+    raise Unusable(f"{names[0]} has no {having}: install a supported version")
+
+
+def parameters_of(function: Callable[..., Any], name: str) -> dict[str, bool] | None:
+    """Each parameter and whether it is required, or None where they cannot be read."""
+    parameters = inspect.signature(function).parameters.values()
+    if not any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        return {p.name: p.default is p.empty for p in parameters if p.kind is not p.VAR_KEYWORD}
+    # AITER's decorators hide the signature, but register it as the schema of a torch op.
+    op = getattr(torch.ops.aiter, name, None) or getattr(torch.ops.aiter, f"wrapper_{name}", None)
+    if op is None:
+        return None
+    return {a.name: not a.has_default_value() for a in op.default._schema.arguments if a.name != "dummy"}
+
+
+def bind(module: object, name: str, passed: Iterable[str], **fixed: Any) -> Callable[..., Any]:
+    """The function, ready to be called with the keywords in ``passed``, all of which it must take.
+
+    It is also given those of ``fixed`` that it has: versions add parameters, some of them required.
+    """
+    function = getattr(module, name, None)
+    parameters = None if function is None else parameters_of(function, name)
+    if function is None or parameters is None:
+        raise Unusable(f"{name} is missing, or its signature cannot be read: install a supported version")
+    if missing := [keyword for keyword in passed if keyword not in parameters]:
+        raise Unusable(f"this version's {name} takes no {', '.join(missing)}")
+    if unknown := [p for p, required in parameters.items() if required and p not in (*passed, *fixed)]:
+        raise Unusable(f"this version's {name} needs {', '.join(unknown)}, which we do not know")
+    return functools.partial(
+        function, **{keyword: value for keyword, value in fixed.items() if keyword in parameters}
+    )

@@ -1,7 +1,0 @@
-"""Attention as ``torch.library`` ops, which ``torch.compile`` keeps in its graphs without looking inside.
-
-Plans depend on tensor values, so they are made, and the back end is chosen, each time that an op runs.
-Importing this package registers the ops.
-"""
-
-from . import _bounded, _masked  # noqa: F401

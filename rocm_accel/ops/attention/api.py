@@ -1,0 +1,174 @@
+"""``rocm_accel.attention``."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rocm_accel.ops.arguments import as_integer, as_number, check_floats
+from rocm_accel.ops.attention import (
+    cu_seqlens,
+    custom_ops,  # noqa: F401
+    runner,
+)
+from rocm_accel.ops.attention.call import AttentionCall, Window
+from rocm_accel.ops.attention.cu_seqlens import read_bounds
+from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.routing import router
+from rocm_accel.settings import DIRECT
+
+_ALIGNMENTS = ("bottom_right", "top_left")
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    align: str = "bottom_right",
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+) -> Tensor:
+    """Fused attention: ``softmax(q @ k.T * scale + bias) @ v``. A query that sees no key gets zeros.
+
+    Args:
+        q: ``[batch, length, heads, channels]``, dense or a jagged nested tensor; or
+            ``[tokens, heads, channels]`` with ``cu_seqlens_q``.
+        k: Like ``q``. Its heads must divide ``q``'s.
+        v: Like ``k``, with any number of channels.
+        causal: Hide the keys after each query.
+        window: How many keys a query sees ``(before, after)`` its own. None is unbounded.
+        align: Where lengths differ, whether the last query lines up with the last key
+            (``"bottom_right"``, as with a cache) or the first with the first (``"top_left"``).
+        scale: Default: ``channels ** -0.5``.
+        bias: Broadcasts to ``[batch, heads, queries, keys]``, in ``q``'s dtype. Dense input only.
+        sinks: ``[heads]``: for each head, one more logit in the softmax, which has no value.
+        dropout: The probability of dropping a weight. Pass 0 in evaluation.
+        cu_seqlens_q: The bounds of packed sequences, from 0 to ``tokens``, on any device.
+        cu_seqlens_k: The same for the keys. Default: ``cu_seqlens_q``.
+
+    Returns:
+        A tensor like ``q``, with ``v``'s number of channels.
+    """
+    if torch.compiler.is_compiling() and (dropout or any(getattr(x, "is_nested", False) for x in (q, k, v))):
+        # No op of ours takes these, so the call runs eagerly between two graphs.
+        return torch.compiler.disable(attention)(
+            q, k, v, causal=causal, window=window, align=align, scale=scale, bias=bias, sinks=sinks,
+            dropout=dropout, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
+        )  # fmt: skip
+    check_floats("q", q, may_be_nested=True)
+    check_floats("k", k, q.device, may_be_nested=True)
+    check_floats("v", v, q.device, may_be_nested=True)
+    if align not in _ALIGNMENTS:
+        raise ValueError(f"align must be one of {', '.join(_ALIGNMENTS)}, not {align!r}")
+    if not 0 <= as_number("dropout", dropout) < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
+    nested = q if q.is_nested or k.is_nested or v.is_nested else None
+    if nested is not None:
+        if cu_seqlens_q is not None or cu_seqlens_k is not None:
+            raise ValueError("cu_seqlens_q and cu_seqlens_k cannot be given with nested tensors")
+        (q, cu_seqlens_q), (k, cu_seqlens_k), (v, value_bounds) = map(_unnest, "qkv", (q, k, v))
+        if read_bounds("v's offsets", value_bounds, len(v)) != read_bounds(
+            "k's offsets", cu_seqlens_k, len(k)
+        ):
+            raise ValueError("v's sequences must have the same lengths as k's")
+    elif cu_seqlens_q is None and cu_seqlens_k is not None:
+        raise ValueError("cu_seqlens_k needs cu_seqlens_q")
+
+    q, k, v = runner.autocast(q, k, v)
+    _check_shapes(q, k, v, packed=cu_seqlens_q is not None)
+    if sinks is not None:
+        check_floats("sinks", sinks, q.device)
+        if sinks.shape != (q.shape[-2],):
+            raise ValueError(
+                f"sinks must have one logit for each of {q.shape[-2]} heads, not {tuple(sinks.shape)}"
+            )
+    whole = AttentionCall(
+        q,
+        k,
+        v,
+        q.shape[-1] ** -0.5 if scale is None else as_number("scale", scale),
+        _window(window, causal),
+        bias=None if bias is None else _expanded_bias(bias, q, k),
+        dropout=float(dropout),
+    )
+    top_left = align == "top_left"
+    if torch.compiler.is_compiling() and q.numel() and v.numel():
+        tensors = (q, k, v, whole.bias, sinks)
+        return torch.ops.rocm_accel.attention(
+            *tensors, whole.scale, *whole.window, top_left, cu_seqlens_q, cu_seqlens_k
+        )[0]
+    out = _run(whole, sinks, cu_seqlens.read_both(whole, cu_seqlens_q, cu_seqlens_k), top_left)
+    return out if nested is None else torch.nested.nested_tensor_from_jagged(out, cu_seqlens_q)
+
+
+def _run(
+    whole: AttentionCall, sinks: Tensor | None, bounds: cu_seqlens.Bounds | None, top_left: bool
+) -> Tensor:
+    q, k, v = whole.query, whole.key, whole.value
+    if reason := why_intercepted((q, k, v, whole.bias, sinks)):
+        router.decline(DIRECT, "attention", reason)
+    elif q.is_meta or not q.numel() or not v.numel():
+        router.leave(DIRECT, "attention", "there is nothing to compute")
+    elif (out := runner.run(DIRECT, whole, cu_seqlens.plan_for(whole, bounds, top_left), sinks)) is not None:
+        return out
+    return cu_seqlens.unfused(whole, sinks, bounds, top_left)
+
+
+def _unnest(name: str, tensor: Tensor) -> tuple[Tensor, Tensor]:
+    if tensor.layout != torch.jagged or tensor.ndim != 4 or isinstance(tensor.shape[1], int):
+        raise ValueError(
+            f"{name}: q, k and v must all be dense, or all jagged as [batch, length*, heads, channels]"
+        )
+    if tensor.lengths() is not None:
+        tensor = tensor.contiguous()
+    return tensor.values(), tensor.offsets()
+
+
+def _check_shapes(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
+    axes = "[tokens, heads, channels] with cu_seqlens_q" if packed else "[batch, length, heads, channels]"
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        if tensor.ndim != (3 if packed else 4):
+            raise ValueError(f"{name} must be {axes}, not of shape {tuple(tensor.shape)}")
+        if tensor.dtype != q.dtype:
+            raise TypeError(f"{name} is {tensor.dtype}, but q is {q.dtype}")
+    if k.shape[:-3] != q.shape[:-3] or k.shape[-1] != q.shape[-1] or not q.shape[-1]:
+        raise ValueError(
+            f"k {tuple(k.shape)} must have the batch and channels (1 or more) of q {tuple(q.shape)}"
+        )
+    if not k.shape[-2] or q.shape[-2] % k.shape[-2]:
+        raise ValueError(f"k has {k.shape[-2]} heads, which does not divide q's {q.shape[-2]}")
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ValueError(f"v {tuple(v.shape)} may differ from k {tuple(k.shape)} only in its channels")
+
+
+def _window(window: tuple[int | None, int | None] | None, causal: bool) -> Window:
+    if window is None:
+        window = (None, None)
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window must be a pair (before, after), not {window!r}")
+    left, right = (None if n is None else as_integer("window (None is unbounded)", n, 0) for n in window)
+    return Window(left, 0 if causal else right)
+
+
+def _expanded_bias(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    check_floats("bias", bias, q.device)
+    if q.ndim != 4:
+        raise ValueError("bias cannot be given with packed or nested sequences")
+    shape = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    if bias.ndim > 4 or any(
+        have not in (1, need) for have, need in zip(bias.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"bias {tuple(bias.shape)} does not broadcast to [batch, heads, queries, keys] = {shape}"
+        )
+    (bias,) = runner.autocast(bias)
+    if bias.dtype != q.dtype:
+        raise TypeError(f"bias is {bias.dtype}, but the kernels read it as q's {q.dtype}: cast it if it fits")
+    return bias.expand(shape)

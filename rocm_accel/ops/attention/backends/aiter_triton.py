@@ -1,0 +1,151 @@
+"""AITER's Triton attention, installed or from the Hub, through its low-level forward and backward."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_accel import devices
+from rocm_accel.libraries.aiter.installation import Trait
+from rocm_accel.libraries.aiter.sources import Hub, Installed, Source
+from rocm_accel.libraries.binding import bind
+from rocm_accel.ops.attention.backends.alignment import padded_head_dim, unpad, unpad_gradients
+from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
+from rocm_accel.routing.backend import AttentionBackend, Hazard, Rival, Unusable
+from rocm_accel.routing.limits import HALVES, UP_TO_SINGLE, AttentionLimits
+
+_SHARED = ("q", "k", "v", "causal", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+_FORWARD = (*_SHARED, "softmax_scale", "window_size_left", "return_lse")
+_BACKWARD = (*_SHARED, "sm_scale", "do", "o", "softmax_lse", "dq", "dk", "dv")
+_FIXED: dict[str, Any] = {
+    **dict.fromkeys(("bias", "dbias", "alibi_slopes")),
+    **{"dropout_p": 0.0, "window_size_right": -1, "return_softmax": False, "USE_INT64_STRIDES": True},
+}
+#: What releases up to 0.1.7.post2 call the architectures in their config files' names.
+_PRODUCT_NAMES = {"gfx942": "MI300X", "gfx950": "MI350X"}
+_SMALLEST_BLOCK = 16
+
+
+class AiterTritonAttention(AttentionBackend):
+    # Its dropout allocates two fp32 matrices of all queries by all keys.
+    limits = AttentionLimits(UP_TO_SINGLE, 256, lacks=("windows that are not causal", "a bias", "dropout"))
+    source_class: type[Source] = Installed
+
+    def __init__(self) -> None:
+        self._source = self.source_class()
+        self._module: ModuleType | None = None
+        self._forward: Callable[..., Any]
+        self._backward: Callable[..., Any]
+
+    def limits_on(self, device: torch.device) -> AttentionLimits:
+        # On NVIDIA, Triton rounds the operands of fp32 products to TF32.
+        return self.limits._replace(dtypes=HALVES) if devices.platform(device) == "cuda" else self.limits
+
+    def refusals(self, kind: AttentionKind) -> list[str]:
+        limits = self.limits_on(kind.device)
+        return self._source.refusals(kind.device, (kind.dtype,)) or limits.broken_by(kind)
+
+    def needs_naming(self, kind: AttentionKind) -> str | None:
+        return self._source.needs_naming(kind.device)
+
+    def no_gain(self, kind: AttentionKind, rival: Rival) -> str | None:
+        if rival is Rival.FUSED or (rival is Rival.MASKED and kind.dtype == torch.float32):
+            return "the host already runs this call on a fused kernel"
+        return None
+
+    def objection(self, call: AttentionCall) -> str | None:
+        if call.window.left == 0:
+            return "it takes a window of no earlier keys for no window"
+        if getattr(self._module, "_MHA_IMPL", "default") != "default":
+            return "mha_set_impl has chosen other kernels"
+        return None
+
+    def hazard(self, kind: AttentionKind) -> Hazard | None:
+        return self._source.hazard()
+
+    def prepare(self, kind: AttentionKind) -> None:
+        module = self._source.load("attention")
+        _require_config(module)
+        self._forward = bind(module, "_flash_attn_forward", _FORWARD, **_FIXED)
+        self._backward = bind(module, "flash_attn_onekernel_backward", _BACKWARD, **_FIXED)
+        self._module = module
+        if kind.pattern.mask == "window":
+            bind(module, "flash_attn_onekernel_backward", (*_BACKWARD, "sliding_window"), **_FIXED)
+
+    def forward(self, call: AttentionCall) -> AttentionResult:
+        left = -1 if call.window.left is None else call.window.left
+        with torch.cuda.device(call.query.get_device()):
+            out, lse, *_ = self._forward(
+                **self._arguments(call), softmax_scale=call.scale, window_size_left=left, return_lse=True
+            )
+        return AttentionResult(unpad(out, call.value), lse if call.segments is None else lse.T)
+
+    def backward(
+        self, call: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool
+    ) -> AttentionGradients:
+        arguments = self._arguments(call)
+        q, k, v = arguments["q"], arguments["k"], arguments["v"]
+        if call.window.left is not None:
+            arguments["sliding_window"] = call.window.left
+        gradients = AttentionGradients(torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v))
+        with torch.cuda.device(q.get_device()):
+            self._backward(
+                **arguments,
+                **{"dq": gradients.query, "dk": gradients.key, "dv": gradients.value},
+                sm_scale=call.scale,
+                # Up to 0.1.13, the gradient is read with the output's strides.
+                do=_padded(grad_out, v.shape[-1]).contiguous(),
+                o=_padded(result.out, v.shape[-1]).contiguous(),
+                softmax_lse=(result.lse if call.segments is None else result.lse.T).contiguous(),
+            )
+        return unpad_gradients(gradients, call)
+
+    def _arguments(self, call: AttentionCall) -> dict[str, Any]:
+        key_dim, value_dim = self._head_dims(call.query.shape[-1], call.value.shape[-1])
+        tensors = _padded(call.query, key_dim), _padded(call.key, key_dim), _padded(call.value, value_dim)
+        bounds: tuple[Tensor | int | None, ...] = (None, None, call.query.shape[1], call.key.shape[1])
+        if (segments := call.segments) is not None:
+            bounds = (segments.cu_queries, segments.cu_keys, segments.max_queries, segments.max_keys)
+        return dict(zip(_SHARED, (*tensors, call.window.right == 0, *bounds), strict=True))
+
+    def _head_dims(self, key_dim: int, value_dim: int) -> tuple[int, int]:
+        splits = all(n >= _SMALLEST_BLOCK and n.bit_count() == 1 for n in (value_dim, key_dim - value_dim))
+        if splits and not self._source.has(Trait.TRITON_NEEDS_EQUAL_HEADS):
+            return key_dim, value_dim
+        padded = padded_head_dim(key_dim, value_dim)
+        if self._source.has(Trait.TRITON_NEEDS_POWER_OF_TWO):
+            padded = max(1 << (padded - 1).bit_length(), _SMALLEST_BLOCK)
+        return padded, padded
+
+
+class HubAttention(AiterTritonAttention):
+    source_class = Hub
+
+
+def _padded(tensor: Tensor, channels: int) -> Tensor:
+    missing = channels - tensor.shape[-1]
+    return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
+
+
+def _require_config(module: ModuleType) -> None:
+    """Both directions open this file on first use, and there is no default."""
+    kernels = sys.modules[module._get_config.__module__] if hasattr(module, "_get_config") else None
+    folder = getattr(kernels, "AITER_TRITON_CONFIGS_PATH", None)
+    if kernels is None or folder is None:
+        return
+    if reason := why_no_config(Path(folder), kernels.arch_info.get_arch()):
+        raise Unusable(reason)
+
+
+def why_no_config(folder: Path, architecture: str) -> str | None:
+    by_product = any(folder.glob("MI*-MHA-DEFAULT.json"))
+    name = (
+        f"{_PRODUCT_NAMES.get(architecture, architecture) if by_product else architecture}-MHA-DEFAULT.json"
+    )
+    return None if (folder / name).is_file() else f"it has no config for this GPU: configs/{name} is missing"

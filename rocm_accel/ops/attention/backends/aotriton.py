@@ -1,0 +1,157 @@
+"""torch's fused attention ops on ROCm, where they are AOTriton.
+
+The ops drop AOTriton's error codes, and some of its faults depend on scheduling, so a small probe
+can miss them. Everything known is therefore a rule here.
+The worst fault, a fully masked row that corrupts others, cannot arise: no ``AttentionCall`` has one.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from rocm_accel import devices
+from rocm_accel.libraries import aotriton_install
+from rocm_accel.ops.attention.backends import aten_efficient, aten_flash
+from rocm_accel.ops.attention.backends.alignment import (
+    conform_with_matching_strides,
+    padded_head_dim,
+    unpad,
+    unpad_gradients,
+)
+from rocm_accel.ops.attention.backends.aten import AtenBackend, torch_accepts
+from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
+from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
+from rocm_accel.routing.limits import HALVES, UP_TO_SINGLE, AttentionLimits
+
+# AOTriton releases.
+_OLDEST = (0, 8)
+_RIGHT_WITH_MASKS = (0, 8, 2)
+_WIDE_HEADS = (0, 9)
+#: Natural log-sum-exp, bottom-right causal masks, and an assembly backward with atomic adds.
+_V3 = (0, 11)
+#: Before, windows are ignored, or crash without the causal flag, or have a wrong backward.
+_RIGHT_WITH_WINDOWS = (0, 11, 2)
+_PACKED_LSE = _DETERMINISM_SWITCH = (0, 12)
+#: The anchor of windows moves to the bottom right at some point from here on.
+_WINDOW_ANCHOR_UNKNOWN = (0, 14)
+
+# The torch release whose glue code passes on what V3 can do.
+_TORCH_V3 = (2, 9)
+
+_NARROW_HEAD_DIM = 256
+_ASSEMBLY_ARCHITECTURES = ("gfx942", "gfx950")
+_ASSEMBLY_MAX_HEAD_DIM = 192
+ALWAYS_SUPPORTED = ("gfx90a", "gfx942")
+EXPERIMENTAL_SWITCH = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
+
+
+class AotritonAttention(AtenBackend):
+    limits = AttentionLimits(UP_TO_SINGLE, 512)
+
+    def __init__(self) -> None:
+        self._install = aotriton_install.find() if torch.version.hip else None
+        self._version = self._install.version if self._install else (0, 0, 0)
+        self._kernels: dict[AttentionKind, aten_flash.FlashKernel | TiledKernel] = {}
+
+    def refusals(self, kind: AttentionKind) -> list[str]:
+        if devices.platform(kind.device) != "rocm":
+            return ["needs an AMD GPU"]
+        if self._install is None:
+            return ["this torch has no AOTriton, or its version cannot be read"]
+        if self._version < _OLDEST:
+            return [f"{self._install} is too old: upgrade to torch 2.6 or later"]
+        architecture = devices.architecture(kind.device)
+        if reasons := self._broken_rules(kind, architecture):
+            return reasons
+        if not torch_accepts(kind, flash=self._fits_flash(kind)):
+            remedy = "" if architecture in ALWAYS_SUPPORTED else f"; {EXPERIMENTAL_SWITCH}=1 may allow it"
+            return [f"torch does not offer {self._install} for this call on {architecture}{remedy}"]
+        if not self._install.has_images(architecture):
+            return [f"aotriton.images beside the library has no kernels for {architecture}: reinstall torch"]
+        return []
+
+    def objection(self, call: AttentionCall) -> str | None:
+        if torch_prefers_ck():
+            return "torch is set to prefer CK (preferred_rocm_fa_library, TORCH_ROCM_FA_PREFER_CK)"
+        return super().objection(call)
+
+    def forward(self, call: AttentionCall) -> AttentionResult:
+        result = super().forward(self._with_matching_strides(call))
+        return result._replace(out=unpad(result.out, call.value))
+
+    def backward(
+        self, call: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool
+    ) -> AttentionGradients:
+        gradients = super().backward(self._with_matching_strides(call), result, grad_out, bias_grad)
+        return unpad_gradients(gradients, call)
+
+    def _with_matching_strides(self, call: AttentionCall) -> AttentionCall:
+        """The faulty builds are not known, so this holds wherever the assembly kernels can be picked."""
+        if call.segments is not None or devices.architecture(call.key.device) not in _ASSEMBLY_ARCHITECTURES:
+            return call
+        query, key, value = conform_with_matching_strides(call)
+        return call._replace(query=query, key=key, value=value)
+
+    def kernel(self, kind: AttentionKind) -> aten_flash.FlashKernel | TiledKernel:
+        if kind not in self._kernels:
+            base_two = self._version < _V3
+            self._kernels[kind] = (
+                aten_flash.FlashKernel(
+                    windows_top_left=True, lse_base_two=base_two, lse_padded=self._version < _PACKED_LSE
+                )
+                if self._fits_flash(kind)
+                else aten_efficient.EfficientKernel(lse_multiple=1, lse_unit=math.log(2) if base_two else 1.0)
+            )
+        return self._kernels[kind]
+
+    def _fits_flash(self, kind: AttentionKind) -> bool:
+        """Whether the flash op means what we mean. If not, the efficient op gets the mask as a bias."""
+        if kind.dtype not in HALVES or kind.bias:
+            return False
+        packed, mask, lengths = kind.pattern
+        has_v3 = self._version >= _V3 and devices.torch_release() >= _TORCH_V3
+        if mask == "full" or (mask == "causal" and lengths == "square"):
+            return True
+        if mask == "causal":
+            return has_v3
+        if not has_v3 or self._version < _RIGHT_WITH_WINDOWS:
+            return False
+        # Top-left numbers can be shifted to the bottom right, but only by one amount for all sequences.
+        return lengths == "square" or (not packed and self._version < _WINDOW_ANCHOR_UNKNOWN)
+
+    def _broken_rules(self, kind: AttentionKind, architecture: str) -> list[str]:
+        reasons = self.limits.broken_by(kind)
+        head_dim = padded_head_dim(kind.head_dim, kind.value_dim)
+        narrow = self._version < _WIDE_HEADS or (self._version >= _V3 and architecture.startswith("gfx11"))
+        if narrow and head_dim > _NARROW_HEAD_DIM:
+            reasons.append(
+                f"{self._install} takes heads up to {_NARROW_HEAD_DIM} on {architecture}, not {head_dim}"
+            )
+        packed, mask, lengths = kind.pattern
+        plain = mask == "full" or (mask == "causal" and lengths == "square")
+        if self._version < _RIGHT_WITH_MASKS and (kind.bias or packed or not plain):
+            reasons.append(f"{self._install} is wrong with padding and custom masks: upgrade torch")
+        if self._may_use_atomics(kind, architecture, head_dim):
+            reasons.append(f"{self._install} cannot promise a deterministic backward on {architecture}")
+        return reasons
+
+    def _may_use_atomics(self, kind: AttentionKind, architecture: str, head_dim: int) -> bool:
+        """Whether the assembly backward could be picked although determinism was asked for."""
+        if kind.determinism == "off" or (kind.determinism == "on" and self._version >= _DETERMINISM_SWITCH):
+            return False
+        if self._version < _V3 or architecture not in _ASSEMBLY_ARCHITECTURES:
+            return False
+        if kind.dtype not in HALVES or kind.bias or kind.dropout:
+            return False
+        # Tiles of the efficient op are dense and ungrouped, whatever the call was.
+        rules_it_out = kind.grouped or kind.pattern.packed or kind.pattern.mask in ("window", "band")
+        return head_dim <= _ASSEMBLY_MAX_HEAD_DIM and not (rules_it_out and self._fits_flash(kind))
+
+
+def torch_prefers_ck() -> bool:
+    """The preference is process-wide and can change between calls."""
+    preferred = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)
+    return preferred is not None and preferred().name.lower() == "ck"

@@ -1,0 +1,57 @@
+"""torch's fused CPU attention op."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rocm_accel import devices
+from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
+from rocm_accel.ops.attention.call import CAUSAL, AttentionCall, AttentionGradients, AttentionResult
+from rocm_accel.ops.attention.reference import attention_scores
+
+_GROUPS_HEADS_FROM = (2, 10)
+
+
+class CpuKernel(TiledKernel):
+    def __init__(self) -> None:
+        self.groups_heads = devices.torch_release() >= _GROUPS_HEADS_FROM
+
+    def forward_tile(self, tile: AttentionCall) -> AttentionResult:
+        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+            *_heads_first(tile.query, tile.key, tile.value),
+            is_causal=tile.window == CAUSAL,
+            attn_mask=tile.bias,
+            scale=tile.scale,
+        )
+        return AttentionResult(out.transpose(1, 2), lse)
+
+    def backward_tile(
+        self, tile: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool
+    ) -> AttentionGradients:
+        gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+            *_heads_first(grad_out, tile.query, tile.key, tile.value, result.out),
+            result.lse,
+            0.0,
+            tile.window == CAUSAL,
+            attn_mask=tile.bias,
+            scale=tile.scale,
+        )
+        query, key, value = _heads_first(*gradients)
+        return AttentionGradients(
+            query, key, value, _bias_gradient(tile, result, grad_out) if bias_grad else None
+        )
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+def _bias_gradient(tile: AttentionCall, result: AttentionResult, grad_out: Tensor) -> Tensor:
+    """The op returns none, so it is rebuilt from the scores, which are no larger than the bias."""
+    dtype = result.lse.dtype
+    weights = (attention_scores(tile, dtype) - result.lse[..., None]).exp()
+    value = tile.value.to(dtype).repeat_interleave(tile.query.shape[2] // tile.value.shape[2], dim=2)
+    grad_out = grad_out.to(dtype)
+    grad_weights = torch.einsum("bqhd,bkhd->bhqk", grad_out, value)
+    return weights * (grad_weights - (grad_out * result.out).sum(-1).transpose(1, 2)[..., None])

@@ -1,0 +1,92 @@
+"""From the public op's tensors of sequence bounds to a plan, or to plain PyTorch."""
+
+from __future__ import annotations
+
+import functools
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from rocm_accel import devices
+from rocm_accel.ops.arguments import check_index_vector
+from rocm_accel.ops.attention.call import AttentionCall, Segments, Window
+from rocm_accel.ops.attention.pieces import Span
+from rocm_accel.ops.attention.reference import reference_attention
+from rocm_accel.ops.attention.schedules import Plan, dense_plan, packed_plan
+from rocm_accel.ops.precision import working_dtype
+
+#: Of the queries, and of the keys.
+Bounds = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+def read_bounds(name: str, bounds: Tensor, tokens: int) -> tuple[int, ...]:
+    """Checked on the host: the kernels would follow a wrong bound out of their tensors."""
+    check_index_vector(name, bounds, 2)
+    # Read every time: a collective can refill a tensor without changing its version.
+    return _checked(name, tuple(bounds.tolist()), tokens)
+
+
+def _checked(name: str, values: tuple[int, ...], tokens: int) -> tuple[int, ...]:
+    if values[0] != 0 or values[-1] != tokens:
+        raise ValueError(
+            f"{name} must run from 0 to the {tokens} tokens, not from {values[0]} to {values[-1]}"
+        )
+    for start, stop in pairwise(values):
+        if stop < start:
+            raise ValueError(f"{name} must not decrease, but goes from {start} to {stop}")
+    return values
+
+
+def read_both(
+    whole: AttentionCall, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None
+) -> Bounds | None:
+    if cu_seqlens_q is None:
+        return None
+    if devices.is_capturing(whole.query.device):
+        raise RuntimeError("cu_seqlens_q is read on the host, so a captured graph would keep today's lengths")
+    queries = read_bounds("cu_seqlens_q", cu_seqlens_q, len(whole.query))
+    if cu_seqlens_k is None or cu_seqlens_k is cu_seqlens_q:
+        keys = _checked("cu_seqlens_k", queries, len(whole.key))
+    else:
+        keys = read_bounds("cu_seqlens_k", cu_seqlens_k, len(whole.key))
+    if len(queries) != len(keys):
+        raise ValueError(f"cu_seqlens_q bounds {len(queries) - 1} sequences, cu_seqlens_k {len(keys) - 1}")
+    return queries, keys
+
+
+def plan_for(whole: AttentionCall, bounds: Bounds | None, top_left: bool) -> Plan:
+    device = whole.query.device
+    if bounds is None:
+        span = aligned_span(range(whole.query.shape[1]), range(whole.key.shape[1]), top_left)
+        return dense_plan(span, whole.window)
+    # A plan is uploaded on one stream without waiting, and autograd cannot save inference mode's tensors.
+    conditions = devices.current_stream(device), torch.is_inference_mode_enabled()
+    return _plan(*bounds, whole.window, top_left, device, conditions)
+
+
+def unfused(whole: AttentionCall, sinks: Tensor | None, bounds: Bounds | None, top_left: bool) -> Tensor:
+    query = whole.query
+    if bounds is not None:
+        query_lengths, key_lengths = ([stop - start for start, stop in pairwise(b)] for b in bounds)
+        whole = whole._replace(segments=Segments.of(query_lengths, key_lengths, query.device))
+    out, _ = reference_attention(whole, sinks, top_left=top_left, dtype=working_dtype(query.dtype))
+    return out.to(query.dtype)
+
+
+@functools.lru_cache(maxsize=8)
+def _plan(
+    query_bounds: tuple[int, ...],
+    key_bounds: tuple[int, ...],
+    window: Window,
+    top_left: bool,
+    device: torch.device,
+    conditions: object,
+) -> Plan:
+    ranges = zip(pairwise(query_bounds), pairwise(key_bounds), strict=True)
+    spans = (aligned_span(range(*queries), range(*keys), top_left) for queries, keys in ranges)
+    return packed_plan(spans, window, device)
+
+
+def aligned_span(queries: range, keys: range, top_left: bool) -> Span:
+    return Span(queries, keys, 0 if top_left else len(keys) - len(queries))

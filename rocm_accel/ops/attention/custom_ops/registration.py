@@ -1,0 +1,160 @@
+"""What the attention ops share: a forward, a backward, and a note from the one to the other.
+
+Each forward takes query, key, value, bias and sinks, and then arguments that get no gradient.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_accel.ops.attention import lse_only, runner
+from rocm_accel.ops.attention.call import AttentionCall
+from rocm_accel.ops.attention.plain_gradients import own_input
+from rocm_accel.ops.attention.schedules import Plan
+from rocm_accel.ops.precision import working_dtype
+from rocm_accel.routing.backend import AttentionBackend, Rival
+
+LIBRARY = torch.library.Library("rocm_accel", "DEF")
+#: They read values on the host, which a replayed graph would not do again.
+TAGS = tuple(getattr(torch.Tag, name) for name in ("cudagraph_unsafe",) if hasattr(torch.Tag, name))
+_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks"
+_NO_BACKEND = -1
+#: A forward fixes its backward, and names the back end to it by number.
+_backends: dict[int, AttentionBackend] = {}
+
+#: Without a back end: the output, in plain and differentiable PyTorch.
+Fallback = Callable[[AttentionCall, Tensor | None], Tensor]
+#: From the call and an op's other arguments: the host, its rival, the plan or why there is none, a fallback.
+Planner = Callable[..., tuple[str, Rival, Plan | str, Fallback]]
+
+
+def define(name: str, other_arguments: str, planner: Planner) -> None:
+    def forward(q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any, scale: float, *rest: Any) -> Any:
+        whole = AttentionCall(q, k, v, scale, bias=bias)
+        return _forward(whole, sinks, *planner(whole, *rest))
+
+    def backward(grad_out: Tensor, out: Tensor, lse: Tensor, route: Tensor, *arguments: Any) -> list[Tensor]:
+        q, k, v, bias, sinks, scale, *rest = arguments
+        whole = AttentionCall(q, k, v, scale, bias=bias)
+        _, _, plan, fallback = planner(whole, *rest)
+        if (number := int(route)) == _NO_BACKEND or isinstance(plan, str):
+            gradients = _fallback_gradients(fallback, whole, sinks, grad_out)
+        else:
+            backend = _backends[number]
+            gradients = _planned_gradients(backend, plan, whole, sinks, out, lse, grad_out)
+        inputs = [x for x in (q, k, v, bias, sinks) if x is not None]
+        return [_plain(grad, x).view(x.shape) for grad, x in zip(gradients, inputs, strict=True)]
+
+    signature = f"{_INPUTS}, float scale, {other_arguments}"
+    results = "Tensor grad_out, Tensor out, Tensor lse, Tensor route"
+    LIBRARY.define(f"{name}({signature}) -> (Tensor, Tensor, Tensor)", tags=TAGS)
+    LIBRARY.define(f"{name}_backward({results}, {signature}) -> Tensor[]", tags=TAGS)
+    for op, real, fake in ((name, forward, _fake_forward), (f"{name}_backward", backward, _fake_backward)):
+        LIBRARY.impl(op, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"rocm_accel::{op}", fake, lib=LIBRARY)
+    differentiate = _autograd_of(getattr(torch.ops.rocm_accel, f"{name}_backward").default, planner)
+    torch.library.register_autograd(f"rocm_accel::{name}", differentiate, setup_context=_save, lib=LIBRARY)
+
+
+def _forward(
+    whole: AttentionCall, sinks: Tensor | None, host: str, rival: Rival, plan: Plan | str, fallback: Fallback
+) -> tuple[Tensor, Tensor, Tensor]:
+    backend = runner.choose(host, whole, plan, rival)
+    out_like, lse_like, _ = _fake_forward(whole.query, whole.key, whole.value, device="meta")
+    if backend is None or isinstance(plan, str):
+        out, lse, number = fallback(whole, sinks), whole.query.new_zeros(lse_like.shape), _NO_BACKEND
+    else:
+        call = runner.for_plan(whole, plan)
+        out, lse = lse_only.forward(backend, plan, call, sinks)
+        _backends[number := id(backend)] = backend
+        if call is not whole:
+            lse = lse.unflatten(1, whole.query.shape[:2]).transpose(0, 1)
+    return (
+        _plain(out, out_like).view(out_like.shape),
+        _plain(lse, lse_like),
+        torch.tensor(number, device="cpu"),
+    )
+
+
+def _planned_gradients(
+    backend: AttentionBackend,
+    plan: Plan,
+    whole: AttentionCall,
+    sinks: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+) -> list[Tensor]:
+    if (call := runner.for_plan(whole, plan)) is not whole:
+        out, lse, grad_out = out.flatten(0, 1), lse.transpose(0, 1).flatten(1), grad_out.flatten(0, 1)
+    gradients = lse_only.backward(backend, plan, call, sinks, out, lse, grad_out)
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+def _fallback_gradients(
+    fallback: Fallback, whole: AttentionCall, sinks: Tensor | None, grad_out: Tensor
+) -> list[Tensor]:
+    # Inside an op, autograd is switched off at the dispatcher.
+    keys = torch._C.DispatchKey.AutogradFunctionality, torch._C.DispatchKey.ADInplaceOrView
+    with contextlib.ExitStack() as stack, torch.enable_grad():
+        for dispatch_key in keys:
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(dispatch_key, False))
+        return _gradients(fallback, whole, sinks, grad_out, create_graph=False)
+
+
+def _gradients(
+    fallback: Fallback, whole: AttentionCall, sinks: Tensor | None, grad_out: Tensor, create_graph: bool
+) -> list[Tensor]:
+    tensors = (whole.query, whole.key, whole.value, whole.bias, sinks)
+    inputs: list[Any] = [x if x is None else own_input(x if create_graph else x.detach()) for x in tensors]
+    out = fallback(AttentionCall(inputs[0], inputs[1], inputs[2], whole.scale, bias=inputs[3]), inputs[4])
+    return list(
+        torch.autograd.grad(out, [x for x in inputs if x is not None], grad_out, create_graph=create_graph)
+    )
+
+
+def _plain(tensor: Tensor, like: Tensor) -> Tensor:
+    """Laid out as the compiler has been told: contiguous, and at the start of its memory."""
+    tensor = tensor.to(like.dtype).contiguous()
+    return tensor.clone() if tensor.storage_offset() else tensor
+
+
+def _fake_forward(query: Tensor, key: Tensor, value: Tensor, *_: object, device: str | None = None) -> Any:
+    *batch, queries, heads, _channels = query.shape
+    return (
+        query.new_empty((*batch, queries, heads, value.shape[-1]), device=device),
+        query.new_empty((*batch, heads, queries), dtype=working_dtype(query.dtype), device=device),
+        query.new_empty((), dtype=torch.int64, device="cpu"),
+    )
+
+
+def _fake_backward(
+    grad_out: Tensor, out: Tensor, lse: Tensor, route: Tensor, *arguments: Any
+) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in arguments[:5] if x is not None]
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.others = {number: x for number, x in enumerate(inputs) if not isinstance(x, Tensor)}
+    ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in inputs))
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _autograd_of(backward_op: Callable[..., list[Tensor]], planner: Planner) -> Callable[..., Any]:
+    def differentiate(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        out, lse, route, *tensors = ctx.saved_tensors
+        inputs = [ctx.others.get(number, x) for number, x in enumerate(tensors)]
+        if torch.is_grad_enabled():
+            whole = AttentionCall(inputs[0], inputs[1], inputs[2], inputs[5], bias=inputs[3])
+            fallback = planner(whole, *inputs[6:])[3]
+            gradients = iter(_gradients(fallback, whole, inputs[4], grad_out, create_graph=True))
+        else:
+            gradients = iter(backward_op(grad_out, out, lse, route, *inputs))
+        return *(None if x is None else next(gradients) for x in inputs[:5]), *(None for _ in inputs[5:])
+
+    return differentiate

@@ -1,0 +1,50 @@
+"""A mask as a few small tensors, from which either its dense form or a plan is made."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from rocm_accel.ops.attention.call import Window
+from rocm_accel.ops.attention.pieces import Span
+from rocm_accel.ops.attention.schedules import Plan, dense_plan, documents_plan, padded_plan
+from rocm_accel.ops.readback import Values
+
+UNREADABLE = "the mask's lengths cannot be read during graph capture"
+
+
+class Mask(NamedTuple):
+    window: Window
+    #: [queries]: where each query stands among the keys.
+    positions: Tensor
+    #: [batch, keys]: which keys are not padding.
+    keep: Tensor | None = None
+    #: [batch, length]: each token's document.
+    documents: Tensor | None = None
+
+    def visible(self, keys: int) -> Tensor:
+        """[1 or batch, 1, queries, keys] booleans."""
+        seen = self.window.visible(self.positions, keys)[None]
+        if self.keep is not None:
+            seen = seen & self.keep[:, None]
+        if self.documents is not None:
+            seen = seen & (self.documents[:, :, None] == self.documents[:, None])
+        return seen[:, None]
+
+    def plan(self, keys: int, on_host: Values) -> Plan | str:
+        """From the values of the three tensors; or why there is no plan."""
+        positions, keep, documents = on_host
+        assert positions is not None
+        queries, first, device = len(positions), int(positions[0]), self.positions.device
+        if (np.diff(positions) != 1).any():
+            return "the queries' positions are not consecutive"
+        if documents is not None and (steps := np.diff(documents)).any():
+            if keep is not None or first or (steps < 0).any():
+                return "packed documents come with padding, with a cache, or out of order"
+            starts = np.flatnonzero(np.insert(steps, 0, 1, axis=1))
+            return documents_plan(starts.tolist(), documents.size, self.window, device)
+        if keep is not None:
+            return padded_plan(keep.astype(bool), queries, first, self.window, device)
+        return dense_plan(Span(range(queries), range(keys), first), self.window)

@@ -1,0 +1,213 @@
+"""Running an attention plan on a back end, with gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_accel import devices
+from rocm_accel.ops.attention.call import AttentionCall, AttentionResult
+from rocm_accel.ops.attention.plain_gradients import (
+    attention_gradients,
+    is_batched,
+    kept_by_dropout,
+    own_input,
+)
+from rocm_accel.ops.attention.schedules import Launch, Plan
+from rocm_accel.ops.attention.sinks import add_sinks, sink_gradient
+from rocm_accel.ops.attention.tokens import assemble, take
+from rocm_accel.routing import router
+from rocm_accel.routing.backend import AttentionBackend, Rival
+
+#: Each launch's log-sum-exp and state.
+Statistics = Sequence[tuple[Tensor, tuple[Tensor, ...]]]
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The tensors as torch's own attention would see them."""
+    if not devices.is_autocasting(tensors[0].device):
+        return tensors
+    dtype = torch.get_autocast_dtype(tensors[0].device.type)
+    return tuple(x if x.dtype == torch.float64 else x.to(dtype) for x in tensors)
+
+
+def run(
+    host: str, whole: AttentionCall, plan: Plan, sinks: Tensor | None = None, rival: Rival = Rival.UNFUSED
+) -> Tensor | None:
+    """The output, or None where the host's own code has to run.
+
+    ``whole`` holds the uncut tensors. Windows and lengths come from the plan.
+    """
+    if (backend := choose(host, whole, plan, rival)) is None:
+        return None
+    call = for_plan(whole, plan)
+    tensors = (call.query, call.key, call.value, call.bias, sinks)
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+        out = _Attention.apply(*tensors, backend, plan, whole.scale, whole.dropout)
+    else:
+        out, _ = forward(backend, plan, call, sinks)
+    return out if call is whole else out.unflatten(0, whole.query.shape[:2])
+
+
+def choose(host: str, whole: AttentionCall, plan: Plan | str, rival: Rival) -> AttentionBackend | None:
+    """The back end, or None. Either way the call has been counted."""
+    if isinstance(plan, str):
+        router.decline(host, "attention", plan)
+    elif not plan.launches:
+        router.leave(host, "attention", "no query sees a key")
+    elif not whole.scale > 0:
+        # Kernels hide a key by giving it -inf, and scale the scores afterwards.
+        router.decline(host, "attention", "the scale is not positive")
+    else:
+        return router.choose(host, "attention", [outline(whole, launch) for launch in plan.launches], rival)
+    return None
+
+
+def for_plan(whole: AttentionCall, plan: Plan) -> AttentionCall:
+    """The call itself, or a flattened one: a packed plan's token numbers run through the whole batch."""
+    if not plan.packed or whole.query.ndim == 3:
+        return whole
+    query, key, value = whole.query.flatten(0, 1), whole.key.flatten(0, 1), whole.value.flatten(0, 1)
+    return AttentionCall(query, key, value, *whole[3:])
+
+
+def outline(whole: AttentionCall, launch: Launch) -> AttentionCall:
+    """A launch's call as far as routing needs it, without copying a token."""
+    query, key, value = whole.query, whole.key, whole.value
+    if launch.segments is None:
+        query = take(query, range(len(launch.queries)))
+        key, value = (take(x, range(len(launch.keys))) for x in (key, value))
+    return AttentionCall(
+        query, key, value, whole.scale, launch.window, launch.segments, whole.bias, whole.dropout
+    )
+
+
+def cut(whole: AttentionCall, launch: Launch) -> AttentionCall:
+    bias = None if whole.bias is None else take(take(whole.bias, launch.queries, -2), launch.keys, -1)
+    query, key, value = (
+        take(whole.query, launch.queries),
+        take(whole.key, launch.keys),
+        take(whole.value, launch.keys),
+    )
+    return AttentionCall(query, key, value, whole.scale, launch.window, launch.segments, bias, whole.dropout)
+
+
+def forward(
+    backend: AttentionBackend, plan: Plan, whole: AttentionCall, sinks: Tensor | None
+) -> tuple[Tensor, list[AttentionResult]]:
+    results = [backend.forward(cut(whole, launch)) for launch in plan.launches]
+    if sinks is not None:
+        results = [add_sinks(result, sinks) for result in results]
+    parts = [(launch.queries, result.out) for launch, result in zip(plan.launches, results, strict=True)]
+    return assemble(parts, whole.query, whole.value.shape[-1], overlap=False), results
+
+
+class _Attention(torch.autograd.Function):
+    """Saves the uncut tensors and cuts them again, so padding costs no extra memory between the passes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        sinks: Tensor | None,
+        backend: AttentionBackend,
+        plan: Plan,
+        scale: float,
+        dropout: float,
+    ) -> Tensor:
+        whole = AttentionCall(query, key, value, scale, bias=bias, dropout=dropout)
+        out, results = forward(backend, plan, whole, sinks)
+        statistics = [x for result in results for x in (result.lse, *result.state)]
+        ctx.save_for_backward(query, key, value, bias, sinks, out, *statistics)
+        ctx.backend, ctx.plan, ctx.scale, ctx.dropout = backend, plan, scale, dropout
+        ctx.state_sizes = [len(result.state) for result in results]
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, bias, sinks, out, *rest = ctx.saved_tensors
+        statistics = iter(rest)
+        results = []
+        for state_size in ctx.state_sizes:
+            lse, *state = (next(statistics) for _ in range(1 + state_size))
+            results.append((lse, tuple(state)))
+        if torch.is_grad_enabled() or is_batched(grad_out):
+            plain = _plain_backward(ctx, (query, key, value, bias, sinks), out, results, grad_out)
+            return *plain, *(None,) * 4
+        whole = AttentionCall(query, key, value, ctx.scale, bias=bias, dropout=ctx.dropout)
+        bias_learns, sinks_learn = ctx.needs_input_grad[3:5]
+        learning_sinks = sinks if sinks_learn else None
+        gradients = backward(
+            ctx.backend, ctx.plan, whole, out, results, grad_out, bias_learns, learning_sinks
+        )
+        return (*gradients, None, None, None, None)
+
+
+def backward(
+    backend: AttentionBackend,
+    plan: Plan,
+    whole: AttentionCall,
+    out: Tensor,
+    statistics: Statistics,
+    grad_out: Tensor,
+    bias_learns: bool,
+    sinks: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Gradients of query, key, value, bias and sinks."""
+    query, key, value, bias = whole.query, whole.key, whole.value, whole.bias
+    grad_bias = bias.new_zeros(bias.shape) if bias_learns and bias is not None else None
+    sink_parts, query_parts, key_parts, value_parts = [], [], [], []
+
+    for launch, (lse, state) in zip(plan.launches, statistics, strict=True):
+        result = AttentionResult(take(out, launch.queries), lse, state)
+        grad_part = take(grad_out, launch.queries)
+        gradients = backend.backward(cut(whole, launch), result, grad_part, bias_learns)
+        query_parts.append((launch.queries, gradients.query))
+        key_parts.append((launch.keys, gradients.key))
+        value_parts.append((launch.keys, gradients.value))
+        if sinks is not None:
+            sink_parts.append(sink_gradient(result, sinks, grad_part))
+        if grad_bias is not None and gradients.bias is not None:
+            _put_bias_gradient(grad_bias, launch, gradients.bias)
+
+    return (
+        assemble(query_parts, query, query.shape[-1], overlap=False),
+        assemble(key_parts, key, key.shape[-1], overlap=True),
+        assemble(value_parts, value, value.shape[-1], overlap=True),
+        grad_bias,
+        None if sinks is None else sum(sink_parts, torch.zeros_like(sinks)),
+    )
+
+
+def _put_bias_gradient(whole: Tensor, launch: Launch, part: Tensor) -> None:
+    queries, keys = launch.queries, launch.keys
+    assert isinstance(queries, range), "only dense plans take a bias"
+    assert isinstance(keys, range)
+    if queries.step < 0:
+        queries, keys, part = queries[::-1], keys[::-1], part.flip(-2, -1)
+    take(take(whole, queries, -2), keys, -1).copy_(part)
+
+
+@torch.enable_grad()
+def _plain_backward(
+    ctx: Any, saved: tuple[Any, ...], out: Tensor, statistics: Statistics, grad_out: Tensor
+) -> list[Tensor | None]:
+    inputs: list[Any] = [own_input(x) if x is not None and x.requires_grad else x for x in saved]
+    query, key, value, bias, sinks = inputs
+    whole = AttentionCall(query, key, value, ctx.scale, bias=bias, dropout=ctx.dropout)
+    launches = ctx.plan.launches
+    calls = [cut(whole, launch) for launch in launches]
+    kept = [
+        kept_by_dropout(ctx.backend, call, AttentionResult(take(out, launch.queries), *its_statistics))
+        for call, launch, its_statistics in zip(calls, launches, statistics, strict=True)
+        if ctx.dropout
+    ]
+    return attention_gradients(
+        calls, sinks, [take(grad_out, launch.queries) for launch in launches], inputs, kept
+    )

@@ -1,0 +1,129 @@
+"""The kernel launches that make up one attention call. A plan is made once and serves every layer.
+
+The work on the host is done in NumPy: torch would wake its thread pool, which takes milliseconds while
+data loaders keep the cores busy.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rocm_accel.ops.attention.call import Segments, Window
+from rocm_accel.ops.attention.pieces import Piece, Span, cut
+from rocm_accel.ops.attention.tokens import Tokens
+
+#: Each run of kept keys gets its own copy of the keys before it. Past this, a dense mask is cheaper.
+_MAX_KEY_COPIES = 4
+
+
+class Launch(NamedTuple):
+    queries: Tokens
+    keys: Tokens
+    window: Window
+    segments: Segments | None = None
+
+
+class Plan(NamedTuple):
+    launches: tuple[Launch, ...]
+    #: Token numbers run through the whole batch, not along one row.
+    packed: bool
+
+
+def dense_plan(span: Span, window: Window) -> Plan:
+    """For a batch whose rows all look the same."""
+    return Plan(tuple(Launch(p.queries, p.keys, _tightest(p.window, [p])) for p in cut(span, window)), False)
+
+
+def packed_plan(
+    spans: Iterable[Span], window: Window, device: torch.device, keys: NDArray[np.intp] | None = None
+) -> Plan:
+    """For sequences of different lengths. ``keys`` maps the spans' key numbers to tokens."""
+    groups: dict[Window, list[Piece]] = defaultdict(list)
+    for span in spans:
+        for piece in cut(span, window):
+            groups[piece.window].append(piece)
+    merged: dict[Window, list[Piece]] = defaultdict(list)
+    for nominal, pieces in groups.items():
+        merged[_tightest(nominal, pieces)] += pieces
+
+    launches = []
+    for shared, pieces in merged.items():
+        query_ranges, key_ranges, _ = zip(*pieces, strict=True)
+        segments = Segments.of([len(r) for r in query_ranges], [len(r) for r in key_ranges], device)
+        launches.append(
+            Launch(_joined(query_ranges, device), _joined(key_ranges, device, keys), shared, segments)
+        )
+    return Plan(tuple(launches), True)
+
+
+def documents_plan(starts: Sequence[int], tokens: int, window: Window, device: torch.device) -> Plan:
+    """For self-attention within documents that start at these tokens."""
+    documents = (range(start, stop) for start, stop in pairwise([*starts, tokens]))
+    return packed_plan((Span(document, document, 0) for document in documents), window, device)
+
+
+def padded_plan(
+    keep: NDArray[np.bool_], queries: int, position: int, window: Window, device: torch.device
+) -> Plan | str:
+    """For a batch with a [batch, keys] mask of real keys; or why there is no plan.
+
+    Queries at padded positions are served too, because some models use their outputs.
+    """
+    batch, keys = keep.shape
+    edges = np.argwhere(np.diff(keep, prepend=False, append=False)).tolist()
+    runs: list[list[range]] = [[] for _ in range(batch)]
+    for (number, start), (_, stop) in zip(edges[0::2], edges[1::2], strict=True):
+        runs[number].append(range(start, stop))
+    if len(runs[0]) == 1 and all(row == runs[0] for row in runs):
+        return dense_plan(Span(range(queries), runs[0][0], position - runs[0][0].start), window)
+
+    has_holes = any(len(row) > 1 for row in runs)
+    if has_holes and (window.left is not None or window.right):
+        return "a window meets padding with holes, which would change its distances"
+    spans = []
+    kept = 0
+    for number, row in enumerate(runs):
+        row_queries, first_key = range(number * queries, (number + 1) * queries), kept
+        for index, run in enumerate(row):
+            is_last = index == len(row) - 1
+            kept += len(run)
+            if window.right is None and not is_last:
+                continue
+            # A run serves the queries from its start up to the next run's.
+            start = max(run.start - position, 0) if index and window.right is not None else 0
+            served = row_queries[start : None if is_last else max(row[index + 1].start - position, 0)]
+            if served:
+                spans.append(
+                    Span(served, range(first_key, kept), position + start - run.stop + kept - first_key)
+                )
+    if sum(len(span.keys) for span in spans) > _MAX_KEY_COPIES * batch * keys:
+        return "the padding has too many holes"
+    return packed_plan(spans, window, device, np.flatnonzero(keep))
+
+
+def _tightest(window: Window, pieces: Sequence[Piece]) -> Window:
+    """Without the bounds that hide no key, so that simpler kernels qualify."""
+    left, right = window
+    if left is not None and all(left >= len(piece.keys) - 1 for piece in pieces):
+        left = None
+    if right is not None and all(right >= len(piece.queries) - 1 for piece in pieces):
+        right = None
+    return Window(left, right)
+
+
+def _joined(ranges: Sequence[range], device: torch.device, mapping: NDArray[np.intp] | None = None) -> Tokens:
+    if (
+        mapping is None
+        and all(r.step == 1 for r in ranges)
+        and all(a.stop == b.start for a, b in pairwise(ranges))
+    ):
+        return range(ranges[0].start, ranges[-1].stop)
+    tokens = np.concatenate([np.arange(r.start, r.stop, r.step, dtype=np.int64) for r in ranges])
+    return torch.from_numpy(tokens if mapping is None else mapping[tokens]).to(device, non_blocking=True)

@@ -1,0 +1,28 @@
+"""Attention sinks on any kernel that returns its log-sum-exp.
+
+A sink is one more logit in the softmax, with no value. It scales the output and raises the log-sum-exp.
+Given those two, the kernel's ordinary backward is exact for the queries, keys and values.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rocm_accel.ops.attention.call import AttentionResult
+
+
+def add_sinks(result: AttentionResult, sinks: Tensor) -> AttentionResult:
+    logits = sinks.to(result.lse.dtype)[:, None]
+    # Equal to exp(lse - new lse), but finite for the infinite lse that some kernels give an empty row.
+    share = torch.sigmoid(result.lse - logits).transpose(-1, -2)[..., None]
+    # Not in place: a selective checkpoint may have kept the kernel's output.
+    out = torch.mul(result.out, share, out=torch.empty_like(result.out))
+    return AttentionResult(out, torch.logaddexp(result.lse, logits), result.state)
+
+
+def sink_gradient(result: AttentionResult, sinks: Tensor, grad_out: Tensor) -> Tensor:
+    lse = result.lse
+    weight = torch.exp(sinks.to(lse.dtype)[:, None] - lse)
+    alignment = (grad_out.to(lse.dtype) * result.out).sum(-1).transpose(-1, -2)
+    return -(weight * alignment).sum(-1).reshape(-1, sinks.shape[0]).sum(0)

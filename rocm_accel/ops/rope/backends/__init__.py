@@ -1,0 +1,1 @@
+"""The kernels that can run RoPE."""

@@ -1,0 +1,114 @@
+"""AITER's HIP RoPE kernels. They assume much and check little, and a failed check aborts the process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from rocm_accel.libraries.aiter.hip import HipKernels
+from rocm_accel.libraries.aiter.installation import Trait
+from rocm_accel.libraries.binding import parameters_of
+from rocm_accel.ops.rope.backends import aiter_call
+from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeKind
+from rocm_accel.routing.backend import Hazard, RopeBackend, Unusable
+from rocm_accel.routing.limits import UP_TO_SINGLE, RopeLimits
+
+_FLAGS = ("rotate_style", "reuse_freqs_front_part", "nope_first")
+#: By form, the parameters between the tensors and the flags.
+_TABLES = {
+    "rope": ("freqs",),
+    "rope_2c": ("freqs",),
+    "rope_cached": ("cos", "sin"),
+    "rope_cached_2c": ("cos", "sin"),
+    "rope_thd": ("cu_seqlens", "freqs"),
+    "rope_2d": ("cos_h", "sin_h", "cos_w", "sin_w", "img_height", "img_width"),
+}
+_MAX_GRID_BATCH = 65535
+#: HIP counts a grid axis's threads in 32 bits, and a block has up to 512.
+_MAX_GRID_TOKENS = 2**23 - 1
+
+
+class AiterRope(RopeBackend):
+    limits = RopeLimits(UP_TO_SINGLE, aiter_call.LACKS)
+
+    def __init__(self) -> None:
+        self._kernels = HipKernels("rope")
+        self._functions: dict[tuple[str, bool], Callable[..., Any]] = {}
+
+    def refusals(self, kind: RopeKind) -> list[str]:
+        if reasons := self._kernels.refusals(kind.device) or self.limits.broken_by(kind):
+            return reasons
+        if kind.form.image_width and (kind.angles or kind.form.per_pair or kind.form.interleaved):
+            return ["its 2D kernel takes only cos and sin for each channel, paired by halves"]
+        return []
+
+    def needs_naming(self, kind: RopeKind) -> str | None:
+        if kind.packed:
+            return "checking packed bounds for it would wait for the device"
+        return self._kernels.why_not_built()
+
+    def objection(self, call: RopeCall) -> str | None:
+        x = call.tensors[0]
+        if self._kernels.install.has(Trait.ROPE_GRID_BY_TOKEN):
+            batch_axis, _, head_axis = LAYOUT_AXES[call.form.layout]
+            batch = 1 if batch_axis is None else x.shape[batch_axis]
+            batch = batch if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1
+            if batch > _MAX_GRID_BATCH or x.numel() // (x.shape[head_axis] * x.shape[-1]) > _MAX_GRID_TOKENS:
+                return "too many sequences or tokens for its launch grid"
+        return aiter_call.objection(call, self._offset_unit(x))
+
+    def hazard(self, kind: RopeKind) -> Hazard:
+        return self._kernels.hazard((_form_of_kind(kind), kind.dtype, kind.table_dtype))
+
+    def prepare(self, kind: RopeKind) -> None:
+        module, form = self._kernels.load(), _form_of_kind(kind)
+        tensors = 4 if form.endswith("2c") else 2
+        for backward, name in enumerate((f"{form}_fwd_impl", f"{form}_bwd_impl")):
+            if (function := getattr(module, name, None)) is None:
+                raise Unusable(f"{self._kernels.install} has no {name}: install a supported version")
+            parameters = parameters_of(function, name)
+            matches = tuple(parameters or ())[tensors:] == (*_TABLES[form], *_FLAGS)
+            if not matches and (parameters is not None or not self._kernels.install.is_known()):
+                raise Unusable(f"{name} of {self._kernels.install} has another signature than we know")
+            self._functions[form, bool(backward)] = function
+
+    def rotate(self, call: RopeCall) -> tuple[Tensor, ...]:
+        width = call.form.image_width
+        form = _form(len(call.tensors), call.sin is None, call.cu_seqlens is not None, width > 0)
+        function = self._functions[form, call.form.transposed]
+        flags = aiter_call.flags(call).values()
+
+        def kernel(outputs: Sequence[Tensor], inputs: Sequence[Tensor], tables: Sequence[Tensor]) -> None:
+            middle: Sequence[Tensor | int] = tables
+            if width:
+                height = inputs[0].shape[1] // width
+                parts = (slice(height), slice(height, height + width))
+                middle = [*(table[part].transpose(0, 1) for part in parts for table in tables), height, width]
+            if form.endswith("2c"):
+                function(*outputs, *inputs, *middle, *flags)
+            else:
+                for output, x in zip(outputs, inputs, strict=True):
+                    function(output, x, *middle, *flags)
+
+        return aiter_call.rotate(
+            call,
+            kernel,
+            unit_stride=self._kernels.install.has(Trait.ROPE_NEEDS_UNIT_STRIDE),
+            offset_unit=self._offset_unit(call.tensors[0]),
+            fp32_tables=False,
+        )
+
+    def _offset_unit(self, x: Tensor) -> int:
+        return x.element_size() if self._kernels.install.has(Trait.ROPE_OFFSETS_IN_BYTES) else 1
+
+
+def _form(tensors: int, angles: bool, packed: bool, image: bool) -> str:
+    if packed or image:
+        return "rope_thd" if packed else "rope_2d"
+    return "rope" + "_cached" * (not angles) + "_2c" * (tensors == 2)
+
+
+def _form_of_kind(kind: RopeKind) -> str:
+    return _form(len(kind.heads), kind.angles, kind.packed, kind.form.image_width > 0)

@@ -1,0 +1,82 @@
+"""AITER's Triton RoPE kernels, installed or from the Hub.
+
+The two-tensor kernel is never used: with equal head counts that are no power of two, it writes past
+its output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from rocm_accel.libraries.aiter.sources import Hub, Installed, Source
+from rocm_accel.libraries.binding import bind
+from rocm_accel.ops.rope.backends import aiter_call
+from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeKind
+from rocm_accel.routing.backend import Hazard, RopeBackend
+from rocm_accel.routing.limits import UP_TO_SINGLE, RopeLimits
+
+_TABLES = {"_rope": ("freqs",), "_rope_cached": ("cos", "sin"), "_rope_thd": ("cu_seqlens", "freqs")}
+_FIXED = {"inplace": False, "positions": None, "offsets": None, "transpose_output": False}
+#: Blocks of 32 tokens lie along a grid axis of 16 bits.
+_MAX_TOKENS = 32 * 65535
+
+
+class AiterTritonRope(RopeBackend):
+    limits = RopeLimits(
+        UP_TO_SINGLE,
+        lacks=(
+            *aiter_call.LACKS,
+            "two-dimensional positions",
+            "a head size that is no power of two",
+            # It guesses the width from the table's, and then reads past the table.
+            "rotating other than all or half of a head",
+        ),
+    )
+    source_class: type[Source] = Installed
+
+    def __init__(self) -> None:
+        self._source = self.source_class()
+        self._functions: dict[tuple[str, bool], Callable[..., Any]] = {}
+
+    def refusals(self, kind: RopeKind) -> list[str]:
+        return self._source.refusals(kind.device, (kind.dtype, kind.table_dtype)) or self.limits.broken_by(
+            kind
+        )
+
+    def objection(self, call: RopeCall) -> str | None:
+        x = call.tensors[0]
+        if x.numel() // (x.shape[LAYOUT_AXES[call.form.layout][2]] * x.shape[-1]) > _MAX_TOKENS:
+            return "too many tokens for its launch grid"
+        return aiter_call.objection(call, offset_unit=1)
+
+    def hazard(self, kind: RopeKind) -> Hazard | None:
+        return self._source.hazard()
+
+    def prepare(self, kind: RopeKind) -> None:
+        module, form = self._source.load("rope"), _form(kind.angles, kind.packed)
+        passed = ("x", "out", *_TABLES[form], "rotate_style", "reuse_freqs_front_part", "nope_first")
+        # The public wrappers allocate their own output, in a layout that would then need a copy.
+        for backward, name in enumerate((f"{form}_fwd", f"{form}_bwd")):
+            self._functions[form, bool(backward)] = bind(module, name, passed, **_FIXED)
+
+    def rotate(self, call: RopeCall) -> tuple[Tensor, ...]:
+        form = _form(call.sin is None, call.cu_seqlens is not None)
+        function, flags = self._functions[form, call.form.transposed], aiter_call.flags(call)
+
+        def kernel(outputs: Sequence[Tensor], inputs: Sequence[Tensor], tables: Sequence[Tensor]) -> None:
+            for output, x in zip(outputs, inputs, strict=True):
+                function(x=x, out=output, **dict(zip(_TABLES[form], tables, strict=True)), **flags)
+
+        # The kernels compute in their operands' dtype, so fp32 tables make the arithmetic fp32.
+        return aiter_call.rotate(call, kernel, unit_stride=False, offset_unit=1, fp32_tables=True)
+
+
+class HubRope(AiterTritonRope):
+    source_class = Hub
+
+
+def _form(angles: bool, packed: bool) -> str:
+    return "_rope_thd" if packed else "_rope" if angles else "_rope_cached"

@@ -1,0 +1,118 @@
+"""Our own RoPE kernel as a back end."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from rocm_accel import devices
+from rocm_accel.libraries import triton_runtime
+from rocm_accel.libraries.triton_runtime import Launcher
+from rocm_accel.ops.rope.backends.triton_launch import describe_launch, pointers_of
+from rocm_accel.ops.rope.call import RopeCall, RopeKind
+from rocm_accel.routing.backend import Repeat, RopeBackend
+from rocm_accel.routing.limits import UP_TO_SINGLE, RopeLimits
+
+_MAX_LAUNCHERS = 512
+#: Tokens are counted in 32 bits, with room for a last partial tile. Addresses are not.
+_MAX_TOKENS = 2**31 - 2**16
+
+
+class TritonRope(RopeBackend):
+    limits = RopeLimits(UP_TO_SINGLE)
+
+    def __init__(self) -> None:
+        self._launchers: dict[Hashable, Launcher] = {}
+
+    def refusals(self, kind: RopeKind) -> list[str]:
+        dtypes = (kind.dtype, kind.out_dtype, kind.table_dtype)
+        return triton_runtime.refusals(kind.device, dtypes) or self.limits.broken_by(kind)
+
+    def objection(self, call: RopeCall) -> str | None:
+        x = call.tensors[0]
+        if x.numel() > _MAX_TOKENS and x.numel() // x.shape[-1] // call.kind().heads[0] > _MAX_TOKENS:
+            return "2^31 tokens or more"
+        return None
+
+    def rotate(self, call: RopeCall) -> tuple[Tensor, ...]:
+        results = tuple([call.new_result(tensor) for tensor in call.tensors])
+        if call.form.image_width:
+            for channels, half in call.image_halves():
+                self._launch(
+                    half,
+                    tuple(y[..., channels] for y in results),
+                    (channels.start, *map(Tensor.stride, results)),
+                )
+        else:
+            self._launch(call, results, None)
+        return results
+
+    def repeater(self, call: RopeCall) -> Repeat | None:
+        if call.form.image_width or call.sin is None or not (call.cu_seqlens is call.offsets is None):
+            return None
+        device, new_result = call.cos.get_device(), call.allocator()
+        rest, launcher = (call.form, call.out_dtype, call.out_order), None
+
+        def repeat(tensors: tuple[Tensor, ...], cos: Tensor, sin: Tensor) -> tuple[Tensor, ...] | None:
+            nonlocal launcher
+            x, y = tensors[0], tensors[-1]
+            is_aligned = not (x.data_ptr() | y.data_ptr() | cos.data_ptr() | sin.data_ptr()) & 15
+            if not is_aligned or (device >= 0 and device != torch.cuda.current_device()):
+                return None
+            results = tuple(map(new_result, tensors))
+            launcher = launcher or self._launcher(RopeCall(tensors, cos, sin, *rest), results, None)
+            launcher((x, results[0], y, results[-1], cos, sin, None, None))
+            return results
+
+        return repeat
+
+    def _launch(self, call: RopeCall, results: tuple[Tensor, ...], placement: Hashable) -> None:
+        launcher, device = self._launcher(call, results, placement), results[0].get_device()
+        if device < 0 or device == torch.cuda.current_device():
+            launcher(pointers_of(call, results))
+        else:
+            with torch.cuda.device(device):
+                launcher(pointers_of(call, results))
+
+    def _launcher(self, call: RopeCall, results: tuple[Tensor, ...], placement: Hashable) -> Launcher:
+        """``placement`` tells apart results that are not simply ``new_result``'s."""
+        x, y, device = call.tensors[0], call.tensors[-1], results[0].get_device()
+        # Triton's own look-up of the compiled kernel costs more than a small call's whole run time.
+        key = (
+            device,
+            call.form,
+            call.out_dtype,
+            call.out_order,
+            len(results),
+            placement,
+            *[
+                None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() & 15)
+                for t in (x, y, call.cos, call.sin, call.cu_seqlens, call.offsets)
+            ],
+        )
+        if (launcher := self._launchers.get(key)) is None:
+            if len(self._launchers) >= _MAX_LAUNCHERS:
+                self._launchers.clear()
+            with torch.cuda.device(device):
+                launcher = self._launchers[key] = _make_launcher(call, results)
+        return launcher
+
+
+def _make_launcher(call: RopeCall, results: tuple[Tensor, ...]) -> Launcher:
+    from rocm_accel.ops.rope.backends.triton_kernel import rope_kernel
+
+    device, example = results[0].device, pointers_of(call, results)
+    # The interpreter gets AMD's tiles, since nothing else runs them before a user does.
+    launch = describe_launch(call, results, _wave_size(device), amd=devices.platform(device) != "cuda")
+    arguments = [launch.arguments[name] for name in rope_kernel.arg_names[len(example) :]]
+    return triton_runtime.bind(rope_kernel, launch.programs, launch.warps, example, arguments)
+
+
+@functools.cache
+def _wave_size(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 64
+    return getattr(torch.cuda.get_device_properties(device), "warp_size", 64)

@@ -1,0 +1,104 @@
+"""The plan that ``rocm-accel tune`` writes: the fastest back end by kind of call and size."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rocm_accel.files import write_atomically
+from rocm_accel.routing import traits as routing_traits
+
+FORMAT_VERSION = 1
+_MAX_BYTES = 10 * 10**6
+_CALLERS = ("transformers", "transformer_engine", "apex", "direct")
+
+
+class Choice(NamedTuple):
+    host: str
+    op: str
+    traits: routing_traits.Traits
+    #: The elements of the first rotated tensor, or batch x queries x keys.
+    size: int
+    backend: str
+
+
+class TunedPlan(NamedTuple):
+    path: Path
+    #: The architecture and library versions that were timed, in lower case.
+    machine: Mapping[str, str | None]
+    choices: tuple[Choice, ...]
+
+
+def write(plan: TunedPlan) -> None:
+    choices = [
+        {"host": host, "op": op, "kind": routing_traits.as_text(op, traits), "size": size, "backend": backend}
+        for host, op, traits, size, backend in plan.choices
+    ]
+    data = {"format_version": FORMAT_VERSION, "machine": plan.machine, "choices": choices}
+    write_atomically(plan.path, json.dumps(data, indent=2))
+
+
+def read(path: Path, backends: Mapping[str, Sequence[str]]) -> TunedPlan:
+    """Raises ``ValueError``, which names the place."""
+    data = _load(path)
+    version = _field(data, "", "format_version", int)
+    if version != FORMAT_VERSION:
+        raise ValueError(f"format_version is {version}, and this release reads {FORMAT_VERSION}: upgrade it")
+    machine = _field(data, "", "machine", dict)
+    versions = {name: machine[name] and _field(machine, "machine.", name, str) for name in machine}
+    entries = enumerate(_field(data, "", "choices", list))
+    return TunedPlan(
+        path, versions, tuple(_choice(entry, f"choices[{n}].", backends) for n, entry in entries)
+    )
+
+
+def _load(path: Path) -> Any:
+    try:
+        if not path.is_file():
+            raise ValueError("there is no such file; rocm-accel tune writes one")
+        if (size := path.stat().st_size) > _MAX_BYTES:
+            raise ValueError(f"it holds {size} bytes, and a plan is at most {_MAX_BYTES // 10**6} MB")
+        return json.loads(path.read_bytes(), object_pairs_hook=lambda pairs: {_plain(k): v for k, v in pairs})
+    except json.JSONDecodeError as error:
+        raise ValueError(f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}") from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not text") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply to be a plan") from None
+    except OSError as error:
+        raise ValueError(f"it cannot be read: {error.strerror}") from None
+
+
+def _choice(entry: object, place: str, backends: Mapping[str, Sequence[str]]) -> Choice:
+    def name(field: str, choices: Collection[str]) -> str:
+        return _known(_field(entry, place, field, str), place + field, choices)
+
+    op = name("op", backends)
+    words = _field(entry, place, "kind", str).split(",")
+    traits = frozenset(_known(_plain(word), f"{place}kind", routing_traits.WORDS[op]) for word in words)
+    if not 1 <= (size := _field(entry, place, "size", int)) < 2**63:
+        raise ValueError(f"{place}size must be at least 1 and below 2^63")
+    return Choice(name("host", _CALLERS), op, traits, size, name("backend", (*backends[op], "host")))
+
+
+def _field(owner: object, place: str, name: str, expected: type) -> Any:
+    if not isinstance(owner, dict):
+        raise ValueError(f"{place.rstrip('.') or 'the top level'} must be an object")
+    if name not in owner:
+        raise ValueError(f"{place}{name} is missing")
+    if type(value := owner[name]) is not expected:
+        wanted = {int: "a whole number", str: "a string", list: "a list", dict: "an object"}[expected]
+        raise ValueError(f"{place}{name} must be {wanted}, not {json.dumps(value)[:40]}")
+    return _plain(value) if isinstance(value, str) else value
+
+
+def _known(word: str, place: str, choices: Collection[str]) -> str:
+    if word not in choices:
+        raise ValueError(f"{place}: unknown name {word[:40]!r}; the choices are {', '.join(choices)}")
+    return word
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.lower().split())

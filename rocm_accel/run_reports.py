@@ -1,0 +1,48 @@
+"""Gathering the reports of all the processes that ``rocm-accel run`` starts."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections import Counter
+from pathlib import Path
+
+from rocm_accel.control import report
+from rocm_accel.files import write_atomically
+from rocm_accel.process_hooks import at_exit
+from rocm_accel.reporting import HostStatus, Report, RouteCount
+
+#: Private: the folder in which each process leaves its report.
+VARIABLE = "ROCM_ACCEL__REPORTS"
+#: A launcher that never loaded a host must not speak for its workers.
+_MOST_TELLING_FIRST = ("unsupported", "patched", "off", "waiting", "absent")
+
+
+def start_if_asked() -> None:
+    if folder := os.environ.get(VARIABLE):
+        at_exit(VARIABLE, lambda: _leave_report(Path(folder)))
+
+
+def _leave_report(folder: Path) -> None:
+    # On another node, or after the run, there is no such folder.
+    with contextlib.suppress(OSError):
+        if folder.is_dir():
+            write_atomically(folder / f"{os.urandom(16).hex()}.json", json.dumps(report().to_dict()))
+
+
+def merge(folder: Path) -> Report | None:
+    """The sum of the reports, or None if no process left one."""
+    reports = [json.loads(path.read_bytes()) for path in sorted(folder.glob("[!.]*.json"))]
+    if not reports:
+        return None
+    calls: Counter[tuple[str, str, str, tuple[str, ...]]] = Counter()
+    for route in (route for data in reports for route in data["routes"]):
+        calls[route["host"], route["op"], route["backend"], tuple(route["reasons"])] += route["calls"]
+    hosts = {}
+    for name in reports[0]["hosts"]:
+        rows = [data["hosts"][name] for data in reports]
+        row = min(rows, key=lambda row: _MOST_TELLING_FIRST.index(row["state"]))
+        notes = dict.fromkeys(note for other in rows for note in other["notes"])
+        hosts[name] = HostStatus(row["state"], row["version"], row["reason"], tuple(notes))
+    return Report(hosts, sorted(RouteCount(*key[:3], count, key[3]) for key, count in calls.items()))

@@ -1,0 +1,118 @@
+"""Where a rescue would change what TE's unfused path computes, and what may happen around one."""
+
+import pytest
+import torch
+import transformer_engine.pytorch.distributed as te_distributed
+from transformer_engine.pytorch.utils import SplitAlongDim
+
+import rocm_accel
+from tests.adapters.transformer_engine.layers import HEADS, Case, assert_rounding_only
+from tests.support import ATTENTION, assert_near, results_and_gradients
+
+TOKEN = torch.arange(12)
+PADDED = Case(mask="padding", lengths=((12,) * 3,) * 2)
+
+
+def test_a_mask_beside_a_causal_type(fork, device, routes):
+    case, layer = Case(), Case().layer()
+    inputs = case.inputs(device)
+    causal, documents = TOKEN[:, None] < TOKEN, TOKEN[:, None] // 4 != TOKEN // 4
+    masks = [mask.to(device).expand(3, 1, 12, 12) for mask in (causal, documents, causal)]
+    stock = [case.results(inputs, layer, attention_mask=mask) for mask in masks]
+    rocm_accel.enable(anywhere=True)
+    for mask, expected, backend in zip(masks, stock, (ATTENTION, "host", ATTENTION), strict=True):
+        routes.reset()
+        assert_rounding_only(case.results(inputs, layer, attention_mask=mask), expected)
+        assert routes.calls("attention") == {backend: 1}
+
+
+def test_a_mask_beside_bounds(fork, device, routes):
+    inputs, masks = PADDED.inputs(device), ((TOKEN >= 8).to(device).expand(3, 1, 1, 12),) * 2
+    stock = PADDED.results(inputs, attention_mask=masks)
+    rocm_accel.enable(anywhere=True)
+    assert all(map(torch.equal, PADDED.results(inputs, attention_mask=masks), stock))
+    assert "both given" in routes.reasons("attention")
+
+
+def test_a_bias_that_hides_a_whole_row_with_a_finite_number(fork, device, routes):
+    case = Case(bias=(3, 1), dtype=torch.bfloat16)
+    inputs = case.inputs(device)
+    inputs[3][0, :, :, :4] = -1e9
+    stock = case.results(inputs)
+    rocm_accel.enable(anywhere=True)
+    assert all(map(torch.equal, case.results(inputs), stock))
+    assert "use -inf" in routes.reasons("attention")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(),
+        Case("sbhd", "padding_causal", lengths=((12, 5, 8),) * 2, bias=(1, HEADS)),
+        Case("thd", "padding_causal", lengths=((12, 5, 8),) * 2, gap=2, softmax="learnable"),
+    ],
+)
+def test_a_second_derivative(fork, device, routes, case):
+    def gradients(function):
+        def run(*xs):
+            # A fixed gradient, since TE 2.21 lets no backward pass through a layer twice.
+            out = function(*xs)
+            grad_out = torch.randint(-2, 3, out.shape, generator=torch.Generator().manual_seed(0)).to(out)
+            return torch.autograd.grad(out, xs, grad_out, create_graph=True)
+
+        return run
+
+    inputs, layer = case.inputs(device), case.layer()
+    rocm_accel.enable(anywhere=True)
+    ours = results_and_gradients(gradients(lambda *xs: case.run(layer, *xs)), inputs)
+    assert_near(ours, results_and_gradients(gradients(case.exact), inputs, torch.float64), 2**-8)
+    assert routes.calls("attention") == {ATTENTION: 1}
+
+
+def test_a_second_derivative_through_te_s_split(fork, device, routes):
+    case = Case(key_heads=HEADS, window=(3, 0))
+    layer, grad_out = case.layer(), torch.randint(-2, 3, (3, 12, 64), device=device)
+
+    def gradient(split, attend):
+        def run(qkv):
+            out = attend(*(x.squeeze(2) for x in split(qkv * 1, 2, [1, 1, 1])))
+            return torch.autograd.grad(out, qkv, grad_out.to(out), create_graph=True)
+
+        return run
+
+    inputs = [torch.stack(case.inputs(device), 2)]
+    plain = gradient(lambda x, axis, sizes: x.split(sizes, axis), case.exact)
+    rocm_accel.enable(anywhere=True)
+    ours = results_and_gradients(gradient(SplitAlongDim.apply, layer), inputs)
+    assert_near(ours, results_and_gradients(plain, inputs, torch.float64), 2**-8)
+    assert routes.calls("attention") == {ATTENTION: 1}
+
+
+def test_enabling_again_between_the_passes(fork, device, routes):
+    def run(*inputs):
+        out = Case().layer()(*inputs)
+        rocm_accel.enable(anywhere=True, rope="host")
+        return out
+
+    inputs = Case().inputs(device)
+    rocm_accel.enable(anywhere=True)
+    assert_rounding_only(results_and_gradients(run, inputs), Case().exact_results(inputs))
+    assert routes.calls("attention") == {ATTENTION: 1}
+
+
+def test_a_checkpointed_rescue_beside_a_layer_that_te_fuses(fork, device, routes, monkeypatch):
+    if device.type == "cpu":
+        for name in ("_get_cuda_rng_state", "_set_cuda_rng_state"):
+            monkeypatch.setattr(te_distributed, name, lambda *args, **kwargs: None)
+    rescued, fused = Case(key_heads=HEADS, queries=8), Case(key_heads=HEADS)
+    inputs = [x.requires_grad_() for x in rescued.inputs(device)]
+    others = [x.requires_grad_() for x in fused.inputs(device)]
+    rocm_accel.enable(anywhere=True)
+    out = rescued.layer()(*inputs, checkpoint_core_attention=True)
+    other = fused.layer()(*others, checkpoint_core_attention=True)
+    grad = torch.randn_like(out)
+    torch.autograd.backward([out, other], [grad, torch.ones_like(other)])
+    leaves = [x.detach().double().requires_grad_() for x in inputs]
+    exact = torch.autograd.grad(rescued.exact(*leaves), leaves, grad.double())
+    assert_rounding_only([x.grad for x in inputs], exact)
+    assert ATTENTION in routes.backends("attention")

@@ -1,0 +1,134 @@
+"""A call like an earlier one takes a shortcut, which must notice whatever has changed."""
+
+import pytest
+import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
+
+import rocm_accel
+from rocm_accel.adapters.transformers.attention import break_even, translation
+from rocm_accel.adapters.transformers.attention.packing import leak_check
+from rocm_accel.ops.attention.backends.pytorch import TorchAttention
+from rocm_accel.ops.rope.backends.triton_backend import TritonRope
+from tests.support import assert_near, results_and_gradients
+
+Q, K = torch.randn(2, 3, 3, 8), torch.randn(2, 3, 3, 8)
+COS, SIN = torch.randn(2, 2, 3, 8)
+
+
+@pytest.mark.parametrize(
+    ("call", "backend"),
+    [
+        (lambda rotate: rotate(K, Q, SIN, COS), "torch"),
+        (lambda rotate: rotate(Q, K, COS, SIN, unsqueeze_dim=2), "torch"),
+        (lambda rotate: rotate(Q, K, sin=COS, cos=SIN), "torch"),
+        (lambda rotate: rotate(Q.double(), K.double(), COS, SIN), "torch"),
+        (lambda rotate: rotate(Q, K[:1], COS, SIN), "host"),
+        (lambda rotate: rotate(Q, K, COS, torch.complex(COS, SIN).conj().imag), "host"),
+        (lambda rotate: torch.vmap(lambda q: rotate(q, K, COS, SIN)[0])(torch.stack([Q, K])), "host"),
+    ],
+)
+def test_another_call_of_the_same_shapes(routes, call, backend):
+    stock = call(modeling_llama.apply_rotary_pos_emb)
+    rocm_accel.enable(anywhere=True, rope="torch")
+    for _ in range(2):
+        modeling_llama.apply_rotary_pos_emb(Q, K, COS, SIN)
+    assert routes.calls("rope") == {"torch": 2}
+    routes.reset()
+    for _ in range(2):
+        assert_near(call(modeling_llama.apply_rotary_pos_emb), stock, 1e-6)
+    assert routes.calls("rope") == {backend: 2}
+
+
+def test_other_settings(routes):
+    for options in ({}, {"anywhere": True, "rope": "torch"}, {"anywhere": True, "rope": "aiter"}, {}):
+        rocm_accel.enable(**options)
+        routes.reset()
+        for _ in range(3):
+            modeling_llama.apply_rotary_pos_emb(Q, K, COS, SIN)
+        assert routes.calls("rope") == {"torch" if options.get("rope") == "torch" else "host": 3}
+
+
+def test_our_kernel_is_launched_again_only_for_memory_that_is_laid_out_alike(device, routes, monkeypatch):
+    def like(x, offset=0, transposed=False):
+        flat = torch.randn(x.numel() + offset, device=device)[offset:]
+        return flat.view(x.transpose(1, 2).shape).transpose(1, 2) if transposed else flat.view(x.shape)
+
+    usual = [like(x) for x in (Q, K, COS, SIN)]
+    calls = [usual, *([*usual[:n], like(usual[n], 1), *usual[n + 1 :]] for n in range(4))]
+    calls.append([like(Q, transposed=True), *usual[1:]])
+    stock = [modeling_llama.apply_rotary_pos_emb(*call) for call in calls]
+    gradients = results_and_gradients(modeling_llama.apply_rotary_pos_emb, usual)
+    rocm_accel.enable(anywhere=True, rope="triton")
+    modeling_llama.apply_rotary_pos_emb(*map(like, usual))
+
+    in_full, rotate = [], TritonRope.rotate
+    monkeypatch.setattr(TritonRope, "rotate", lambda *args: in_full.append(number) or rotate(*args))
+    for number, call in enumerate(calls):
+        assert_near(modeling_llama.apply_rotary_pos_emb(*call), stock[number], 1e-6)
+    assert in_full == [1, 2, 3, 4, 5]
+    assert_near(results_and_gradients(modeling_llama.apply_rotary_pos_emb, usual), gradients, 1e-6)
+    assert routes.calls("rope") == {"triton": 8}
+
+
+@pytest.fixture
+def translations(monkeypatch):
+    seen, run = [], translation.run
+    monkeypatch.setattr(translation, "run", lambda *args: seen.append(1) or run(*args))
+    return seen
+
+
+def attend(x=Q, mask=None, **options):
+    return ALL_ATTENTION_FUNCTIONS["sdpa"](torch.nn.Module(), x, x, x, mask, **options)[0]
+
+
+def test_unmasked_attention_that_is_the_host_s_is_translated_once(routes, translations, monkeypatch):
+    def no_gain(self, kind, rival):
+        return "as good" if (kind.dtype, kind.pattern.mask) == (torch.float32, "causal") else None
+
+    monkeypatch.setattr(TorchAttention, "no_gain", no_gain)
+    stock = attend()
+    rocm_accel.enable(anywhere=True)
+    assert all(torch.equal(attend(), stock) for _ in range(3))
+    assert (routes.calls("attention"), len(translations)) == ({"host": 3}, 1)
+    assert "torch: as good" in routes.reasons("attention")
+    attend(is_causal=False)
+    attend(Q.double())
+    assert routes.calls("attention") == {"host": 3, "torch": 2}
+
+
+def test_so_is_a_small_call_with_a_dense_mask(routes, translations, monkeypatch):
+    monkeypatch.setitem(break_even._BREAK_EVEN, "cpu", {True: break_even._Least(4, 1)})
+    rocm_accel.enable(anywhere=True)
+    for _ in range(3):
+        attend(mask=torch.ones(3, 3, dtype=torch.bool))
+    assert (routes.calls("attention"), len(translations)) == ({"host": 3}, 1)
+    assert "too small" in routes.reasons("attention")
+
+
+def test_a_call_that_was_only_declined_is_not_remembered(routes):
+    rocm_accel.enable(anywhere=True)
+    attend(unheard_of=3.0)
+    attend()
+    assert routes.calls("attention") == {"host": 1, "torch": 1}
+
+
+def test_a_leak_between_documents_is_noticed_on_the_shortcut_too(monkeypatch):
+    monkeypatch.setattr(TorchAttention, "no_gain", lambda *_: "as good")
+    monkeypatch.setattr(leak_check, "warned", False)
+    rocm_accel.enable(anywhere=True)
+    x = torch.randn(1, 1, 4, 8)
+    attend(x, position_ids=torch.tensor([[0, 1, 2, 3]]))
+    with pytest.warns(RuntimeWarning, match="looks packed"):
+        attend(x, position_ids=torch.tensor([[0, 1, 0, 1]]))
+
+
+def test_a_transform_on_the_shortcut(monkeypatch, routes):
+    monkeypatch.setattr(TorchAttention, "no_gain", lambda *_: "as good")
+    monkeypatch.setattr(leak_check, "warned", False)
+    gradient = torch.func.grad(lambda x: attend(x, position_ids=torch.arange(3)[None]).square().sum())
+    stock = gradient(Q)
+    rocm_accel.enable(anywhere=True)
+    attend()
+    assert torch.equal(gradient(Q), stock)
+    assert routes.calls("attention") == {"host": 2}

@@ -1,0 +1,46 @@
+"""A real checkpoint."""
+
+import pytest
+import torch
+import transformers
+
+import rocm_accel
+from rocm_accel.cli import demo
+from rocm_accel.cli.main import main
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+pytestmark = pytest.mark.network
+
+
+def test_same_greedy_tokens_and_loss(device, routes, enable):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(device)
+    prompts = ["The three primary colours are", "Gravity is", "def fibonacci(n):\n    if n < 2:"]
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(device)
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+
+    def run():
+        with torch.no_grad():
+            return model.generate(**inputs, max_new_tokens=16, do_sample=False), model(
+                **inputs, labels=labels
+            ).loss
+
+    stock_tokens, stock_loss = run()
+    enable(strict=True, rope="torch" if device.type == "cpu" else None)
+    tokens, loss = run()
+    assert torch.equal(tokens, stock_tokens)
+    torch.testing.assert_close(loss, stock_loss)
+    calls = 17 * model.config.num_hidden_layers
+    for op in ("rope", "attention"):
+        assert "host" not in routes.backends(op)
+        assert sum(routes.calls(op).values()) == calls
+    assert rocm_accel.report().to_dict()["hosts"]["transformers"]["state"] == "patched"
+
+
+@pytest.mark.once
+def test_the_demo_takes_it(capsys, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(demo, "_SENTENCES", ("Bread needs flour.", "Seven is prime."))
+    monkeypatch.setattr(demo, "_NEW_TOKENS", 4)
+    assert main(["demo", "--model", NAME]) == 0
+    assert NAME in capsys.readouterr().out

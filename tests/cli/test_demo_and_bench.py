@@ -1,0 +1,89 @@
+import json
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from rocm_accel.cli.main import main
+from rocm_accel.ops.rope.backends.pytorch import TorchRope
+from rocm_accel.ops.rope.backends.triton_backend import TritonRope
+from tests.support import ATTENTION
+
+
+def test_demo(capsys, routes):
+    assert main(["demo"]) == 0
+    output = capsys.readouterr().out
+    for expected in (
+        "last loss",
+        "48 of 48 the same",
+        "training",
+        "generation",
+        "peak GPU memory",
+        "passed over",
+    ):
+        assert expected in output
+    assert ATTENTION in routes.backends("attention")
+    assert routes.backends("rope") - {"host"}
+
+
+def test_bench_runs_and_checks_every_case(capsys, monkeypatch):
+    if torch.cuda.is_available():
+        # Or tiny calls would stay with the host.
+        monkeypatch.setenv("ROCM_ACCEL_ATTENTION", ATTENTION)
+    assert main(["bench", "--list"]) == 0
+    names = capsys.readouterr().out.split()
+    names = [name for name in names if not torch.cuda.is_available() or "transformers" not in name]
+    assert main(["bench", "--small", "--json", *names]) == 0
+    results = json.loads(capsys.readouterr().out)
+    assert [case["name"] for case in results["cases"]] == names
+    for case in results["cases"]:
+        (ours,) = (row for row in case["results"] if row["name"] == "rocm_accel")
+        assert ours["time_over_baseline"] == ours["seconds"] / case["results"][0]["seconds"]
+        assert ours["error"] is not None
+        assert any("host" not in route for route in ours["routes"]) != case["name"].startswith("fallback")
+
+
+def test_bench_gives_no_time_for_a_wrong_result(capsys, monkeypatch):
+    for backend in (TorchRope, TritonRope):
+        # Right at the size of a vetting trial, so that only the benchmark's own check can tell.
+        def rotate(self, call, original=backend.rotate):
+            return call.tensors if len(call.tensors[0]) > 100 else original(self, call)
+
+        monkeypatch.setattr(backend, "rotate", rotate)
+    assert main(["bench", "--small", "rope-sbhd-8x128-forward"]) == 1
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if " rocm_accel " in line)
+    assert row.split()[1] == "-"
+    assert "wrong: relative error" in row
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "message"),
+    [
+        (["bench", "nothing"], {}, "no case starts with 'nothing'"),
+        (["bench", "--plot", "chart.txt"], {}, "ends in .svg, .png, .pdf"),
+        (["demo", "--model", "./no such folder"], {}, "cannot load './no such folder'"),
+        (["demo"], {"ROCM_ACCEL_ROPE": "fast"}, "ROCM_ACCEL_ROPE: unknown name 'fast'"),
+    ],
+)
+def test_a_mistake_gets_a_message(capsys, monkeypatch, arguments, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_chart_shows_each_contender_the_ceiling_and_the_device(command):
+    code, results = command("bench", "--small", "rope-sbhd-8x128", "step-padded", "--plot", "charts/a.SVG")
+    texts = {text.text for text in ElementTree.parse("charts/a.SVG").iterfind(".//{*}text")}
+    kernel, _, step = (case["results"][1]["time_over_baseline"] for case in results["cases"])
+    assert code == 0
+    assert {f"{kernel:.2f}  rocm_accel", f"{1 / step:.2f}  rocm_accel", "rope-sbhd-8x128-backward"} <= texts
+    assert any(text.startswith(f"Measured on {results['device']}") for text in texts)
+    assert any("device copy, which is the ceiling" in text for text in texts)
+
+
+@pytest.mark.parametrize("name", ["doctor", "warmup", "verify", "tune", "run", "demo", "bench", "patch"])
+def test_help_says_what_the_exit_code_means(capsys, name):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--help"])
+    assert "Exits" in capsys.readouterr().out

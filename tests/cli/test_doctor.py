@@ -1,0 +1,225 @@
+import os
+import sys
+import time
+from unittest import mock
+
+import pytest
+import torch
+
+from rocm_accel.cli.doctor import display, system
+from rocm_accel.cli.main import main
+from tests.doubles.rocm import Build
+from tests.support import run_python
+
+BUILT = ("module_aiter_core", "module_rope_fwd", "module_rope_bwd", "mha_fwd_bf16", "mha_bwd_bf16")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="plays machines on the CPU")
+
+
+@pytest.fixture
+def doctor(command, in_process):
+    def run(*arguments):
+        code, results = command("doctor", *arguments)
+        findings = {f["code"]: f"{f['message']} -> {f['remedy']}" for f in results["findings"]}
+        assert code == any(finding["severity"] == "problem" for finding in results["findings"])
+        backends = {(row["op"], row["backend"]): row for row in results["backends"]}
+        return {**results, "code": code, "findings": findings, "backends": backends}
+
+    return run
+
+
+@pytest.fixture
+def driver_knows(monkeypatch, tmp_path):
+    def install(*versions, rocm="7.0.2-56"):
+        for number, version in enumerate((0, *versions)):
+            (node := tmp_path / "nodes" / str(number)).mkdir(parents=True)
+            (node / "properties").write_text(f"cpu_cores_count 0\ngfx_target_version {version}\n")
+        (tmp_path / "rocm/.info").mkdir(parents=True)
+        (tmp_path / "rocm/.info/version").write_text(rocm)
+        monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
+        monkeypatch.setattr(system, "_TOPOLOGY", tmp_path / "nodes")
+
+    return install
+
+
+def test_a_healthy_machine(doctor, rocm, driver_knows, capsys):
+    rocm("2.13")
+    driver_knows(90402)
+    results = doctor()
+    assert (results["code"], list(results["findings"])) == (0, ["no-aiter"])
+    assert "git clone --recursive https://github.com/ROCm/aiter" in results["findings"]["no-aiter"]
+    assert results["gpu"]["architecture"] == "gfx942"
+    assert [results["versions"][name] for name in ("rocm", "hip", "aotriton")] == ["7.0.2", "7.0", "0.12.0"]
+    assert results["hosts"]["transformers"]["state"] == "usable"
+    assert results["backends"]["attention", "aotriton"]["state"] == "usable"
+    assert "AITER is not installed" in results["backends"]["attention", "aiter"]["reason"]
+    assert main(["doctor"]) == 0
+    assert capsys.readouterr().out.endswith("No problem found.\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "shown"),
+    [("MI300X", "gfx942", "MI300X gfx942"), ("NVIDIA H100", "nvidia h100", "NVIDIA H100")],
+)
+def test_a_gpu_is_named_once(name, architecture, shown):
+    results = {"versions": {}, "hosts": {}, "backends": [], "model": None, "findings": []}
+    text = display.format_results(
+        {**results, "gpu": {"name": name, "architecture": architecture, "count": 1}}
+    )
+    assert text.splitlines()[0].split(maxsplit=1) == ["GPU", f"1 x {shown}"]
+
+
+def test_no_amd_gpu_is_a_problem_unless_routing_anywhere(doctor, monkeypatch):
+    assert "no-amd-gpu" in doctor()["findings"]
+    monkeypatch.setenv("ROCM_ACCEL_ANYWHERE", "1")
+    assert doctor()["code"] == 0
+
+
+def test_a_cuda_torch_on_an_amd_machine(doctor, driver_knows, monkeypatch):
+    driver_knows(90010, 90010)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    results = doctor()
+    assert "has a gfx90a, but its torch is a CUDA build" in results["findings"]["wrong-torch"]
+    assert (results["code"], results["gpu"]["count"]) == (1, 2)
+
+
+def test_a_container_without_the_device(doctor, driver_knows, monkeypatch, tmp_path):
+    driver_knows(120001)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(system, "_DRIVER", tmp_path / "kfd")
+    assert "gfx1201 -> " in (finding := doctor()["findings"]["gpu-hidden"])
+    assert "--device=/dev/kfd" in finding
+
+
+@pytest.mark.parametrize(("version", "is_old"), [("6.2.2-116", True), ("6.2.4", False), ("6.10.0", False)])
+def test_old_firmware_on_gfx1100(doctor, driver_knows, version, is_old):
+    driver_knows(110000, rocm=version)
+    assert ("old-firmware" in doctor()["findings"]) == is_old
+
+
+def test_the_wrong_packages(doctor, monkeypatch, tmp_path):
+    for name in ("aiter", "apex"):
+        (tmp_path / "site" / name).mkdir(parents=True)
+        (tmp_path / "site" / name / "__init__.py").write_text("raise AssertionError('imported')")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    findings = doctor()["findings"]
+    assert "-> pip uninstall aiter" in findings["wrong-aiter"]
+    assert "-> pip uninstall apex" in findings["wrong-apex"]
+
+
+def test_unbuilt_modules_are_not_built_by_looking(doctor, aiter_double):
+    double = aiter_double(built=BUILT[:2])
+    results = doctor()
+    assert results["findings"]["aiter-unbuilt"].endswith("-> run rocm-accel warmup")
+    assert "run rocm-accel warmup" in results["backends"]["rope", "aiter"]["reason"]
+    assert double.builds() == []
+
+
+def test_a_stale_lock_but_not_a_live_one(doctor, aiter_double):
+    folder = aiter_double("0.1.9", built=BUILT[:1]).jit / "build"
+    folder.mkdir()
+    (folder / "lock_module_rope_bwd").touch()
+    assert "stale-lock" not in doctor()["findings"]
+    os.utime(folder / "lock_module_rope_bwd", (time.time() - 3600,) * 2)
+    assert str(folder / "lock_module_rope_bwd") in doctor()["findings"]["stale-lock"]
+    assert (folder / "lock_module_rope_bwd").exists()
+
+
+def test_a_missing_attention_config(doctor, aiter_double):
+    configs = aiter_double().folder / "ops/triton/configs"
+    assert "configs/gfx942-MHA-DEFAULT.json is missing" in doctor()["findings"]["no-attention-config"]
+    configs.mkdir(parents=True)
+    (configs / "MI300X-MHA-DEFAULT.json").touch()
+    assert "no-attention-config" not in doctor()["findings"]
+
+
+def test_images_for_another_architecture_then_none(doctor, rocm):
+    images = rocm("2.13").images
+    other = images.rename(images.with_name("amd-gfx90a"))
+    assert "aotriton.images has no kernels for gfx942" in doctor()["findings"]["aotriton-images"]
+    other.rmdir()
+    other.parent.rmdir()
+    results = doctor()
+    assert "aotriton.images is missing" in results["findings"]["aotriton-images"]
+    assert (results["code"], results["backends"]["attention", "aotriton"]["state"]) == (1, "unusable")
+
+
+def test_an_experimental_architecture_is_named_and_not_switched_on(doctor, rocm):
+    rocm(Build((2, 11), (0, 11, 2), "gfx1151")).selector_accepts = False
+    switch = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
+    assert f"set {switch}=1" in doctor()["findings"]["experimental-architecture"]
+    assert switch not in os.environ
+
+
+def test_torch_prefers_ck(doctor, rocm):
+    rocm("2.13").library = "Ck"
+    results = doctor()
+    assert "unset TORCH_ROCM_FA_PREFER_CK" in results["findings"]["prefers-ck"]
+    assert results["backends"]["attention", "aotriton"]["state"] == "unusable"
+
+
+@pytest.mark.filterwarnings("ignore:.*is barred")
+def test_a_kernel_that_writes_nothing(doctor, rocm):
+    rocm("2.13").writes_nothing = True
+    assert "aotriton failed: failed vetting: the output is off" in doctor()["findings"]["backend-failed"]
+
+
+def test_a_torch_built_for_another_gpu_hides_no_other_finding(doctor, rocm, monkeypatch):
+    rocm("2.13").library = "Ck"
+    monkeypatch.setattr(
+        torch, "randn", mock.Mock(side_effect=RuntimeError("HIP error: invalid device function"))
+    )
+    findings = doctor()["findings"]
+    assert "cannot run its own kernels on gfx942: RuntimeError: HIP error" in findings["torch-broken"]
+    assert "prefers-ck" in findings
+
+
+def test_a_bad_setting_is_a_finding(doctor, monkeypatch):
+    monkeypatch.setenv("ROCM_ACCEL_PLAN", "nowhere.json")
+    assert "ROCM_ACCEL_PLAN='nowhere.json': there is no such file" in doctor()["findings"]["bad-setting"]
+
+
+@pytest.mark.parametrize(
+    ("source", "code", "words"),
+    [
+        ("raise ImportError('liblzma.so.5: cannot open shared object file')", "liblzma-missing", "liblzma5"),
+        ("import os; os.abort()", "torch-broken", "the process ended (Aborted)"),
+    ],
+)
+def test_it_answers_when_torch_cannot_be_imported(tmp_path, source, code, words):
+    (tmp_path / "torch.py").write_text(source)
+    program = "import sys; from rocm_accel.cli.main import main; sys.exit(main(['doctor']))"
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    result = run_python(program, check=False, PYTHONPATH=path)
+    assert (result.returncode, result.stderr) == (1, "")
+    assert f"PROBLEM [{code}]" in result.stdout
+    assert words in result.stdout
+    assert "no-aiter" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "backend", "reason"),
+    [
+        ("llama", {}, "torch", "aiter: needs an AMD GPU"),
+        ("gpt_oss", {"num_local_experts": 4}, "torch", ""),
+        ("gemma2", {}, "host", "'eager'"),
+    ],
+)
+def test_a_model_from_its_config_alone(doctor, config_folder, model_type, changes, backend, reason):
+    model = doctor("--model", config_folder(model_type, **changes))["model"]
+    assert (model["type"], model["notes"]) == (model_type, [])
+    assert {call["backend"] for call in model["calls"] if call["op"] == "rope"} == {"torch"}
+    calls = [call for call in model["calls"] if call["op"] == "attention"]
+    assert {call["backend"] for call in calls} == {backend}
+    assert all(reason in " ".join(call["reasons"]) for call in calls)
+    assert any("window of" in call["case"] for call in calls) == (model_type != "llama")
+
+
+def test_a_model_as_text_and_one_that_is_not_there(in_process, config_folder, capsys):
+    main(["doctor", "--model", str(config_folder("gpt2"))])
+    output = capsys.readouterr().out
+    assert "no RoPE is routed" in output
+    assert ["attention", "padded", "32,", "128", "torch"] in [
+        line.split()[:5] for line in output.splitlines()
+    ]
+    assert main(["doctor", "--model", "./no such folder"]) == 2
+    assert "cannot load './no such folder'" in capsys.readouterr().err

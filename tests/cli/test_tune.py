@@ -1,0 +1,102 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rocm_accel import control
+from rocm_accel.cli import session, workloads
+from rocm_accel.cli.main import main
+from rocm_accel.cli.tune import candidates
+from rocm_accel.cli.workloads.description import Inputs
+from rocm_accel.ops.rope.backends.pytorch import TorchRope
+from rocm_accel.routing import router
+from rocm_accel.settings import HOST
+from tests.adapters.apex import double
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="names the CPU's back ends")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Real work and a made-up time: a back end wins on large calls only."""
+
+    def wall_seconds(work, device):
+        work()
+        route = router.last_route()
+        if route is None or route.name == HOST:
+            return 1.0
+        return 0.5 if route.request.size > 5000 else 2.0
+
+    monkeypatch.setattr(session, "wall_seconds", wall_seconds)
+
+
+def test_the_plan_gives_each_case_its_fastest(command, in_process, clock, config_folder, monkeypatch):
+    model = config_folder("mistral", sliding_window=8)
+    code, results = command("tune", "--model", model, "--out", "plans/plan.json")
+    assert code == 0
+    assert {(case["host"], case["op"], case["best"]) for case in results["cases"]} == {
+        (host, op, best)
+        for host in ("transformers", "direct")
+        for op in ("rope", "attention")
+        for best in ("host", "torch")
+    }
+    assert {case["planned_over_best"] for case in results["cases"]} == {1.0}
+    assert [path.name for path in Path("plans").iterdir()] == ["plan.json"]
+
+    monkeypatch.setenv("ROCM_ACCEL_PLAN", "plans/plan.json")
+    settings = control.resolve(anywhere=True, strict=True)
+    for job, case in zip(workloads._jobs(str(model), False), results["cases"], strict=True):
+        reasons = (f"plan: {case['best']} was the fastest at about this size",)
+        assert workloads.routes_of(job, settings) == [(case["best"], reasons)], job
+
+
+def test_a_wrong_back_end_is_not_timed(command, in_process, clock, config_folder, monkeypatch):
+    def rotate(self, call, original=TorchRope.rotate):
+        return tuple(y * (1 + (y.numel() > 5000)) for y in original(self, call))
+
+    monkeypatch.setattr(TorchRope, "rotate", rotate)
+    code, results = command("tune", "--model", config_folder())
+    large = [case for case in results["cases"] if case["op"] == "rope" and "128" in case["case"]]
+    assert all(case["problems"]["torch"].startswith("wrong") and case["best"] == HOST for case in large)
+    choices = json.loads(Path("rocm-accel-plan.json").read_text())["choices"]
+    assert (code, {choice["backend"] for choice in choices if choice["op"] == "rope"}) == (1, {HOST})
+
+
+def test_with_nothing_to_time_the_old_plan_stays(command, in_process, config_folder):
+    Path("rocm-accel-plan.json").write_text("old")
+    code, results = command("tune", "--model", config_folder(), "--backend", "aotriton")
+    assert (code, results["cases"][-1]["absent"]) == (1, {"aotriton": "needs an AMD GPU"})
+    assert Path("rocm-accel-plan.json").read_text() == "old"
+
+
+@pytest.mark.filterwarnings("ignore:.*is barred")
+def test_dtype_and_dropout_are_the_job_s_and_an_unbuilt_aiter_is_named(
+    in_process, clock, config_folder, rocm, aiter_double, capsys
+):
+    rocm("2.13")
+    aiter_double()
+    arguments = ["--dtype", "float16", "--backend", "aiter", "--backend", "aotriton"]
+    assert main(["tune", "--model", str(config_folder(attention_dropout=0.1)), *arguments]) == 0
+    kinds = [choice["kind"] for choice in json.loads(Path("rocm-accel-plan.json").read_text())["choices"]]
+    assert {(kind.partition(",")[0], "dropout" in kind) for kind in kinds} == {
+        ("float16", False),
+        ("float16", True),
+    }
+    assert "back end aiter could not always compete" in capsys.readouterr().err
+
+
+def test_apex_competes_with_its_own_kernel(in_process, clock, config_folder, monkeypatch, tmp_path):
+    # The double has no backward kernels.
+    monkeypatch.setattr(Inputs, "both_passes", lambda self, forward, leaves: forward)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, double.EXTENSION, extension := double.extension())
+    double.install(tmp_path, double.source(True))
+    try:
+        jobs = [job for job in workloads._jobs(str(config_folder()), False) if job.host == "apex"]
+        timings = [candidates.time_candidates(job, ["torch"]) for job in jobs]
+    finally:
+        double.forget()
+    assert [sorted(seconds) for seconds, _ in timings] == [["host", "torch"]] * 4
+    assert extension.calls

@@ -1,0 +1,204 @@
+import getpass
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import rocm_accel
+from rocm_accel.cli import verify
+from rocm_accel.cli.main import main
+from rocm_accel.cli.verify import grid
+from rocm_accel.cli.verify.redaction import redact
+from rocm_accel.ops.attention.backends.aiter_hip import AiterAttention
+from rocm_accel.ops.attention.backends.pytorch import TorchAttention
+from rocm_accel.ops.attention.reference import reference_attention
+from rocm_accel.ops.rope.backends.pytorch import TorchRope
+from rocm_accel.routing import verify_failures, vetting
+from rocm_accel.routing.machine import describe
+from rocm_accel.routing.tolerance import WrongResult, expect_close, expect_close_throughout, for_attention
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*is barred"),
+    pytest.mark.skipif(torch.cuda.is_available(), reason="plays machines on the CPU"),
+]
+
+
+def statuses(results, op):
+    return {(r["dtype"], r["size"]): r["status"] for r in results["rows"] if r["op"] == op}
+
+
+def attend(dtype, **options):
+    """As a new process would."""
+    vetting._verdicts.clear()
+    rocm_accel.disable()
+    q, k = (torch.randn(2, 9, heads, 96).to(dtype) for heads in (4, 2))
+    rocm_accel.attention(q, k, k, **options)
+
+
+@pytest.mark.parametrize("backend", ["aotriton", "aiter"])
+def test_the_whole_grid_on_doubles(command, in_process, request, monkeypatch, backend):
+    monkeypatch.setattr(verify, "DTYPES", ("bfloat16",))
+    monkeypatch.setattr(AiterAttention, "picks_kernels_by_length", False)
+    if backend == "aiter":
+        request.getfixturevalue("aiter_double")()
+        assert main(["warmup", "--arch", "gfx942", "--skip", "float16"]) == 0
+    else:
+        request.getfixturevalue("rocm")("2.11")
+    code, results = command("verify", "--small", "--backend", backend)
+    passed = [row for row in results["rows"] if row["status"] == "passed"]
+    assert (code, {row["status"] for row in results["rows"]} - {"refused"}) == (0, {"passed"})
+    assert len(passed) > 0.8 * len(results["rows"])
+    assert all(0 < row["error"] < 0.02 for row in passed)
+    assert json.loads(Path("rocm-accel-verify.json").read_text()) == results
+
+
+def test_a_fault_at_training_size_bars_its_kind_until_it_passes(
+    command, in_process, typical_cases_only, monkeypatch, routes
+):
+    def forward(self, call, original=TorchAttention.forward):
+        result = original(self, call)
+        if call.query.dtype == torch.float16:
+            result.out[:, 100:] = 0
+        return result
+
+    with monkeypatch.context() as faulty:
+        faulty.setattr(TorchAttention, "forward", forward)
+        code, results = command("verify", "--backend", "torch")
+    failed = [key for key, status in statuses(results, "attention").items() if status != "passed"]
+    assert (code, failed) == (1, [("float16", "training")])
+
+    routes.reset()
+    attend(torch.float16, causal=True)
+    assert routes.calls("attention") == {"host": 1}
+    assert "torch: failed rocm-accel verify on this machine: causal at training size" in routes.reasons(
+        "attention"
+    )
+    attend(torch.float16)
+    attend(torch.bfloat16, causal=True)
+    assert routes.calls("attention") == {"host": 1, "torch": 2}
+    assert "barred" in [finding["code"] for finding in command("doctor")[1]["findings"]]
+
+    for arguments, backend in ((["--small"], "host"), ([], "torch")):
+        vetting._verdicts.clear()
+        assert command("verify", "--backend", "torch", *arguments)[0] == 0
+        routes.reset()
+        attend(torch.float16, causal=True)
+        assert routes.calls("attention") == {backend: 1}
+
+
+def test_a_bar_is_for_these_versions_and_a_damaged_file_bars_nothing(routes, monkeypatch):
+    machine = describe(torch.device("cpu"))
+    bar = {"attention on torch: float32, heads to 128, full, square, grouped": "wrong"}
+    verify_failures.update({**machine, "torch": "2.6.0"}, bar)
+    attend(torch.float32)
+    verify_failures.update(machine, bar)
+    attend(torch.float32)
+    assert routes.calls("attention") == {"torch": 1, "host": 1}
+    verify_failures.path_for(machine).write_text('{"bars": [')
+    attend(torch.float32)
+    assert routes.calls("attention") == {"torch": 2, "host": 1}
+
+
+def test_an_abort_and_a_hang_are_failed_rows(command, typical_cases_only, in_children):
+    in_children("""
+        import os, time, torch
+        from rocm_accel.ops.rope.backends.pytorch import TorchRope
+
+        def rotate(self, call, original=TorchRope.rotate):
+            if call.out_dtype == torch.bfloat16:
+                print("Memory access fault in", os.path.expanduser("~/kernel.co"), flush=True)
+                os.abort()
+            time.sleep(100 * (call.out_dtype == torch.float16))
+            return original(self, call)
+
+        TorchRope.rotate = rotate
+    """)
+    code, results = command("verify", "--small", "--backend", "torch", "--timeout", "4")
+    details = [row["detail"] for row in results["rows"] if row["op"] == "rope"]
+    assert details == [
+        "the process ended (Aborted: Memory access fault in ~/kernel.co)",
+        "no answer in 4 s",
+        None,
+    ]
+    assert (code, {*statuses(results, "attention").values()}) == (1, {"passed"})
+
+
+def test_a_broken_back_end_is_given_up_and_no_memory_bars_nothing(command, in_process, monkeypatch, capsys):
+    def raising(error):
+        def fail(self, call):
+            raise error
+
+        return fail
+
+    monkeypatch.setattr(verify, "DTYPES", ("float32",))
+    monkeypatch.setattr(TorchRope, "rotate", raising(KeyError("gfx000")))
+    monkeypatch.setattr(TorchAttention, "forward", raising(torch.OutOfMemoryError("HIP out of memory")))
+    assert main(["verify", "--small", "--backend", "torch"]) == 1
+    output = capsys.readouterr().out
+    assert output.count("KeyError: 'gfx000'") == 5
+    assert "its first 5 rows failed" in output
+    assert "out of memory" in output
+    (file,) = verify_failures._folder().iterdir()
+    bars = json.loads(file.read_text())["bars"]
+    assert all(name.startswith("rope") for name in bars)
+    assert "untried" in bars["rope on torch: float32, heads to 128, thd, angles, packed"]
+
+
+def test_a_failure_of_the_reference_bars_nothing(command, in_process, typical_cases_only, monkeypatch):
+    def attention(call, *args, dtype=torch.float64, original=reference_attention, **options):
+        if dtype == torch.float64:
+            raise RuntimeError("HIPBLAS_STATUS_ALLOC_FAILED")
+        return original(call, *args, dtype=dtype, **options)
+
+    monkeypatch.setattr(grid, "reference_attention", attention)
+    assert {*statuses(command("verify", "--small", "--backend", "torch")[1], "attention").values()} == {
+        "skipped"
+    }
+    assert not verify_failures._folder().exists()
+
+
+def test_a_small_last_tile_cannot_hide_behind_large_first_ones():
+    expected = torch.randn(1, 4096, 4, 128, dtype=torch.float64) / torch.arange(1, 4097)[:, None, None].sqrt()
+    actual, tolerance = expected.bfloat16(), for_attention(torch.bfloat16)
+    expect_close_throughout("it", actual, expected, tolerance)
+    actual[:, -4:] = 0
+    expect_close("it", actual, expected, tolerance)
+    with pytest.raises(WrongResult, match="part of it is off"):
+        expect_close_throughout("it", actual, expected, tolerance)
+
+
+def test_the_first_rows_of_a_causal_bias_are_not_judged_by_themselves():
+    """They hold three elements, which may be as small as their rounding error."""
+    expected = torch.randn(256, 4096, dtype=torch.float64).tril()
+    expected[:2] *= 0.01
+    actual, tolerance = expected.clone(), for_attention(torch.float16)
+    actual[1, :2] += 0.003
+    expect_close_throughout("it", actual, expected, tolerance)
+    actual[200, 300:] = 0.1
+    with pytest.raises(WrongResult, match="part of it is off"):
+        expect_close_throughout("it", actual, expected, tolerance)
+
+
+def test_it_builds_nothing_and_fails_if_nothing_ran(command, in_process, typical_cases_only, aiter_double):
+    double = aiter_double()
+    code, results = command("verify", "--backend", "aiter")
+    assert {row["detail"] for row in results["rows"] if row["status"] == "skipped"} == {
+        "its kernels are not built: run rocm-accel warmup"
+    }
+    assert (code, double.builds()) == (1, [])
+
+
+def test_the_report_names_nobody(monkeypatch):
+    monkeypatch.setenv("HOME", "/data/people/jo.li")
+    monkeypatch.setattr(getpass, "getuser", lambda: "jli7")
+    text = "/data/people/jo.li/.aiter/a.so, /home/other/x, /scratch/jli7/y, /tmp/torchinductor_jli7"
+    assert redact(text) == "~/.aiter/a.so, ~/x, /scratch/USER/y, /tmp/torchinductor_USER"
+
+
+@pytest.mark.parametrize("name", ["verify", "tune"])
+@pytest.mark.parametrize(("out", "message"), [(".", "is a folder"), ("file/x.json", "cannot write")])
+def test_a_bad_destination_is_found_before_the_work(capsys, name, out, message):
+    Path("file").touch()
+    assert main([name, "--out", out]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,224 @@
+"""The guards around AITER's HIP kernels, against a strict double. None of this runs on an AMD GPU."""
+
+import importlib
+
+import pytest
+import torch
+
+import rocm_accel
+from rocm_accel import devices, registry
+from rocm_accel.ops.rope import runner
+from rocm_accel.ops.rope.call import RopeCall, RopeForm
+from tests import formulas
+from tests.adapters.transformers.models import batch, build, logits_and_gradients
+from tests.ops.attention.cases import CASES, CAUSAL, Case
+from tests.support import assert_near, results_and_gradients
+
+ANGLES = torch.randn(6, 8)
+
+
+@pytest.fixture
+def aiter(aiter_double, no_child_trial):
+    def install(*args):
+        double = aiter_double(*args)
+        rocm_accel.enable(rope="aiter,torch", attention="aiter")
+        return double
+
+    return install
+
+
+def rotate(x):
+    return formulas.rotate(x, ANGLES.cos()[: x.shape[1], None], ANGLES.sin()[: x.shape[1], None])
+
+
+def served_by(case, routes, dtype=torch.bfloat16):
+    routes.reset()
+    ours, _, exact = case.run("cpu", dtype)
+    assert_near(ours, exact, 2 * torch.finfo(dtype).eps)
+    return routes.backends("attention")
+
+
+@pytest.mark.parametrize("version", ["0.1.11", "0.1.12", "0.1.20"])
+def test_a_last_stride_other_than_one(aiter, routes, version):
+    double = aiter(version)
+    x = torch.randn(2, 3, 8, 2).transpose(2, 3).requires_grad_()
+    outs = rocm_accel.rope(x, angles=ANGLES), rotate(x)
+    ours, expected = ([out.detach(), *torch.autograd.grad(out.sum(), x)] for out in outs)
+    assert_near(ours, expected, 1e-6)
+    assert routes.calls("rope") == {"aiter": 1}
+    taken_as_it_is = double.calls()[-2][1]["input"].data_ptr() == x.data_ptr()
+    assert taken_as_it_is == (version == "0.1.11")
+
+
+def test_rows_with_their_own_tables_are_flattened_without_a_copy(aiter):
+    double = aiter()
+    q, k = (torch.randn(2, 5, heads, 8).transpose(1, 2) for heads in (4, 2))
+    cos, sin = torch.randn(2, 2, 5, 8)
+    out, _ = rocm_accel.rope(q, k, cos=cos, sin=sin, layout="bhsd")
+    assert_near([out], [formulas.rotate(q, cos[:, None], sin[:, None])], 1e-6)
+    name, arguments = double.calls()[-1]
+    assert (name, arguments["input_x"].shape) == ("rope_cached_2c_fwd_impl", (10, 1, 4, 8))
+    for parameter, tensor in {"input_x": q, "input_y": k, "cos": cos, "output_x": out}.items():
+        assert arguments[parameter].data_ptr() == tensor.data_ptr()
+
+
+@pytest.mark.parametrize(("version", "elements"), [("0.1.11", 2**31), ("0.1.12", 2**30)])
+def test_32_bit_offsets(aiter, routes, version, elements):
+    aiter(version)
+    # Untouched pages are never committed.
+    buffer = torch.empty(elements + 64, dtype=torch.float16)
+    x = buffer.as_strided((2, 1, 1, 8), (elements, 8, 8, 1)).copy_(torch.randn(2, 1, 1, 8))
+    assert_near([rocm_accel.rope(x, angles=ANGLES)], [rotate(x.double())], 2**-10)
+    assert routes.calls("rope") == {"aiter": 1}
+
+    def objection(count):
+        dense = torch.empty(2, 1, count // 16, 8, dtype=torch.float16, device="meta")
+        return registry.load("rope", "aiter").objection(
+            RopeCall((dense,), ANGLES, None, RopeForm("bshd", 8), x.dtype)
+        )
+
+    assert "32-bit offsets" in objection(elements)
+    assert objection(elements - 16) is None
+
+
+@pytest.mark.parametrize(("version", "backend"), [("0.1.11", "torch"), ("0.1.12", "aiter")])
+def test_a_batch_beyond_the_launch_grid(aiter, routes, version, backend):
+    aiter(version)
+    x = torch.randn(2**16, 1, 1, 8)
+    assert_near([rocm_accel.rope(x, angles=ANGLES)], [rotate(x)], 1e-6)
+    assert routes.calls("rope") == {backend: 1}
+
+
+@pytest.mark.parametrize(
+    ("bounds", "reason"),
+    [([0, 3, 5], "belong to no sequence"), ([0, 1, 8], "longer than the table"), ([0, 2, 8], "")],
+)
+def test_packed_bounds_are_checked_before_the_call(aiter, routes, bounds, reason):
+    aiter()
+    x, options = torch.randn(8, 2, 8), {"angles": ANGLES, "layout": "thd", "cu_seqlens": torch.tensor(bounds)}
+    ours = rocm_accel.rope(x, **options)
+    assert routes.calls("rope") == {"torch" if reason else "aiter": 1}
+    assert reason in routes.reasons("rope")
+    rocm_accel.enable(rope="host")
+    torch.testing.assert_close(ours, rocm_accel.rope(x, **options), equal_nan=True)
+
+
+def test_the_2d_kernel(aiter):
+    double = aiter()
+    x, (cos, sin) = torch.randn(2, 6, 2, 8), torch.randn(2, 5, 4)
+    call = RopeCall((x,), cos, sin, RopeForm("bshd", 4, image_width=3), x.dtype)
+
+    def formula(x):
+        rows = [0, 0, 0, 1, 1, 1], [2, 3, 4, 2, 3, 4]
+        halves = zip(x.chunk(2, -1), rows, strict=True)
+        return torch.cat([formulas.rotate(half, cos[at, None], sin[at, None]) for half, at in halves], -1)
+
+    ours = results_and_gradients(lambda x: runner.run("test", call._replace(tensors=(x,))), [x])
+    assert_near(ours, results_and_gradients(formula, [x], torch.float64), 1e-6)
+    assert [name for name, _ in double.calls()[-2:]] == ["rope_2d_fwd_impl", "rope_2d_bwd_impl"]
+
+
+@pytest.mark.parametrize("version", ["0.1.5", "0.1.20"])
+def test_every_attention_call_without_a_bias(aiter, routes, version):
+    aiter(version)
+    for name, case in CASES.items():
+        expected = "host" if case.bias or name == "only-itself" else "aiter"
+        assert served_by(case, routes, torch.float16) == {expected}, name
+
+
+@pytest.mark.parametrize("dims", [(128, 128), (192, 128)])
+def test_sinks_and_a_window_of_one_where_the_assembly_kernel_qualifies(aiter, routes, dims):
+    double = aiter()
+    case = Case(130, 130, (2, 1), dims, sinks=True, options=CAUSAL)
+    assert served_by(case, routes) == {"aiter"}
+    assert {"module_fmha_v3_fwd", "module_fmha_v3_bwd"} <= {name for name, _ in double.builds()}
+    assert double.calls()[-1][1]["v"].shape[-1] == 128
+    assert served_by(case._replace(options={"window": (0, 0)}), routes) == {"host"}
+
+
+@pytest.mark.parametrize("extra_keys", [0, 100])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_vetting_builds_every_module_that_a_length_can_pick(aiter, routes, deterministic, extra_keys):
+    double, builds = aiter(), []
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        for length in (2, 64, 300):
+            assert served_by(
+                Case(length, length + extra_keys, (1, 1), (128, 128), options=CAUSAL), routes
+            ) == {"aiter"}
+            builds.append(double.builds())
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert builds[0] == builds[-1]
+
+
+@pytest.mark.parametrize("batch_stride", [0, 2**31])
+def test_keys_with_a_batch_stride_that_it_cannot_take(aiter, routes, batch_stride):
+    aiter()
+    q, grad = torch.randn(2, 2, 3, 1, 8).half()
+    keys = torch.empty(2**31 + 24, dtype=torch.float16).as_strided(q.shape, (batch_stride, 8, 8, 1))
+    keys[0], keys[1] = torch.randn(2, 3, 1, 8)
+    outs = (
+        rocm_accel.attention(q.requires_grad_(), keys, keys),
+        formulas.attend(q.double(), *[keys.double()] * 2),
+    )
+    assert_near(*([out.detach(), *torch.autograd.grad(out, q, grad.to(out))] for out in outs), 2**-9)
+    assert routes.calls("attention") == {"aiter": 1}
+
+
+def test_deterministic_mode(aiter, routes):
+    double = aiter()
+    for deterministic in (False, True):
+        torch.use_deterministic_algorithms(deterministic)
+        try:
+            assert served_by(Case(dims=(64, 64), options=CAUSAL), routes) == {"aiter"}
+        finally:
+            torch.use_deterministic_algorithms(False)
+        assert double.calls()[-1][1]["deterministic"] is deterministic
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "reason"),
+    [
+        ("AITER_TRITON_ONLY", "1", "without its HIP ops: unset it"),
+        ("ENABLE_CK", "0", "turns AITER's CK kernels off"),
+        ("AITER_DOUBLE_IMPORT", "swallows", "came up without its HIP ops"),
+        ("AITER_DOUBLE_NEW_PARAMETER", "layout", "needs layout, which we do not know"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*is barred")
+def test_an_aiter_that_cannot_serve(aiter, routes, monkeypatch, variable, value, reason):
+    monkeypatch.setenv(variable, value)
+    aiter("0.2.0")
+    assert served_by(Case(), routes) == {"host"}
+    assert reason in routes.reasons("attention")
+
+
+def test_a_newer_rope_with_another_signature(aiter, routes, monkeypatch):
+    aiter("0.2.0")
+    monkeypatch.setattr(
+        importlib.import_module("aiter.ops.rope"), "rope_bwd_impl", lambda out, x, freqs, style: None
+    )
+    with pytest.warns(RuntimeWarning, match="rope_bwd_impl of AITER 0.2.0 has another signature"):
+        rocm_accel.rope(torch.randn(1, 2, 1, 8), angles=ANGLES)
+    assert routes.calls("rope") == {"torch": 1}
+
+
+def test_an_architecture_that_it_does_not_build_for(aiter, routes, monkeypatch):
+    aiter()
+    monkeypatch.setattr(devices, "architecture", lambda device: "gfx908")
+    assert served_by(Case(), routes) == {"host"}
+    assert "AITER 0.1.20 does not build for gfx908" in routes.reasons("attention")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_a_model_trains_on_it(aiter, routes, model_type):
+    def run():
+        return logits_and_gradients(
+            build(model_type, dtype=torch.float16, initializer_range=0.05), batch("left")
+        )
+
+    stock = run()
+    aiter()
+    assert_near(run(), stock, 2**-6)
+    assert routes.calls("rope") == routes.calls("attention") == {"aiter": 2}
