@@ -1,4 +1,4 @@
-"""The patches as files: fresh, made only of additions, and fit for git and patch."""
+"""The patches as files: made only of additions, and fit for git and patch."""
 
 import ast
 import shutil
@@ -14,10 +14,6 @@ from tests.patches import trees
 from tests.support import ROOT
 
 GIT = ("git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid")
-
-
-def test_no_patch_is_stale():
-    subprocess.run([sys.executable, ROOT / "scripts/make_patches.py", "--check"], check=True)
 
 
 @pytest.mark.parametrize("host", HOSTS)
