@@ -4,21 +4,43 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import math
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from packaging.version import Version
+
+from rocm_accel import devices
 
 _OLDEST = (3, 2)
 #: From here on a compiled kernel is called with the same arguments as its source.
 _FIRST_DIRECT = (3, 3)
 #: Up to here its ``run`` is known to take what Inductor gives it, which saves a third of a launch.
 _LAST_BARE = (3, 7)
+#: In bytes. It is the only alignment that Triton specialises a kernel on.
+_ALIGNMENT = 16
 
 Pointers = tuple[torch.Tensor | None, ...]
 Launcher = Callable[[Pointers], None]
+
+
+class Target(NamedTuple):
+    """What a kernel's tiles and grid may depend on."""
+
+    #: Such as ``gfx942``, or ``sm90`` on NVIDIA.
+    architecture: str
+    wave_size: int
+    compute_units: int
+
+    @property
+    def is_amd(self) -> bool:
+        return self.architecture.startswith("gfx")
+
+    @property
+    def max_warps(self) -> int:
+        return 1024 // self.wave_size
 
 
 def refusals(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> list[str]:
@@ -33,25 +55,65 @@ def refusals(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> list[str]
     return []
 
 
-def bind(kernel: Any, programs: int, warps: int, example: Pointers, arguments: Sequence[int]) -> Launcher:
-    """For pointers typed and aligned as the example's, on the GPU that is current now and at each launch."""
-    grid = (programs, 1, 1)
+def target(device: torch.device) -> Target:
+    """Choose tiles from this alone, since the cross-compiler replaces it to see each AMD GPU's launches."""
+    return _target_of(device)
+
+
+@functools.cache
+def _target_of(device: torch.device) -> Target:
+    if device.type != "cuda":
+        # The interpreter gets AMD's tiles, since nothing else runs them before a user does.
+        return Target("gfx942", wave_size=64, compute_units=2)
+    gpu = torch.cuda.get_device_properties(device)
+    architecture = devices.architecture(device) if torch.version.hip else f"sm{gpu.major}{gpu.minor}"
+    return Target(architecture, getattr(gpu, "warp_size", 64), gpu.multi_processor_count)
+
+
+def bind(
+    kernel: Any,
+    programs: int,
+    warps: int,
+    example: Pointers,
+    arguments: Sequence[Any] | Mapping[str, Any],
+    **options: Any,
+) -> Launcher:
+    """Compile a kernel for tensors with the example's dtypes and device, and fix its other arguments.
+
+    ``arguments`` are those after the pointers, in order or by name. ``options`` go to Triton's compiler.
+    """
+    if isinstance(arguments, Mapping):
+        arguments = [arguments[name] for name in kernel.arg_names[len(example) :]]
+    grid, options = (programs, 1, 1), {"num_warps": warps, **options}
+    device = next(tensor for tensor in example if tensor is not None).get_device()
+
+    def launch_through_triton(pointers: Pointers) -> None:
+        with torch.cuda.device(device):
+            kernel[grid](*pointers, *arguments, **options)
+
     if is_interpreted() or release() < _FIRST_DIRECT:
-        return lambda pointers: kernel[grid](*pointers, *arguments, num_warps=warps)
-    compiled = kernel.warmup(*example, *arguments, grid=grid, num_warps=warps)
-    # This loads the kernel. Given tensors and not addresses, Triton would ask the driver about each.
-    run = compiled[grid]
-    if release() > _LAST_BARE:
-        return lambda pointers: run(*[None if t is None else t.data_ptr() for t in pointers], *arguments)
-    run, device = functools.partial(compiled.run, *grid), torch.cuda.current_device()
+        return launch_through_triton
+    with torch.cuda.device(device):
+        compiled = kernel.warmup(*example, *arguments, grid=grid, **options)
+        # This loads the kernel.
+        run = compiled[grid]
+    is_bare = release() <= _LAST_BARE
+    bare_run = functools.partial(compiled.run, *grid)
     without_hooks = compiled.function, compiled.packed_metadata, None, None, None
-    current_stream = torch._C._cuda_getCurrentRawStream
-    return lambda pointers: run(
-        current_stream(device),
-        *without_hooks,
-        *[None if t is None else t.data_ptr() for t in pointers],
-        *arguments,
-    )
+    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+    def launch(pointers: Pointers) -> None:
+        # Given tensors and not addresses, Triton would ask the driver about each.
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in pointers]
+        # Triton may have compiled for aligned pointers. Its own way in picks the right variant for others.
+        if math.gcd(_ALIGNMENT, *addresses) != _ALIGNMENT or current_device() != device:
+            launch_through_triton(pointers)
+        elif is_bare:
+            bare_run(current_stream(device), *without_hooks, *addresses, *arguments)
+        else:
+            run(*addresses, *arguments)
+
+    return launch
 
 
 def is_interpreted() -> bool:
