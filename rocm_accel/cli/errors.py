@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from rocm_accel.files import write_atomically
+from rocm_accel.files import descriptor_of, write_atomically
 
 
 class UsageError(Exception):
@@ -25,9 +25,16 @@ def settings_checked() -> Iterator[None]:
 def check_writable(path: Path) -> None:
     if os.path.isdir(path):
         raise UsageError(f"{path} is a folder: give a file name")
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise UsageError(f"{path} is no ordinary file, and would be replaced by one")
-    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    if descriptor_of(path) is not None:
+        return
+    if os.path.exists(path):
+        if path.is_socket() or not os.access(path, os.W_OK):
+            raise UsageError(f"cannot write {path}: it is write-protected, or a socket")
+        return
+    target = Path(os.path.realpath(path))
+    if os.path.islink(target):
+        raise UsageError(f"cannot write {path}: its links form a loop")
+    folder = next(parent for parent in target.parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UsageError(f"cannot write {path}: {folder} is no folder that you may write to")
 
