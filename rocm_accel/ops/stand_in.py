@@ -1,0 +1,149 @@
+"""A tensor that is computed only when something needs its values.
+
+A ``StandIn`` answers questions about its shape and type by itself, and a subclass may understand further
+uses. At the first use that neither understands, the real tensor is computed. From then on every use goes to
+that one tensor, so edits are kept and views share its memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from rocm_accel.ops.stand_in_recipe import Recipe, attach_to_graph, follow_edits
+
+_S = TypeVar("_S", bound="StandIn")
+_PROPERTIES = (
+    *("shape", "ndim", "dtype", "itemsize", "nbytes", "device", "layout", "requires_grad", "is_leaf"),
+    *("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_quantized", "is_mkldnn", "_base"),
+)
+_QUESTIONS = frozenset(
+    (
+        *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+        *(Tensor.size, Tensor.dim, Tensor.ndimension, Tensor.numel, Tensor.nelement, Tensor.__len__),
+        *(Tensor.element_size, Tensor.get_device, Tensor.stride, Tensor.is_contiguous, Tensor._is_view),
+        *(Tensor.is_floating_point, Tensor.is_complex, torch.is_floating_point, torch.is_complex),
+        *(Tensor.is_inference, Tensor.is_neg, Tensor.is_conj),
+    )
+)
+_CONVERSIONS = frozenset(
+    (Tensor.to, Tensor.contiguous, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.double, Tensor.bool)
+)
+
+
+class StandIn(Tensor):
+    """Make one with ``defer``. The real tensor must be contiguous, and share memory with no other."""
+
+    recipe: Recipe
+
+    @classmethod
+    def defer(
+        cls: type[_S],
+        compute: Callable[..., Tensor],
+        sources: Sequence[Tensor | None],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> _S:
+        """Stand for ``compute(*sources)``, which will run under today's grad and autocast modes.
+
+        ``sources`` must hold every tensor that needs a gradient. The caller sees to it that they keep their
+        values, or has ``compute`` raise if they have not.
+        """
+        recipe = Recipe(compute, sources, device)
+        return attach_to_graph(lambda: cls.from_recipe(recipe, shape, dtype, device), recipe)
+
+    @classmethod
+    def from_recipe(
+        cls: type[_S], recipe: Recipe, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> _S:
+        """Stand-ins that share a recipe become the same real tensor."""
+        stand_in = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        # C code that takes the memory without asking would otherwise read from a null pointer.
+        torch._C._set_throw_on_mutable_data_ptr(stand_in)
+        stand_in.recipe = recipe
+        return stand_in
+
+    @property
+    def is_materialized(self) -> bool:
+        return self.recipe.result is not None
+
+    @property
+    def has_gradient_hooks(self) -> bool:
+        """Code that bypasses this tensor's gradient would skip them."""
+        return bool(self.recipe.hooks)
+
+    def materialize(self) -> Tensor:
+        return self.recipe.materialize()
+
+    def understand(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For subclasses: the result of ``func(self, *args, **kwargs)``, or ``NotImplemented``.
+
+        It is not asked once the tensor is materialized or has gradient hooks.
+        """
+        return NotImplemented
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        first = args[0] if args else None
+        if isinstance(first, StandIn) and not first.is_materialized:
+            if func in _QUESTIONS:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **kwargs)
+            if (result := first._without_values(func, args[1:], kwargs)) is not NotImplemented:
+                return result
+        return _on_real_tensors(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """For calls from C++, such as ``torch.tensor``, which autograd has already recorded."""
+        args, kwargs = tree_map_only(StandIn, lambda x: x.materialize().detach(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """The one public method that skips ``__torch_function__`` and changes the tensor."""
+        return _on_real_tensors(Tensor.set_, (self, *args), kwargs)
+
+    def _without_values(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func is Tensor.register_hook and self.requires_grad:
+            # FSDP registers one on every output of a model.
+            return self.recipe.register_hook(*args, **kwargs)
+        if func in _CONVERSIONS and self._is_unchanged_by(func, args, kwargs):
+            return self
+        return NotImplemented if self.has_gradient_hooks else self.understand(func, args, kwargs)
+
+    def _is_unchanged_by(self, conversion: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if "memory_format" in kwargs:
+            return False
+        empty = torch.empty(0, dtype=self.dtype, device=self.device)
+        return conversion(empty, *args, **kwargs) is empty
+
+
+@torch.compiler.disable
+def _on_real_tensors(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    histories = []
+
+    def real(stand_in: StandIn) -> Tensor:
+        tensor = stand_in.materialize()
+        histories.append((stand_in, tensor, tensor.grad_fn))
+        return tensor
+
+    args, kwargs = tree_map_only(StandIn, real, (args, kwargs))
+    # A stand-in inside a container that was not searched would come back here for ever.
+    if not histories:
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+    result = func(*args, **kwargs)
+    for stand_in, tensor, grad_fn in histories:
+        if tensor.grad_fn is not grad_fn and tensor.requires_grad:
+            follow_edits(stand_in, tensor)
+    return result
