@@ -1,0 +1,183 @@
+"""Each way to redefine a function or a module is noticed."""
+
+import functools
+import gc
+import types
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from rocm_accel.adapters.definitions import Definition
+
+HOST = """
+import torch, types
+from torch import nn
+import torch.nn.functional as F
+
+SCALE, OPTIONS, SETTINGS = 2, {"power": 2}, types.SimpleNamespace(shift=0)
+
+def inner(x, sign=1, *, gain=1):
+    return torch.cat([x * sign * gain * SCALE for _ in range(len(x))])
+
+def make(offset):
+    def outer(x):
+        return inner(x).unsqueeze(0).split(1)[0] ** OPTIONS["power"] + offset + SETTINGS.shift
+    return outer
+
+outer = make(1)
+
+class Block(nn.Module):
+    gain = 1
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(2)), 1e-6
+        self.act, self.projection = nn.SiLU(), nn.Linear(2, 2)
+
+    def _norm(self, x):
+        return x * torch.rsqrt(x + self.eps) * self.gain
+
+    def forward(self, x):
+        return self.projection(self.act(self._norm(x))) * self.weight
+"""
+
+
+@pytest.fixture
+def host():
+    module = types.ModuleType("host.modeling")
+    exec(HOST, vars(module))
+    return module
+
+
+def patch(*args, **kwargs):
+    """Belongs to another package than the host."""
+
+
+FUNCTION_CHANGES = {
+    "code": lambda h, m: m.setattr(h.inner, "__code__", patch.__code__),
+    "helper": lambda h, m: m.setattr(h, "inner", patch),
+    "deleted helper": lambda h, m: m.delattr(h, "inner"),
+    "default": lambda h, m: m.setattr(h.inner, "__defaults__", (-1,)),
+    "keyword default": lambda h, m: m.setitem(h.inner.__kwdefaults__, "gain", 2),
+    "closure": lambda h, m: m.setattr(h.outer.__closure__[0], "cell_contents", 2),
+    "constant": lambda h, m: m.setattr(h, "SCALE", 3),
+    "item": lambda h, m: m.setitem(h.OPTIONS, "power", torch.ones(2)),
+    "attribute": lambda h, m: m.setattr(h.SETTINGS, "shift", 1),
+    "shadowed builtin": lambda h, m: m.setattr(h, "len", patch, raising=False),
+    "imported module": lambda h, m: m.setattr(h, "torch", types),
+    "torch function": lambda h, m: m.setattr(torch, "cat", patch),
+    "inherited tensor method": lambda h, m: m.setattr(torch.Tensor, "unsqueeze", patch),
+    "tensor method": lambda h, m: m.setattr(torch.Tensor, "split", patch),
+    "tensor operator": lambda h, m: m.setattr(torch.Tensor, "__mul__", patch),
+}
+
+
+@pytest.mark.parametrize("change", FUNCTION_CHANGES)
+def test_a_function_s_redefinition_and_its_undoing(host, change):
+    definition = Definition(host.outer)
+    assert (definition.holds(), definition.obstacle) == (True, None)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        FUNCTION_CHANGES[change](host, monkeypatch)
+        assert not definition.holds()
+    assert definition.holds()
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        lambda f: functools.wraps(f)(lambda x: f(x)),
+        lambda f: mock.Mock(wraps=f),
+        lambda f: functools.partial(patch, f),
+    ],
+)
+@pytest.mark.parametrize("where", ["helper", "torch", "tensor"])
+def test_a_patch_that_came_before_the_probe_is_an_obstacle(host, monkeypatch, disguise, where):
+    owner, name = {"helper": (host, "inner"), "torch": (torch, "cat"), "tensor": (torch.Tensor, "unsqueeze")}[
+        where
+    ]
+    monkeypatch.setattr(owner, name, disguise(getattr(owner, name)))
+    definition = Definition(host.outer)
+    assert "put there" in definition.obstacle
+    monkeypatch.undo()
+    assert not definition.holds()
+
+
+def hook(register):
+    return lambda block, m: register(block)(patch)
+
+
+MODULE_CHANGES = {
+    "class forward": lambda b, m: m.setattr(type(b), "forward", patch),
+    "class __call__": lambda b, m: m.setattr(type(b), "__call__", patch),
+    "instance forward": lambda b, m: m.setattr(b, "forward", patch),
+    "method": lambda b, m: m.setattr(type(b), "_norm", patch),
+    "instance method": lambda b, m: m.setattr(b, "_norm", patch),
+    "child's function": lambda b, m: m.setattr(nn.functional, "silu", patch),
+    "parametrization": lambda b, m: nn.utils.parametrize.register_parametrization(b, "weight", nn.Tanh()),
+    "forward hook": hook(lambda b: b.register_forward_hook),
+    "forward pre-hook": hook(lambda b: b.register_forward_pre_hook),
+    "backward hook": hook(lambda b: b.register_full_backward_hook),
+    "backward pre-hook": hook(lambda b: b.register_full_backward_pre_hook),
+    "child's hook": hook(lambda b: b.act.register_forward_hook),
+    "global hook": hook(lambda b: nn.modules.module.register_module_forward_hook),
+    "global pre-hook": hook(lambda b: nn.modules.module.register_module_forward_pre_hook),
+}
+
+
+@pytest.mark.parametrize("change", MODULE_CHANGES)
+def test_a_patched_module_is_noticed_and_is_an_obstacle(host, monkeypatch, change):
+    definition = Definition(block := host.Block())
+    assert (definition.holds(), definition.obstacle) == (True, None)
+    handle = MODULE_CHANGES[change](block, monkeypatch)
+    holds, obstacle = definition.holds(), Definition(block).obstacle
+    if hasattr(handle, "remove"):
+        handle.remove()
+    assert not holds
+    assert obstacle
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda b: setattr(b, "eps", 1.0),
+        lambda b: setattr(b, "gain", 2),
+        lambda b: setattr(type(b), "gain", 2),
+        lambda b: setattr(b, "act", nn.Tanh()),
+        lambda b: setattr(b.act, "inplace", True),
+        lambda b: setattr(b.act, "__class__", nn.ReLU),
+    ],
+)
+def test_a_changed_attribute_calls_for_a_new_probe(host, change):
+    definition = Definition(block := host.Block())
+    change(block)
+    assert (definition.holds(), Definition(block).obstacle) == (False, None)
+
+
+def test_what_the_caller_still_runs_or_reads_may_change(host):
+    block = host.Block()
+    definition = Definition(host.Block.forward, block, ignore=["projection"])
+    block.register_forward_hook(patch)
+    block.projection, block.weight = nn.Identity(), nn.Parameter(torch.zeros(2))
+    block.eval().double()
+    assert definition.holds()
+
+
+def test_it_does_not_keep_its_module_alive(host):
+    block, definitions = host.Block(), weakref.WeakKeyDictionary()
+    block.forward = functools.partial(host.Block.forward, block)
+    definitions[block] = Definition(block), Definition(host.Block.forward, block)
+    del block
+    gc.collect()
+    assert not definitions
+
+
+def test_the_forward_of_a_base_class_counts(host):
+    exec("class Child(Block):\n def forward(self, x): return super().forward(x)", vars(host))
+    definition = Definition(block := host.Child())
+    assert (definition.holds(), definition.obstacle) == (True, None)
+    host.Block.forward = patch
+    assert not definition.holds()
+    assert "Block.forward was replaced by tests" in Definition(block).obstacle
