@@ -1,0 +1,161 @@
+"""Makes a process load a machine's stub modules where AITER imports compiled ones."""
+
+import contextlib
+import functools
+import importlib
+import importlib.machinery
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import wrapt
+
+from tests.doubles.aiter_machine import MARK, Machine
+
+_PREFIXES = ("module_", "mha_")
+#: AITER's modules between two tests. It registers torch ops, so a process can import it only once.
+_kept = {}
+
+
+class _Finder:
+    def __init__(self, machine, is_child):
+        self.machine, self.is_child = machine, is_child
+
+    def find_spec(self, name, path, target=None):
+        last = name.rpartition(".")[2]
+        if name == "pandas" and getattr(getattr(sys.modules.get("aiter"), "__spec__", 0), "_initializing", 0):
+            return importlib.machinery.ModuleSpec(name, self)
+        if not last.startswith(_PREFIXES) or name not in (last, f"aiter.jit.{last}"):
+            return None
+        files = [Path(folder, f"{last}.so") for folder in path or sys.path]
+        texts = [file.read_text(errors="replace") for file in files if file.is_file()]
+        flags = texts[0] if texts and texts[0].startswith(MARK) else self.machine.settings["prebuilt"]
+        return flags and importlib.machinery.ModuleSpec(name, self, loader_state=flags)
+
+    def create_module(self, spec):
+        # AITER reads its tables of GEMM tunings with pandas, which nothing that we call needs.
+        return mock.MagicMock(__spec__=spec) if spec.name == "pandas" else None
+
+    def exec_module(self, module):
+        if module.__spec__.name != "pandas":
+            from tests.doubles.aiter_machine import modules
+
+            modules.fill(module, self.machine, module.__spec__.loader_state, self.is_child)
+
+
+def _adapt_core(core):
+    # The interpreter that generates CK's sources, which takes seconds for each module.
+    core.PY = "true"
+    if hooks := getattr(core, "_pybind_develop_hooks", None):
+        # The last two ask torch for the current stream and GPU.
+        core._pybind_develop_hooks = lambda: (*hooks()[:2], lambda device: 0, lambda: 0)
+    if Machine(os.environ["AITER_MACHINE"]).release == (0, 1, 5):
+        # Each op of this release makes a dummy tensor on the GPU.
+        import torch
+
+        empty = torch.empty
+        torch.empty = lambda *size, device=None, **options: empty(
+            *size, device=None if device == "cuda" else device, **options
+        )
+
+
+def _tidy_up(_):
+    if isinstance(sys.modules.get("pandas"), mock.MagicMock):
+        del sys.modules["pandas"]
+    # torch 2.13 prints a traceback at exit, when it meets the names that AITER gave its ops.
+    for name in ("aiter.jit.core", "aiter.jit.utils.torch_guard", "torch_guard"):
+        getattr(getattr(sys.modules.get(name), "aiter_lib", None), "_op_defs", set()).clear()
+
+
+def _triton_driver(machine):
+    from triton.backends.compiler import GPUTarget
+
+    target = GPUTarget("hip", machine.settings["architecture"], 64)
+    return SimpleNamespace(get_current_target=lambda: target, get_benchmarker=lambda: None)
+
+
+@functools.cache
+def _watch_imports():
+    wrapt.register_post_import_hook(_adapt_core, "aiter.jit.core")
+    wrapt.register_post_import_hook(_tidy_up, "aiter")
+
+
+def in_child():
+    """Run by the machine's ``sitecustomize``. If the child has rocm_accel, its CPU passes for the GPU."""
+    machine = Machine(os.environ["AITER_MACHINE"])
+    sys.meta_path.insert(0, _Finder(machine, is_child=True))
+    _watch_imports()
+
+    def play_the_gpu(devices):
+        devices.platform = lambda device: "rocm"
+        devices.architecture = lambda device: machine.settings["architecture"]
+
+    wrapt.register_post_import_hook(play_the_gpu, "rocm_accel.devices")
+    wrapt.register_post_import_hook(
+        lambda triton: triton.runtime.driver.set_active(_triton_driver(machine)), "triton"
+    )
+    if machine.settings["read_only"]:
+        # Permissions would not stop root.
+        access = os.access
+        os.access = lambda path, mode, **options: (
+            access(path, mode, **options) and not (mode & os.W_OK and Path(path).is_relative_to(machine.site))
+        )
+
+
+@contextlib.contextmanager
+def in_this_process(machine):
+    """Puts AITER within reach of this process and its children, without importing it.
+
+    It can be entered again, with a machine that was created anew in the same folder.
+    """
+    from triton.runtime import driver
+
+    def is_aiters(name):
+        return name.partition(".")[0] == "aiter"
+
+    with (
+        mock.patch.dict(os.environ, machine.variables),
+        mock.patch.object(sys, "path", [str(machine.site), *sys.path]),
+        mock.patch.object(driver, "_active", _triton_driver(machine)),
+    ):
+        importlib.invalidate_caches()
+        _watch_imports()
+        sys.meta_path[:0] = finders = [_Revival(), _Finder(machine, is_child=False)]
+        try:
+            yield machine
+        finally:
+            sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in finders]
+            _kept.update({name: sys.modules.pop(name) for name in list(sys.modules) if is_aiters(name)})
+            _forget_what_was_loaded()
+
+
+class _Revival:
+    """Answers ``import aiter`` with the modules that an earlier test imported."""
+
+    def find_spec(self, name, path, target=None):
+        if name != "aiter" or name not in _kept:
+            return None
+        spec = importlib.machinery.ModuleSpec(name, self, origin=_kept[name].__file__)
+        spec.submodule_search_locations = _kept[name].__path__
+        return spec
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        sys.modules.update(_kept)
+
+
+def _forget_what_was_loaded():
+    for modules in (_kept, sys.modules):
+        for name in [name for name in modules if name.removeprefix("aiter.jit.").startswith(_PREFIXES)]:
+            del modules[name]
+    if core := _kept.get("aiter.jit.core"):
+        core.get_module.cache_clear()
+        vars(core)["__mds"].clear()
+        sys.modules["cpp_extension"].JIT_EXTENSION_VERSIONER.entries.clear()
+        for chip_info in (sys.modules["chip_info"], _kept["aiter.jit.utils.chip_info"]):
+            for function in vars(chip_info).values():
+                getattr(function, "cache_clear", lambda: None)()
