@@ -106,8 +106,9 @@ def test_packed_inputs_get_gradients_in_one_buffer(layout, count, axis, device):
     assert len({x.untyped_storage().data_ptr() for x in gradients}) == 4 - count
 
 
-@pytest.mark.parametrize(("is_fork", "numbers"), [(False, 16), (True, 3 * HEADS * 12 * 12)])
-def test_the_generator_moves_as_under_te(is_fork, numbers, device, monkeypatch):
+@pytest.mark.parametrize("is_fork", [False, True])
+def test_the_generator_moves_as_under_te(is_fork, device, monkeypatch):
+    """The fork's rule is in its pytorch/cpp_extensions/fused_attn.py at 039ff909: rng_elts_per_thread."""
     if bool(torch.version.hip) > is_fork:
         pytest.skip("this is the fork")
     if is_fork:
@@ -118,7 +119,7 @@ def test_the_generator_moves_as_under_te(is_fork, numbers, device, monkeypatch):
     generator = mock.Mock(initial_seed=lambda: 2**64 - 5, get_offset=lambda: 40)
     _, (_, random_state) = call("fused_attn_fwd", Case(), *Case().inputs(device), rng_gen=generator)
     assert random_state.tolist() == [-5, 40]
-    generator.set_offset.assert_called_once_with(40 + numbers)
+    generator.set_offset.assert_called_once_with(40 + 16)
 
 
 @needs_gpu

@@ -52,9 +52,12 @@ def _adapt_core(core):
         # The last two ask torch for the current stream and GPU.
         core._pybind_develop_hooks = lambda: (*hooks()[:2], lambda device: 0, lambda: 0)
     if Machine(os.environ["AITER_MACHINE"]).release == (0, 1, 5):
-        # Each op of this release makes a dummy tensor on the GPU.
         import torch
 
+        # Its builds ask for these, which torch has since dropped.
+        for name in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"):
+            vars(torch._C).setdefault(f"_PYBIND11_{name}", None)
+        # Each of its ops makes a dummy tensor on the GPU.
         empty = torch.empty
         torch.empty = lambda *size, device=None, **options: empty(
             *size, device=None if device == "cuda" else device, **options

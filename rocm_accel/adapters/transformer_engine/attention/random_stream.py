@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.adapters.signature import Arguments
-from rocm_accel.adapters.transformer_engine.locations import home_of, is_rocm_fork
+from rocm_accel.adapters.transformer_engine.locations import home_of
 
 #: Philox hands out four numbers at a time.
 _ROUNDING = 4
@@ -32,8 +32,6 @@ def unused(device: torch.device) -> Tensor:
 
 def _numbers(arguments: Arguments) -> int:
     scores = arguments["max_seqlen_q"] * arguments["max_seqlen_kv"]
-    if is_rocm_fork():
-        return (len(arguments["cu_seqlens_q"]) - 1) * arguments["q"].shape[-2] * scores
     module = home_of("fused_attn_fwd")
     kernels = getattr(module.FusedAttnBackend, "__members__", module.FusedAttnBackend)
     if (
@@ -41,4 +39,5 @@ def _numbers(arguments: Arguments) -> int:
         and arguments["fused_attention_backend"] == kernels["F16_max512_seqlen"]
     ):
         return -(-scores // module.BACKEND_F16m512_FP8_THREADS_PER_CTA)
+    # Both kernels of ROCm's fork take this many too.
     return module.BACKEND_F16arb_ELTS_PER_THREADS
