@@ -77,6 +77,26 @@ def test_a_signal_reaches_the_program(number):
         assert "counted" in process.stderr.read()
 
 
+@pytest.mark.parametrize("own_group", [False, True])
+def test_each_signal_arrives_once_however_it_was_sent(own_group):
+    Path("job.py").write_text(f"""
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+if {own_group}:
+    os.setsid()
+print(flush=True)
+for _ in range(3):
+    signal.sigtimedwait([signal.SIGTERM], 10) or os._exit(1)
+    print("twice" if signal.sigtimedwait([signal.SIGTERM], 0.3) else "once", flush=True)
+""")
+    with start("job.py", start_new_session=True) as process:
+        process.stdout.readline()
+        for send in (os.killpg, os.kill, os.killpg):
+            send(process.pid, signal.SIGTERM)
+            assert process.stdout.readline() == "once\n"
+        assert process.wait(30) == 0
+
+
 def test_ctrl_c_reaches_it_once():
     Path("job.py").write_text("""
 import signal, sys

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import resource
 import signal
+import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -14,8 +15,13 @@ _PASSED_ON = {
 }
 #: Python ignores these, and a program would inherit that.
 _RESET = (signal.SIGPIPE, signal.SIGXFSZ)
-#: Linux's ``si_code`` for a signal from the terminal.
-_FROM_THE_KERNEL = 0x80
+#: It keeps its signals blocked. Asked for one, it answers with that signal's sender, if it has had it too.
+_WITNESS = """
+import signal, sys
+for number in sys.stdin:
+    received = signal.sigtimedwait([int(number)], 0.05)
+    print(received and received.si_pid, flush=True)
+"""
 
 
 def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
@@ -24,12 +30,13 @@ def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     try:
-        pid = os.posix_spawnp(command[0], list(command), environment, setsigmask=mask, setsigdef=_RESET)
-        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-            # With a limit, because another thread could be handed the SIGCHLD.
-            received = signal.sigtimedwait(awaited, 1)
-            if received and received.si_signo in _PASSED_ON and not _reached_it_too(received):
-                os.kill(pid, received.si_signo)
+        with _start_witness() as witness:
+            pid = os.posix_spawnp(command[0], list(command), environment, setsigmask=mask, setsigdef=_RESET)
+            while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                # With a limit, because another thread could be handed the SIGCHLD.
+                received = signal.sigtimedwait(awaited, 1)
+                if received and received.si_signo in _PASSED_ON and not _has_had(pid, received, witness):
+                    os.kill(pid, received.si_signo)
         return os.waitstatus_to_exitcode(ended[1])
     finally:
         while signal.sigtimedwait(awaited, 0):
@@ -37,9 +44,25 @@ def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _reached_it_too(received: signal.struct_siginfo) -> bool:
-    """Ctrl-C goes to the whole process group, and a second one would cut the program's clean-up short."""
-    return received.si_code == _FROM_THE_KERNEL and received.si_signo != signal.SIGHUP
+def _start_witness() -> subprocess.Popen[bytes]:
+    """Nothing tells a signal to our process group from one to us alone, except a third process in the group.
+
+    The program must stay in that group, or it would lose the terminal and outlive a SIGKILL to the group.
+    """
+    command = [sys.executable, "-I", "-S", "-c", _WITNESS]
+    return subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def _has_had(program: int, received: signal.struct_siginfo, witness: subprocess.Popen[bytes]) -> bool:
+    """A second Ctrl-C or SIGTERM would cut the program's clean-up short."""
+    assert witness.stdin
+    assert witness.stdout
+    try:
+        witness.stdin.write(b"%d\n" % received.si_signo)
+    except BrokenPipeError:
+        return False
+    went_to_the_group = witness.stdout.readline().strip() == b"%d" % received.si_pid
+    return went_to_the_group and os.getpgid(program) == os.getpgrp()
 
 
 def end_like(code: int) -> int:
