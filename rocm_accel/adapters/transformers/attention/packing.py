@@ -10,7 +10,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeGuard
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rocm_accel import devices
@@ -22,14 +24,18 @@ from rocm_accel.ops.readback import Readback
 from rocm_accel.routing import router
 
 _MESSAGE = (
-    "rocm_accel: this batch looks packed (its positions restart), but the mask that transformers built lets "
-    "its documents attend to each other, with or without rocm_accel. transformers separates them only when "
-    "it is given position_ids, no attention_mask, and use_cache=False."
+    "rocm_accel: this batch looks packed (by its {}), but the mask that transformers built lets its "
+    "documents attend to each other, with or without rocm_accel. transformers separates them only when it "
+    "is given position_ids that restart, no attention_mask, and use_cache=False."
 )
+#: The options of an attention function that can tell where documents begin.
+_STATEMENTS = ("position_ids", "seq_idx", "cu_seq_lens_q")
 
 
-class _Pending(threading.local):
-    leaks: Readback | None = None
+class _Unread(threading.local):
+    def __init__(self) -> None:
+        #: For each statement of packing: its values, the batch's shape, and which tokens see the one before.
+        self.checks: list[tuple[str, tuple[int, int], Readback]] = []
 
 
 class LeakCheck:
@@ -37,9 +43,9 @@ class LeakCheck:
 
     def __init__(self) -> None:
         self.warned = False
-        self._last_seen: weakref.ref[Tensor] | None = None
-        #: Each thread's answer is read in attention, where one wait serves the masks too.
-        self._pending = _Pending()
+        self._last_seen: dict[str, weakref.ref[Tensor]] = {}
+        #: The values are read in attention, where the same transfer brings those of the masks.
+        self._unread = _Unread()
 
     def patch_masks(self, masking_utils: ModuleType, patches: Patches) -> None:
         def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,7 +53,7 @@ class LeakCheck:
 
             def preprocess(*args: Any, **kwargs: Any) -> Any:
                 result = original(*args, **kwargs)
-                if patches.active and not torch.compiler.is_compiling():
+                if patches.active and not self.warned and not torch.compiler.is_compiling():
                     is_ready_made, padding, documents = result[:3]
                     if not is_ready_made and documents is None:
                         self._in_mask(dict(zip(names, args, strict=False), **kwargs), padding)
@@ -60,76 +66,102 @@ class LeakCheck:
             patches.wrap(slot, wrap)
 
     def in_attention(self, query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> None:
-        if self._is_new(positions := options.get("position_ids")):
-            batch, _, length, _ = query.shape
-            if key.shape[2] == length and positions.shape in ((1, length), (batch, length)):
-                self._check(positions, _sees_previous(mask, length))
-        if self._pending.leaks:
+        for name in _STATEMENTS:
+            if name in options and self._is_new(name, values := options[name]):
+                batch, _, length, _ = query.shape
+                if key.shape[2] == length > 1:
+                    self._ask(name, values, (batch, length), _sees_previous(mask, length))
+        if self._unread.checks:
             self._warn_if_leaking()
 
     def _in_mask(self, arguments: dict[str, Any], padding: Tensor | None) -> None:
-        positions = arguments.get("position_ids")
-        if (
-            not self._is_new(positions)
-            or router.why_unrouted(positions.device)
-            or why_intercepted((padding,))
-        ):
+        embeddings = arguments.get("inputs_embeds", arguments.get("input_embeds"))
+        if embeddings is None or embeddings.shape[1] < 2 or router.why_unrouted(embeddings.device):
             return
-        # Flash attention finds the documents by itself.
-        if (name := getattr(arguments.get("config"), "_attn_implementation", None)) not in ("sdpa", "eager"):
+        shape, config = (embeddings.shape[0], embeddings.shape[1]), arguments["config"]
+        if why_intercepted((padding,)) or (padding is not None and padding.shape != shape):
             return
-        if padding is None or (
-            padding.shape[1:] == positions.shape[1:] and len(positions) in (1, len(padding))
-        ):
-            self._check(positions, True if padding is None else padding[:, :-2])
-        if name == "eager" and not is_eager_by_default(arguments["config"]):
+        names = [
+            name for name in ("position_ids", "attention_mask") if self._is_new(name, arguments.get(name))
+        ]
+        if not names:
+            return
+        # Where the layers were compiled, the previous pass's values have not been read yet.
+        self._warn_if_leaking()
+        sees_previous: Tensor | bool = True if padding is None else _both_kept(padding)
+        implementation = str(config._attn_implementation)
+        if "flash" in implementation:
+            # It finds the documents by itself, unless it has padding to remove.
+            sees_previous = padding is not None and sees_previous & ~padding.all()
+        elif implementation not in ("sdpa", "eager", "flex_attention"):
+            return
+        for name in names:
+            self._ask(name, arguments[name], shape, sees_previous)
+        if implementation != "sdpa" and not (implementation == "eager" and is_eager_by_default(config)):
             self._warn_if_leaking()
 
-    def _is_new(self, positions: object) -> TypeGuard[Tensor]:
+    def _is_new(self, name: str, values: object) -> TypeGuard[Tensor]:
         """Every layer is given the same tensor, and reading it waits for the device."""
-        if (
-            type(positions) is not Tensor
-            or self.warned
-            or (self._last_seen and self._last_seen() is positions)
-        ):
+        if type(values) is not Tensor or self.warned:
             return False
-        is_readable = not (devices.is_capturing(positions.device) or why_intercepted((positions,)))
-        return is_readable and positions.ndim == 2 and positions.shape[1] >= 3
+        if (last := self._last_seen.get(name)) and last() is values:
+            return False
+        return not (devices.is_capturing(values.device) or why_intercepted((values,)))
 
-    def _check(self, positions: Tensor, sees_previous: Tensor | bool) -> None:
-        self._last_seen = weakref.ref(positions)
-        if sees_previous is False:
-            return
-        # A 0 followed by a 1, because padding is often numbered with zeros.
-        restarts = (positions[:, :-2] > 0) & (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1)
-        if isinstance(sees_previous, Tensor):
-            restarts = restarts.to(sees_previous.device) & sees_previous
-        # An answer is still waiting where the layers were compiled.
-        self._warn_if_leaking()
-        self._pending.leaks = Readback(restarts.any())
+    def _ask(self, name: str, values: Tensor, shape: tuple[int, int], sees_previous: Tensor | bool) -> None:
+        self._last_seen[name] = weakref.ref(values)
+        fits = values.ndim == 1 if name == "cu_seq_lens_q" else values.shape in (shape, (1, shape[1]))
+        if sees_previous is not False and fits and values.dtype != torch.bool and not values.is_meta:
+            seen = None if sees_previous is True else sees_previous.to(values.device)
+            self._unread.checks.append((name, shape, Readback(values.long(), seen)))
 
     def _warn_if_leaking(self) -> None:
-        leaks = self._pending.leaks
-        if leaks is None or devices.is_capturing(leaks.device):
-            return
-        self._pending.leaks = None
-        if leaks.values()[0] and not self.warned:
-            self.warned = True
-            warnings.warn(_MESSAGE, RuntimeWarning, stacklevel=2)
+        checks = self._unread.checks
+        while checks and not devices.is_capturing(checks[0][2].device):
+            name, shape, readback = checks.pop(0)
+            values, sees_previous = readback.values()
+            assert values is not None
+            starts = _document_starts(name, values, shape)
+            if not self.warned and (starts if sees_previous is None else starts & sees_previous).any():
+                self.warned = True
+                warnings.warn(_MESSAGE.format(name), RuntimeWarning, stacklevel=2)
 
 
 leak_check = LeakCheck()
 
 
+def _document_starts(name: str, values: NDArray[Any], shape: tuple[int, int]) -> NDArray[np.bool_]:
+    """For each token but a row's first, whether it begins a new document."""
+    if name == "cu_seq_lens_q":
+        tokens = shape[0] * shape[1]
+        # Bounds for another number of tokens were meant for another part of the model.
+        bounds = values if tokens in values[-1:] else ()
+        return np.isin(np.arange(tokens), bounds).reshape(shape)[:, 1:]
+    steps = np.diff(values)
+    if name != "position_ids":
+        # seq_idx numbers the documents, and so do the attention masks of some trainers.
+        return np.asarray(steps != 0)
+    # Padding repeats one number, so a document's end has counting both before and after it.
+    counted = np.cumsum(steps == 1, axis=1)
+    return np.asarray((steps < 0) & (counted > 0) & (counted < counted[:, -1:]))
+
+
+def _both_kept(keep: Tensor) -> Tensor:
+    return keep[:, :-1].bool() & keep[:, 1:].bool()
+
+
 def _sees_previous(mask: Tensor | None, length: int) -> Tensor | bool:
-    """For each token but the first and the last, whether the mask shows it the one before."""
+    """For each token but a row's first, whether the mask shows it the one before."""
     if mask is None:
         return True
-    if isinstance(mask, LazyMask):
-        if mask.documents is not None or mask.is_edited() or mask.shape[2:] != (length, length):
+    if isinstance(mask, LazyMask) and mask.built is None:
+        if mask.shape[2:] != (length, length):
             return False
-        return True if mask.keep is None else mask.keep[:, :-2]
-    if type(mask) is not Tensor or mask.shape[2:] != (length, length):
+        if mask.documents is not None:
+            return mask.documents.diff() == 0
+        return True if mask.keep is None else _both_kept(mask.keep)
+    dense = mask.built if isinstance(mask, LazyMask) else mask
+    if type(dense) is not Tensor or dense.shape[2:] != (length, length):
         return False
-    previous = mask[:, 0].diagonal(-1, -2, -1)[:, :-1]
-    return previous if mask.dtype == torch.bool else previous == 0
+    previous = dense[:, 0].diagonal(-1, -2, -1)
+    return previous if dense.dtype == torch.bool else previous == 0
