@@ -88,6 +88,8 @@ class StandIn(Tensor):
         return NotImplemented
 
     @classmethod
+    # A traced computation would not be kept, and edits of its result would be lost.
+    @torch.compiler.disable
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -128,7 +130,6 @@ class StandIn(Tensor):
         return conversion(empty, *args, **kwargs) is empty
 
 
-@torch.compiler.disable
 def _on_real_tensors(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     histories = []
 

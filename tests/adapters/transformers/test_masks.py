@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import re
 import warnings
 
 import pytest
@@ -14,9 +15,12 @@ import rocm_accel
 from rocm_accel import devices
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.packing import leak_check
+from rocm_accel.ops.attention.call import CAUSAL
+from rocm_accel.ops.attention.mask import Mask
 from tests.adapters.transformers import models
 from tests.adapters.transformers.models import IS_V5, LENGTH, batch, build
 from tests.support import ATTENTION, assert_near, needs_gpu, results_and_gradients
+from tests.tensor_uses import differences
 
 
 def masks_of(model, run):
@@ -46,6 +50,16 @@ def test_it_equals_the_host_s_mask(model_type, how):
         assert mask is expected is None or (mask.dtype == expected.dtype and torch.equal(mask, expected))
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_every_public_method_and_attribute(dtype):
+    description = Mask(CAUSAL, torch.arange(3), torch.tensor([[False, True, True], [True] * 3]))
+
+    def lazy():
+        return LazyMask.of(description, (2, 1, 3, 3), dtype)
+
+    assert differences(lazy, lambda: lazy().materialize()) == []
+
+
 def test_it_survives_what_bypasses_dispatch():
     rocm_accel.enable(anywhere=True, rope="host")
     mask = masks_of(build("llama"), lambda model: model(**batch("left")))[0]
@@ -68,6 +82,18 @@ def _through_data(mask):
     mask.data[..., 5:, 4] = False
 
 
+def _through_numpy(mask):
+    mask[0, 0].numpy()[5:, 4] = False
+
+
+def _through_dlpack(mask):
+    torch.from_dlpack(mask)[..., 5:, 4] = False
+
+
+def _by_assigning_data(mask):
+    mask.data = torch.ones_like(mask)
+
+
 def _after_an_idle_move(mask):
     mask.to(mask.device)[..., 5:, 4] = False
 
@@ -80,6 +106,13 @@ def _after_an_idle_move(mask):
         _through_an_alias,
         _through_data,
         _after_an_idle_move,
+        _through_numpy,
+        _through_dlpack,
+        _by_assigning_data,
+        lambda mask: torch._foreach_copy_([mask], [torch.ones_like(mask)]),
+        lambda mask: torch.logical_or(mask, ~mask, out=mask),
+        lambda mask: mask.untyped_storage().fill_(1),
+        lambda mask: mask.set_(torch.ones_like(mask)),
         lambda mask: mask.fill_(True),
         lambda mask: mask.flatten(0, 1).fill_(True),
         lambda mask: mask.chunk(2)[0].fill_(True),
@@ -98,7 +131,7 @@ def test_an_edit_in_place_is_honoured(routes, edit, mode):
     rocm_accel.enable(anywhere=True, rope="host")
     assert_near([run()], [stock], 1e-5)
     assert routes.calls("attention") == {"torch": 1, "host": 1}
-    assert "edited the mask in place" in routes.reasons("attention")
+    assert "read or edited the mask" in routes.reasons("attention")
 
 
 def test_an_idle_move_keeps_it_lazy_and_numpy_does_not():
@@ -106,9 +139,9 @@ def test_an_idle_move_keeps_it_lazy_and_numpy_does_not():
     with torch.inference_mode():
         mask = masks_of(build("llama"), lambda model: model(**batch("left")))[0]
         assert mask.to("cpu").contiguous() is mask
-    assert mask.derived.dense is None
-    mask.numpy()
-    assert "NumPy" in mask.plan()
+    assert mask.built is None
+    mask.detach().numpy()
+    assert "made it dense" in mask.plan()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -192,6 +225,53 @@ def test_one_warning_where_documents_see_each_other(monkeypatch, model_type, for
         for _ in range(2):
             model(**{**batch(form), **options})
     assert sum("looks packed" in str(warning.message) for warning in caught) == leaks
+
+
+def one_row(*numbers):
+    return torch.tensor([numbers])
+
+
+@pytest.mark.parametrize(
+    ("options", "sign"),
+    [
+        ({"position_ids": one_row(1, 2, 3, 1, 2, 3)}, "position_ids"),
+        ({"position_ids": one_row(2, 3, 2, 2, 3, 4)}, "position_ids"),
+        ({"position_ids": one_row(7, 8, 9, 0, 1, 2)}, "position_ids"),
+        ({"seq_idx": one_row(0, 0, 1, 1, 1, 1).int()}, "seq_idx"),
+        ({"cu_seq_lens_q": torch.tensor([0, 2, 6]), "use_cache": False}, "cu_seq_lens_q"),
+        ({"attention_mask": one_row(1, 1, 2, 2, 2, 0)}, "attention_mask"),
+        ({"position_ids": one_row(1, 2, 3, 1, 2, 3), "use_cache": False}, None),
+        (
+            {
+                "position_ids": one_row(0, 1, 0, 1, 2, 3),
+                "seq_idx": one_row(0, 0, 1, 1, 1, 1),
+                "use_cache": False,
+            },
+            None,
+        ),
+        ({"position_ids": one_row(0, 1, 2, 3, 0, 0)}, None),
+        ({"position_ids": one_row(0, 1, 2, 3, 0, 1), "attention_mask": one_row(1, 1, 1, 1, 0, 0)}, None),
+        ({"cu_seq_lens_q": torch.tensor([0, 6])}, None),
+    ],
+)
+def test_the_warning_knows_every_way_to_state_packing(monkeypatch, options, sign):
+    monkeypatch.setattr(leak_check, "warned", False)
+    rocm_accel.enable(anywhere=True, rope="host")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        build("llama")(one_row(3, 4, 5, 6, 7, 8), **options)
+    assert re.findall(r"packed \(by its (\w+)", str([w.message for w in caught])) == [sign] * bool(sign)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "flash_attention_2"])
+def test_other_attention_implementations_get_the_warning_too(monkeypatch, implementation):
+    monkeypatch.setattr(leak_check, "warned", False)
+    rocm_accel.enable(anywhere=True, rope="host")
+    model = build("llama", num_hidden_layers=0)
+    model.config._attn_implementation_internal = implementation
+    tokens, positions = one_row(3, 4, 5, 6, 7), one_row(1, 2, 1, 2, 0)
+    with pytest.warns(RuntimeWarning, match="looks packed"):
+        model(tokens, position_ids=positions, attention_mask=positions > 0, use_cache=False)
 
 
 @pytest.mark.parametrize("form", ["left", "packed"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rocm_accel
-from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
+from rocm_accel.adapters.transformers.attention import lazy_mask
 from tests.adapters.transformers import models
 from tests.adapters.transformers.models import (
     DECODERS,
@@ -25,8 +25,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*looks packed")
 
 @pytest.fixture
 def dense_masks(monkeypatch):
-    built, dense = [], LazyMask.dense
-    monkeypatch.setattr(LazyMask, "dense", lambda mask: built.append(mask) or dense(mask))
+    built, dense = [], lazy_mask._dense
+    monkeypatch.setattr(lazy_mask, "_dense", lambda *arguments: built.append(arguments) or dense(*arguments))
     return built
 
 

@@ -1,15 +1,14 @@
-"""A mask that travels through the model as a description, and turns dense only for whoever looks at it."""
+"""A mask that travels through the model as a description, and turns dense for good once it is looked at."""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import active_fake_mode
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_map_only
 
 from rocm_accel import devices
@@ -19,23 +18,26 @@ from rocm_accel.ops.attention.mask import UNREADABLE, Mask
 from rocm_accel.ops.attention.pieces import Span
 from rocm_accel.ops.attention.schedules import Plan, dense_plan
 from rocm_accel.ops.readback import Readback
+from rocm_accel.ops.stand_in import StandIn
+from rocm_accel.ops.stand_in_recipe import Recipe
 
-_PARTS = ("positions", "keep", "documents", "edited")
-_aten = torch.ops.aten
-_ALIASING_OPS = (_aten.detach.default, _aten.alias.default)
+_PARTS = ("positions", "keep", "documents", "built")
+_ALIASING_OPS = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+_BUILT = "the model read or edited the mask, which made it dense"
 
 
-class _Derived:
-    """What has been worked out from a mask. Its aliases share it."""
+@dataclasses.dataclass(eq=False)
+class _Shared:
+    """What a mask has in common with its detached aliases."""
 
-    dense: Tensor | None = None
+    recipe: Recipe
     plan: Plan | str | None = None
     #: The first query's position, where it is known without asking the device.
     first_position: int | None = None
     readback: Readback | None = None
 
 
-class LazyMask(Tensor):
+class LazyMask(StandIn):
     """Stands for the host's [batch, 1, queries, keys] mask: boolean, or additive in a float dtype.
 
     It can be traced, so a mask made outside a compiled region can be passed into one.
@@ -46,77 +48,70 @@ class LazyMask(Tensor):
     positions: Tensor
     keep: Tensor | None
     documents: Tensor | None
-    #: The dense mask, once the model has edited it and the compiler has to know.
-    edited: Tensor | None = None
-    derived: _Derived
+    shared: _Shared
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    @classmethod
+    def of(cls, mask: Mask, shape: tuple[int, ...], dtype: torch.dtype) -> LazyMask:
+        device = mask.positions.device
+        recipe = Recipe(functools.partial(_dense, mask, shape, dtype), (), device)
+        lazy = cls.from_recipe(recipe, shape, dtype, device)
+        lazy.window, lazy.positions, lazy.keep, lazy.documents = mask
+        lazy.shared = _Shared(recipe)
+        return lazy
 
-    @staticmethod
-    def __new__(
-        cls: type[LazyMask],
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        window: Window,
-        positions: Tensor,
-        keep: Tensor | None = None,
-        documents: Tensor | None = None,
-    ) -> LazyMask:
-        with _versioned():
-            mask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=positions.device)
-        mask.positions, mask.keep, mask.documents = positions, keep, documents
-        mask.window, mask.derived = window, _Derived()
-        return mask
+    @property
+    def built(self) -> Tensor | None:
+        """The dense mask, once there is one. It may have been edited, so the description no longer counts."""
+        return self.shared.recipe.result
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
+    def description(self) -> Mask:
+        return Mask(self.window, self.positions, self.keep, self.documents)
 
     def expect_plan(self) -> None:
-        """Have its values come to the host with those of any other mask of this forward pass."""
-        # An alias, or the attribute would make a cycle. Compiled layers see only the tensor.
-        self.derived.readback = Readback(self.positions.detach(), self.keep, self.documents)
-        self.positions.readback = self.derived.readback  # type: ignore[attr-defined]
+        """Have its values come to the CPU in one transfer with those of this forward pass's other masks."""
+        # Compiled layers get only the tensors, and find the transfer on one. Detached, to avoid a cycle.
+        self.shared.readback = Readback(self.positions.detach(), self.keep, self.documents)
+        self.positions.readback = self.shared.readback  # type: ignore[attr-defined]
 
-    def is_edited(self) -> bool:
-        return self._version > 0 or self.edited is not None
-
-    def give_up(self, reason: str) -> None:
+    def leave_to_host(self, reason: str) -> None:
         """From now on the host gets this mask, in every layer and in every recomputation."""
-        self.derived.plan = reason
-
-    def dense(self) -> Tensor:
-        if self.edited is not None:
-            return self.edited
-        if self.derived.dense is not None:
-            return self.derived.dense
-        seen = Mask(self.window, self.positions, self.keep, self.documents).visible(self.shape[-1])
-        if self.dtype != torch.bool:
-            seen = torch.zeros_like(seen, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)
-        with _versioned():
-            dense = seen.expand(self.shape).clone(memory_format=torch.contiguous_format)
-        # A tensor made while tracing belongs to that one trace, and so does a functionalised mask.
-        is_real = type(dense) is Tensor and not torch.compiler.is_compiling()
-        if is_real or isinstance(self.positions, FunctionalTensor):
-            self.derived.dense = dense
-        return dense
+        self.shared.plan = reason
 
     def plan(self) -> Plan | str:
         """How to run this mask without building it, or why that cannot be done."""
-        if self.is_edited():
-            return "the model edited the mask in place"
-        if self.derived.plan is None:
+        shared = self.shared
+        if self.built is not None:
+            return shared.plan if isinstance(shared.plan, str) else _BUILT
+        if shared.plan is None:
             _, _, queries, keys = self.shape
-            if (first := self.derived.first_position) is not None and self.keep is self.documents is None:
-                self.derived.plan = dense_plan(Span(range(queries), range(keys), first), self.window)
+            if (first := shared.first_position) is not None and self.keep is self.documents is None:
+                shared.plan = dense_plan(Span(range(queries), range(keys), first), self.window)
             elif devices.is_capturing(self.device):
                 return UNREADABLE
             else:
-                mask = Mask(self.window, self.positions, self.keep, self.documents)
-                self.derived.plan = mask.plan(
-                    keys,
-                    (self.derived.readback or Readback(mask.positions, mask.keep, mask.documents)).values(),
-                )
-        return self.derived.plan
+                readback = shared.readback or Readback(self.positions, self.keep, self.documents)
+                shared.plan = self.description().plan(keys, readback.values())
+        return shared.plan
+
+    def understand(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Checkpointing does both to its inputs, and must find the same route when it recomputes."""
+        if func is Tensor.detach and self.built is None:
+            return self._alias()
+        if func == Tensor.requires_grad.__set__ and args[0] is False:  # type: ignore[attr-defined]
+            return None
+        return NotImplemented
+
+    def _alias(self) -> LazyMask:
+        original = self.shared.recipe
+        recipe = Recipe(lambda: original.materialize().detach(), (), self.device)
+        alias = self.from_recipe(recipe, self.shape, self.dtype, self.device)
+        alias.window, alias.positions, alias.keep, alias.documents = self.description()
+        alias.shared = self.shared
+        return alias
+
+    # The rest lets torch.compile take the mask as an input.
+
+    __torch_function__ = traced_edits.HiddenFromCompiler()  # type: ignore[assignment]
 
     @classmethod
     # Between two graphs the compiler would trace this too, and the dense mask would not be kept.
@@ -124,40 +119,30 @@ class LazyMask(Tensor):
     def __torch_dispatch__(
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if (result := _decomposed(op, args, kwargs)) is not NotImplemented:
-            return result
         if args and isinstance(mask := args[0], cls):
-            if not isinstance(mask.positions, FakeTensor) or active_fake_mode():
-                mask.check_if_traced(op)
-            elif op not in _ALIASING_OPS:
-                # A view that was taken eagerly enters a graph, and the compiler makes it again from its base.
-                with mask.positions.fake_mode:
-                    return op(mask.dense(), *args[1:], **kwargs)
+            if type(mask.positions) is not Tensor:
+                traced_edits.check(op, mask)
             if op in _ALIASING_OPS:
-                # Checkpointing detaches its inputs, and must find the same route when it recomputes.
-                alias = cls(mask.shape, mask.dtype, mask.window, mask.positions, mask.keep, mask.documents)
-                alias.derived, alias.edited = mask.derived, mask.edited
-                return alias
-        dense_args, dense_kwargs = tree_map_only(cls, cls.dense, (args, kwargs))
-        result = op(*dense_args, **dense_kwargs)
-        source = args[1] if op is _aten.copy_.default else args[0] if op is _aten._to_copy.default else None
-        if isinstance(source, cls) and result.is_cpu and result.dtype == source.dtype:
-            # A checkpointed layer will be recomputed from that copy, and both passes must take one route.
-            source.give_up("the mask was copied to the CPU, as activation offloading does")
-        return result
+                return mask._alias()
+        args, kwargs = tree_map_only(cls, cls._values, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+    def _values(self) -> Tensor:
+        if type(self.positions) is Tensor:
+            return self.materialize()
+        # A tensor made while tracing belongs to that one trace, so it is not kept.
+        return _dense(self.description(), self.shape, self.dtype) if self.built is None else self.built
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.check_if_traced(_aten.index_put_.default)
+        if type(self.positions) is not Tensor:
+            traced_edits.check(torch.ops.aten.index_put_.default, self)
         super().__setitem__(index, value)
 
-    def check_if_traced(self, op: Any) -> None:
-        if type(self.positions) is not Tensor:
-            traced_edits.check(op, self)
+    def __repr__(self) -> str:  # type: ignore[override]
+        # The compiler prints a traced mask, which has no values, when it breaks a graph.
+        return repr(self.materialize()) if type(self.positions) is Tensor else "LazyMask(...)"
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        if self._version and type(self.derived.dense) is Tensor:
-            self.edited = self.derived.dense
         return [name for name in _PARTS if getattr(self, name) is not None], (self.dtype, *self.window)
 
     @staticmethod
@@ -165,44 +150,14 @@ class LazyMask(Tensor):
         parts: dict[str, Tensor], context: tuple[Any, ...], shape: Any, strides: Any
     ) -> LazyMask:
         dtype, left, right = context
-        mask = LazyMask(shape, dtype, Window(left, right), parts["positions"], *map(parts.get, _PARTS[1:3]))
-        mask.edited = parts.get("edited")
-        return mask
-
-    # These do not go through dispatch.
-    def tolist(self) -> Any:
-        return self.dense().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        self.give_up("the mask was handed to NumPy, which can edit it unnoticed")
-        return self.dense().numpy(force=force)
-
-    @property
-    def data(self) -> Tensor:  # type: ignore[override]
-        return self.detach()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.dense().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.dense().clone()
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"LazyMask(shape={tuple(self.shape)}, dtype={self.dtype}, {self.window})"
+        mask = Mask(Window(left, right), parts["positions"], parts.get("keep"), parts.get("documents"))
+        lazy = LazyMask.of(mask, shape, dtype)
+        lazy.recipe.result = parts.get("built")
+        return lazy
 
 
-def _decomposed(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """In inference mode composite ops arrive whole.
-
-    Many have nothing to do, and a view that one took of the dense mask could be edited unnoticed.
-    """
-    tracks_views = torch._C.DispatchKey.ADInplaceOrView
-    if op.has_kernel_for_dispatch_key(tracks_views):
-        return NotImplemented
-    with torch._C._SetExcludeDispatchKeyGuard(tracks_views, False):
-        return op.decompose(*args, **kwargs)
-
-
-def _versioned() -> contextlib.AbstractContextManager[Any]:
-    """Edits are noticed by a tensor's version, which those made in inference mode lack."""
-    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+def _dense(mask: Mask, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    seen = mask.visible(shape[-1])
+    if dtype != torch.bool:
+        seen = torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, torch.finfo(dtype).min)
+    return seen.expand(shape).clone(memory_format=torch.contiguous_format)

@@ -39,9 +39,9 @@ def build(original: Callable[..., Any], reader: MaskReader, arguments: dict[str,
     if _host_needs_no_mask(original, arguments):
         return None
     dtype = arguments.get("dtype", torch.float32) if eager else torch.bool
-    mask = LazyMask(found[0], dtype, *_described(rule, arguments, *found))
+    mask = LazyMask.of(_described(rule, arguments, *found), found[0], dtype)
     if arguments.get("q_length") is not None and type(offset := arguments.get("q_offset", 0)) is int:
-        mask.derived.first_position = offset - arguments.get("kv_offset", 0)
+        mask.shared.first_position = offset - arguments.get("kv_offset", 0)
     mask.expect_plan()
     return mask
 

@@ -67,7 +67,7 @@ def _may_be_edited(mask: Tensor, node: torch.fx.Node) -> bool:
     """Older compilers leave the version alone on an assignment, so any use of its values counts too."""
     uses = {user.target for user in node.users} - {"size", "dim", getattr}
     is_edited = not mask.is_inference() and mask._version > 0
-    return bool(uses) or mask.is_inference() or is_edited or getattr(mask, "edited", None) is not None
+    return bool(uses) or mask.is_inference() or is_edited or getattr(mask, "built", None) is not None
 
 
 def _traced_sizes(tensor: Any) -> list[int] | None:

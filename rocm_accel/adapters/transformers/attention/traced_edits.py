@@ -11,6 +11,21 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import UnsupportedOperatorException
 
+from rocm_accel.ops.stand_in import StandIn
+
+
+class HiddenFromCompiler:
+    """``StandIn.__torch_function__``, except while a graph is traced.
+
+    The compiler then sees a plain wrapper subclass, which it can take apart, and builds no real mask.
+    """
+
+    @torch.compiler.disable
+    def __get__(self, mask: Tensor | None, kind: type) -> Any:
+        if torch._guards.TracingContext.try_get() is not None:
+            return torch._C._disabled_torch_function_impl
+        return StandIn.__torch_function__
+
 
 def check(op: Any, mask: Tensor) -> None:
     """For an op on a mask that is being traced."""

@@ -112,7 +112,7 @@ def _plan(
         return _decline("the mask was made for tensors of another shape or device")
     if options.get("dropout") and not torch.is_grad_enabled():
         # If its inputs are offloaded, the second pass gets a dense copy, and would drop other weights.
-        mask.give_up("dropout without gradients looks like reentrant checkpointing")
+        mask.leave_to_host("dropout without gradients looks like reentrant checkpointing")
     plan = mask.plan()
     return _decline(plan) if isinstance(plan, str) else plan
 

@@ -93,7 +93,7 @@ def _routed_attention(original: Callable[..., Any], patches: Patches, eager: boo
             if (out := _route(module, query, key, value, attention_mask, args, kwargs, eager)) is not None:
                 return out, None
             if isinstance(attention_mask, LazyMask) and not torch.compiler.is_compiling():
-                attention_mask = attention_mask.dense()
+                attention_mask = attention_mask.materialize()
         return original(module, query, key, value, attention_mask, *args, **kwargs)
 
     return routed_attention
