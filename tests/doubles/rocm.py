@@ -2,6 +2,10 @@
 
 Where the real op would silently go wrong, so does this one, or it raises ``Fault``. A missing guard
 in the back end therefore fails a test.
+
+Paths are in ROCm/aotriton at 0.13b, unless another release is named. Functions that end in ``_aot``, and
+``calculate_swa``, are in torch's ``aten/src/ATen/native/transformers/hip/flash_attn/aot/mha_all_aot.hip``
+at c134d3f4. The rules for torch's side of the efficient op have no citation yet.
 """
 
 import math
@@ -74,6 +78,7 @@ class Rocm:
         outs, lses = zip(*results, strict=True)
         if cu_q is None:
             return outs[0], lses[0], *state, torch.empty(0)
+        # modules/flash/kernel/fwd_kernel.py:346, against tritonsrc/fwd_kernel.py:273 at 0.11.2b
         if self.build.aotriton >= (0, 12):
             lse = torch.cat(lses, -1)[0]
         else:
@@ -85,6 +90,7 @@ class Rocm:
     def flash_backward(
         self, grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, *state, scale, **window
     ):
+        # v3src/flash/attn_bwd.cc:126 at 0.11b and 0.11.1b
         if window and self.build.aotriton < (0, 11, 2):
             window["window_size_right"] = window.get("window_size_left")
         parts = self._flash_parts(q, k, v, cu_q, cu_k, causal, window)
@@ -96,6 +102,7 @@ class Rocm:
         else:
             require(lse.shape == (len(cu_q) - 1, q.shape[1], max_q), "read past the log-sum-exp")
             lses = [lse[None, n, :, : b - a] for n, (a, b) in enumerate(pairwise(cu_q.tolist()))]
+        # mha_bwd_aot views it, and modules/flash/kernel/fwd_kernel.py:346-348 takes no stride.
         require(lse.is_contiguous(), "the log-sum-exp's strides are never read")
         self._check_determinism(q, k, plain=cu_q is None and not dropout and not window)
         results = [
@@ -146,6 +153,7 @@ class Rocm:
     def _flash_parts(self, q, k, v, cu_q, cu_k, causal, window):
         """For each sequence, how to cut it out and which keys its queries see."""
         self._check_tensors("flash", q, k, v)
+        # mha_fwd_aot's first checks
         if q.dtype not in HALVES or q.shape[-1] != v.shape[-1]:
             raise RuntimeError("flash takes half precision and equal head sizes")
         left, right = window.pop("window_size_left", None), window.pop("window_size_right", None)
@@ -153,6 +161,7 @@ class Rocm:
         window.update({name: n for name, n in (("left", left), ("right", right)) if n is not None})
         if cu_q is None:
             return [(lambda *xs: xs, self._flash_mask(q.shape[1], k.shape[1], causal, left, right))]
+        # mha_varlen_fwd_aot
         require(cu_q.dtype == cu_k.dtype == torch.int32, "bounds are read as int32")
         require(self.build.aotriton >= (0, 8, 2), "wrong with padding")
         return [
@@ -165,13 +174,16 @@ class Rocm:
 
     def _flash_mask(self, queries, keys, causal, left, right):
         torch_release = self.build.torch
+        # calculate_swa
         if torch_release < (2, 8):
             left = right = None
         if torch_release >= (2, 11):
             left, right = (None if n is None or n < 0 else n for n in (left, right))
         windowed = left is not None or right is not None
+        # mha_fwd_aot makes its atomic_counter only for is_causal.
         require(torch_release != (2, 8) or causal or not windowed, "launched with a null counter")
         distance = torch.arange(keys) - torch.arange(queries)[:, None]
+        # modules/flash/kernel/masked_load_store.py:43
         window_distance = distance - (keys - queries) * (self.build.aotriton >= (0, 15))
         seen = torch.ones(queries, keys, dtype=torch.bool)
         if left is not None:
@@ -180,6 +192,7 @@ class Rocm:
             seen &= window_distance <= right
         elif causal:
             seen &= distance <= (keys - queries) * (torch_release >= (2, 9))
+        # modules/flash/kernel/fwd_kernel.py:355 clears a flag that only line 226, before the loop, sets.
         require(bool(seen.any(-1).all()), "a fully masked row corrupts other rows")
         return seen
 
@@ -204,12 +217,15 @@ class Rocm:
         limit = 256 if version < (0, 9) or (version >= (0, 11) and gfx11) else 512
         require(self.library == "AOTriton" and self.selector_accepts, "not AOTriton's call")
         require(self.images.exists(), "launched a null kernel")
+        # mha_fwd_aot checks these two.
         require(q.shape[-1] % 8 == 0 and q.shape[-1] <= limit, "no kernel for this head size")
         require(all(x.stride(-1) == 1 and x.numel() for x in (q, k, v)), "bad strides or no tokens")
+        # ROCm/pytorch issue 3230
         if op == "flash" and q.ndim == 4 and self.build.architecture == "gfx942":
             require(k.stride() == v.stride(), "the values are read with the keys' strides")
 
     def _check_determinism(self, q, k, plain):
+        # v3src/flash/aiter_bwd.cc:31-60 and 175, and attn_bwd.cc:140-148
         assembly = self.build.aotriton >= (0, 11) and self.build.architecture in ("gfx942", "gfx950")
         assembly &= plain and q.dtype in HALVES and q.shape[-2] == k.shape[-2] and q.shape[-1] <= 192
         switch_works = (
@@ -220,10 +236,12 @@ class Rocm:
         )
 
     def _lse_unit(self):
+        # tritonsrc/fwd_kernel.py:534 at 0.10b, against modules/flash/kernel/fwd_kernel.py:612
         return math.log(2) if self.build.aotriton < (0, 11) else 1.0
 
     def _forward(self, q, k, v, seen, bias, scale, dropout, state):
         out, lse = kernel_math.forward(q, k, v, seen, scale, bias, dropout, state)
+        # mha_fwd_aot never reads its `err`.
         return out * (not self.writes_nothing), lse / self._lse_unit()
 
     def _backward(self, q, k, v, grad, out, lse, seen, bias, scale, dropout, state):
