@@ -59,10 +59,18 @@ class StandIn(Tensor):
 
     @classmethod
     def from_recipe(
-        cls: type[_S], recipe: Recipe, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+        cls: type[_S],
+        recipe: Recipe,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        strides: Sequence[int] | None = None,
+        storage_offset: int | None = None,
     ) -> _S:
         """Stand-ins that share a recipe become the same real tensor."""
-        stand_in = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        stand_in = Tensor._make_wrapper_subclass(
+            cls, shape, strides, storage_offset, dtype=dtype, device=device
+        )
         # C code that takes the memory without asking would otherwise read from a null pointer.
         torch._C._set_throw_on_mutable_data_ptr(stand_in)
         stand_in.recipe = recipe
