@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from rocm_accel import registry
 from rocm_accel.control import disable, enable, report
 from rocm_accel.reporting import Report
 
@@ -21,11 +22,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         # The ops need torch, which importing this package must not load.
-        if name == "rope":
-            from rocm_accel.ops.rope.api import rope as op
-        elif name == "attention":
-            from rocm_accel.ops.attention.api import attention as op
-        else:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = op
-        return op
+        for op in registry.OPS:
+            if registry.op(op).function == name:
+                globals()[name] = function = registry.public_function(op)
+                return function
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

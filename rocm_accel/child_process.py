@@ -104,6 +104,12 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line}"
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Judged by the error's words: HIP raises a plain RuntimeError, and a child process sends only text."""
+    words = f"{type(error).__name__}: {error}"
+    return "MemoryError" in words or "out of memory" in words
+
+
 def _last_words(code: int, log: IO[bytes]) -> str:
     log.seek(0)
     last_line = "".join(log.read().decode(errors="replace").strip().splitlines()[-1:])[:200]

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import os
+import pkgutil
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from rocm_accel import settings as settings_module
-from rocm_accel.adapters import hosts as adapters_hosts
+from rocm_accel import registry, torch_internals
+from rocm_accel.adapters.base import Adapter
 from rocm_accel.process_hooks import at_exit
-from rocm_accel.registry import NAMES
 from rocm_accel.reporting import Report, save_for_rank
 from rocm_accel.routing import counts, router
+from rocm_accel.settings import Settings, read_switch, report_destination, resolve
 
-HOSTS = tuple(adapters_hosts.ADAPTERS)
+ADAPTERS: dict[str, Adapter] = {name: pkgutil.resolve_name(path)() for name, path in registry.HOSTS.items()}
 
 
 def enable(
@@ -24,10 +24,9 @@ def enable(
     *,
     anywhere: bool | None = None,
     strict: bool | None = None,
-    rope: str | None = None,
-    attention: str | None = None,
+    **backends: str | None,
 ) -> Report:
-    """Move the hosts' RoPE and attention onto the fastest kernel that is right on this GPU.
+    """Move the hosts' hot operations onto the fastest kernels that are right on this GPU.
 
     Works before or after a host is imported, and may be called again with other options.
     An argument left out takes its ``ROCM_ACCEL_*`` variable, then its default.
@@ -36,17 +35,17 @@ def enable(
         hosts: The libraries to patch. Default: all of them.
         anywhere: Route NVIDIA and CPU tensors too. Default: AMD GPUs only.
         strict: Raise ``RuntimeError`` where no back end can serve a call. Default: run the host's code.
-        rope: Back ends to try, in order and comma-separated, or ``"host"`` to leave RoPE alone.
-        attention: The same for attention.
+        **backends: For an op, such as ``rope`` or ``attention``: the back ends to try, in order and
+            comma-separated, or ``"host"`` to leave the op alone.
 
     Raises:
         ValueError: A setting is invalid. Nothing has changed.
     """
-    if settings_module.read_switch("ROCM_ACCEL") is False:
-        adapters_hosts.restore("ROCM_ACCEL is off")
+    if read_switch("ROCM_ACCEL") is False:
+        _restore("ROCM_ACCEL is off")
         return report()
-    settings = resolve(hosts, anywhere=anywhere, strict=strict, rope=rope, attention=attention)
-    destination = settings_module.report_destination()
+    settings = resolve(hosts, anywhere=anywhere, strict=strict, **backends)
+    destination = report_destination()
     apply(settings)
     at_exit("report", functools.partial(_report_at_exit, destination, os.getpid()) if destination else None)
     return report()
@@ -54,50 +53,25 @@ def enable(
 
 def disable() -> None:
     """Restore everything that is still ours. Other libraries' patches stay, and so do the counts."""
-    adapters_hosts.restore("disable() was called")
+    _restore("disable() was called")
     router.configure(None)
 
 
 def report() -> Report:
     """What is patched, which back end served how many calls, and why the others did not."""
-    return Report(adapters_hosts.statuses(), counts.snapshot())
+    hosts = {name: adapter.status() for name, adapter in ADAPTERS.items()}
+    return Report(hosts, counts.snapshot(), torch_internals.notes())
 
 
-def resolve(hosts: str | Iterable[str] | None = None, **options: Any) -> settings_module.Settings:
-    """What ``enable`` would put in force."""
-    chosen_hosts = settings_module.resolve_hosts(hosts, HOSTS)
-    settings = settings_module.resolve(NAMES, **options)
-    settings = settings._replace(
-        hosts=chosen_hosts, te_switch=settings_module.read_switch(settings_module.TE_SWITCH)
-    )
-    if "apex" in chosen_hosts:
-        settings_module.read_switch(settings_module.APEX_SWITCH)
-    return settings
-
-
-def resolve_strictly(**options: Any) -> settings_module.Settings:
-    """Also checks the variables that are otherwise read only when they are needed."""
-    settings_module.report_destination()
-    settings_module.build_seconds()
-    return resolve(**options)
-
-
-def apply(settings: settings_module.Settings) -> None:
+def apply(settings: Settings) -> None:
     router.configure(settings)
-    adapters_hosts.apply(_ops_by_host(settings))
+    for adapter in ADAPTERS.values():
+        adapter.apply(settings)
 
 
-def _ops_by_host(settings: settings_module.Settings) -> dict[str, frozenset[str] | str]:
-    ops = frozenset(op for op in NAMES if not settings.leaves_alone(op))
-    wanted: dict[str, frozenset[str] | str] = {
-        host: ops if host in settings.hosts else "not among the hosts given to enable()"
-        for host in adapters_hosts.ADAPTERS
-    }
-    if settings.te_switch and "transformer_engine" not in settings.hosts:
-        wanted["transformer_engine"] = ops & {"rope"}
-    if "apex" in settings.hosts and settings_module.read_switch(settings_module.APEX_SWITCH) is False:
-        wanted["apex"] = f"{settings_module.APEX_SWITCH} is off"
-    return wanted
+def _restore(why: str) -> None:
+    for adapter in ADAPTERS.values():
+        adapter.remove(why)
 
 
 def _report_at_exit(destination: Path | bool, enabled_in: int) -> None:

@@ -1,44 +1,45 @@
-"""Every back end, by op and in default order. A module is imported when a call first reaches it."""
+"""The table of ops and hosts. It imports neither torch nor a host."""
 
 from __future__ import annotations
 
-import functools
 import importlib
-from typing import Any, NamedTuple
+import pkgutil
+from typing import TYPE_CHECKING, Any
 
-from rocm_accel.routing.backend import Backend
+if TYPE_CHECKING:
+    from rocm_accel.routing.op import Op
 
-
-class _Row(NamedTuple):
-    module: str
-    class_name: str
-    only_when_named: bool = False
-
-
-_ROWS = {
-    "rope": {
-        "aiter": _Row("aiter_hip", "AiterRope"),
-        "triton": _Row("triton_backend", "TritonRope"),
-        "aiter-triton": _Row("aiter_triton", "AiterTritonRope", only_when_named=True),
-        "hub": _Row("aiter_triton", "HubRope", only_when_named=True),
-        "torch": _Row("pytorch", "TorchRope"),
-    },
-    "attention": {
-        "aiter": _Row("aiter_hip", "AiterAttention"),
-        "aotriton": _Row("aotriton", "AotritonAttention"),
-        "aiter-triton": _Row("aiter_triton", "AiterTritonAttention"),
-        "hub": _Row("aiter_triton", "HubAttention", only_when_named=True),
-        "aotriton-v3": _Row("aotriton_v3", "AotritonV3Attention", only_when_named=True),
-        "torch": _Row("pytorch", "TorchAttention"),
-    },
+#: By the name in settings, reports and plans: the op's folder.
+OPS = {
+    "rope": "rocm_accel.ops.rope",
+    "attention": "rocm_accel.ops.attention",
 }
-NAMES = {op: tuple(rows) for op, rows in _ROWS.items()}
-DEFAULT_ORDER = {
-    op: tuple(name for name, row in rows.items() if not row.only_when_named) for op, rows in _ROWS.items()
+#: By the name that users give it: the host's adapter.
+HOSTS = {
+    "transformers": "rocm_accel.adapters.transformers:TransformersAdapter",
+    "transformer_engine": "rocm_accel.adapters.transformer_engine:TransformerEngineAdapter",
+    "apex": "rocm_accel.adapters.apex:ApexAdapter",
 }
 
+_backends: dict[tuple[str, str], Any] = {}
 
-@functools.cache
-def load(op: str, name: str) -> Backend[Any, Any]:
-    module, class_name, _ = _ROWS[op][name]
-    return getattr(importlib.import_module(f"{__package__}.ops.{op}.backends.{module}"), class_name)()
+
+def op(name: str) -> Op:
+    return importlib.import_module(OPS[name]).OP
+
+
+def public_function(name: str) -> Any:
+    return pkgutil.resolve_name(f"{OPS[name]}.api:{op(name).function}")
+
+
+def cases(name: str) -> Any:
+    """The op's module of sample cases. ``routing/samples.py`` says what it holds."""
+    return importlib.import_module(f"{OPS[name]}.cases")
+
+
+def backend(op_name: str, name: str) -> Any:
+    """The one instance of a back end. Its module is imported when a call first reaches it."""
+    if (op_name, name) not in _backends:
+        backend_class = pkgutil.resolve_name(f"{OPS[op_name]}.backends.{op(op_name).backends[name]}")
+        _backends.setdefault((op_name, name), backend_class())
+    return _backends[op_name, name]

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from rocm_accel.files import write_atomically
+from rocm_accel.files import is_stream, write_atomically
 from rocm_accel.text_table import format_table
 
 FORMAT_VERSION = 1
@@ -35,9 +35,12 @@ class RouteCount(NamedTuple):
 class Report:
     """A snapshot of what ran and why, made by ``report()``. Prints as a table."""
 
-    def __init__(self, hosts: Mapping[str, HostStatus], routes: Sequence[RouteCount]) -> None:
+    def __init__(
+        self, hosts: Mapping[str, HostStatus], routes: Sequence[RouteCount], notes: Sequence[str]
+    ) -> None:
         self._hosts = hosts
         self._routes = routes
+        self._notes = notes
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON data."""
@@ -45,6 +48,7 @@ class Report:
             "format_version": FORMAT_VERSION,
             "hosts": {name: {**h._asdict(), "notes": list(h.notes)} for name, h in self._hosts.items()},
             "routes": [{**route._asdict(), "reasons": list(route.reasons)} for route in self._routes],
+            "notes": list(self._notes),
         }
 
     def __repr__(self) -> str:
@@ -55,6 +59,7 @@ class Report:
                 for name, host in self._hosts.items()
             ],
         )
+        hosts = "\n".join((hosts, *self._notes))
         if not self._routes:
             return f"{hosts}\n\nNo calls so far."
         routes = format_table(
@@ -72,7 +77,7 @@ def save_for_rank(report: Report, path: Path) -> None:
     is_worker = multiprocessing is not None and multiprocessing.parent_process() is not None
     if is_worker:
         tags.append(f"pid{os.getpid()}")
-    target = path.with_name(".".join([path.stem, *tags]) + path.suffix)
+    target = path if is_stream(path) else path.with_name(".".join([path.stem, *tags]) + path.suffix)
     data = report.to_dict()
     # A launcher or data loader that ran no model must not replace the report of one that did.
     if not data["routes"] and (is_worker or _has_been_written_since_start(target)):
@@ -81,4 +86,4 @@ def save_for_rank(report: Report, path: Path) -> None:
 
 
 def _has_been_written_since_start(path: Path) -> bool:
-    return path.exists() and path.stat().st_mtime >= _STARTED
+    return path.is_file() and not is_stream(path) and path.stat().st_mtime >= _STARTED

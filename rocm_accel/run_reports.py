@@ -45,4 +45,5 @@ def merge(folder: Path) -> Report | None:
         row = min(rows, key=lambda row: _MOST_TELLING_FIRST.index(row["state"]))
         notes = dict.fromkeys(note for other in rows for note in other["notes"])
         hosts[name] = HostStatus(row["state"], row["version"], row["reason"], tuple(notes))
-    return Report(hosts, sorted(RouteCount(*key[:3], count, key[3]) for key, count in calls.items()))
+    routes = sorted(RouteCount(*key[:3], count, key[3]) for key, count in calls.items())
+    return Report(hosts, routes, list(dict.fromkeys(note for data in reports for note in data["notes"])))

@@ -6,10 +6,14 @@ import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rocm_accel.routing import plan_file
+from rocm_accel import registry
 
+if TYPE_CHECKING:
+    from rocm_accel.plan_file import Plan
+
+#: In the place of a back end: the code that the host library itself would run.
 HOST = "host"
 #: The report's name for callers of the public ops.
 DIRECT = "direct"
@@ -30,30 +34,59 @@ class Settings(NamedTuple):
     #: Per op, the back ends that the user named. An op that is absent takes the default order.
     named: Mapping[str, tuple[str, ...]]
     hosts: tuple[str, ...] = ()
-    #: ``TE_SWITCH``, or None where it is unset.
+    #: ``TE_SWITCH`` and ``APEX_SWITCH``, or None where they are unset.
     te_switch: bool | None = None
-    plan: plan_file.TunedPlan | None = None
+    apex_switch: bool | None = None
+    plan: Plan | None = None
     #: This process is a command's child, which may crash. It builds nothing, and needs no child of its own.
     disposable: bool = False
-    #: Off in ``verify``, which has to find out whether a bar still holds.
-    heeds_bars: bool = True
+    #: Off in ``verify``, which has to find out whether a stored failure still holds.
+    heeds_verify: bool = True
 
     def leaves_alone(self, op: str) -> bool:
         return self.named.get(op) == (HOST,)
 
 
 def resolve(
-    backends: Mapping[str, Sequence[str]],
+    hosts: str | Iterable[str] | None = None,
     *,
     anywhere: bool | None = None,
     strict: bool | None = None,
-    rope: str | None = None,
-    attention: str | None = None,
+    **backends: str | None,
+) -> Settings:
+    """What ``enable`` would put in force."""
+    if unknown := [name for name in backends if name not in registry.OPS]:
+        raise TypeError(f"enable() has no argument {unknown[0]!r}; the ops are {', '.join(registry.OPS)}")
+    setting, value = _argument_or_variable("hosts", hosts)
+    chosen = _parse_names(setting, value, tuple(registry.HOSTS))
+    chosen = tuple(registry.HOSTS) if not chosen and isinstance(value, str) else chosen
+    return _resolve_routing(anywhere, strict, backends)._replace(
+        hosts=chosen,
+        te_switch=read_switch(TE_SWITCH),
+        apex_switch=read_switch(APEX_SWITCH) if "apex" in chosen else None,
+    )
+
+
+def resolve_strictly(**options: Any) -> Settings:
+    """Also checks the variables that are otherwise read only when they are needed."""
+    report_destination()
+    build_seconds()
+    return resolve(**options)
+
+
+def settings_without_enable() -> Settings:
+    """What the public functions follow until ``enable`` is called."""
+    is_off = read_switch("ROCM_ACCEL") is False
+    return _resolve_routing(None, None, dict.fromkeys(registry.OPS, HOST) if is_off else {})
+
+
+def _resolve_routing(
+    anywhere: bool | None, strict: bool | None, backends: Mapping[str, str | None]
 ) -> Settings:
     named = {}
-    for op, argument in (("rope", rope), ("attention", attention)):
-        setting, value = _argument_or_variable(op, argument)
-        if order := _parse_names(setting, value, (*backends[op], HOST)):
+    for op in registry.OPS:
+        setting, value = _argument_or_variable(op, backends.get(op))
+        if order := _parse_names(setting, value, (*registry.op(op).backends, HOST)):
             if HOST in order[:-1]:
                 raise ValueError(f"{setting}={value!r}: {HOST!r} takes every call, so it can only come last")
             named[op] = order
@@ -61,14 +94,8 @@ def resolve(
         anywhere=bool(_parse_switch(*_argument_or_variable("anywhere", anywhere))),
         strict=bool(_parse_switch(*_argument_or_variable("strict", strict))),
         named=named,
-        plan=_read_plan(backends),
+        plan=_read_plan(),
     )
-
-
-def resolve_hosts(hosts: str | Iterable[str] | None, choices: tuple[str, ...]) -> tuple[str, ...]:
-    setting, value = _argument_or_variable("hosts", hosts)
-    chosen = _parse_names(setting, value, choices)
-    return choices if not chosen and isinstance(value, str) else chosen
 
 
 def read_switch(variable: str) -> bool | None:
@@ -81,8 +108,11 @@ def report_destination() -> Path | bool:
     text = _unquote(os.environ.get("ROCM_ACCEL_REPORT", ""))
     if not text or text.lower() in _SWITCH_VALUES:
         return _SWITCH_VALUES.get(text.lower(), False)
-    path = Path(text).expanduser().absolute()
-    if path.is_dir():
+    try:
+        path = Path(text).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError(f"ROCM_ACCEL_REPORT={text!r}: there is no such user") from None
+    if os.path.isdir(path):
         raise ValueError(f"ROCM_ACCEL_REPORT={text!r} is a folder: give a file name, or 1 to print")
     return path
 
@@ -95,11 +125,13 @@ def build_seconds() -> float:
     raise ValueError(f"{BUILD_VARIABLE}={text!r} is not a positive number of seconds")
 
 
-def _read_plan(backends: Mapping[str, Sequence[str]]) -> plan_file.TunedPlan | None:
+def _read_plan() -> Plan | None:
     if not (text := _unquote(os.environ.get(PLAN_VARIABLE, ""))):
         return None
+    from rocm_accel import plan_file
+
     try:
-        return plan_file.read(Path(os.path.expanduser(text)), backends)
+        return plan_file.read(Path(os.path.expanduser(text)))
     except ValueError as error:
         raise ValueError(f"{PLAN_VARIABLE}={text!r}: {error}") from None
 

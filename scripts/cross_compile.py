@@ -29,7 +29,7 @@ import triton
 from tqdm import tqdm
 from triton.backends.compiler import GPUTarget
 
-from rocm_accel.cli.bench.rope_cases import BATCH, SHAPES, TOKENS
+from rocm_accel.benchmarks.rope import BATCH, SHAPES, TOKENS
 from rocm_accel.files import write_atomically
 from rocm_accel.ops.rope.backends.triton_kernel import rope_kernel
 from rocm_accel.ops.rope.backends.triton_launch import describe_launch, pointers_of

@@ -38,9 +38,9 @@ def _forget(package):
 @pytest.fixture
 def fresh_backends(unvetted, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    registry.load.cache_clear()
+    registry._backends.clear()
     yield
-    registry.load.cache_clear()
+    registry._backends.clear()
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def rocm(monkeypatch, tmp_path, fresh_backends):
         def become(release):
             double = Rocm(RELEASES.get(release, release))
             double.install(monkeypatch, tmp_path, library, devices, aotriton_install)
-            registry.load.cache_clear()
+            registry._backends.clear()
             return double
 
         yield become
@@ -169,7 +169,11 @@ def hub(monkeypatch, tmp_path, aiter_triton):
 
 
 def setups(op):
-    return [(name, version) for name in registry.NAMES[op] for version in SETUPS.get(name, (None, [None]))[1]]
+    return [
+        (name, version)
+        for name in registry.op(op).backends
+        for version in SETUPS.get(name, (None, [None]))[1]
+    ]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
 
 import rocm_accel
 from rocm_accel.ops import readback
-from rocm_accel.routing import vetting
+from rocm_accel.routing import verdicts, vetting
 from tests.support import Routes
 
 pytest_plugins = ["tests.backend_fixtures", "tests.compile_fixtures"]
@@ -49,7 +49,7 @@ def routes():
 @pytest.fixture
 def unvetted(monkeypatch):
     """Forget all verdicts, and keep this test's from the others."""
-    monkeypatch.setattr(vetting, "_verdicts", {})
+    monkeypatch.setattr(verdicts, "in_process", {})
     monkeypatch.setattr(vetting, "_warned", set())
 
 

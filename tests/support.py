@@ -77,10 +77,10 @@ def error(actual, exact):
 
 def assert_as_accurate(ours, host, exact):
     """The library's promise: at most twice the host's error, plus one unit in the last place."""
-    for number, (actual, rival, wanted) in enumerate(zip(ours, host, exact, strict=True)):
-        assert actual.dtype == rival.dtype
+    for number, (actual, baseline, wanted) in enumerate(zip(ours, host, exact, strict=True)):
+        assert actual.dtype == baseline.dtype
         last_place = torch.finfo(actual.dtype).eps * float(wanted.abs().max())
-        assert error(actual, wanted) <= 2 * error(rival, wanted) + last_place, f"result {number}"
+        assert error(actual, wanted) <= 2 * error(baseline, wanted) + last_place, f"result {number}"
 
 
 def assert_near(ours, exact, tolerance):

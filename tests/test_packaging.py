@@ -80,7 +80,7 @@ def test_the_start_up_hook_waits_for_a_requirement_in_a_later_folder(run, tmp_pa
     packages = Path(run("python", "-c", "import site; print(site.getsitepackages()[0])").stdout.strip())
     (packages / "wrapt").rename(tmp_path / "wrapt")
     (packages / "zz_later.pth").write_text(f"{tmp_path}\n")
-    code = "import rocm_accel; print(rocm_accel.control._hosts.ADAPTERS['apex']._patches.active)"
+    code = "import rocm_accel; print(rocm_accel.control.ADAPTERS['apex']._patches['rope'].active)"
     result = run("python", "-c", code, ROCM_ACCEL="1")
     (tmp_path / "wrapt").rename(packages / "wrapt")
     assert (result.stdout, result.stderr) == ("True\n", "")

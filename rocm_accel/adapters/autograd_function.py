@@ -14,7 +14,7 @@ from rocm_accel.adapters.guards import is_compiling
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.signature import Arguments, Signature
 from rocm_accel.routing import router
-from rocm_accel.routing.router import shortcuts
+from rocm_accel.routing.router import Route, RouteCache
 
 _SCALARS = frozenset((type(None), bool, int, str))
 
@@ -27,7 +27,7 @@ def route_apply(
     serve: Callable[[Arguments], Any],
     patches: Patches,
 ) -> None:
-    """Have ``serve`` answer the class's ``apply``, or return None for the host's own code.
+    """Have ``serve`` answer the class's ``apply``, or return the ``Route`` to the host's own code.
 
     The class stays the same object, so callers that imported it are reached too. Its ``forward`` and
     ``backward`` either both run or both do not, whatever a fork does in them.
@@ -35,6 +35,7 @@ def route_apply(
     function = getattr(module, name)
     previous = inspect.getattr_static(function, "apply")
     was_inherited = "apply" not in vars(function)
+    left_to_host = RouteCache()
 
     # After a graph break the compiler would go on to trace our own code, frame by frame.
     @torch.compiler.disable
@@ -42,19 +43,18 @@ def route_apply(
         arguments = signature.bind(args, kwargs)
         if isinstance(arguments, str):
             return router.decline(host, "rope", arguments)
-        router.take_host_counter()
-        if (result := serve(arguments)) is None and (counter := router.take_host_counter()):
-            router.remember(function, True)
-            router.remember(_glance(function, args), counter)
+        result = serve(arguments)
+        if isinstance(result, Route) and result.is_stable:
+            left_to_host.keep(_shapes_of(args), result)
         return result
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         # A subclass has a forward of its own.
         if patches.active and cls is function and not is_compiling(host, "rope"):
             # A plan leaves small calls to the host, and translating one again would cost as much as it does.
-            if function in shortcuts and (counter := shortcuts.get(_glance(function, args))):
-                counter.calls += 1
-            elif (result := answer(args, kwargs)) is not None:
+            if left_to_host and (route := left_to_host.get(_shapes_of(args))):
+                route.count()
+            elif not isinstance(result := answer(args, kwargs), Route):
                 return result
         return previous.__get__(None, cls)(*args, **kwargs)
 
@@ -73,8 +73,10 @@ def route_apply(
     patches.rely_on(Slot(module, name))
 
 
-def _glance(function: type, args: tuple[Any, ...]) -> Hashable:
-    return function, *[
-        x if type(x) in _SCALARS else (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else repr(x)
-        for x in args
-    ]
+def _shapes_of(args: tuple[Any, ...]) -> Hashable:
+    return tuple(
+        [
+            x if type(x) in _SCALARS else (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else repr(x)
+            for x in args
+        ]
+    )

@@ -6,11 +6,14 @@ import importlib.util
 import inspect
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
+from typing import ClassVar
 
 from rocm_accel.adapters.patching import Patches
+from rocm_accel.reasons import Reason
 from rocm_accel.reporting import HostStatus
+from rocm_accel.settings import Settings
 
 
 class Unsupported(Exception):
@@ -18,52 +21,77 @@ class Unsupported(Exception):
 
 
 class Adapter:
-    """A subclass names its package and versions, and says in ``watch_modules`` what to patch."""
+    """A subclass names its package, versions and ops, and says in ``watch_modules`` when to patch."""
 
     package: str
     versions: str
+    #: By op, the module in the adapter's folder that patches it. These import torch, so they load late.
+    ops: ClassVar[Mapping[str, str]]
     #: The module whose import starts the patching, if it is not the package itself.
     entry: str | None = None
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._patches: Patches | None = None
-        self._watched: dict[str, Callable[[ModuleType, Patches], None]] = {}
+        #: By op. None while the adapter is off.
+        self._patches: dict[str, Patches] | None = None
+        self._watched: dict[str, Callable[[ModuleType], None]] = {}
         self._handled: set[str] = set()
+        #: Packages whose import only leads to the modules that we patch.
         self._gates = {self.package}
         self._why_off = "enable() has not been called"
         self._why_unsupported: str | None = None
-        self._notes: dict[str, None] = {}
 
-    def watch_modules(self, package: ModuleType) -> None:
-        """Call ``watch`` for each module to patch. Runs once the host is imported and its version fits."""
-        raise NotImplementedError
+    def watch_modules(self, entry: ModuleType) -> None:
+        """Runs once the host is imported and its version fits. It may ``watch`` further modules."""
+        self.patch_ops("patch", entry)
+
+    def wanted_ops(self, settings: Settings) -> Collection[str] | str:
+        """The ops to patch, or why the host is left as it is."""
+        if self.package not in settings.hosts:
+            return "not among the hosts given to enable()"
+        return [op for op in self.ops if not settings.leaves_alone(op)]
+
+    def why_nothing_to_patch(self) -> Reason | None:
+        """As far as can be told before the host is imported."""
+        return None
 
     def version(self) -> str | None:
         return getattr(sys.modules.get(self.package), "__version__", None)
 
-    def note(self, remark: str) -> None:
-        self._notes[remark] = None
-
-    def install(self, ops: frozenset[str]) -> None:
-        if self._patches is not None and self._patches.ops == ops:
-            return
-        self.remove("")
-        with self._lock:
-            self._patches = Patches(ops)
-            self._why_unsupported = None
-        self.watch(self.entry or self.package, self._on_package)
+    def apply(self, settings: Settings) -> None:
+        wanted = self.wanted_ops(settings)
+        if isinstance(wanted, str):
+            self.remove(wanted)
+        elif self._patches is None or self._patches.keys() != set(wanted):
+            self.remove("")
+            with self._lock:
+                self._patches = {op: Patches() for op in wanted}
+                self._why_unsupported = None
+            self.watch(self.entry or self.package, self._on_entry)
 
     def remove(self, why: str) -> None:
         with self._lock:
-            if self._patches is not None:
-                self._patches.restore()
+            self._restore()
             self._patches, self._why_off = None, why
             self._handled.clear()
-            self._notes.clear()
 
-    def watch(self, name: str, patch: Callable[[ModuleType, Patches], None], is_a_gate: bool = False) -> None:
-        """Patch a module now if it is imported, or else when it is. A gate only leads to other modules."""
+    def patch_ops(self, hook: str, module: ModuleType) -> None:
+        """Call ``hook(module, patches)`` of each op that has it. An op that fails is undone by itself."""
+        for op, patches in (self._patches or {}).items():
+            if not patches.active:
+                continue
+            try:
+                patcher = importlib.import_module(f"{type(self).__module__}.{self.ops[op]}")
+                if hasattr(patcher, hook):
+                    getattr(patcher, hook)(module, patches)
+            except Unsupported:
+                raise
+            except Exception as error:
+                patches.restore()
+                patches.note(f"{op} is left alone, because patching it raised {error!r}")
+
+    def watch(self, name: str, patch: Callable[[ModuleType], None], is_a_gate: bool = False) -> None:
+        """Patch a module now if it is imported, or else when it is."""
         import wrapt
 
         if is_a_gate:
@@ -83,9 +111,20 @@ class Adapter:
         if self._why_unsupported:
             return HostStatus("unsupported", version, self._why_unsupported)
         if not self._handled - self._gates:
+            if reason := self.why_nothing_to_patch():
+                return HostStatus("unsupported", version, reason.text)
             return HostStatus("waiting", version, "patched once it loads its model code")
-        displaced = (foreign_note(slot.describe(), value) for slot, value in self._patches.displaced())
-        return HostStatus("patched", version, None, (*self._notes, *displaced))
+        notes = []
+        for patches in self._patches.values():
+            notes += [
+                *patches.notes,
+                *(foreign_note(s.describe(), value) for s, value in patches.displaced()),
+            ]
+        return HostStatus("patched", version, None, tuple(dict.fromkeys(notes)))
+
+    def _restore(self) -> None:
+        for patches in reversed((self._patches or {}).values()):
+            patches.restore()
 
     def _is_installed(self) -> bool:
         return importlib.util.find_spec(self.package) is not None
@@ -96,17 +135,19 @@ class Adapter:
                 return
             self._handled.add(name)
             try:
-                self._watched[name](sys.modules[name], self._patches)
-            except Unsupported as error:
-                self._why_unsupported = str(error)
-                self._patches.restore()
+                self._watched[name](sys.modules[name])
+            except Exception as error:
+                # This runs inside the user's own import, which must not fail because of us.
+                is_expected = isinstance(error, Unsupported)
+                self._why_unsupported = str(error) if is_expected else f"patching it raised {error!r}"
+                self._restore()
 
-    def _on_package(self, package: ModuleType, patches: Patches) -> None:
+    def _on_entry(self, entry: ModuleType) -> None:
         from rocm_accel.versions import is_outside
 
         if is_outside(self.version(), self.versions):
             raise Unsupported(f"needs a version {self.versions}")
-        self.watch_modules(package)
+        self.watch_modules(entry)
 
 
 def installed_version(distribution: str) -> str | None:
@@ -129,7 +170,7 @@ def foreign_note(where: str, function: object) -> str:
 
 
 def require_parameters(function: object, where: str, *names: str) -> None:
-    """Forks keep upstream's version numbers, so a seam's live signature has the last word."""
+    """Forks keep upstream's version numbers, so a function's live signature has the last word."""
     if not callable(function):
         raise Unsupported(f"{where} is missing")
     found = tuple(inspect.signature(function).parameters)

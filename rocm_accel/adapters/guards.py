@@ -8,6 +8,7 @@ import torch
 
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.routing import router
+from rocm_accel.routing.router import Route
 
 
 def is_compiling(host: str, op: str) -> bool:
@@ -25,13 +26,11 @@ def count_trace(host: str, op: str, reason: str) -> bool:
     return True
 
 
-def is_routable(host: str, op: str, tensors: Sequence[object]) -> bool:
-    """Whether these arguments can go to a kernel. If not, the call has been counted as the host's."""
+def route_to_host(host: str, op: str, tensors: Sequence[object]) -> Route | None:
+    """None if these arguments can go to a kernel. Otherwise the call has been counted as the host's."""
     first = tensors[0]
     if isinstance(first, torch.Tensor) and (reason := router.why_unrouted(first.device)):
-        router.leave(host, op, reason)
-        return False
+        return router.leave(host, op, reason, is_stable=True)
     if reason := why_intercepted(tensors):
-        router.decline(host, op, reason)
-        return False
-    return True
+        return router.decline(host, op, reason)
+    return None

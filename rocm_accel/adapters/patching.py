@@ -30,17 +30,20 @@ class Slot(NamedTuple):
 
 
 class Patches:
-    """One installation of an adapter, for some of the ops.
+    """The replacements that one op has made in one host, and its notes for the report.
 
     Another library may have wrapped or saved a replacement, which then outlives ``restore``. So every
     replacement checks ``active`` first, and passes the call on once that is false.
     """
 
-    def __init__(self, ops: frozenset[str]) -> None:
-        self.ops = ops
+    def __init__(self) -> None:
+        self.notes: dict[str, None] = {}
         self.active = True
         self._made: list[tuple[Slot, Any, Any]] = []
         self._undo: list[Callable[[], None]] = []
+
+    def note(self, remark: str) -> None:
+        self.notes[remark] = None
 
     def wrap(self, slot: Slot, make_replacement: Callable[[Any], Any]) -> None:
         original = slot.get()

@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from rocm_accel import report
-from rocm_accel.cli import session
+from rocm_accel.benchmarks import session
 from rocm_accel.cli.errors import UsageError
 from rocm_accel.text_table import format_table
 
@@ -45,7 +45,6 @@ class _Outcome(NamedTuple):
 
 
 def run(arguments: argparse.Namespace) -> int:
-    session.start_stock()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device = session.best_device()

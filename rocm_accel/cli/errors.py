@@ -8,10 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rocm_accel.files import descriptor_of, write_atomically
-
-
-class UsageError(Exception):
-    pass
+from rocm_accel.reasons import UsageError as UsageError
 
 
 @contextlib.contextmanager

@@ -9,16 +9,18 @@ import os
 import sys
 from collections.abc import Sequence
 
+from rocm_accel import disable, enable
 from rocm_accel.child_process import ChildFailed
-from rocm_accel.cli.errors import UsageError
+from rocm_accel.cli.errors import UsageError, settings_checked
 from rocm_accel.cli.parser import make_parser
 
 _REMEDIES = {
     "torch": "install the build for your GPU, from https://pytorch.org/get-started/locally/",
     "transformers": "pip install transformers",
 }
+_COMPARE_WITH_STOCK = ("demo", "bench")
 _NEEDS = {
-    **dict.fromkeys(("demo", "bench"), ("torch", "transformers")),
+    **dict.fromkeys(_COMPARE_WITH_STOCK, ("torch", "transformers")),
     **dict.fromkeys(("verify", "warmup", "tune"), ("torch",)),
 }
 
@@ -27,6 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     try:
         _check_needs(arguments)
+        if arguments.command in _COMPARE_WITH_STOCK:
+            # A bad setting shows before any long work, and a ROCM_ACCEL=1 is undone.
+            with settings_checked():
+                enable()
+            disable()
         return importlib.import_module(f"{__package__}.{arguments.command}").run(arguments)
     except UsageError as error:
         print(f"rocm-accel: {error}", file=sys.stderr)

@@ -6,10 +6,8 @@ import argparse
 import re
 from pathlib import Path
 
-from rocm_accel import __version__
-from rocm_accel.registry import NAMES
+from rocm_accel import __version__, registry
 
-_BACKENDS = tuple(dict.fromkeys(name for names in NAMES.values() for name in names))
 _MODEL = "this transformers model, on the Hub or in a folder, from its config alone"
 Parser = argparse.ArgumentParser
 
@@ -17,7 +15,7 @@ Parser = argparse.ArgumentParser
 def make_parser() -> Parser:
     parser = Parser(
         prog="rocm-accel",
-        description="Faster RoPE and attention on AMD GPUs.",
+        description="Faster transformer layers on AMD GPUs.",
         epilog="On a new machine: doctor, warmup, verify, tune, then run. A mistake exits with 2.",
         allow_abbrev=False,
     )
@@ -42,7 +40,7 @@ def make_parser() -> Parser:
 
 
 def chosen_backends(op: str, named: list[str] | None) -> list[str]:
-    return [name for name in NAMES[op] if (name in named if named else name != "hub")]
+    return [name for name in registry.op(op).backends if (name in named if named else name != "hub")]
 
 
 def _doctor(parser: Parser) -> None:
@@ -62,7 +60,7 @@ def _warmup(parser: Parser) -> None:
         "--skip",
         action="append",
         default=[],
-        choices=("rope", "attention", "float16", "bfloat16", "dropout", "deterministic"),
+        choices=(*registry.OPS, "float16", "bfloat16", "dropout", "deterministic"),
         metavar="WHAT",
         help="build nothing for: %(choices)s; may be repeated",
     )
@@ -71,7 +69,7 @@ def _warmup(parser: Parser) -> None:
 
 
 def _verify(parser: Parser) -> None:
-    parser.epilog = "A later pass lifts a bar. Exits with 1 if a row fails, or if none could run."
+    parser.epilog = "A later pass clears a stored failure. Exits with 1 if a row fails, or if none could run."
     _add_backends(parser)
     parser.add_argument("--small", action="store_true", help="leave out the training sizes")
     _add_timeout(parser, "row")
@@ -97,7 +95,7 @@ def _run(parser: Parser) -> None:
     parser.add_argument("--anywhere", action="store_true", help="route NVIDIA and CPU tensors too")
     parser.add_argument("--strict", action="store_true", help="raise where no back end can serve a call")
     parser.add_argument("--hosts", metavar="LIST", help="the libraries to patch, comma-separated")
-    for op in NAMES:
+    for op in registry.OPS:
         parser.add_argument(f"--{op}", metavar="LIST", help=f"the {op} back ends to try, or host")
     parser.add_argument("--plan", type=Path, metavar="FILE", help="a plan written by tune")
     parser.add_argument("--report", type=Path, metavar="FILE", help="also write the report there, as JSON")
@@ -150,9 +148,10 @@ def _add_models(parser: Parser, purpose: str) -> None:
 
 
 def _add_backends(parser: Parser) -> None:
+    names = tuple(dict.fromkeys(name for op in registry.OPS for name in registry.op(op).backends))
     text = "only this one of %(choices)s; may be repeated (default: all but hub, which downloads)"
     parser.add_argument(
-        "--backend", action="append", type=str.lower, choices=_BACKENDS, metavar="NAME", help=text
+        "--backend", action="append", type=str.lower, choices=names, metavar="NAME", help=text
     )
 
 

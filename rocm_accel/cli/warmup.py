@@ -12,13 +12,12 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from rocm_accel import control
-from rocm_accel.child_process import Child, ChildFailed
-from rocm_accel.cli import session, workloads
+from rocm_accel.benchmarks import session, workloads
+from rocm_accel.child_process import Child, ChildFailed, is_out_of_memory
 from rocm_accel.cli.errors import UsageError, settings_checked
 from rocm_accel.libraries.aiter import installation, prebuild
-from rocm_accel.routing import trials
-from rocm_accel.settings import BUILD_VARIABLE, build_seconds
+from rocm_accel.reasons import Reason
+from rocm_accel.settings import BUILD_VARIABLE, build_seconds, resolve
 from rocm_accel.text_table import format_table
 
 _FORMAT_VERSION = 1
@@ -26,7 +25,7 @@ _FORMAT_VERSION = 1
 
 def run(arguments: argparse.Namespace) -> int:
     with settings_checked():
-        settings, seconds = control.resolve(anywhere=True, strict=False), build_seconds()
+        settings, seconds = resolve(anywhere=True, strict=False), build_seconds()
     if arguments.arch and arguments.model:
         raise UsageError("--arch only builds, for every model alike: leave out --model")
     results: dict[str, Any] = {"format_version": _FORMAT_VERSION, "built": [], "warmed": [], "failed": []}
@@ -41,11 +40,11 @@ def run(arguments: argparse.Namespace) -> int:
                 results["warmed"].append({"step": label, "backends": [backend for backend, _ in routes]})
             except ChildFailed as failure:
                 # Smaller sizes have left the same verdicts and kernels.
-                if not trials.is_out_of_memory(failure):
+                if not is_out_of_memory(failure):
                     results["failed"].append({"step": label, "failure": str(failure)})
     print(json.dumps(results, indent=2) if arguments.json else _as_text(results))
     # Without AITER there are still caches to fill, but an AITER that cannot be built is a failure.
-    should_build = arguments.arch or not isinstance(installation.find(), str)
+    should_build = arguments.arch or not isinstance(installation.find(), Reason)
     return int(bool(results["failed"] or (should_build and results["not_built_because"])))
 
 
@@ -56,15 +55,15 @@ def _amd_architecture() -> str | None:
 def _build(arguments: argparse.Namespace, seconds: float, results: dict[str, Any]) -> str | None:
     """Why nothing could be built, if so."""
     install = installation.find()
-    if isinstance(install, str):
-        return install
+    if isinstance(install, Reason):
+        return str(install)
     present = _amd_architecture()
     if (architecture := arguments.arch or present) is None:
         raise UsageError("torch sees no AMD GPU to build AITER for: name one, as with --arch gfx942")
     if reason := installation.why_unusable() or install.why_not_for(architecture):
-        return reason
-    if reason := prebuild.why_not_for(install, architecture, has_gpu=present is not None):
-        return reason
+        return str(reason)
+    if obstacle := prebuild.why_not_for(install, architecture, has_gpu=present is not None):
+        return obstacle
     steps = [step for step in prebuild.steps() if not {step.op, *step.options} & {*arguments.skip}]
     before = set(install.built_modules())
     with (

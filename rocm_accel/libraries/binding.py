@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from rocm_accel.routing.backend import Unusable
+from rocm_accel import torch_internals
+from rocm_accel.reasons import Unusable
 
 
 def import_first(*names: str, having: str) -> ModuleType:
@@ -25,7 +26,7 @@ def import_first(*names: str, having: str) -> ModuleType:
         else:
             if hasattr(module, having):
                 return module
-    raise Unusable(f"{names[0]} has no {having}: install a supported version")
+    raise Unusable(f"{names[0]} has no {having}", "install a supported version")
 
 
 def parameters_of(function: Callable[..., Any], name: str) -> dict[str, bool] | None:
@@ -37,7 +38,11 @@ def parameters_of(function: Callable[..., Any], name: str) -> dict[str, bool] | 
     op = getattr(torch.ops.aiter, name, None) or getattr(torch.ops.aiter, f"wrapper_{name}", None)
     if op is None:
         return None
-    return {a.name: not a.has_default_value() for a in op.default._schema.arguments if a.name != "dummy"}
+    return {
+        a.name: not a.has_default_value()
+        for a in torch_internals.schema_of(op.default).arguments
+        if a.name != "dummy"
+    }
 
 
 def bind(module: object, name: str, passed: Iterable[str], **fixed: Any) -> Callable[..., Any]:
@@ -48,7 +53,7 @@ def bind(module: object, name: str, passed: Iterable[str], **fixed: Any) -> Call
     function = getattr(module, name, None)
     parameters = None if function is None else parameters_of(function, name)
     if function is None or parameters is None:
-        raise Unusable(f"{name} is missing, or its signature cannot be read: install a supported version")
+        raise Unusable(f"{name} is missing, or its signature cannot be read", "install a supported version")
     if missing := [keyword for keyword in passed if keyword not in parameters]:
         raise Unusable(f"this version's {name} takes no {', '.join(missing)}")
     if unknown := [p for p, required in parameters.items() if required and p not in (*passed, *fixed)]:

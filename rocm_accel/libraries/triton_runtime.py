@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from packaging.version import Version
 
-from rocm_accel import devices
+from rocm_accel import devices, torch_internals
+from rocm_accel.reasons import Reason, unavailable, unsupported
 
 _OLDEST = (3, 2)
 #: From here on a compiled kernel is called with the same arguments as its source.
@@ -43,15 +44,15 @@ class Target(NamedTuple):
         return 1024 // self.wave_size
 
 
-def refusals(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> list[str]:
+def refusals(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> list[Reason]:
     if device.type != "cuda" and not (device.type == "cpu" and is_interpreted()):
-        return [f"needs a GPU, not {device.type}"]
+        return [unavailable(f"needs a GPU, not {device.type}")]
     if importlib.util.find_spec("triton") is None:
-        return ["Triton is not installed"]
+        return [unavailable("Triton is not installed")]
     if release() < _OLDEST:
-        return ["needs Triton {}.{} or later".format(*_OLDEST)]
+        return [unavailable("needs Triton {}.{} or later".format(*_OLDEST))]
     if torch.bfloat16 in dtypes and is_interpreted():
-        return ["Triton's interpreter gets torch.bfloat16 wrong"]
+        return [unsupported("Triton's interpreter gets torch.bfloat16 wrong")]
     return []
 
 
@@ -97,10 +98,11 @@ def bind(
         compiled = kernel.warmup(*example, *arguments, grid=grid, **options)
         # This loads the kernel.
         run = compiled[grid]
-    is_bare = release() <= _LAST_BARE
+    current_device = torch_internals.find("current_device") or torch.cuda.current_device
+    current_stream = torch_internals.find("current_raw_stream")
+    is_bare = release() <= _LAST_BARE and current_stream is not None
     bare_run = functools.partial(compiled.run, *grid)
     without_hooks = compiled.function, compiled.packed_metadata, None, None, None
-    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
     def launch(pointers: Pointers) -> None:
         # Given tensors and not addresses, Triton would ask the driver about each.

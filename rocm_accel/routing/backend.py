@@ -1,77 +1,53 @@
-"""What routing asks of a back end."""
+"""What routing asks of a back end. Each op adds the signatures of its ``forward`` and ``backward``."""
 
 from __future__ import annotations
 
-import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
 
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
+import torch
 
-    from rocm_accel.ops.attention.call import (
-        AttentionCall,
-        AttentionGradients,
-        AttentionKind,
-        AttentionResult,
-    )
-    from rocm_accel.ops.rope.call import RopeCall, RopeKind
-    from rocm_accel.routing.limits import AttentionLimits, RopeLimits
+from rocm_accel.libraries.hazard import Hazard
+from rocm_accel.reasons import Reason, unsupported
+from rocm_accel.routing.op import Baseline, Feature
 
 Kind = TypeVar("Kind")
 Call = TypeVar("Call")
-#: From the tensors, cos and sin, the results; or None where ``rotate`` has to run after all.
-Repeat = Callable[[tuple["Tensor", ...], "Tensor", "Tensor"], "tuple[Tensor, ...] | None"]
-TOO_SMALL = "the call is too small to gain from dropping its mask"
 
 
-class Rival(enum.IntEnum):
-    """What runs a call if we do not."""
+class Limits(NamedTuple):
+    """What a back end declares that it can do. The conformance test holds it to exactly this."""
 
-    UNFUSED = enum.auto()
-    #: A fused kernel that reads a dense mask.
-    MASKED = enum.auto()
-    #: The same, at a size where it is taken to be the faster one unless a tuned plan says otherwise.
-    SMALL = enum.auto()
-    #: A fused kernel with nothing to slow it down.
-    FUSED = enum.auto()
+    #: Allowed for every dtype among the fields of a kind.
+    dtypes: tuple[torch.dtype, ...]
+    #: From the op's ``select``.
+    lacks: Mapping[str, Feature] = {}
 
-
-class Unusable(Exception):
-    """Loading a back end showed that it cannot serve. The message says why, and what to do."""
-
-
-class Hazard(NamedTuple):
-    """Code that can abort or hang, and is therefore first tried in a child process."""
-
-    package: str
-    #: All that the verdict depends on, apart from the GPU and torch.
-    identity: tuple[str, ...]
-    #: Whether its kernels are in doubt, or only its import.
-    runs_kernels: bool
-    #: For code that compiles itself: called in the child first, and told whether it may.
-    guard: Callable[[bool], None] | None = None
+    def broken_by(self, kind: Any) -> list[Reason]:
+        dtypes = dict.fromkeys(field for field in kind if isinstance(field, torch.dtype))
+        broken = [str(dtype) for dtype in dtypes if dtype not in self.dtypes]
+        broken += [f.phrase.format(kind=kind) or word for word, f in self.lacks.items() if f.is_in(kind)]
+        return [unsupported(f"does not take {what}") for what in broken]
 
 
 class Backend(ABC, Generic[Kind, Call]):
-    """Reasons name the offending value, but never a length: each distinct one is kept."""
+    """Refuse before the call: kernels ignore options, write out of bounds and abort."""
+
+    limits: Limits
+
+    def limits_on(self, device: torch.device) -> Limits:
+        return self.limits
 
     @abstractmethod
-    def refusals(self, kind: Kind) -> list[str]:
-        """Every reason why this kind of call could go wrong here, in either direction."""
+    def refusals(self, kind: Kind, baseline: Baseline) -> list[Reason]:
+        """Every reason not to take this kind of call, in either direction. Asked once for each kind.
 
-    def needs_naming(self, kind: Kind) -> str | None:
-        """Why the back end takes this kind only if the user names it: it would start a build, say."""
-        return None
+        Naming the back end, or a plan's choice of it, overrides ``NOT_BUILT``, ``OPT_IN`` and ``NO_GAIN``.
+        """
 
-    def no_gain(self, kind: Kind, rival: Rival) -> str | None:
-        """Why a kind that would be right is not worth taking. Naming the back end overrides it."""
-        return None
-
-    def objection(self, call: Call) -> str | None:
-        """A limit that the kind does not show. Asked on every call, so keep it cheap."""
+    def check_call(self, call: Call) -> Reason | None:
+        """A limit on lengths or strides, which a kind does not show. Asked often, so keep it cheap."""
         return None
 
     def hazard(self, kind: Kind) -> Hazard | None:
@@ -79,39 +55,3 @@ class Backend(ABC, Generic[Kind, Call]):
 
     def prepare(self, kind: Kind) -> None:
         """Import and bind what this kind needs, or raise ``Unusable``."""
-
-
-class RopeBackend(Backend["RopeKind", "RopeCall"]):
-    limits: RopeLimits
-
-    @abstractmethod
-    def refusals(self, kind: RopeKind) -> list[str]: ...
-
-    @abstractmethod
-    def rotate(self, call: RopeCall) -> tuple[Tensor, ...]:
-        """New tensors as ``call.new_result`` lays them out. The backward is a call with a transposed form."""
-
-    def repeater(self, call: RopeCall) -> Repeat | None:
-        """A quicker ``rotate``, for arguments with this call's shapes, strides, dtypes and device."""
-        return None
-
-
-class AttentionBackend(Backend["AttentionKind", "AttentionCall"]):
-    limits: AttentionLimits
-    #: Short and long calls run different kernels, which may have to be built separately.
-    picks_kernels_by_length = False
-
-    def limits_on(self, device: torch.device) -> AttentionLimits:
-        return self.limits
-
-    @abstractmethod
-    def refusals(self, kind: AttentionKind) -> list[str]: ...
-
-    @abstractmethod
-    def forward(self, call: AttentionCall) -> AttentionResult: ...
-
-    @abstractmethod
-    def backward(
-        self, call: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool
-    ) -> AttentionGradients:
-        """Gradients for any ``out`` and ``lse`` that agree with each other: sinks rescale both."""

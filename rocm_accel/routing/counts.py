@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from rocm_accel.process_hooks import after_fork
+from rocm_accel.reasons import Reason
 from rocm_accel.reporting import RouteCount
+
+#: Each with the back end that it is about, or None where it is about the call.
+Reasons = tuple[tuple[str | None, Reason], ...]
 
 
 class Counter:
@@ -13,17 +17,20 @@ class Counter:
         self.calls = 0
 
 
-_counters: dict[tuple[str, str, str, tuple[str, ...]], Counter] = {}
+_counters: dict[tuple[str, str, str, Reasons], Counter] = {}
 
 
-def counter(host: str, op: str, backend: str, reasons: tuple[str, ...]) -> Counter:
-    key = (host, op, backend, reasons)
-    return _counters.get(key) or _counters.setdefault(key, Counter())
+def counter(host: str, op: str, backend: str, reasons: Reasons) -> Counter:
+    return _counters.setdefault((host, op, backend, reasons), Counter())
+
+
+def as_texts(reasons: Reasons) -> tuple[str, ...]:
+    return tuple(f"{name}: {reason}" if name else str(reason) for name, reason in reasons)
 
 
 def snapshot() -> list[RouteCount]:
     return sorted(
-        RouteCount(host, op, backend, count.calls, reasons)
+        RouteCount(host, op, backend, count.calls, as_texts(reasons))
         for (host, op, backend, reasons), count in _counters.copy().items()
         if count.calls
     )

@@ -9,6 +9,7 @@ import torch
 from rocm_accel import devices
 from rocm_accel.libraries import aotriton_install
 from rocm_accel.libraries.aiter import installation
+from rocm_accel.reasons import Reason
 
 
 def describe(device: torch.device) -> dict[str, str | None]:
@@ -19,7 +20,7 @@ def describe(device: torch.device) -> dict[str, str | None]:
         "torch": torch.__version__,
         "rocm": torch.version.hip,
         "triton": importlib.util.find_spec("triton") and _triton_version(),
-        "aiter": None if isinstance(aiter, str) else aiter.version or "unknown",
+        "aiter": None if isinstance(aiter, Reason) else aiter.version or "unknown",
         "aotriton": aotriton and ".".join(map(str, aotriton.version)),
     }
     return {

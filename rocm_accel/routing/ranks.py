@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from rocm_accel import torch_internals
 from rocm_accel.process_hooks import after_fork
 
 _EXIT_SECONDS = 2.0
@@ -43,7 +44,7 @@ def compare(host: str, op: str, kinds: Sequence[Any], backend: str, *circumstanc
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
         anywhere = [kind._replace(device=kind.device.type) for kind in kinds]
         digest = hashlib.sha256(repr((attempt, host, op, anywhere, circumstances)).encode()).hexdigest()
-        store, key = distributed.distributed_c10d._get_default_store(), f"rocm_accel/{digest}"
+        store, key = torch_internals.default_store(), f"rocm_accel/{digest}"
         arguments = (store, key, host, op, str(distributed.get_rank()), backend)
         thread = threading.Thread(target=_exchange, args=arguments, name="rocm_accel-ranks", daemon=True)
         if _comparisons.setdefault(key, thread) is thread:

@@ -2,114 +2,119 @@
 
 from __future__ import annotations
 
-import threading
-from collections import OrderedDict
+import functools
+import weakref
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rocm_accel import registry
-from rocm_accel import settings as settings_module
+from rocm_accel.reasons import Code, Reason, no_gain
 from rocm_accel.routing import counts, ranks, tuning
-from rocm_accel.routing.backend import TOO_SMALL, Backend, Rival
-from rocm_accel.routing.plan_file import Choice
-from rocm_accel.settings import HOST, Settings
+from rocm_accel.routing.op import Baseline
+from rocm_accel.settings import HOST, Settings, settings_without_enable
 
 if TYPE_CHECKING:
     import torch
 
+#: What naming a back end, or a plan's choice of it, overrides.
+OVERRIDABLE = (Code.NOT_BUILT, Code.OPT_IN, Code.NO_GAIN)
+_TOO_SMALL = no_gain("the call is too small for a back end to gain")
+_MAX_CACHED = 512
+
 
 class NoBackend(RuntimeError):
-    def __init__(self, host: str, op: str, reasons: Sequence[str]) -> None:
+    def __init__(self, host: str, op: str, reasons: counts.Reasons) -> None:
         super().__init__(host, op, reasons)
         self.reasons = reasons
 
     def __str__(self) -> str:
         host, op, _ = self.args
-        lines = "".join(f"\n  {reason}" for reason in self.reasons)
+        lines = "".join(f"\n  {text}" for text in counts.as_texts(self.reasons))
         return f"rocm_accel is strict, and no back end can serve this {op} call ({host}):{lines}"
 
 
 class Request(NamedTuple):
     host: str
     op: str
+    #: One for each kernel call that the host's call takes.
     kinds: tuple[Any, ...]
-    rival: Rival
-    #: Of the first call that asked, as a tuned plan counts it.
+    baseline: Baseline
+    #: Of the first call that asked, as a plan counts it.
     size: int
 
 
-@dataclass(slots=True)
 class Route:
-    request: Request
-    name: str
-    backend: Backend[Any, Any] | None
-    reasons: tuple[str, ...]
-    counter: counts.Counter
-    named: bool = False
-    vetted: bool = False
-    compared: bool = False
-    #: Reached past an objection, which may not hold for the next call of the same shapes.
-    is_detour: bool = False
-    #: The back ends ahead of this one that vetting turned away, and why.
-    barred: dict[str, str] = field(default_factory=dict)
+    """Who runs a call, and why those ahead of it do not."""
 
-    def count(self) -> None:
+    __slots__ = ("backend", "counter", "is_stable", "is_vetted", "name", "reasons", "request")
+
+    def __init__(self, host: str, op: str, name: str, reasons: counts.Reasons) -> None:
+        self.name, self.reasons = name, reasons
+        #: None for the host's own code.
+        self.backend: Any = None if name == HOST else registry.backend(op, name)
+        self.counter = counts.counter(host, op, name, reasons)
+        self.request: Request | None = None
+        self.is_vetted = False
+        #: Whether any call of the same shapes would come here too, so that a ``RouteCache`` may keep it.
+        self.is_stable = False
+
+    def count(self) -> Route:
         self.counter.calls += 1
+        return self
+
+    def reasons_against(self, name: str) -> list[Reason]:
+        return [reason for about, reason in self.reasons if about == name]
 
 
-class _Kind(NamedTuple):
-    """All that is kept for a kind of call, since hashing one takes microseconds."""
+class RouteCache(dict[Hashable, Any]):
+    """What has been worked out for calls that recur. It empties when the settings change.
 
-    choices: Sequence[Choice]
-    #: By the plan's choice for a call's size, and the objections to that call.
-    routes: dict[Hashable, Route]
+    Small calls are bound by Python, so an adapter keeps one for each function that it wraps.
+    """
+
+    def __init__(self) -> None:
+        _caches[id(self)] = self
+
+    def keep(self, key: Hashable, value: object) -> None:
+        # Lengths that never repeat must leave nothing behind.
+        if len(self) >= _MAX_CACHED:
+            self.clear()
+        self[key] = value
 
 
-_settings_in_force: Settings | None = None
+_caches: weakref.WeakValueDictionary[int, RouteCache] = weakref.WeakValueDictionary()
+_settings: Settings | None = None
 #: Differs whenever the settings do, so that compiled code can guard on it.
 settings_token = ""
-_tuned: tuning.Tuning | None = None
-_kinds: dict[Hashable, _Kind] = {}
-_newest: Route | None = None
-_devices: dict[torch.device, str | None] = {}
-#: What adapters have learnt about calls that recur. It holds until the settings change.
-shortcuts: OrderedDict[Hashable, Any] = OrderedDict()
-_MAX_SHORTCUTS = 256
-_left = threading.local()
+_plan: tuning.PlanInForce | None = None
+#: By request: the plan's choices for it, and its routes by the choice and by the back ends turned away.
+_routes = RouteCache()
+_devices = RouteCache()
 
 
 def configure(new: Settings | None) -> None:
     """None goes back to the environment's settings, which the public ops follow without ``enable()``."""
-    global _settings_in_force, _tuned, _newest, settings_token
-    _settings_in_force, settings_token = new, str(hash(repr(new)))
-    _tuned = tuning.Tuning(new.plan) if new and new.plan else None
-    _newest = None
-    _kinds.clear()
-    _devices.clear()
-    shortcuts.clear()
+    global _settings, _plan, settings_token
+    _settings, settings_token = new, str(hash(repr(new)))
+    _plan = tuning.PlanInForce(new.plan) if new and new.plan else None
+    for cache in list(_caches.values()):
+        cache.clear()
 
 
 def settings() -> Settings:
-    if (current := _settings_in_force) is None:
-        order = HOST if settings_module.read_switch("ROCM_ACCEL") is False else None
-        configure(current := settings_module.resolve(registry.NAMES, rope=order, attention=order))
+    if (current := _settings) is None:
+        configure(current := settings_without_enable())
     return current
 
 
-def remember(key: Hashable, shortcut: object) -> None:
-    shortcuts[key] = shortcut
-    if len(shortcuts) > _MAX_SHORTCUTS:
-        shortcuts.popitem(last=False)
+def routes_so_far() -> list[Route]:
+    """Those that calls have taken since the settings changed, oldest first."""
+    return [route for _, routes in _routes.values() for route in routes.values() if route.is_vetted]
 
 
-def last_route() -> Route | None:
-    """The newest one since the settings changed."""
-    return _newest
-
-
-def is_planned(host: str, op: str, device: torch.device, size: int) -> bool:
-    return _tuned is not None and _tuned.takes_any(host, op, device, size)
+def is_planned(host: str, op: str, device: torch.device, baseline: Baseline, size: int) -> bool:
+    """Whether the plan gives some such call of this size to a back end."""
+    return _plan is not None and _plan.takes_any(host, op, device, baseline, size)
 
 
 def why_unrouted(device: torch.device) -> str | None:
@@ -127,128 +132,143 @@ def why_unrouted(device: torch.device) -> str | None:
     return _devices[device]
 
 
-def leave(host: str, op: str, reason: str) -> None:
+def leave(host: str, op: str, text: str, remedy: str = "", *, is_stable: bool = False) -> Route:
     """Count a call that is the host's by design."""
-    host_counter(host, op, reason).calls += 1
+    return _host_route(host, op, Code.NO_GAIN, text, remedy, is_stable).count()
 
 
-def host_counter(host: str, op: str, reason: str) -> counts.Counter:
-    """For a shortcut, which then counts such calls by itself."""
-    return counts.counter(host, op, HOST, (reason,))
-
-
-def decline(host: str, op: str, reason: str) -> None:
+def decline(host: str, op: str, text: str, remedy: str = "") -> Route:
     """Count a call that no back end can serve, for a reason common to them all."""
-    if settings().strict:
-        raise NoBackend(host, op, [reason])
-    leave(host, op, reason)
+    route = _host_route(host, op, Code.UNSUPPORTED, text, remedy, False)
+    if _is_strict(op):
+        raise NoBackend(host, op, route.reasons)
+    return route.count()
+
+
+@functools.cache
+def _host_route(host: str, op: str, code: Code, text: str, remedy: str, is_stable: bool) -> Route:
+    route = Route(host, op, HOST, ((None, Reason(code, text, remedy)),))
+    route.is_stable = is_stable
+    return route
 
 
 def choose(
-    host: str, op: str, calls: Sequence[Any], rival: Rival = Rival.UNFUSED, order: tuple[str, ...] = ()
-) -> Any:
-    """The back end for the kernel calls that make up one host call, or None for the host's own code.
+    host: str,
+    op: str,
+    calls: Sequence[Any],
+    baseline: Baseline = Baseline.UNFUSED,
+    order: tuple[str, ...] = (),
+) -> Route:
+    """Route and count one call of a host, which is made up of these kernel calls.
 
     ``order`` names back ends on the user's behalf, where the settings name none.
     """
-    route = find(host, op, calls, rival, order)
-    route.counter.calls += 1
-    if route.backend is None and not route.is_detour:
-        _left.counter = route.counter
-    return route.backend
-
-
-def take_host_counter() -> counts.Counter | None:
-    """If this thread's last choice was the host, and would be for the same call again: that route's counter.
-
-    A seam asks before it routes a call, to clear the answer, and after, to make a shortcut of it.
-    """
-    return vars(_left).pop("counter", None)
+    return find(host, op, calls, baseline, order).count()
 
 
 def find(
-    host: str, op: str, calls: Sequence[Any], rival: Rival = Rival.UNFUSED, order: tuple[str, ...] = ()
+    host: str,
+    op: str,
+    calls: Sequence[Any],
+    baseline: Baseline = Baseline.UNFUSED,
+    order: tuple[str, ...] = (),
 ) -> Route:
     """The vetted route that ``choose`` would take, without counting a call."""
-    global _newest
     kinds = tuple([call.kind() for call in calls])
-    current = _settings_in_force or settings()
-    if (known := _kinds.get(key := (host, kinds, rival, order))) is None:
-        known = _kinds[key] = _Kind(_tuned.choices_for(host, op, kinds, rival) if _tuned else (), {})
-    planned = tuning.nearest(known.choices, tuning.size_of(op, calls)) if known.choices else None
-    objections: tuple[tuple[str, str], ...] = ()
-    barred: dict[str, str] = {}
+    named = (_settings or settings()).named.get(op, order)
+    if (known := _routes.get(key := (host, op, kinds, baseline, order))) is None:
+        known = _routes[key] = _plan.choices_for(host, op, kinds, baseline) if _plan else (), {}
+    choices: Sequence[Any]
+    routes: dict[Hashable, Route]
+    choices, routes = known
+    planned = tuning.nearest(choices, max([call.size() for call in calls])) if choices else None
+    turned_away: tuple[tuple[str, Reason], ...] = ()
+    is_stable = True
     while True:
-        if (route := known.routes.get((planned, objections))) is None:
-            request = Request(host, op, kinds, rival, tuning.size_of(op, calls))
-            route = _first_candidate(request, current.named.get(op, order), planned, dict(objections))
-            route.is_detour = bool(objections)
-            _newest = known.routes[planned, objections] = route
-        objection = route.backend and next(filter(None, map(route.backend.objection, calls)), None)
-        if route.backend and not objection and not route.vetted:
-            from rocm_accel.routing import vetting
-
-            trial = (op, route.name, route.backend)
-            verdicts = (vetting.verdict(*trial, kind, route.named, current) for kind in kinds)
-            objection = next(filter(None, verdicts), None)
-            route.vetted = not objection
-            barred.update({route.name: objection} if objection else {})
-        if not objection:
-            if not route.compared:
-                route.compared = True
-                ranks.compare(host, op, kinds, route.name, rival, planned)
-            route.barred = barred
+        if (route := routes.get((planned, turned_away))) is None:
+            request = Request(host, op, kinds, baseline, max(call.size() for call in calls))
+            route = routes[planned, turned_away] = _first_candidate(
+                request, named, planned, dict(turned_away)
+            )
+            route.is_stable = is_stable
+        reason = route.backend and next(filter(None, map(route.backend.check_call, calls)), None)
+        if not reason and not route.is_vetted:
+            reason = _vet(route, bool(named), planned)
+        if not reason:
             return route
-        objections += ((route.name, objection),)
+        # A failure lasts. A limit on lengths, or graph capture, may not hold for the next call.
+        is_stable &= reason.code is not Code.UNSUPPORTED
+        turned_away += ((route.name, reason),)
 
 
 def why_no_candidate(request: Request) -> str | None:
     """Ahead of a call, and without trying any kernel."""
-    host, op, kinds, rival, size = request
+    host, op, kinds, baseline, size = request
     named = settings().named.get(op, ())
-    planned = tuning.nearest(_tuned.choices_for(host, op, kinds, rival), size) if _tuned else None
+    planned = tuning.nearest(_plan.choices_for(host, op, kinds, baseline), size) if _plan else None
     route = _first_candidate(request, named, planned, {})
-    return None if route.backend else "; ".join(route.reasons)
+    return None if route.backend else "; ".join(counts.as_texts(route.reasons))
+
+
+def _vet(route: Route, is_named: bool, planned: str | None) -> Reason | None:
+    from rocm_accel.routing import vetting
+
+    assert route.request is not None
+    host, op, kinds, baseline, _ = route.request
+    for kind in kinds if route.backend else ():
+        if reason := vetting.verdict(op, route.name, kind, is_named, settings()):
+            return reason
+    route.is_vetted = True
+    ranks.compare(host, op, kinds, route.name, baseline, planned)
+    return None
 
 
 def _first_candidate(
-    request: Request, named: tuple[str, ...], planned: str | None, objections: dict[str, str]
+    request: Request, named: tuple[str, ...], planned: str | None, turned_away: dict[str, Reason]
 ) -> Route:
-    host, op, kinds, rival, _ = request
-    reasons: list[str] = []
-    by_design = False
+    host, op, kinds, baseline, _ = request
+    reasons: list[tuple[str | None, Reason]] = []
 
-    def route(name: str, backend: Backend[Any, Any] | None) -> Route:
-        counter = counts.counter(host, op, name, tuple(reasons))
-        return Route(request, name, backend, tuple(reasons), counter, bool(named))
+    def route_to(name: str) -> Route:
+        route = Route(host, op, name, tuple(reasons))
+        route.request = request
+        return route
 
-    if _tuned and not named:
+    if _plan and not named:
         choice = (
             f"{planned} was the fastest at about this size" if planned else "it has no choice for this call"
         )
-        reasons.append(f"plan: {choice}")
-    for name in named or dict.fromkeys(filter(None, (planned, *registry.DEFAULT_ORDER[op]))):
+        reasons.append(("plan", Reason(Code.CHOSEN, choice)))
+    for name in named or dict.fromkeys(filter(None, (planned, *registry.op(op).default_order()))):
         is_chosen = bool(named) or name == planned
         if name == HOST:
-            reasons += [f"{HOST}: named in the settings"] * bool(named)
-            return route(HOST, None)
-        if rival is Rival.SMALL and not is_chosen:
-            reasons.append(TOO_SMALL)
-            return route(HOST, None)
-        backend = registry.load(op, name)
-        against = (
-            [objections[name]]
-            if name in objections
-            else [r for kind in kinds for r in backend.refusals(kind)]
-        )
-        if not against and not is_chosen:
-            against = [reason for kind in kinds if (reason := backend.needs_naming(kind))]
-        if not against and not is_chosen:
-            against = [reason for kind in kinds if (reason := backend.no_gain(kind, rival))]
-            by_design |= bool(against)
+            if named:
+                reasons.append((HOST, Reason(Code.CHOSEN, "named in the settings")))
+            return route_to(HOST)
+        if baseline is Baseline.SMALL and not is_chosen:
+            reasons.append((None, _TOO_SMALL))
+            return route_to(HOST)
+        if name in turned_away:
+            against = [turned_away[name]]
+        else:
+            against = refusals(registry.backend(op, name), kinds, baseline, is_chosen)
         if not against:
-            return route(name, backend)
-        reasons += [f"{name}: {reason}" for reason in dict.fromkeys(against)]
-    if settings().strict and not by_design:
-        raise NoBackend(host, op, reasons)
-    return route(HOST, None)
+            return route_to(name)
+        reasons += [(name, reason) for reason in against]
+    if _is_strict(op) and not any(reason.code is Code.NO_GAIN for _, reason in reasons):
+        raise NoBackend(host, op, tuple(reasons))
+    return route_to(HOST)
+
+
+def refusals(backend: Any, kinds: Sequence[Any], baseline: Baseline, is_chosen: bool) -> list[Reason]:
+    """The back end's reasons that count: the firm ones, or else those that choosing it would override."""
+    reasons = list(dict.fromkeys(reason for kind in kinds for reason in backend.refusals(kind, baseline)))
+    firm = [reason for reason in reasons if reason.code not in OVERRIDABLE]
+    if firm or is_chosen:
+        return firm
+    return [reason for reason in reasons if reason.code is not Code.NO_GAIN] or reasons
+
+
+def _is_strict(op: str) -> bool:
+    current = settings()
+    return current.strict and (op in current.named or registry.op(op).strict_by_default)

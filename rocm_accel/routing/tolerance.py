@@ -1,18 +1,36 @@
-"""Comparing a trial's results with float64."""
+"""Comparing a kernel's results with float64."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-#: An average over thousands of keys is small, and zeros must not pass for it.
+#: An average over thousands of terms is small, and zeros must not pass for it.
 _LEAST_SCALE = 0.1
 #: A few tokens, and enough elements for their rounding errors to average out.
 _BLOCK = 8192
+#: Statistics of fewer elements say little.
+_LEAST_ELEMENTS = 256
+#: In units of the dtype's epsilon. Cutting off the low bits gives 0.36, and rounding gives 0.
+_MOST_BIAS = 0.2
+_STANDARD_ERRORS = 6
 
 
 class WrongResult(Exception):
     pass
+
+
+def epsilon(*dtypes: torch.dtype) -> float:
+    return max(torch.finfo(dtype).eps for dtype in dtypes)
+
+
+def expect_right(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> float:
+    """All three checks below. Gives the error that ``expect_close`` found."""
+    error = expect_close(what, actual, expected, tolerance)
+    if int(expected.count_nonzero()) >= _LEAST_ELEMENTS:
+        expect_close_throughout(what, actual, expected, tolerance)
+        expect_unbiased(what, actual, expected)
+    return error
 
 
 def expect_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> float:
@@ -20,7 +38,7 @@ def expect_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) 
     if actual.shape != expected.shape:
         raise WrongResult(f"{what} has shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
     # The extra op makes an error that an earlier launch left pending surface here.
-    difference = (actual + 0).to(expected.device).double() - expected
+    difference = (actual + 0).double() - expected
     error = float(difference.abs().max() / expected.abs().max().clamp(min=_LEAST_SCALE))
     if not error <= tolerance:
         raise WrongResult(f"{what} is off by {error:.1e}, where {tolerance:.1e} is allowed")
@@ -28,15 +46,14 @@ def expect_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) 
 
 
 def expect_close_throughout(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
-    """Block by block: under a causal mask late tokens are tiny, and their errors would hide."""
-    # Zeros do not count: the first rows of a causal bias's gradient would make a block of three elements.
-    counts = (expected != 0).flatten().cumsum(0)
-    blocks = torch.arange(1, max(int(counts[-1]) // _BLOCK, 1), device=counts.device)
-    ends = torch.cat([torch.searchsorted(counts, blocks * _BLOCK), counts.new_tensor([len(counts) - 1])])
+    """Block by block: where some tokens' values are tiny, their errors would hide behind the others."""
+    # Zeros do not count: the first rows of a triangular result would make a block of three elements.
+    counts = (expected.flatten() != 0).cumsum(0)
+    blocks = max(int(counts[-1]) // _BLOCK, 1)
+    block_of = (counts // _BLOCK).clamp(max=blocks - 1)
 
     def norms(x: Tensor) -> Tensor:
-        totals = x.flatten().square().cumsum(0)[ends]
-        return totals.diff(prepend=totals.new_zeros(1)).abs().sqrt()
+        return x.new_zeros(blocks).index_add_(0, block_of, x.flatten().square()).sqrt()
 
     sizes = norms(expected)
     error = float((norms(actual.double() - expected) / (sizes + 0.01 * sizes.mean())).max())
@@ -44,14 +61,12 @@ def expect_close_throughout(what: str, actual: Tensor, expected: Tensor, toleran
         raise WrongResult(f"part of {what} is off by {error:.1e}, where {tolerance:.1e} is allowed")
 
 
-def for_rope(*dtypes: torch.dtype) -> float:
-    return 4 * _epsilon(*dtypes)
-
-
-def for_attention(dtype: torch.dtype) -> float:
-    # fp32 kernels split their products across narrower matrix units.
-    return max(8 * _epsilon(dtype), 1e-4)
-
-
-def _epsilon(*dtypes: torch.dtype) -> float:
-    return max(torch.finfo(dtype).eps for dtype in dtypes)
+def expect_unbiased(what: str, actual: Tensor, expected: Tensor) -> None:
+    """A kernel that truncates to 16 bits passes every tolerance, yet shrinks a model layer by layer."""
+    if actual.element_size() != 2:
+        return
+    growth = (actual.double() - expected) * expected.sign() / expected.abs().mean()
+    mean, noise = float(growth.mean()), float(growth.std()) / growth.numel() ** 0.5
+    if abs(mean) > max(_MOST_BIAS * epsilon(actual.dtype), _STANDARD_ERRORS * noise):
+        direction = "small, as if it were truncated and not rounded" if mean < 0 else "large"
+        raise WrongResult(f"{what} is on average {abs(mean):.2%} too {direction}")

@@ -1,4 +1,4 @@
-"""Following a tuned plan."""
+"""Following a plan that ``rocm-accel tune`` wrote."""
 
 from __future__ import annotations
 
@@ -7,72 +7,55 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rocm_accel.routing import traits as routing_traits
-from rocm_accel.routing.backend import Rival
-from rocm_accel.routing.plan_file import Choice, TunedPlan
+from rocm_accel import registry
+from rocm_accel.reasons import Reason, unavailable
+from rocm_accel.routing.op import Baseline
 from rocm_accel.settings import DIRECT, HOST
 
 if TYPE_CHECKING:
     import torch
 
+    from rocm_accel.plan_file import Choice, Plan
+
 #: A timing says little about a call that is more than this many times larger or smaller.
 _REACH = 16
-_RIVALS = {
-    Rival.UNFUSED: routing_traits.HOST_UNFUSED,
-    Rival.MASKED: routing_traits.HOST_MASKED,
-    Rival.SMALL: routing_traits.HOST_MASKED,
-    Rival.FUSED: routing_traits.HOST_FUSED,
-}
 
 
-def traits_of(op: str, kinds: Sequence[Any], rival: Rival) -> routing_traits.Traits:
-    """Of one host call, which may take several kernel calls."""
-    rivals = [] if op == "rope" else [_RIVALS[rival]]
-    return frozenset(rivals).union(*(routing_traits.of(op, kind) for kind in kinds))
-
-
-def size_of(op: str, calls: Sequence[Any]) -> int:
-    if op == "rope":
-        return calls[0].tensors[0].numel()
-    return max([call.query.shape[:-2].numel() * call.key.shape[-3] for call in calls])
-
-
-class Tuning:
-    def __init__(self, plan: TunedPlan) -> None:
+class PlanInForce:
+    def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._choices: dict[tuple[str, str, routing_traits.Traits], list[Choice]] = defaultdict(list)
+        self._choices: dict[tuple[str, str, frozenset[str]], list[Choice]] = defaultdict(list)
         for choice in plan.choices:
-            self._choices[choice.host, choice.op, choice.traits].append(choice)
+            self._choices[choice.host, choice.op, choice.words].append(choice)
         self._devices: dict[torch.device, bool] = {}
 
-    def takes_any(self, host: str, op: str, device: torch.device, size: int) -> bool:
-        """Whether some masked call of this size goes to a back end."""
+    def takes_any(self, host: str, op: str, device: torch.device, baseline: Baseline, size: int) -> bool:
         return self._fits(device) and any(
             nearest(choices, size) not in (None, HOST)
-            for (caller, its_op, traits), choices in self._choices.items()
-            if (caller, its_op) == (host, op) and routing_traits.HOST_MASKED in traits
+            for (caller, its_op, words), choices in self._choices.items()
+            if (caller, its_op) == (host, op) and baseline.word in words
         )
 
-    def choices_for(self, host: str, op: str, kinds: tuple[Any, ...], rival: Rival) -> list[Choice]:
+    def choices_for(self, host: str, op: str, kinds: tuple[Any, ...], baseline: Baseline) -> list[Choice]:
         if not self._fits(kinds[0].device):
             return []
-        traits = traits_of(op, kinds, rival)
-        # Where this host was not timed, the public ops still tell which back end is the fastest.
-        direct = [choice for choice in self._choices.get((DIRECT, op, traits), ()) if choice.backend != HOST]
-        return self._choices.get((host, op, traits), direct)
+        words = registry.op(op).words_of(kinds, baseline)
+        # Where this host was not timed, the public functions still tell which back end is the fastest.
+        direct = [choice for choice in self._choices.get((DIRECT, op, words), ()) if choice.backend != HOST]
+        return self._choices.get((host, op, words), direct)
 
     def _fits(self, device: torch.device) -> bool:
         if device not in self._devices:
-            from rocm_accel.routing.machine import describe
+            from rocm_accel.routing import machine
 
-            mismatch = why_foreign(self._plan, describe(device))
+            mismatch = why_foreign(self._plan, machine.describe(device))
             self._devices[device] = mismatch is None
             if mismatch:
                 warnings.warn(f"rocm_accel: {mismatch}", RuntimeWarning, stacklevel=2)
         return self._devices[device]
 
 
-def why_foreign(plan: TunedPlan, machine: dict[str, str | None]) -> str | None:
+def why_foreign(plan: Plan, machine: dict[str, str | None]) -> Reason | None:
     differences = [
         f"{name} was {plan.machine.get(name) or 'absent'} and is {fact or 'absent'}"
         for name, fact in machine.items()
@@ -80,7 +63,8 @@ def why_foreign(plan: TunedPlan, machine: dict[str, str | None]) -> str | None:
     ]
     if not differences:
         return None
-    return f"the plan {plan.path} is ignored, since {', '.join(differences)}: run rocm-accel tune again"
+    text = f"the plan {plan.path} is ignored, since {', '.join(differences)}"
+    return unavailable(text, "run rocm-accel tune again")
 
 
 def nearest(choices: Sequence[Choice], size: int) -> str | None:

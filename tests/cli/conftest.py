@@ -5,17 +5,19 @@ import pytest
 import torch
 import transformers
 
-from rocm_accel import child_process
-from rocm_accel.cli import workloads
+from rocm_accel import child_process, registry
+from rocm_accel.benchmarks import workloads
 from rocm_accel.cli.main import main
-from rocm_accel.cli.verify import grid
 from rocm_accel.libraries import triton_runtime
+from rocm_accel.reasons import unavailable
 
 
 @pytest.fixture(autouse=True)
 def _own_folders(monkeypatch, tmp_path, fresh_backends):
     if not torch.cuda.is_available():
-        monkeypatch.setattr(triton_runtime, "refusals", lambda *_: ["the interpreter is too slow for this"])
+        monkeypatch.setattr(
+            triton_runtime, "refusals", lambda *_: [unavailable("the interpreter is too slow")]
+        )
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.chdir(tmp_path)
     workloads._workloads.cache_clear()
@@ -49,8 +51,8 @@ def in_children(monkeypatch, tmp_path):
 
 @pytest.fixture
 def typical_cases_only(monkeypatch):
-    for op, name in grid.TYPICAL.items():
-        monkeypatch.setitem(grid.CASES, op, {name: grid.CASES[op][name]})
+    for cases in map(registry.cases, registry.OPS):
+        monkeypatch.setattr(cases, "CASES", dict([next(iter(cases.CASES.items()))]))
 
 
 @pytest.fixture

@@ -5,14 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from rocm_accel import control
-from rocm_accel.cli import session, workloads
+from rocm_accel.benchmarks import session, workloads
+from rocm_accel.benchmarks.workloads import megatron
 from rocm_accel.cli.main import main
 from rocm_accel.cli.tune import candidates
-from rocm_accel.cli.workloads.description import Inputs
 from rocm_accel.ops.rope.backends.pytorch import TorchRope
 from rocm_accel.routing import router
-from rocm_accel.settings import HOST
+from rocm_accel.settings import HOST, resolve
 from tests.adapters.apex import double
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="names the CPU's back ends")
@@ -24,7 +23,7 @@ def clock(monkeypatch):
 
     def wall_seconds(work, device):
         work()
-        route = router.last_route()
+        route = next(reversed(router.routes_so_far()), None)
         if route is None or route.name == HOST:
             return 1.0
         return 0.5 if route.request.size > 5000 else 2.0
@@ -46,17 +45,17 @@ def test_the_plan_gives_each_case_its_fastest(command, in_process, clock, config
     assert [path.name for path in Path("plans").iterdir()] == ["plan.json"]
 
     monkeypatch.setenv("ROCM_ACCEL_PLAN", "plans/plan.json")
-    settings = control.resolve(anywhere=True, strict=True)
+    settings = resolve(anywhere=True, strict=True)
     for job, case in zip(workloads._jobs(str(model), False), results["cases"], strict=True):
         reasons = (f"plan: {case['best']} was the fastest at about this size",)
         assert workloads.routes_of(job, settings) == [(case["best"], reasons)], job
 
 
 def test_a_wrong_back_end_is_not_timed(command, in_process, clock, config_folder, monkeypatch):
-    def rotate(self, call, original=TorchRope.rotate):
+    def forward(self, call, original=TorchRope.forward):
         return tuple(y * (1 + (y.numel() > 5000)) for y in original(self, call))
 
-    monkeypatch.setattr(TorchRope, "rotate", rotate)
+    monkeypatch.setattr(TorchRope, "forward", forward)
     code, results = command("tune", "--model", config_folder())
     large = [case for case in results["cases"] if case["op"] == "rope" and "128" in case["case"]]
     assert all(case["problems"]["torch"].startswith("wrong") and case["best"] == HOST for case in large)
@@ -89,7 +88,7 @@ def test_dtype_and_dropout_are_the_job_s_and_an_unbuilt_aiter_is_named(
 
 def test_apex_competes_with_its_own_kernel(in_process, clock, config_folder, monkeypatch, tmp_path):
     # The double has no backward kernels.
-    monkeypatch.setattr(Inputs, "both_passes", lambda self, forward, leaves: forward)
+    monkeypatch.setattr(megatron, "with_backward", lambda forward, leaves, inputs: forward)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, double.EXTENSION, extension := double.extension())
     double.install(tmp_path, double.source(True))

@@ -8,15 +8,16 @@ import torch
 import rocm_accel
 from rocm_accel.cli import verify
 from rocm_accel.cli.main import main
-from rocm_accel.cli.verify import grid
 from rocm_accel.cli.verify.redaction import redact
+from rocm_accel.files import cache_folder
+from rocm_accel.ops.attention import cases
 from rocm_accel.ops.attention.backends.aiter_hip import AiterAttention
 from rocm_accel.ops.attention.backends.pytorch import TorchAttention
 from rocm_accel.ops.attention.reference import reference_attention
 from rocm_accel.ops.rope.backends.pytorch import TorchRope
-from rocm_accel.routing import verify_failures, vetting
+from rocm_accel.routing import verdicts
 from rocm_accel.routing.machine import describe
-from rocm_accel.routing.tolerance import WrongResult, expect_close, expect_close_throughout, for_attention
+from rocm_accel.routing.tolerance import WrongResult, expect_close, expect_close_throughout
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*is barred"),
@@ -30,7 +31,7 @@ def statuses(results, op):
 
 def attend(dtype, **options):
     """As a new process would."""
-    vetting._verdicts.clear()
+    verdicts.in_process.clear()
     rocm_accel.disable()
     q, k = (torch.randn(2, 9, heads, 96).to(dtype) for heads in (4, 2))
     rocm_accel.attention(q, k, k, **options)
@@ -80,7 +81,7 @@ def test_a_fault_at_training_size_bars_its_kind_until_it_passes(
     assert "barred" in [finding["code"] for finding in command("doctor")[1]["findings"]]
 
     for arguments, backend in ((["--small"], "host"), ([], "torch")):
-        vetting._verdicts.clear()
+        verdicts.in_process.clear()
         assert command("verify", "--backend", "torch", *arguments)[0] == 0
         routes.reset()
         attend(torch.float16, causal=True)
@@ -90,12 +91,12 @@ def test_a_fault_at_training_size_bars_its_kind_until_it_passes(
 def test_a_bar_is_for_these_versions_and_a_damaged_file_bars_nothing(routes, monkeypatch):
     machine = describe(torch.device("cpu"))
     bar = {"attention on torch: float32, heads to 128, full, square, grouped": "wrong"}
-    verify_failures.update({**machine, "torch": "2.6.0"}, bar)
+    verdicts.update_verify_failures({**machine, "torch": "2.6.0"}, bar)
     attend(torch.float32)
-    verify_failures.update(machine, bar)
+    verdicts.update_verify_failures(machine, bar)
     attend(torch.float32)
     assert routes.calls("attention") == {"torch": 1, "host": 1}
-    verify_failures.path_for(machine).write_text('{"bars": [')
+    verdicts.verify_path(machine).write_text('{"bars": [')
     attend(torch.float32)
     assert routes.calls("attention") == {"torch": 2, "host": 1}
 
@@ -105,14 +106,14 @@ def test_an_abort_and_a_hang_are_failed_rows(command, typical_cases_only, in_chi
         import os, time, torch
         from rocm_accel.ops.rope.backends.pytorch import TorchRope
 
-        def rotate(self, call, original=TorchRope.rotate):
+        def forward(self, call, original=TorchRope.forward):
             if call.out_dtype == torch.bfloat16:
                 print("Memory access fault in", os.path.expanduser("~/kernel.co"), flush=True)
                 os.abort()
             time.sleep(100 * (call.out_dtype == torch.float16))
             return original(self, call)
 
-        TorchRope.rotate = rotate
+        TorchRope.forward = forward
     """)
     code, results = command("verify", "--small", "--backend", "torch", "--timeout", "4")
     details = [row["detail"] for row in results["rows"] if row["op"] == "rope"]
@@ -132,14 +133,14 @@ def test_a_broken_back_end_is_given_up_and_no_memory_bars_nothing(command, in_pr
         return fail
 
     monkeypatch.setattr(verify, "DTYPES", ("float32",))
-    monkeypatch.setattr(TorchRope, "rotate", raising(KeyError("gfx000")))
+    monkeypatch.setattr(TorchRope, "forward", raising(KeyError("gfx000")))
     monkeypatch.setattr(TorchAttention, "forward", raising(torch.OutOfMemoryError("HIP out of memory")))
     assert main(["verify", "--small", "--backend", "torch"]) == 1
     output = capsys.readouterr().out
     assert output.count("KeyError: 'gfx000'") == 5
     assert "its first 5 rows failed" in output
     assert "out of memory" in output
-    (file,) = verify_failures._folder().iterdir()
+    (file,) = (cache_folder() / "bars").iterdir()
     bars = json.loads(file.read_text())["bars"]
     assert all(name.startswith("rope") for name in bars)
     assert "untried" in bars["rope on torch: float32, heads to 128, thd, angles, packed"]
@@ -151,16 +152,16 @@ def test_a_failure_of_the_reference_bars_nothing(command, in_process, typical_ca
             raise RuntimeError("HIPBLAS_STATUS_ALLOC_FAILED")
         return original(call, *args, dtype=dtype, **options)
 
-    monkeypatch.setattr(grid, "reference_attention", attention)
+    monkeypatch.setattr(cases, "reference_attention", attention)
     assert {*statuses(command("verify", "--small", "--backend", "torch")[1], "attention").values()} == {
         "skipped"
     }
-    assert not verify_failures._folder().exists()
+    assert not (cache_folder() / "bars").exists()
 
 
 def test_a_small_last_tile_cannot_hide_behind_large_first_ones():
     expected = torch.randn(1, 4096, 4, 128, dtype=torch.float64) / torch.arange(1, 4097)[:, None, None].sqrt()
-    actual, tolerance = expected.bfloat16(), for_attention(torch.bfloat16)
+    actual, tolerance = expected.bfloat16(), cases.tolerance(torch.bfloat16)
     expect_close_throughout("it", actual, expected, tolerance)
     actual[:, -4:] = 0
     expect_close("it", actual, expected, tolerance)
@@ -172,7 +173,7 @@ def test_the_first_rows_of_a_causal_bias_are_not_judged_by_themselves():
     """They hold three elements, which may be as small as their rounding error."""
     expected = torch.randn(256, 4096, dtype=torch.float64).tril()
     expected[:2] *= 0.01
-    actual, tolerance = expected.clone(), for_attention(torch.float16)
+    actual, tolerance = expected.clone(), cases.tolerance(torch.float16)
     actual[1, :2] += 0.003
     expect_close_throughout("it", actual, expected, tolerance)
     actual[200, 300:] = 0.1

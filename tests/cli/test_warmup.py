@@ -6,7 +6,7 @@ import torch
 
 import rocm_accel
 from rocm_accel.cli.main import main
-from rocm_accel.routing import child_trial, verdict_cache
+from rocm_accel.routing import child_trial, verdicts
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="plays machines on the CPU")
 
@@ -64,7 +64,7 @@ def test_on_a_gpu_it_leaves_the_verdicts_too(command, in_process, aiter_double, 
         "warmed"
     ]
     assert (code, results["failed"]) == (0, [])
-    assert list(verdict_cache.folder().glob("*.json"))
+    assert list(verdicts.trials_folder().glob("*.json"))
 
 
 @pytest.mark.parametrize(

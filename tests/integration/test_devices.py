@@ -34,8 +34,10 @@ def both_ops(angles):
 
 def test_each_stream_uploads_its_own_plan(routes, monkeypatch):
     """An upload waits for nothing, and its memory is recycled in the order of that one stream."""
-    uploads, packed_plan = [], cu_seqlens.packed_plan
-    monkeypatch.setattr(cu_seqlens, "packed_plan", lambda *args: uploads.append(stream) or packed_plan(*args))
+    uploads, packed_schedule = [], cu_seqlens.packed_schedule
+    monkeypatch.setattr(
+        cu_seqlens, "packed_schedule", lambda *args: uploads.append(stream) or packed_schedule(*args)
+    )
     inputs = CASE.inputs("cpu", torch.float32)
     first, second = object(), object()
     for stream in (first, second, first):

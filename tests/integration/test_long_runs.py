@@ -12,7 +12,7 @@ from rocm_accel import registry
 from rocm_accel.ops.attention import lse_only
 from rocm_accel.ops.attention.call import CAUSAL, AttentionCall
 from rocm_accel.ops.attention.cu_seqlens import aligned_span
-from rocm_accel.ops.attention.schedules import dense_plan
+from rocm_accel.ops.attention.schedules import dense_schedule
 from rocm_accel.ops.rope.backends import triton_backend
 from rocm_accel.routing import router
 from tests.adapters.transformers.models import build
@@ -116,8 +116,8 @@ def test_the_random_states_kept_for_a_host_s_own_backward(monkeypatch):
 
     def step(length):
         x = torch.ones(1, length, 1, 8)
-        plan = dense_plan(aligned_span(range(length), range(length), False), CAUSAL)
-        lse_only.forward(registry.load("attention", "torch"), plan, AttentionCall(x, x, x, 1.0), None)
+        plan = dense_schedule(aligned_span(range(length), range(length), False), CAUSAL)
+        lse_only.forward(registry.backend("attention", "torch"), plan, AttentionCall(x, x, x, 1.0), None)
 
     assert_no_growth(step)
     assert len(lse_only._idle_states) == 8

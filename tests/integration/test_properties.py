@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import rocm_accel
+from rocm_accel.ops.precision import UP_TO_DOUBLE
 from rocm_accel.routing import trials
-from rocm_accel.routing.limits import UP_TO_DOUBLE
 from tests.integration import random_calls
 from tests.support import error, results_and_gradients
 

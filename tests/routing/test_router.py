@@ -1,5 +1,6 @@
 """Order, strictness and vetting, shown with faulty back ends put in front of the real ones."""
 
+import importlib
 import threading
 
 import pytest
@@ -9,6 +10,7 @@ import rocm_accel
 from rocm_accel import devices, registry
 from rocm_accel.ops.attention.backends.pytorch import TorchAttention
 from rocm_accel.ops.rope.backends.pytorch import TorchRope
+from rocm_accel.reasons import unsupported
 from tests import formulas
 from tests.support import assert_near, needs_gpu
 
@@ -22,13 +24,11 @@ def rotate_and_check(x=X):
 
 @pytest.fixture
 def put_first(monkeypatch, unvetted):
-    load = registry.load
-
     def put(op, backend):
-        monkeypatch.setitem(registry.DEFAULT_ORDER, op, ("suspect", "torch"))
-        monkeypatch.setattr(
-            registry, "load", lambda op, name: backend if name == "suspect" else load(op, name)
-        )
+        package = importlib.import_module(registry.OPS[op])
+        backends = {"suspect": "", "torch": package.OP.backends["torch"]}
+        monkeypatch.setattr(package, "OP", package.OP._replace(backends=backends))
+        monkeypatch.setitem(registry._backends, (op, "suspect"), backend)
 
     return put
 
@@ -37,9 +37,9 @@ class Suspect(TorchRope):
     def __init__(self, tamper=lambda call, results: results):
         self.tamper, self.threads = tamper, []
 
-    def rotate(self, call):
+    def forward(self, call):
         self.threads.append(threading.current_thread())
-        return self.tamper(call, super().rotate(call))
+        return self.tamper(call, super().forward(call))
 
 
 def fail_with(error):
@@ -55,7 +55,10 @@ def fail_with(error):
         (lambda call, results: tuple(y * 0 for y in results), "the output is off by"),
         (lambda call, results: tuple(y * torch.nan for y in results), "the output is off by nan"),
         (lambda call, results: tuple(y[:1].expand_as(y) for y in results), "the output is off by"),
-        (lambda call, results: call.tensors if call.form.transposed else results, "the gradient is off by"),
+        (
+            lambda call, results: call.tensors if call.form.transposed else results,
+            "the query gradient is off by",
+        ),
         (fail_with(FileNotFoundError("no config")), "FileNotFoundError: no config"),
     ],
 )
@@ -78,6 +81,18 @@ def test_a_wrong_attention_gradient_is_barred(put_first, routes):
     with pytest.warns(RuntimeWarning, match="the key gradient is off by"):
         rocm_accel.attention(X, X, X)
     assert routes.calls("attention") == {"torch": 1}
+
+
+def test_a_back_end_that_truncates_is_barred(put_first, routes):
+    class Truncating(TorchRope):
+        def forward(self, call):
+            exact = super().forward(call._replace(out_dtype=torch.float32))
+            return tuple((y.view(torch.int32) & -(2**16)).view(torch.float32).bfloat16() for y in exact)
+
+    put_first("rope", Truncating())
+    with pytest.warns(RuntimeWarning, match="too small, as if it were truncated"):
+        rocm_accel.rope(X.bfloat16(), angles=ANGLES)
+    assert routes.calls("rope") == {"torch": 1}
 
 
 def test_vetting_runs_once_on_its_own_thread_and_generator(put_first, routes):
@@ -127,10 +142,10 @@ def test_a_captured_graph_replays_both_ops(device, routes):
     assert "host" not in routes.backends("rope") | routes.backends("attention")
 
 
-def test_an_objection_moves_one_call_only(put_first, routes):
+def test_a_limit_on_strides_moves_one_call_only(put_first, routes):
     class Picky(TorchRope):
-        def objection(self, call):
-            return None if call.tensors[0].is_contiguous() else "needs contiguous input"
+        def check_call(self, call):
+            return None if call.tensors[0].is_contiguous() else unsupported("needs contiguous input")
 
     put_first("rope", Picky())
     for x in (X, X.transpose(0, 2), X):

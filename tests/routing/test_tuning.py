@@ -73,7 +73,8 @@ def test_a_plan_starts_no_build(aiter_double, use, backend_at, routes):
     use(plan({**ROPE, "size": 8, "backend": "aiter"}))
     # Only Triton's interpreter takes CPU tensors, and a machine with a GPU does not run it.
     next_best = "triton" if triton_runtime.is_interpreted() else "host"
-    assert (backend_at(8), double.builds()) == (next_best, [])
+    with pytest.warns(RuntimeWarning, match="is not built"):
+        assert (backend_at(8), double.builds()) == (next_best, [])
     assert "is not built" in routes.reasons("rope")
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from types import ModuleType
+from collections.abc import Collection
+from typing import ClassVar
 
 from rocm_accel.adapters.base import Adapter, installed_version
-from rocm_accel.reporting import HostStatus
+from rocm_accel.reasons import Code, Reason, unavailable
+from rocm_accel.settings import APEX_SWITCH, Settings
 
 _MODULE = "apex.transformer.functional.fused_rope"
 #: Every Apex has one of these. The ``apex`` on PyPI, a web toolkit, has none.
@@ -18,25 +20,16 @@ _LANDMARKS = ("multi_tensor_apply", "normalization", "optimizers", "transformer"
 class ApexAdapter(Adapter):
     package = "apex"
     versions = ""
+    ops: ClassVar = {"rope": "rope"}
     entry = _MODULE
 
     def version(self) -> str | None:
         return installed_version(self.package)
 
-    def watch_modules(self, package: ModuleType) -> None:
-        from rocm_accel.adapters.apex import rope
+    def wanted_ops(self, settings: Settings) -> Collection[str] | str:
+        return f"{APEX_SWITCH} is off" if settings.apex_switch is False else super().wanted_ops(settings)
 
-        assert self._patches is not None
-        if "rope" in self._patches.ops:
-            rope.patch(package, self._patches)
-
-    def status(self) -> HostStatus:
-        status = super().status()
-        if status.state == "waiting" and (reason := self._why_nothing_to_patch()):
-            return HostStatus("unsupported", status.version, reason)
-        return status
-
-    def _why_nothing_to_patch(self) -> str | None:
+    def why_nothing_to_patch(self) -> Reason | None:
         """Judged from the files, because importing Apex can start a build."""
         folders = getattr(sys.modules.get(self.package), "__path__", None)
         if self.package not in sys.modules:
@@ -48,5 +41,8 @@ class ApexAdapter(Adapter):
         if has("transformer", "functional", "fused_rope.py"):
             return None
         if any(map(has, _LANDMARKS)):
-            return f"this Apex has no {_MODULE}"
-        return "this is an unrelated package named apex, not NVIDIA's or ROCm's Apex"
+            return unavailable(f"this Apex has no {_MODULE}")
+        remedy = "pip uninstall apex; if you need Apex, install it from https://github.com/ROCm/apex"
+        return Reason(
+            Code.WRONG_PACKAGE, "this is an unrelated package named apex, not NVIDIA's or ROCm's Apex", remedy
+        )

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from rocm_accel.adapters.apex import rope_checks
 from rocm_accel.adapters.autograd_function import route_apply
-from rocm_accel.adapters.guards import is_routable
+from rocm_accel.adapters.guards import route_to_host
 from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.signature import Arguments, Signature
 from rocm_accel.ops.rope import runner
 from rocm_accel.ops.rope.call import RopeCall, RopeForm
 from rocm_accel.routing import router
+from rocm_accel.routing.router import Route
 
 HOST = "apex"
 _IMAGE_TABLES = ("cos_h", "sin_h", "cos_w", "sin_w")
@@ -29,46 +30,44 @@ def patch(module: ModuleType, patches: Patches) -> None:
             route_apply(HOST, module, name, Signature(forward, f"{name}.forward", parameters), serve, patches)
 
 
-def _plain(arguments: Arguments) -> Tensor | None:
+def _plain(arguments: Arguments) -> Tensor | Route:
     t, freqs = arguments["t"], arguments["freqs"]
     rope_checks.check_dense(t, freqs=freqs)
     return _dense(t, freqs, None, arguments["transpose_output_memory"])
 
 
-def _cached(arguments: Arguments) -> Tensor | None:
+def _cached(arguments: Arguments) -> Tensor | Route:
     t, cos, sin = arguments["t"], arguments["cos_"], arguments["sin_"]
     rope_checks.check_dense(t, cos_=cos, sin_=sin)
     return _dense(t, cos, sin, arguments["transpose_output_memory"])
 
 
-def _dense(t: Tensor, cos: Tensor, sin: Tensor | None, batch_outermost: bool) -> Tensor | None:
-    if not _can_serve(t, cos, sin):
-        return None
+def _dense(t: Tensor, cos: Tensor, sin: Tensor | None, batch_outermost: bool) -> Tensor | Route:
+    if route := _route_to_host(t, cos, sin):
+        return route
     form, order = RopeForm("sbhd", cos.shape[3]), (1, 0, 2, 3) if batch_outermost else (0, 1, 2, 3)
     return _run(RopeCall((t,), _rows(cos), None if sin is None else _rows(sin), form, t.dtype, order))
 
 
-def _packed(arguments: Arguments) -> Tensor | None:
+def _packed(arguments: Arguments) -> Tensor | Route:
     t, bounds, freqs = arguments["t"], arguments["cu_seqlens"], arguments["freqs"]
     rope_checks.check_packed(t, bounds, freqs)
-    if not _can_serve(t, freqs, bounds):
-        return None
+    if route := _route_to_host(t, freqs, bounds):
+        return route
     if len(bounds) < 2:
-        router.leave(HOST, "rope", "there is nothing to compute")
-        return None
+        return router.leave(HOST, "rope", "there is nothing to compute")
     form = RopeForm("thd", freqs.shape[3])
     return _run(RopeCall((t,), _rows(freqs), None, form, t.dtype, (0, 1, 2), bounds.contiguous()))
 
 
-def _image(arguments: Arguments) -> Tensor | None:
+def _image(arguments: Arguments) -> Tensor | Route:
     t, height, width = arguments["t"], arguments["img_h"], arguments["img_w"]
     tables = {name: arguments[name] for name in _IMAGE_TABLES}
     rope_checks.check_image(t, height, width, **tables)
-    if not _can_serve(t, *tables.values()):
-        return None
+    if route := _route_to_host(t, *tables.values()):
+        return route
     if t.shape[3] % 2:
-        router.decline(HOST, "rope", f"heads of {t.shape[3]} have no two halves")
-        return None
+        return router.decline(HOST, "rope", f"heads of {t.shape[3]} have no two halves")
     cos, sin = (
         torch.cat((tables[f"{name}_h"][0, :height, 0], tables[f"{name}_w"][0, :width, 0])).detach()
         for name in ("cos", "sin")
@@ -77,18 +76,16 @@ def _image(arguments: Arguments) -> Tensor | None:
     return _run(RopeCall((t,), cos, sin, form, t.dtype, (0, 1, 2, 3)))
 
 
-def _can_serve(t: Tensor, table: Tensor, *others: Tensor | None) -> bool:
-    if not is_routable(HOST, "rope", (t, table, *others)):
-        return False
+def _route_to_host(t: Tensor, table: Tensor, *others: Tensor | None) -> Route | None:
+    if route := route_to_host(HOST, "rope", (t, table, *others)):
+        return route
     if not t.numel() or not table.numel():
-        router.leave(HOST, "rope", "there is nothing to compute")
-    elif table.shape[3] % 2:
-        router.decline(HOST, "rope", f"{table.shape[3]} rotated channels do not make pairs")
-    elif any(x is not None and x.device != t.device for x in (table, *others)):
-        router.decline(HOST, "rope", "the tensors are on different devices")
-    else:
-        return True
-    return False
+        return router.leave(HOST, "rope", "there is nothing to compute")
+    if table.shape[3] % 2:
+        return router.decline(HOST, "rope", f"{table.shape[3]} rotated channels do not make pairs")
+    if any(x is not None and x.device != t.device for x in (table, *others)):
+        return router.decline(HOST, "rope", "the tensors are on different devices")
+    return None
 
 
 def _rows(table: Tensor) -> Tensor:
@@ -96,12 +93,12 @@ def _rows(table: Tensor) -> Tensor:
     return (table.detach() if table.requires_grad else table).squeeze((1, 2))
 
 
-def _run(call: RopeCall) -> Tensor | None:
+def _run(call: RopeCall) -> Tensor | Route:
     results = runner.run_fused(HOST, (call,))
-    return None if results is None else results[0]
+    return results if isinstance(results, Route) else results[0]
 
 
-VARIANTS: dict[str, tuple[Callable[[Arguments], Tensor | None], tuple[str, ...]]] = {
+VARIANTS: dict[str, tuple[Callable[[Arguments], Tensor | Route], tuple[str, ...]]] = {
     "FusedRoPEFunc": (_plain, ("t", "freqs", "transpose_output_memory")),
     "FusedRoPECachedFunc": (_cached, ("t", "cos_", "sin_", "transpose_output_memory")),
     "FusedRoPETHDFunc": (_packed, ("t", "cu_seqlens", "freqs")),

@@ -5,48 +5,41 @@ The modules beside this one import torch, so each is loaded only once transforme
 
 from __future__ import annotations
 
+import functools
 import os
 from types import ModuleType
+from typing import ClassVar
 
 from rocm_accel.adapters.base import Adapter
-from rocm_accel.adapters.patching import Patches
-from rocm_accel.adapters.transformers.rope.early_imports import EarlyImports
+
+HOST = "transformers"
 
 
 class TransformersAdapter(Adapter):
-    package = "transformers"
-    versions = ">=4.57,<6"
+    """An op's module may define two hooks, each of which takes a module and the op's ``Patches``:
+    ``patch_core`` gets ``modeling_utils``, and ``patch_model`` gets each ``modeling_*`` module."""
 
-    def watch_modules(self, package: ModuleType) -> None:
-        self._early_imports = EarlyImports()
-        self.watch("transformers.modeling_utils", self._patch_core)
-        for name in _contents(os.path.join(os.path.dirname(package.__file__ or ""), "models")):
+    package = HOST
+    versions = ">=4.57,<6"
+    ops: ClassVar = {
+        # No op: it makes attn_implementation="rocm_accel" load, whichever ops are wanted.
+        "loading": "attention.loading",
+        "rope": "rope.wrappers",
+        "attention": "attention.wrappers",
+    }
+
+    def watch_modules(self, entry: ModuleType) -> None:
+        self.watch("transformers.modeling_utils", functools.partial(self.patch_ops, "patch_core"))
+        for name in _contents(os.path.join(os.path.dirname(entry.__file__ or ""), "models")):
             if name.isidentifier() and not name.startswith("_"):
                 self.watch(f"transformers.models.{name}", self._watch_models, is_a_gate=True)
 
-    def _watch_models(self, package: ModuleType, patches: Patches) -> None:
+    def _watch_models(self, package: ModuleType) -> None:
         """Listing each of the hundreds of folders at once would double the time of ``enable()``."""
+        patch = functools.partial(self.patch_ops, "patch_model")
         for file in (file for folder in getattr(package, "__path__", ()) for file in _contents(folder)):
             if file.startswith("modeling_") and file.endswith(".py"):
-                self.watch(f"{package.__name__}.{file.removesuffix('.py')}", self._patch_model)
-
-    def _patch_core(self, modeling_utils: ModuleType, patches: Patches) -> None:
-        from rocm_accel.adapters.transformers import hub_requests
-        from rocm_accel.adapters.transformers.attention import loading, wrappers
-
-        loading.patch(modeling_utils, patches, self.note)
-        hub_requests.patch(modeling_utils, patches)
-        if "attention" in patches.ops:
-            wrappers.patch_registries(modeling_utils, patches, self.note)
-
-    def _patch_model(self, module: ModuleType, patches: Patches) -> None:
-        from rocm_accel.adapters.transformers.attention import wrappers
-        from rocm_accel.adapters.transformers.rope import wrappers as rope_wrappers
-
-        if "rope" in patches.ops:
-            rope_wrappers.patch(module, patches, self.note, self._early_imports)
-        if "attention" in patches.ops:
-            wrappers.patch_eager(module, patches, self.note)
+                self.watch(f"{package.__name__}.{file.removesuffix('.py')}", patch)
 
 
 def _contents(folder: str) -> list[str]:

@@ -16,21 +16,20 @@ import torch
 
 from rocm_accel.adapters.base import require_parameters
 from rocm_accel.adapters.patching import Patches, Slot
-from rocm_accel.adapters.transformers.attention.loading import NAME
 from rocm_accel.routing import router
 
 _REPOSITORY = "kernels-community/aiter-flash-attn"
 _ROPE_LAYER = "rotary_pos_emb"
 
 
-def patch(modeling_utils: ModuleType, patches: Patches) -> None:
+def patch(modeling_utils: ModuleType, patches: Patches, our_name: str) -> None:
     def is_ours(op: str) -> bool:
         return patches.active and bool(torch.version.hip) and "hub" in router.settings().named.get(op, ())
 
     def wrap_check(original: Callable[..., str]) -> Callable[..., str]:
         def check(self: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
             redirect = is_ours("attention") and leads_to_the_hub(attn_implementation)
-            return original(self, NAME if redirect else attn_implementation, *args, **kwargs)
+            return original(self, our_name if redirect else attn_implementation, *args, **kwargs)
 
         return check
 

@@ -6,55 +6,49 @@ import argparse
 import gc
 import importlib.metadata
 import json
+import pkgutil
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from rocm_accel import __version__
-from rocm_accel.cli import session
-from rocm_accel.cli.bench import aiter_cases, attention_cases, fallback_cases, model_cases, plot, rope_cases
-from rocm_accel.cli.bench.peers import OURS
-from rocm_accel.cli.comparison import Rig
+from rocm_accel import __version__, benchmarks
+from rocm_accel.benchmarks import session
+from rocm_accel.benchmarks.comparison import Setup
+from rocm_accel.benchmarks.peers import OURS
+from rocm_accel.benchmarks.timing import measure
+from rocm_accel.cli.bench import plot
 from rocm_accel.cli.errors import UsageError
-from rocm_accel.cli.timing import measure
 from rocm_accel.text_table import format_table
 
 _FORMAT_VERSION = 1
-_CASES = {
-    **rope_cases.CASES,
-    **attention_cases.CASES,
-    **model_cases.CASES,
-    **fallback_cases.CASES,
-    **aiter_cases.cases(),
-}
 _LIBRARIES = ("torch", "triton", "transformers", "transformer-engine", "liger-kernel", "amd-aiter")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    known = _all_cases()
     for prefix in arguments.cases:
-        if not any(name.startswith(prefix) for name in _CASES):
+        if not any(name.startswith(prefix) for name in known):
             raise UsageError(f"no case starts with {prefix!r}; rocm-accel bench --list names them")
-    names = [name for name in _CASES if name.startswith(tuple(arguments.cases) or "")]
+    names = [name for name in known if name.startswith(tuple(arguments.cases) or "")]
     if arguments.list:
         print("\n".join(names))
         return 0
 
     chart = arguments.plot and plot.Chart(arguments.plot)
-    session.start_stock()
-    rig = Rig.best(arguments.small)
+    setup = Setup.best(arguments.small)
     cases = []
     for name in (progress := tqdm(names, leave=False, disable=None)):
         progress.set_description(name)
         gc.collect()
         torch.manual_seed(0)
-        cases.append({"name": name, **measure(_CASES[name](rig), rig)})
+        cases.append({"name": name, **measure(known[name](setup), setup)})
 
     results = {
         "format_version": _FORMAT_VERSION,
-        "device": session.describe(rig.device),
-        "dtype": str(rig.dtype).removeprefix("torch."),
-        "small": rig.small,
+        "device": session.describe(setup.device),
+        "dtype": str(setup.dtype).removeprefix("torch."),
+        "small": setup.small,
         "versions": {"rocm-accel": __version__, **_versions()},
         "cases": cases,
     }
@@ -64,6 +58,14 @@ def run(arguments: argparse.Namespace) -> int:
     return int(
         any(row["problem"] for case in cases for row in case["results"] if row["name"].startswith(OURS))
     )
+
+
+def _all_cases() -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for _, name, _ in pkgutil.iter_modules(benchmarks.__path__):
+        module = importlib.import_module(f"{benchmarks.__name__}.{name}")
+        found |= module.cases() if hasattr(module, "cases") else getattr(module, "CASES", {})
+    return found
 
 
 def _versions() -> dict[str, str]:

@@ -7,8 +7,8 @@ import io
 from pathlib import Path
 from typing import Any
 
+from rocm_accel.benchmarks.peers import OURS
 from rocm_accel.cli import errors
-from rocm_accel.cli.bench.peers import OURS
 from rocm_accel.cli.errors import UsageError
 
 _FORMATS = ("svg", "png", "pdf")

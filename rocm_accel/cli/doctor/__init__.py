@@ -10,16 +10,17 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rocm_accel import __version__, control
+from rocm_accel import __version__, control, registry
 from rocm_accel.adapters.base import installed_version
 from rocm_accel.child_process import START_SECONDS, Child, ChildFailed
 from rocm_accel.cli.doctor import diagnosis, display, system
 from rocm_accel.cli.doctor.diagnosis import Finding
 from rocm_accel.libraries.aiter import installation
-from rocm_accel.settings import Settings, read_switch
+from rocm_accel.reasons import Reason
+from rocm_accel.settings import Settings, read_switch, resolve_strictly
 
 _FORMAT_VERSION = 1
-_DEFAULTS = Settings(False, False, {}, control.HOSTS)
+_DEFAULTS = Settings(False, False, {}, tuple(registry.HOSTS))
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
             **{"rocm": system.rocm_version(), "hip": None, "torch": installed_version("torch")},
             **{
                 "triton": None,
-                "aiter": None if isinstance(aiter, str) else str(aiter.version),
+                "aiter": None if isinstance(aiter, Reason) else str(aiter.version),
                 "aotriton": None,
             },
         },
@@ -64,7 +65,7 @@ def _examine(
     """Fills in the results as far as it gets."""
     settings = _DEFAULTS
     try:
-        settings = control.resolve_strictly()
+        settings = resolve_strictly()
         if read_switch("ROCM_ACCEL") is False:
             yield Finding("advice", "switched-off", "ROCM_ACCEL is off, so enable() does nothing", "unset it")
     except ValueError as error:

@@ -7,9 +7,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from rocm_accel import control, registry
 from rocm_accel.cli.doctor import system
 from rocm_accel.libraries.aiter import builds, installation
-from rocm_accel.registry import NAMES
+from rocm_accel.reasons import Code, Reason
 from rocm_accel.routing.tuning import why_foreign
 from rocm_accel.settings import Settings
 
@@ -92,14 +93,14 @@ def about_aotriton(torch: dict[str, Any]) -> Iterator[Finding]:
 
 def about_aiter(torch: dict[str, Any]) -> Iterator[Finding]:
     install = installation.find()
-    if isinstance(install, str):
-        code = (
-            "wrong-aiter" if "unrelated" in install else "old-aiter" if "too old" in install else "no-aiter"
-        )
+    if isinstance(install, Reason):
+        code = {Code.WRONG_PACKAGE: "wrong-aiter", Code.TOO_OLD: "old-aiter"}.get(install.code, "no-aiter")
         first_step = "pip uninstall aiter. " * (code == "wrong-aiter")
-        yield Finding("advice", code, install.partition(":")[0], first_step + _GET_AITER)
+        yield Finding("advice", code, install.text, first_step + _GET_AITER)
         return
-    if missing := [op for op in NAMES if not install.has_built(op)]:
+    if missing := [
+        op for op in registry.OPS if "aiter" in registry.op(op).backends and not install.has_built(op)
+    ]:
         message = f"AITER's modules for {' and '.join(missing)} are not built, so they are not used"
         yield Finding("advice", "aiter-unbuilt", message, builds.BUILD_REMEDY)
     for lock in install.build_locks():
@@ -116,9 +117,10 @@ def about_hosts(hosts: dict[str, dict[str, Any]]) -> Iterator[Finding]:
     for name, host in hosts.items():
         if host["state"] == "broken":
             yield Finding("problem", "host-broken", f"{name} cannot be imported", host["reason"])
-        elif name == "apex" and "unrelated" in (host["reason"] or ""):
-            remedy = "pip uninstall apex; if you need Apex, install it from https://github.com/ROCm/apex"
-            yield Finding("advice", "wrong-apex", host["reason"], remedy)
+        elif host["state"] == "unsupported":
+            reason = control.ADAPTERS[name].why_nothing_to_patch()
+            if reason and reason.code is Code.WRONG_PACKAGE:
+                yield Finding("advice", f"wrong-{name}", reason.text, reason.remedy)
 
 
 def about_backends(rows: list[dict[str, Any]], bars: dict[str, str]) -> Iterator[Finding]:
@@ -133,5 +135,4 @@ def about_backends(rows: list[dict[str, Any]], bars: dict[str, str]) -> Iterator
 
 def about_the_plan(settings: Settings, machine: dict[str, str | None]) -> Iterator[Finding]:
     if settings.plan and (reason := why_foreign(settings.plan, machine)):
-        message, _, remedy = reason.rpartition(": ")
-        yield Finding("advice", "foreign-plan", message, remedy)
+        yield Finding("advice", "foreign-plan", reason.text, reason.remedy)

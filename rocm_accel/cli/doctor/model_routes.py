@@ -6,9 +6,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rocm_accel.adapters.transformers.rope.translation import HOST as TRANSFORMERS
+from rocm_accel.adapters.transformers import HOST as TRANSFORMERS
+from rocm_accel.benchmarks import workloads
 from rocm_accel.child_process import Child, ChildFailed
-from rocm_accel.cli import workloads
 from rocm_accel.settings import HOST, Settings
 
 _SECONDS = 300.0

@@ -12,13 +12,13 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from rocm_accel import control, run_reports, settings
+from rocm_accel import registry, run_reports, settings
 from rocm_accel.cli import errors
 from rocm_accel.cli.errors import UsageError
 from rocm_accel.cli.run import supervisor
 from rocm_accel.reporting import Report
 
-_OPTIONS = ("anywhere", "strict", "hosts", "rope", "attention")
+_OPTIONS = ("anywhere", "strict", "hosts")
 _NO_REPORT = (
     "no process left a report. A process must run a Python that has rocm_accel, on this machine, "
     "and must not be killed by a signal."
@@ -56,7 +56,7 @@ def _command(arguments: argparse.Namespace) -> list[str]:
 
 
 def _variables(arguments: argparse.Namespace) -> dict[str, str]:
-    given = {name: value for name in _OPTIONS if (value := getattr(arguments, name))}
+    given = {name: value for name in (*_OPTIONS, *registry.OPS) if (value := getattr(arguments, name))}
     variables = {
         f"ROCM_ACCEL_{name.upper()}": "1" if value is True else value for name, value in given.items()
     }
@@ -64,7 +64,7 @@ def _variables(arguments: argparse.Namespace) -> dict[str, str]:
         variables[settings.PLAN_VARIABLE] = str(arguments.plan.absolute())
     # At a worker's start a bad setting is only a line of output, and the job would go on without us.
     with mock.patch.dict(os.environ, variables), errors.settings_checked():
-        control.resolve_strictly(**given)
+        settings.resolve_strictly(**given)
         if settings.read_switch("ROCM_ACCEL") is False:
             print("rocm-accel: ROCM_ACCEL is off, so the program runs as it is", file=sys.stderr)
             return {}

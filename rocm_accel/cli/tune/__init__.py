@@ -12,16 +12,16 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rocm_accel.child_process import START_SECONDS, Child, ChildFailed
-from rocm_accel.cli import errors, session, workloads
+from rocm_accel import plan_file
+from rocm_accel.benchmarks import session, workloads
+from rocm_accel.benchmarks.workloads import Job
+from rocm_accel.child_process import START_SECONDS, Child, ChildFailed, is_out_of_memory
+from rocm_accel.cli import errors
 from rocm_accel.cli.parser import chosen_backends
 from rocm_accel.cli.tune import candidates
 from rocm_accel.cli.tune.candidates import Timing
-from rocm_accel.cli.workloads import Job
-from rocm_accel.libraries.aiter.builds import BUILD_REMEDY
-from rocm_accel.routing import plan_file, trials, verify_failures, vetting
-from rocm_accel.routing.plan_file import Choice, TunedPlan
-from rocm_accel.routing.traits import Traits
+from rocm_accel.plan_file import Choice, Plan
+from rocm_accel.reasons import Code, unsupported
 from rocm_accel.settings import HOST, PLAN_VARIABLE
 from rocm_accel.text_table import format_table
 
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         timings = {
             job: _time_job(child, job, arguments) for job in tqdm(jobs, "timing", leave=False, disable=None)
         }
-        plan = TunedPlan(arguments.out, machine, _choices(timings))
+        plan = Plan(arguments.out, machine, _choices(timings))
         if plan.choices:
             with errors.writing(plan.path):
                 plan_file.write(plan)
@@ -61,12 +61,15 @@ def _time_job(child: Child, job: Job, arguments: argparse.Namespace) -> Timing:
         try:
             answer = child.call(arguments.timeout, candidates.try_backend, job, name)
         except ChildFailed as failure:
-            (timing.absent if trials.is_out_of_memory(failure) else timing.problems)[name] = str(failure)
+            if is_out_of_memory(failure):
+                timing.absent[name] = [unsupported(str(failure))]
+            else:
+                timing.problems[name] = str(failure)
             continue
-        if isinstance(answer, str):
+        if isinstance(answer, list):
             timing.absent[name] = answer
         else:
-            timing = timing._replace(traits=answer[0], size=answer[1])
+            timing = timing._replace(words=answer[0], size=answer[1])
             takers.append(name)
     try:
         seconds, problems = (
@@ -84,12 +87,12 @@ def _has_failures(timings: dict[Job, Timing]) -> bool:
 
 def _remarks(timings: dict[Job, Timing], ratios: dict[Job, float | None]) -> Iterator[str]:
     """What makes this plan less than the fastest."""
-    mendable = (BUILD_REMEDY, vetting.FAILED, verify_failures.FAILED)
     absent = {
-        (job.op, name): why
+        (job.op, name): reason
         for job, timing in timings.items()
-        for name, why in timing.absent.items()
-        if any(words in why for words in mendable)
+        for name, reasons in timing.absent.items()
+        for reason in reasons
+        if reason.code in (Code.NOT_BUILT, Code.FAILED)
     }
     for (op, name), why in absent.items():
         yield f"the {op} back end {name} could not always compete, so tune again once this is mended: {why}"
@@ -104,10 +107,10 @@ def _remarks(timings: dict[Job, Timing], ratios: dict[Job, float | None]) -> Ite
 
 def _choices(timings: dict[Job, Timing]) -> tuple[Choice, ...]:
     """Jobs that the router cannot tell apart get the candidate with the least time over them all."""
-    alike: dict[tuple[str, str, Traits, int], list[dict[str, float]]] = defaultdict(list)
+    alike: dict[tuple[str, str, frozenset[str], int], list[dict[str, float]]] = defaultdict(list)
     for job, timing in timings.items():
         if timing.seconds:
-            alike[job.host, job.op, timing.traits, timing.size].append(timing.seconds)
+            alike[job.host, job.op, timing.words, timing.size].append(timing.seconds)
     choices = []
     for key, rows in alike.items():
         totals = {name: sum(row[name] for row in rows) for name in rows[0] if all(name in r for r in rows)}
@@ -116,7 +119,7 @@ def _choices(timings: dict[Job, Timing]) -> tuple[Choice, ...]:
 
 
 def _time_plan(
-    child: Child, plan: TunedPlan, timings: dict[Job, Timing], seconds: float
+    child: Child, plan: Plan, timings: dict[Job, Timing], seconds: float
 ) -> dict[Job, float | None]:
     ratios = {}
     for job, timing in tqdm(timings.items(), "checking the plan", leave=False, disable=None):
@@ -141,7 +144,7 @@ def _as_data(job: Job, timing: Timing, ratio: float | None) -> dict[str, Any]:
         "case": job.label,
         "seconds": timing.seconds,
         "problems": timing.problems,
-        "absent": timing.absent,
+        "absent": {name: "; ".join(map(str, reasons)) for name, reasons in timing.absent.items()},
         "best": _best(timing.seconds),
         "planned_over_best": ratio,
     }

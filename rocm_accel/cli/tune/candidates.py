@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rocm_accel.cli import session
-from rocm_accel.cli.comparison import Case, Contender
-from rocm_accel.cli.timing import measure
-from rocm_accel.cli.workloads import Job
-from rocm_accel.cli.workloads.description import Inputs
-from rocm_accel.routing import router, trials, tuning
-from rocm_accel.routing.plan_file import TunedPlan
-from rocm_accel.routing.traits import Traits
+from rocm_accel import registry
+from rocm_accel.benchmarks import session
+from rocm_accel.benchmarks.comparison import Comparison, Contender
+from rocm_accel.benchmarks.timing import measure
+from rocm_accel.benchmarks.workloads import Job
+from rocm_accel.child_process import is_out_of_memory
+from rocm_accel.plan_file import Plan
+from rocm_accel.reasons import Reason, unsupported
+from rocm_accel.routing import router
 from rocm_accel.settings import HOST, Settings
 
 #: Enough steps between two waits for the device that the wait itself does not count.
@@ -32,23 +33,23 @@ class Timing(NamedTuple):
     #: By candidate, for those that were wrong or failed.
     problems: dict[str, str]
     #: By back end, why it did not take the call.
-    absent: dict[str, str]
-    traits: Traits = frozenset()
+    absent: dict[str, list[Reason]]
+    words: frozenset[str] = frozenset()
     size: int = 0
 
 
-def try_backend(job: Job, name: str) -> tuple[Traits, int] | str:
+def try_backend(job: Job, name: str) -> tuple[frozenset[str], int] | list[Reason]:
     """The call's kind and size as a plan knows them, or why the back end does not take it."""
     # Strict, because the host's code may not even fit in memory.
     with _contender(job, name, session.only(job.op, name)._replace(strict=True)).prepare() as work:
         try:
             work()
         except router.NoBackend as error:
-            return "; ".join(reason.removeprefix(f"{name}: ") for reason in error.reasons)
-        route = router.last_route()
-    if route is None or route.name != name:
-        return "the call is not routed"
-    return tuning.traits_of(job.op, route.request.kinds, route.request.rival), route.request.size
+            return [reason for _, reason in error.reasons]
+        requests = [route.request for route in router.routes_so_far() if route.name == name]
+    if not requests or (request := requests[-1]) is None:
+        return [unsupported("the call is not routed")]
+    return registry.op(job.op).words_of(request.kinds, request.baseline), request.size
 
 
 def time_candidates(job: Job, backends: Sequence[str]) -> tuple[dict[str, float], dict[str, str]]:
@@ -56,9 +57,9 @@ def time_candidates(job: Job, backends: Sequence[str]) -> tuple[dict[str, float]
     expected = []
     try:
         if not job.workload().is_random:
-            expected = [y.detach().cpu() for y in _work(job, HOST, torch.float32)]
+            expected = [y.detach().cpu() for y in _results_in_fp32(job)]
     except Exception as error:
-        if not trials.is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
     rows = _measure(job, [_contender(job, name) for name in (HOST, *backends)], expected)
     return (
@@ -67,7 +68,7 @@ def time_candidates(job: Job, backends: Sequence[str]) -> tuple[dict[str, float]
     )
 
 
-def time_plan(job: Job, best: str, plan: TunedPlan) -> float | None:
+def time_plan(job: Job, best: str, plan: Plan) -> float | None:
     """The time with the plan over that of the best candidate, side by side. A miss is timed for longer."""
     planned = session.only(job.op, HOST)._replace(named={}, plan=plan)
     for rounds in (_ROUNDS, _ROUNDS_IN_DOUBT):
@@ -80,7 +81,7 @@ def time_plan(job: Job, best: str, plan: TunedPlan) -> float | None:
 def _contender(job: Job, name: str, settings: Settings | None = None) -> Contender:
     return Contender.of(
         name,
-        lambda: job.workload().make(Inputs(job.rig())),
+        lambda: job.workload().make(job.inputs()),
         functools.partial(session.under, settings or _settings_for(job, name)),
     )
 
@@ -91,18 +92,18 @@ def _settings_for(job: Job, name: str) -> Settings:
     return settings._replace(hosts=()) if name == HOST else settings
 
 
-def _work(job: Job, name: str, dtype: torch.dtype) -> Sequence[torch.Tensor]:
-    with session.under(_settings_for(job, name)):
-        return job.workload().make(Inputs(job.rig(), dtype))()
+def _results_in_fp32(job: Job) -> Sequence[torch.Tensor]:
+    with session.under(_settings_for(job, HOST)):
+        return job.workload().make(job.inputs(widen=True))()
 
 
 def _measure(
     job: Job, contenders: list[Contender], expected: list[torch.Tensor], rounds: int = _ROUNDS
 ) -> list[dict[str, Any]]:
-    rig = job.rig()
+    setup = job.setup()
     with contenders[-1].prepare() as work:
         work()
-        step = session.wall_seconds(work, rig.device)
-    steps = min(int((_TINY_SAMPLE_SECONDS if rig.small else _SAMPLE_SECONDS) / step) + 1, _MOST_STEPS)
+        step = session.wall_seconds(work, setup.device)
+    steps = min(int((_TINY_SAMPLE_SECONDS if setup.small else _SAMPLE_SECONDS) / step) + 1, _MOST_STEPS)
     contenders = [contender._replace(checked=bool(expected)) for contender in contenders]
-    return measure(Case(contenders, "step", expected, rounds, _SAMPLES, steps), rig)["results"]
+    return measure(Comparison(contenders, "step", expected, rounds, _SAMPLES, steps), setup)["results"]

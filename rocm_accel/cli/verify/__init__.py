@@ -12,18 +12,19 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rocm_accel import __version__
+from rocm_accel import __version__, registry
+from rocm_accel.benchmarks import session
 from rocm_accel.child_process import START_SECONDS, Child
-from rocm_accel.cli import errors, session
+from rocm_accel.cli import errors
 from rocm_accel.cli.parser import chosen_backends
 from rocm_accel.cli.verify import checks
 from rocm_accel.cli.verify.checks import Outcome, Row, Survey
-from rocm_accel.cli.verify.grid import CASES, DTYPES
 from rocm_accel.cli.verify.redaction import redact
-from rocm_accel.routing import verify_failures
+from rocm_accel.routing import verdicts
 from rocm_accel.text_table import format_table
 
 _FORMAT_VERSION = 1
+DTYPES = ("bfloat16", "float16", "float32")
 #: A back end that has passed nothing by then is broken as a whole, and each failure costs a restart.
 _MOST_FAILURES = 5
 _GIVEN_UP = Outcome("skipped", f"barred untried, since its first {_MOST_FAILURES} rows failed")
@@ -34,11 +35,12 @@ def run(arguments: argparse.Namespace) -> int:
     errors.check_writable(arguments.out)
     sizes: Any = ("small",) if arguments.small else ("small", "training")
     rows = [
-        Row(op, *fields)
-        for op, cases in CASES.items()
-        for fields in product(chosen_backends(op, arguments.backend), cases, DTYPES, sizes)
-        # Among millions of weights, even the least dropout would now and then drop one.
-        if not ("dropout" in fields[1] and fields[3] == "training")
+        Row(op, backend, name, dtype, size)
+        for op in registry.OPS
+        for backend in chosen_backends(op, arguments.backend)
+        for name, case in registry.cases(op).CASES.items()
+        for dtype, size in product(DTYPES, sizes)
+        if size == "small" or case.fits_training_size()
     ]
     with Child() as child:
         device, machine = child.call(START_SECONDS, session.machine)
@@ -48,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         _run_rows([row for row in rows if row not in outcomes], outcomes, arguments.timeout)
     finally:
         # Also when interrupted: what has failed is known.
-        _keep_bars(machine, surveys, outcomes, may_lift=not arguments.small)
+        _store_failures(machine, surveys, outcomes, may_clear=not arguments.small)
 
     results = {
         "format_version": _FORMAT_VERSION,
@@ -81,29 +83,29 @@ def _run_rows(rows: list[Row], outcomes: dict[Row, Outcome], seconds: float) -> 
                     progress.update()
 
 
-def _keep_bars(
-    machine: verify_failures.Machine, surveys: dict[Row, Survey], outcomes: dict[Row, Outcome], may_lift: bool
+def _store_failures(
+    machine: verdicts.Machine, surveys: dict[Row, Survey], outcomes: dict[Row, Outcome], may_clear: bool
 ) -> None:
-    """Rows can share a kind. Its bar is lifted only once all of them have passed, at training size too."""
-    by_bar: dict[str, list[Row]] = {}
+    """Rows can share a kind. Its failure is cleared once all of them have passed, at training size too."""
+    by_name: dict[str, list[Row]] = {}
     for row, survey in surveys.items():
-        for bar in survey.bars:
-            by_bar.setdefault(bar, []).append(row)
+        for name in survey.failure_names:
+            by_name.setdefault(name, []).append(row)
     changes: dict[str, str | None] = {}
-    for bar, rows in by_bar.items():
+    for name, rows in by_name.items():
         statuses = [outcomes[row].status if row in outcomes else None for row in rows]
         if bad := [
             row
             for row, status in zip(rows, statuses, strict=True)
             if status == "failed" or outcomes.get(row) == _GIVEN_UP
         ]:
-            changes[bar] = f"{bad[0].case} at {bad[0].size} size: {outcomes[bad[0]].detail}"
-        elif may_lift and {*statuses} - {"refused"} == {"passed"}:
-            changes[bar] = None
+            changes[name] = f"{bad[0].case} at {bad[0].size} size: {outcomes[bad[0]].detail}"
+        elif may_clear and {*statuses} - {"refused"} == {"passed"}:
+            changes[name] = None
     try:
-        verify_failures.update(machine, changes)
+        verdicts.update_verify_failures(machine, changes)
     except OSError as error:
-        print(f"rocm-accel: the bars could not be saved, so none has changed: {error}", file=sys.stderr)
+        print(f"rocm-accel: the failures could not be saved, so none has changed: {error}", file=sys.stderr)
 
 
 def _as_data(row: Row, outcome: Outcome) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from rocm_accel.libraries.aiter.installation import Install
-from rocm_accel.routing.backend import Hazard, Unusable
+from rocm_accel.libraries.hazard import Hazard
+from rocm_accel.reasons import Code, Reason, Unusable, opt_in
 
 BUILD_REMEDY = "run rocm-accel warmup"
 #: One CK source file can take minutes, during which a live build writes nothing.
@@ -39,7 +40,7 @@ def guard(install: Install, stale_seconds: float, may_build: bool) -> None:
 
         def guarded_build(md_name: str, *args: Any, **kwargs: Any) -> Any:
             if not may_build:
-                raise Unusable(f"{md_name} is not built: {BUILD_REMEDY}")
+                raise Unusable(f"{md_name} is not built", BUILD_REMEDY, Code.NOT_BUILT)
             if _waited_for_another_build(install, md_name, stale_seconds):
                 return None
             return build(md_name, *args, **kwargs)
@@ -74,5 +75,7 @@ def _last_activity(locks: list[Path], build_folder: Path) -> float:
         return time.time()
 
 
-def why_it_would_rebuild() -> str | None:
-    return None if os.environ.get("AITER_REBUILD", "0") == "0" else "AITER_REBUILD would start a build"
+def why_it_would_rebuild() -> Reason | None:
+    return (
+        None if os.environ.get("AITER_REBUILD", "0") == "0" else opt_in("AITER_REBUILD would start a build")
+    )

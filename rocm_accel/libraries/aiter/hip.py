@@ -10,7 +10,8 @@ import torch
 from rocm_accel import devices
 from rocm_accel.libraries.aiter import builds, installation
 from rocm_accel.libraries.aiter.installation import Install
-from rocm_accel.routing.backend import Hazard, Unusable
+from rocm_accel.libraries.hazard import Hazard
+from rocm_accel.reasons import NEEDS_AMD_GPU, Code, Reason, Unusable
 
 _PYTHON_MODULES = {"rope": "aiter.ops.rope", "attention": "aiter.ops.mha"}
 
@@ -24,22 +25,22 @@ class HipKernels:
     def install(self) -> Install:
         if self._install is None:
             found = installation.find()
-            if isinstance(found, str):
-                raise Unusable(found)
+            if isinstance(found, Reason):
+                raise Unusable(found.text, found.remedy)
             self._install = found
         return self._install
 
-    def refusals(self, device: torch.device) -> list[str]:
+    def refusals(self, device: torch.device) -> list[Reason]:
         if devices.platform(device) != "rocm":
-            return ["needs an AMD GPU"]
+            return [NEEDS_AMD_GPU]
         if reason := installation.why_unusable():
             return [reason]
         return [*filter(None, [self.install.why_not_for(devices.architecture(device))])]
 
-    def why_not_built(self) -> str | None:
+    def why_not_built(self) -> list[Reason]:
         if self.install.has_built(self._op):
-            return builds.why_it_would_rebuild()
-        return f"its kernels are not built: {builds.BUILD_REMEDY}"
+            return [*filter(None, [builds.why_it_would_rebuild()])]
+        return [Reason(Code.NOT_BUILT, "its kernels are not built", builds.BUILD_REMEDY)]
 
     def hazard(self, scope: object) -> Hazard:
         return builds.hazard(self.install, f"{self._module} {scope}", runs_kernels=True)

@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
+from rocm_accel.reasons import Code, Reason, unavailable
+
 #: Earlier ones send windowed attention to a kernel that has no windows, and keep their builds elsewhere.
 OLDEST = (0, 1, 5)
 NEWEST_KNOWN = (0, 1, 21)
@@ -54,9 +56,9 @@ class Install(NamedTuple):
     def is_known(self) -> bool:
         return self.version is not None and self.version.release <= NEWEST_KNOWN
 
-    def why_not_for(self, architecture: str) -> str | None:
+    def why_not_for(self, architecture: str) -> Reason | None:
         if self.is_known() and not any(fnmatch(architecture, known) for known in _ARCHITECTURES):
-            return f"{self} does not build for {architecture}"
+            return unavailable(f"{self} does not build for {architecture}")
         return None
 
     def jit_folder(self) -> Path:
@@ -81,7 +83,7 @@ class Install(NamedTuple):
         return sorted({lock for pattern in patterns for lock in (self.jit_folder() / "build").glob(pattern)})
 
 
-def find() -> Install | str:
+def find() -> Install | Reason:
     """The AITER that ``import aiter`` would give, or why there is none and what to do."""
     module = sys.modules.get("aiter")
     if module is not None:
@@ -89,23 +91,26 @@ def find() -> Install | str:
     elif (spec := importlib.util.find_spec("aiter")) is not None:
         locations = spec.submodule_search_locations or ()
     else:
-        return f"AITER is not installed: {_INSTALL}"
+        return Reason(Code.NOT_INSTALLED, "AITER is not installed", _INSTALL)
     for folder in map(Path, locations):
         if (folder / "ops/rope.py").is_file() and (folder / "jit/core.py").is_file():
             install = Install(folder, _version(folder))
             if install.version is not None and install.version.release < OLDEST:
-                return f"{install} is too old: upgrade to {'.'.join(map(str, OLDEST))} or later"
+                return Reason(
+                    Code.TOO_OLD, f"{install} is too old", f"upgrade to {'.'.join(map(str, OLDEST))} or later"
+                )
             return install
-    return f"the installed package named aiter is an unrelated one: pip uninstall aiter, then {_INSTALL}"
+    text = "the installed package named aiter is an unrelated one"
+    return Reason(Code.WRONG_PACKAGE, text, f"pip uninstall aiter, then {_INSTALL}")
 
 
-def why_unusable() -> str | None:
+def why_unusable() -> Reason | None:
     """Why AITER's HIP kernels are out of reach, as far as its files and variables tell."""
     install = find()
-    if isinstance(install, str):
+    if isinstance(install, Reason):
         return install
     if os.environ.get("AITER_TRITON_ONLY") == "1":
-        return "AITER_TRITON_ONLY=1 leaves AITER without its HIP ops: unset it"
+        return unavailable("AITER_TRITON_ONLY=1 leaves AITER without its HIP ops", "unset it")
     return None
 
 

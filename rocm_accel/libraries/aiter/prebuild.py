@@ -28,7 +28,7 @@ from rocm_accel.libraries.aiter import builds, installation
 from rocm_accel.libraries.aiter.installation import Install
 from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall, AttentionResult, Segments, Window
 from rocm_accel.ops.rope.call import RopeCall, RopeForm
-from rocm_accel.routing.backend import Unusable
+from rocm_accel.reasons import Reason, Unusable
 
 #: Before, every op makes a tensor on the GPU.
 _BUILDS_WITHOUT_A_GPU = Version("0.1.5.post3")
@@ -103,8 +103,8 @@ def _architectures_in(module: Path) -> set[str]:
 
 def load_core() -> None:
     install = installation.find()
-    if isinstance(install, str):
-        raise Unusable(install)
+    if isinstance(install, Reason):
+        raise Unusable(install.text, install.remedy)
     builds.guard(install, builds.STALE_SECONDS, True)
     if "aiter" not in sys.modules and not torch.cuda.is_available() and "GPU_ARCHS" in os.environ:
         _name_the_gpu_to_triton(os.environ["GPU_ARCHS"])
@@ -123,14 +123,14 @@ def _name_the_gpu_to_triton(architecture: str) -> None:
 
 def build(step: Step) -> None:
     load_core()
-    backend: Any = registry.load(step.op, "aiter")
+    backend: Any = registry.backend(step.op, "aiter")
     # Should a version launch without asking for its module, its kernel must find memory that it can read.
     device = torch.device("cuda" if torch.version.hip and torch.cuda.is_available() else "cpu")
     if step.op == "rope":
         rotation = _rope_call(step, device)
         backend.prepare(rotation.kind())
         with _stopping_once_loaded():
-            backend.rotate(rotation)
+            backend.forward(rotation)
         return
     for call in _attention_calls(step, device):
         backend.prepare(call.kind())

@@ -15,18 +15,19 @@ from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.aiter import builds, installation
 from rocm_accel.libraries.aiter.installation import Install, Trait
 from rocm_accel.libraries.binding import import_first
-from rocm_accel.routing.backend import Hazard, Unusable
+from rocm_accel.libraries.hazard import Hazard
+from rocm_accel.reasons import Code, Reason, Unusable, opt_in, unavailable
 
 #: The function by which each op's module is known.
 _MARKS = {"rope": "_rope_fwd", "attention": "_flash_attn_forward"}
 
 
 class Source(ABC):
-    def refusals(self, device: torch.device, dtypes: tuple[torch.dtype, ...]) -> list[str]:
+    def refusals(self, device: torch.device, dtypes: tuple[torch.dtype, ...]) -> list[Reason]:
         return triton_runtime.refusals(device, dtypes) or self.why_absent()
 
     @abstractmethod
-    def why_absent(self) -> list[str]: ...
+    def why_absent(self) -> list[Reason]: ...
 
     @abstractmethod
     def load(self, op: str) -> ModuleType: ...
@@ -34,7 +35,7 @@ class Source(ABC):
     @abstractmethod
     def has(self, trait: Trait) -> bool: ...
 
-    def needs_naming(self, device: torch.device) -> str | None:
+    def needs_naming(self, device: torch.device) -> Reason | None:
         return None
 
     def hazard(self) -> Hazard | None:
@@ -54,12 +55,12 @@ class Installed(Source):
 
     @property
     def _install(self) -> Install:
-        if isinstance(self._found, str):
-            raise Unusable(self._found)
+        if isinstance(self._found, Reason):
+            raise Unusable(self._found.text, self._found.remedy)
         return self._found
 
-    def why_absent(self) -> list[str]:
-        return [self._found] if isinstance(self._found, str) else []
+    def why_absent(self) -> list[Reason]:
+        return [self._found] if isinstance(self._found, Reason) else []
 
     def load(self, op: str) -> ModuleType:
         return import_first(*(path for path_op, path in self._PATHS if path_op == op), having=_MARKS[op])
@@ -67,16 +68,16 @@ class Installed(Source):
     def has(self, trait: Trait) -> bool:
         return self._install.has(trait)
 
-    def needs_naming(self, device: torch.device) -> str | None:
+    def needs_naming(self, device: torch.device) -> Reason | None:
         if devices.platform(device) != "rocm":
-            return "needs an AMD GPU"
+            return opt_in("needs an AMD GPU")
         if "aiter" in sys.modules:
             return None
         if os.environ.get("AITER_TRITON_ONLY") == "1" and not self.has(Trait.IMPORT_ALWAYS_BUILDS):
             return None
         if any(name.startswith(installation.CORE_PREFIX) for name in self._install.built_modules()):
             return builds.why_it_would_rebuild()
-        return f"importing AITER would build its core module: {builds.BUILD_REMEDY}"
+        return Reason(Code.NOT_BUILT, "importing AITER would build its core module", builds.BUILD_REMEDY)
 
     def hazard(self) -> Hazard | None:
         return None if "aiter" in sys.modules else builds.hazard(self._install, "import", runs_kernels=False)
@@ -91,9 +92,11 @@ class Hub(Source):
         ("attention", "kernels-community/aiter-flash-attn", 1, "mha"),
     )
 
-    def why_absent(self) -> list[str]:
+    def why_absent(self) -> list[Reason]:
         return (
-            [] if importlib.util.find_spec("kernels") else ["needs the kernels library: pip install kernels"]
+            []
+            if importlib.util.find_spec("kernels")
+            else [unavailable("needs the kernels library", "pip install kernels")]
         )
 
     def load(self, op: str) -> ModuleType:

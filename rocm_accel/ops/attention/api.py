@@ -116,8 +116,10 @@ def _run(
         router.decline(DIRECT, "attention", reason)
     elif q.is_meta or not q.numel() or not v.numel():
         router.leave(DIRECT, "attention", "there is nothing to compute")
-    elif (out := runner.run(DIRECT, whole, cu_seqlens.plan_for(whole, bounds, top_left), sinks)) is not None:
-        return out
+    else:
+        out = runner.run(DIRECT, whole, cu_seqlens.schedule_for(whole, bounds, top_left), sinks)
+        if isinstance(out, Tensor):
+            return out
     return cu_seqlens.unfused(whole, sinks, bounds, top_left)
 
 

@@ -100,6 +100,10 @@ class AttentionKind(NamedTuple):
     dropout: bool
     determinism: Literal["off", "warn", "on"]
 
+    @property
+    def widest_head(self) -> int:
+        return max(self.head_dim, self.value_dim)
+
 
 class AttentionCall(NamedTuple):
     """One kernel launch, in the only form that back ends have to know.
@@ -137,6 +141,9 @@ class AttentionCall(NamedTuple):
             self.dropout > 0,
             determinism(),
         )
+
+    def size(self) -> int:
+        return self.query.shape[:-2].numel() * self.key.shape[-3]
 
 
 def determinism() -> Literal["off", "warn", "on"]:

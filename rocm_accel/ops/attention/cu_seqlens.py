@@ -1,4 +1,4 @@
-"""From the public op's tensors of sequence bounds to a plan, or to plain PyTorch."""
+"""From the public op's tensors of sequence bounds to a schedule, or to plain PyTorch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rocm_accel.ops.arguments import check_index_vector
 from rocm_accel.ops.attention.call import AttentionCall, Segments, Window
 from rocm_accel.ops.attention.pieces import Span
 from rocm_accel.ops.attention.reference import reference_attention
-from rocm_accel.ops.attention.schedules import Plan, dense_plan, packed_plan
+from rocm_accel.ops.attention.schedules import Schedule, dense_schedule, packed_schedule
 from rocm_accel.ops.precision import working_dtype
 
 #: Of the queries, and of the keys.
@@ -55,14 +55,14 @@ def read_both(
     return queries, keys
 
 
-def plan_for(whole: AttentionCall, bounds: Bounds | None, top_left: bool) -> Plan:
+def schedule_for(whole: AttentionCall, bounds: Bounds | None, top_left: bool) -> Schedule:
     device = whole.query.device
     if bounds is None:
         span = aligned_span(range(whole.query.shape[1]), range(whole.key.shape[1]), top_left)
-        return dense_plan(span, whole.window)
-    # A plan is uploaded on one stream without waiting, and autograd cannot save inference mode's tensors.
+        return dense_schedule(span, whole.window)
+    # A schedule is uploaded on one stream without waiting, and autograd cannot save inference mode's tensors.
     conditions = devices.current_stream(device), torch.is_inference_mode_enabled()
-    return _plan(*bounds, whole.window, top_left, device, conditions)
+    return _schedule(*bounds, whole.window, top_left, device, conditions)
 
 
 def unfused(whole: AttentionCall, sinks: Tensor | None, bounds: Bounds | None, top_left: bool) -> Tensor:
@@ -75,17 +75,17 @@ def unfused(whole: AttentionCall, sinks: Tensor | None, bounds: Bounds | None, t
 
 
 @functools.lru_cache(maxsize=8)
-def _plan(
+def _schedule(
     query_bounds: tuple[int, ...],
     key_bounds: tuple[int, ...],
     window: Window,
     top_left: bool,
     device: torch.device,
     conditions: object,
-) -> Plan:
+) -> Schedule:
     ranges = zip(pairwise(query_bounds), pairwise(key_bounds), strict=True)
     spans = (aligned_span(range(*queries), range(*keys), top_left) for queries, keys in ranges)
-    return packed_plan(spans, window, device)
+    return packed_schedule(spans, window, device)
 
 
 def aligned_span(queries: range, keys: range, top_left: bool) -> Span:

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from rocm_accel.ops.attention import runner
+from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall
-from rocm_accel.ops.attention.schedules import Launch, Plan
+from rocm_accel.ops.attention.schedules import Launch, Schedule
 from rocm_accel.ops.attention.tokens import take
 from rocm_accel.ops.precision import working_dtype
-from rocm_accel.routing.backend import AttentionBackend
 
 _MAX_STATES = 256
 #: A seed or an offset. Anything larger may depend on the inputs, and is made again by a forward.
@@ -27,24 +27,24 @@ _idle_states: OrderedDict[Hashable, tuple[Tensor, ...]] = OrderedDict()
 
 
 def forward(
-    backend: AttentionBackend, plan: Plan, whole: AttentionCall, sinks: Tensor | None
+    backend: AttentionBackend, schedule: Schedule, whole: AttentionCall, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp as [batch, heads, queries] or [heads, tokens]."""
-    out, results = runner.forward(backend, plan, whole, sinks)
-    for launch, result in zip(plan.launches, results, strict=True):
+    out, results = runner.forward(backend, schedule, whole, sinks)
+    for launch, result in zip(schedule.launches, results, strict=True):
         if all(x.numel() <= _RANDOM_STATE_SIZE for x in result.state):
             _idle_states[_state_key(backend, whole, launch)] = result.state
             if len(_idle_states) > _MAX_STATES:
                 _idle_states.popitem(last=False)
 
     *batch, queries, heads, _ = out.shape
-    first = plan.launches[0].queries if plan.launches else None
+    first = schedule.launches[0].queries if schedule.launches else None
     if isinstance(first, range) and first == range(queries):
         return out, results[0].lse
     # Finite, so that merging two statistics of a query that sees no key gives no NaN.
     dtype = working_dtype(out.dtype)
     lse = out.new_full((*batch, heads, queries), torch.finfo(dtype).min, dtype=dtype)
-    for launch, result in zip(plan.launches, results, strict=True):
+    for launch, result in zip(schedule.launches, results, strict=True):
         if isinstance(launch.queries, Tensor):
             lse.index_copy_(-1, launch.queries, result.lse)
         elif launch.queries.step > 0:
@@ -56,7 +56,7 @@ def forward(
 
 def backward(
     backend: AttentionBackend,
-    plan: Plan,
+    schedule: Schedule,
     whole: AttentionCall,
     sinks: Tensor | None,
     out: Tensor,
@@ -65,12 +65,12 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     """Gradients of query, key, value, bias and sinks."""
     statistics = []
-    for launch in plan.launches:
+    for launch in schedule.launches:
         state = _idle_states.get(_state_key(backend, whole, launch))
         if state is None:
             state = backend.forward(runner.cut(whole, launch)).state
         statistics.append((take(lse, launch.queries, -1), state))
-    return runner.backward(backend, plan, whole, out, statistics, grad_out, whole.bias is not None, sinks)
+    return runner.backward(backend, schedule, whole, out, statistics, grad_out, whole.bias is not None, sinks)
 
 
 def _state_key(backend: AttentionBackend, whole: AttentionCall, launch: Launch) -> Hashable:

@@ -1,4 +1,4 @@
-"""A mask as a few small tensors, from which either its dense form or a plan is made."""
+"""A mask as a few small tensors, from which either its dense form or a schedule is made."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rocm_accel.ops.attention.call import Window
 from rocm_accel.ops.attention.pieces import Span
-from rocm_accel.ops.attention.schedules import Plan, dense_plan, documents_plan, padded_plan
+from rocm_accel.ops.attention.schedules import Schedule, dense_schedule, documents_schedule, padded_schedule
 from rocm_accel.ops.readback import Values
 
 UNREADABLE = "the mask's lengths cannot be read during graph capture"
@@ -33,8 +33,8 @@ class Mask(NamedTuple):
             seen = seen & (self.documents[:, :, None] == self.documents[:, None])
         return seen[:, None]
 
-    def plan(self, keys: int, on_host: Values) -> Plan | str:
-        """From the values of the three tensors; or why there is no plan."""
+    def schedule(self, keys: int, on_host: Values) -> Schedule | str:
+        """From the values of the three tensors; or why there is no schedule."""
         positions, keep, documents = on_host
         assert positions is not None
         queries, first, device = len(positions), int(positions[0]), self.positions.device
@@ -44,7 +44,7 @@ class Mask(NamedTuple):
             if keep is not None or first or (steps < 0).any():
                 return "packed documents come with padding, with a cache, or out of order"
             starts = np.flatnonzero(np.insert(steps, 0, 1, axis=1))
-            return documents_plan(starts.tolist(), documents.size, self.window, device)
+            return documents_schedule(starts.tolist(), documents.size, self.window, device)
         if keep is not None:
-            return padded_plan(keep.astype(bool), queries, first, self.window, device)
-        return dense_plan(Span(range(queries), range(keys), first), self.window)
+            return padded_schedule(keep.astype(bool), queries, first, self.window, device)
+        return dense_schedule(Span(range(queries), range(keys), first), self.window)

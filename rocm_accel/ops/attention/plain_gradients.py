@@ -8,16 +8,10 @@ from itertools import product, zip_longest
 import torch
 from torch import Tensor
 
+from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionResult
 from rocm_accel.ops.attention.reference import reference_attention
-from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.precision import working_dtype
-from rocm_accel.routing.backend import AttentionBackend
-
-
-def is_batched(gradient: Tensor) -> bool:
-    """Such a gradient has no memory of its own to hand to a kernel."""
-    return torch._C._functorch.is_legacy_batchedtensor(gradient) or why_intercepted((gradient,)) is not None
 
 
 def own_input(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Running an attention plan on a back end, with gradients."""
+"""Running an attention schedule on a back end, with gradients."""
 
 from __future__ import annotations
 
@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 
 from rocm_accel import devices
+from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionResult
 from rocm_accel.ops.attention.plain_gradients import (
     attention_gradients,
-    is_batched,
     kept_by_dropout,
     own_input,
 )
-from rocm_accel.ops.attention.schedules import Launch, Plan
+from rocm_accel.ops.attention.schedules import Launch, Schedule
 from rocm_accel.ops.attention.sinks import add_sinks, sink_gradient
 from rocm_accel.ops.attention.tokens import assemble, take
+from rocm_accel.ops.interception import is_batched
 from rocm_accel.routing import router
-from rocm_accel.routing.backend import AttentionBackend, Rival
+from rocm_accel.routing.op import Baseline
+from rocm_accel.routing.router import Route
 
 #: Each launch's log-sum-exp and state.
 Statistics = Sequence[tuple[Tensor, tuple[Tensor, ...]]]
@@ -35,40 +37,49 @@ def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def run(
-    host: str, whole: AttentionCall, plan: Plan, sinks: Tensor | None = None, rival: Rival = Rival.UNFUSED
-) -> Tensor | None:
-    """The output, or None where the host's own code has to run.
+    host: str,
+    whole: AttentionCall,
+    schedule: Schedule,
+    sinks: Tensor | None = None,
+    baseline: Baseline = Baseline.UNFUSED,
+) -> Tensor | Route:
+    """The output, or the route to the host's own code.
 
-    ``whole`` holds the uncut tensors. Windows and lengths come from the plan.
+    ``whole`` holds the uncut tensors. Windows and lengths come from the schedule.
     """
-    if (backend := choose(host, whole, plan, rival)) is None:
-        return None
-    call = for_plan(whole, plan)
+    route = choose(host, whole, schedule, baseline)
+    return route if route.backend is None else run_on(route.backend, whole, schedule, sinks)
+
+
+def run_on(
+    backend: AttentionBackend, whole: AttentionCall, schedule: Schedule, sinks: Tensor | None
+) -> Tensor:
+    call = for_schedule(whole, schedule)
     tensors = (call.query, call.key, call.value, call.bias, sinks)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
-        out = _Attention.apply(*tensors, backend, plan, whole.scale, whole.dropout)
+        out = _Attention.apply(*tensors, backend, schedule, whole.scale, whole.dropout)
     else:
-        out, _ = forward(backend, plan, call, sinks)
+        out, _ = forward(backend, schedule, call, sinks)
     return out if call is whole else out.unflatten(0, whole.query.shape[:2])
 
 
-def choose(host: str, whole: AttentionCall, plan: Plan | str, rival: Rival) -> AttentionBackend | None:
-    """The back end, or None. Either way the call has been counted."""
-    if isinstance(plan, str):
-        router.decline(host, "attention", plan)
-    elif not plan.launches:
-        router.leave(host, "attention", "no query sees a key")
-    elif not whole.scale > 0:
+def choose(host: str, whole: AttentionCall, schedule: Schedule | str, baseline: Baseline) -> Route:
+    """Routes and counts the call. A string in the place of a schedule says why there is none."""
+    if isinstance(schedule, str):
+        return router.decline(host, "attention", schedule)
+    if not schedule.launches:
+        return router.leave(host, "attention", "no query sees a key")
+    if not whole.scale > 0:
         # Kernels hide a key by giving it -inf, and scale the scores afterwards.
-        router.decline(host, "attention", "the scale is not positive")
-    else:
-        return router.choose(host, "attention", [outline(whole, launch) for launch in plan.launches], rival)
-    return None
+        return router.decline(host, "attention", "the scale is not positive")
+    return router.choose(
+        host, "attention", [outline(whole, launch) for launch in schedule.launches], baseline
+    )
 
 
-def for_plan(whole: AttentionCall, plan: Plan) -> AttentionCall:
-    """The call itself, or a flattened one: a packed plan's token numbers run through the whole batch."""
-    if not plan.packed or whole.query.ndim == 3:
+def for_schedule(whole: AttentionCall, schedule: Schedule) -> AttentionCall:
+    """The call itself, or a flattened one: a packed schedule's token numbers run through the whole batch."""
+    if not schedule.packed or whole.query.ndim == 3:
         return whole
     query, key, value = whole.query.flatten(0, 1), whole.key.flatten(0, 1), whole.value.flatten(0, 1)
     return AttentionCall(query, key, value, *whole[3:])
@@ -96,12 +107,12 @@ def cut(whole: AttentionCall, launch: Launch) -> AttentionCall:
 
 
 def forward(
-    backend: AttentionBackend, plan: Plan, whole: AttentionCall, sinks: Tensor | None
+    backend: AttentionBackend, schedule: Schedule, whole: AttentionCall, sinks: Tensor | None
 ) -> tuple[Tensor, list[AttentionResult]]:
-    results = [backend.forward(cut(whole, launch)) for launch in plan.launches]
+    results = [backend.forward(cut(whole, launch)) for launch in schedule.launches]
     if sinks is not None:
         results = [add_sinks(result, sinks) for result in results]
-    parts = [(launch.queries, result.out) for launch, result in zip(plan.launches, results, strict=True)]
+    parts = [(launch.queries, result.out) for launch, result in zip(schedule.launches, results, strict=True)]
     return assemble(parts, whole.query, whole.value.shape[-1], overlap=False), results
 
 
@@ -117,15 +128,15 @@ class _Attention(torch.autograd.Function):
         bias: Tensor | None,
         sinks: Tensor | None,
         backend: AttentionBackend,
-        plan: Plan,
+        schedule: Schedule,
         scale: float,
         dropout: float,
     ) -> Tensor:
         whole = AttentionCall(query, key, value, scale, bias=bias, dropout=dropout)
-        out, results = forward(backend, plan, whole, sinks)
+        out, results = forward(backend, schedule, whole, sinks)
         statistics = [x for result in results for x in (result.lse, *result.state)]
         ctx.save_for_backward(query, key, value, bias, sinks, out, *statistics)
-        ctx.backend, ctx.plan, ctx.scale, ctx.dropout = backend, plan, scale, dropout
+        ctx.backend, ctx.schedule, ctx.scale, ctx.dropout = backend, schedule, scale, dropout
         ctx.state_sizes = [len(result.state) for result in results]
         return out
 
@@ -144,14 +155,14 @@ class _Attention(torch.autograd.Function):
         bias_learns, sinks_learn = ctx.needs_input_grad[3:5]
         learning_sinks = sinks if sinks_learn else None
         gradients = backward(
-            ctx.backend, ctx.plan, whole, out, results, grad_out, bias_learns, learning_sinks
+            ctx.backend, ctx.schedule, whole, out, results, grad_out, bias_learns, learning_sinks
         )
         return (*gradients, None, None, None, None)
 
 
 def backward(
     backend: AttentionBackend,
-    plan: Plan,
+    schedule: Schedule,
     whole: AttentionCall,
     out: Tensor,
     statistics: Statistics,
@@ -164,7 +175,7 @@ def backward(
     grad_bias = bias.new_zeros(bias.shape) if bias_learns and bias is not None else None
     sink_parts, query_parts, key_parts, value_parts = [], [], [], []
 
-    for launch, (lse, state) in zip(plan.launches, statistics, strict=True):
+    for launch, (lse, state) in zip(schedule.launches, statistics, strict=True):
         result = AttentionResult(take(out, launch.queries), lse, state)
         grad_part = take(grad_out, launch.queries)
         gradients = backend.backward(cut(whole, launch), result, grad_part, bias_learns)
@@ -187,7 +198,7 @@ def backward(
 
 def _put_bias_gradient(whole: Tensor, launch: Launch, part: Tensor) -> None:
     queries, keys = launch.queries, launch.keys
-    assert isinstance(queries, range), "only dense plans take a bias"
+    assert isinstance(queries, range), "only dense schedules take a bias"
     assert isinstance(keys, range)
     if queries.step < 0:
         queries, keys, part = queries[::-1], keys[::-1], part.flip(-2, -1)
@@ -201,7 +212,7 @@ def _plain_backward(
     inputs: list[Any] = [own_input(x) if x is not None and x.requires_grad else x for x in saved]
     query, key, value, bias, sinks = inputs
     whole = AttentionCall(query, key, value, ctx.scale, bias=bias, dropout=ctx.dropout)
-    launches = ctx.plan.launches
+    launches = ctx.schedule.launches
     calls = [cut(whole, launch) for launch in launches]
     kept = [
         kept_by_dropout(ctx.backend, call, AttentionResult(take(out, launch.queries), *its_statistics))

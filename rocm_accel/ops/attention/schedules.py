@@ -1,4 +1,4 @@
-"""The kernel launches that make up one attention call. A plan is made once and serves every layer.
+"""The kernel launches that make up one attention call. A schedule is made once and serves every layer.
 
 The work on the host is done in NumPy: torch would wake its thread pool, which takes milliseconds while
 data loaders keep the cores busy.
@@ -30,20 +30,22 @@ class Launch(NamedTuple):
     segments: Segments | None = None
 
 
-class Plan(NamedTuple):
+class Schedule(NamedTuple):
     launches: tuple[Launch, ...]
     #: Token numbers run through the whole batch, not along one row.
     packed: bool
 
 
-def dense_plan(span: Span, window: Window) -> Plan:
+def dense_schedule(span: Span, window: Window) -> Schedule:
     """For a batch whose rows all look the same."""
-    return Plan(tuple(Launch(p.queries, p.keys, _tightest(p.window, [p])) for p in cut(span, window)), False)
+    return Schedule(
+        tuple(Launch(p.queries, p.keys, _tightest(p.window, [p])) for p in cut(span, window)), False
+    )
 
 
-def packed_plan(
+def packed_schedule(
     spans: Iterable[Span], window: Window, device: torch.device, keys: NDArray[np.intp] | None = None
-) -> Plan:
+) -> Schedule:
     """For sequences of different lengths. ``keys`` maps the spans' key numbers to tokens."""
     groups: dict[Window, list[Piece]] = defaultdict(list)
     for span in spans:
@@ -60,19 +62,19 @@ def packed_plan(
         launches.append(
             Launch(_joined(query_ranges, device), _joined(key_ranges, device, keys), shared, segments)
         )
-    return Plan(tuple(launches), True)
+    return Schedule(tuple(launches), True)
 
 
-def documents_plan(starts: Sequence[int], tokens: int, window: Window, device: torch.device) -> Plan:
+def documents_schedule(starts: Sequence[int], tokens: int, window: Window, device: torch.device) -> Schedule:
     """For self-attention within documents that start at these tokens."""
     documents = (range(start, stop) for start, stop in pairwise([*starts, tokens]))
-    return packed_plan((Span(document, document, 0) for document in documents), window, device)
+    return packed_schedule((Span(document, document, 0) for document in documents), window, device)
 
 
-def padded_plan(
+def padded_schedule(
     keep: NDArray[np.bool_], queries: int, position: int, window: Window, device: torch.device
-) -> Plan | str:
-    """For a batch with a [batch, keys] mask of real keys; or why there is no plan.
+) -> Schedule | str:
+    """For a batch with a [batch, keys] mask of real keys; or why there is no schedule.
 
     Queries at padded positions are served too, because some models use their outputs.
     """
@@ -82,7 +84,7 @@ def padded_plan(
     for (number, start), (_, stop) in zip(edges[0::2], edges[1::2], strict=True):
         runs[number].append(range(start, stop))
     if len(runs[0]) == 1 and all(row == runs[0] for row in runs):
-        return dense_plan(Span(range(queries), runs[0][0], position - runs[0][0].start), window)
+        return dense_schedule(Span(range(queries), runs[0][0], position - runs[0][0].start), window)
 
     has_holes = any(len(row) > 1 for row in runs)
     if has_holes and (window.left is not None or window.right):
@@ -105,7 +107,7 @@ def padded_plan(
                 )
     if sum(len(span.keys) for span in spans) > _MAX_KEY_COPIES * batch * keys:
         return "the padding has too many holes"
-    return packed_plan(spans, window, device, np.flatnonzero(keep))
+    return packed_schedule(spans, window, device, np.flatnonzero(keep))
 
 
 def _tightest(window: Window, pieces: Sequence[Piece]) -> Window:

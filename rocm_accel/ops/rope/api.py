@@ -115,7 +115,7 @@ def _run(call: RopeCall) -> tuple[Tensor, ...]:
             router.decline(DIRECT, "rope", reason)
         elif call.tensors[0].is_meta or not all(x.numel() for x in call.tensors):
             router.leave(DIRECT, "rope", "there is nothing to compute")
-        elif (results := runner.run(DIRECT, call)) is not None:
+        elif not isinstance(results := runner.run(DIRECT, call), router.Route):
             return results
     return tuple(y.to(call.out_dtype) for y in reference_rope(call, working_dtype(call.out_dtype)))
 

@@ -70,6 +70,10 @@ class RopeKind(NamedTuple):
     packed: bool
     offsets: bool
 
+    @property
+    def widest_head(self) -> int:
+        return self.head_dim
+
 
 class RopeCall(NamedTuple):
     #: One or two tensors that differ at most in their number of heads.
@@ -102,6 +106,9 @@ class RopeCall(NamedTuple):
             self.cu_seqlens is not None,
             self.offsets is not None,
         )
+
+    def size(self) -> int:
+        return self.tensors[0].numel()
 
     def image_halves(self) -> list[tuple[slice, RopeCall]]:
         """A call with ``image_width`` as two ordinary ones, each with the channels that it covers."""

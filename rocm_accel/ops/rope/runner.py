@@ -8,26 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.attention.plain_gradients import is_batched
+from rocm_accel.ops.interception import is_batched
 from rocm_accel.ops.precision import working_dtype
+from rocm_accel.ops.rope.backends.base import RopeBackend
 from rocm_accel.ops.rope.call import RopeCall
 from rocm_accel.ops.rope.reference import reference_rope
 from rocm_accel.routing import router
-from rocm_accel.routing.backend import RopeBackend
+from rocm_accel.routing.router import Route
 
 
-def run(host: str, call: RopeCall) -> tuple[Tensor, ...] | None:
-    """The rotated tensors, or None where the host's own code has to run."""
-    backend = router.choose(host, "rope", (call,))
-    return None if backend is None else rotate_on(backend, call)
+def run(host: str, call: RopeCall) -> tuple[Tensor, ...] | Route:
+    """The rotated tensors, or the route to the host's own code."""
+    route = router.choose(host, "rope", (call,))
+    return route if route.backend is None else rotate_on(route.backend, call)
 
 
-def run_fused(host: str, calls: Sequence[RopeCall], order: tuple[str, ...] = ()) -> list[Tensor] | None:
+def run_fused(host: str, calls: Sequence[RopeCall], order: tuple[str, ...] = ()) -> list[Tensor] | Route:
     """Calls that stand in for one fused kernel: one route, and gradients laid out like the results."""
-    backend = router.choose(host, "rope", calls, order=order)
-    return (
-        None if backend is None else [y for call in calls for y in rotate_on(backend, call, call.out_order)]
-    )
+    route = router.choose(host, "rope", calls, order=order)
+    if route.backend is None:
+        return route
+    return [y for call in calls for y in rotate_on(route.backend, call, call.out_order)]
 
 
 def rotate_on(
@@ -35,7 +36,7 @@ def rotate_on(
 ) -> tuple[Tensor, ...]:
     if needs_gradients((*call.tensors, call.cos, call.sin)):
         return _Rope.apply(backend, (call, grad_order), call.cos, call.sin, *call.tensors)
-    return backend.rotate(call)
+    return backend.forward(call)
 
 
 def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:
@@ -64,7 +65,7 @@ class _Rope(torch.autograd.Function):
             # A gradient laid out like its input passes through the views before it without a copy.
             strides = tensors[0].stride()
             ctx.order = (*sorted(range(len(strides) - 1), key=lambda axis: -strides[axis]), len(strides) - 1)
-        results = backend.rotate(call)
+        results = backend.forward(call)
         if not tables_learn:
             needs = ctx.needs_input_grad[4:]
             ctx.mark_non_differentiable(*(y for y, needed in zip(results, needs, strict=True) if not needed))

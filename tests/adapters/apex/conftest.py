@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rocm_accel.adapters import hosts
+from rocm_accel import control
 from rocm_accel.adapters.apex import ApexAdapter
 from tests.adapters.apex import double
 
@@ -20,7 +20,7 @@ def site(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, double.EXTENSION, double.extension())
     adapter = ApexAdapter()
-    monkeypatch.setitem(hosts.ADAPTERS, "apex", adapter)
+    monkeypatch.setitem(control.ADAPTERS, "apex", adapter)
     yield tmp_path
     adapter.remove("")
     double.forget()

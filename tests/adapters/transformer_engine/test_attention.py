@@ -263,7 +263,7 @@ def test_other_devices_are_left_alone_by_default(fork, device, routes):
 
 
 def test_no_rescue_by_a_back_end_whose_backward_is_wrong(fork, unvetted, device, routes, monkeypatch):
-    backend = type(registry.load("attention", ATTENTION))
+    backend = type(registry.backend("attention", ATTENTION))
     backward = backend.backward
     monkeypatch.setattr(backend, "backward", lambda *args: (g := backward(*args))._replace(key=g.key * 2))
     inputs = Case().inputs(device)
@@ -279,7 +279,7 @@ def test_a_rescue_holds_when_the_back_end_objects_later(case, fork, device, rout
     layer = case.layer()
     rocm_accel.enable(anywhere=True, attention=ATTENTION)
     case.check(device, layer)
-    monkeypatch.setattr(type(registry.load("attention", ATTENTION)), "objection", lambda *_: "not today")
+    monkeypatch.setattr(type(registry.backend("attention", ATTENTION)), "check_call", lambda *_: "not today")
     case.check(device, layer)
     assert routes.calls("attention") == {ATTENTION: 1, "host": 1}
     assert "not today" in routes.reasons("attention")

@@ -10,6 +10,7 @@ from transformer_engine.pytorch.attention.rope import apply_rotary_pos_emb as im
 import rocm_accel
 from rocm_accel.adapters.transformer_engine.rope import wrappers as adapter
 from rocm_accel.ops.rope.backends.pytorch import TorchRope
+from rocm_accel.reasons import unsupported
 from tests.adapters.transformer_engine import formulas
 from tests.support import assert_near, results_and_gradients
 
@@ -206,14 +207,14 @@ def test_unrotated_channels_pass_through_exactly(device, routes):
     assert routes.calls("rope") == {"triton": 1}
 
 
-@pytest.mark.parametrize(("question", "translated"), [("refusals", 2), ("objection", 4)])
+@pytest.mark.parametrize(("question", "translated"), [("refusals", 2), ("check_call", 4)])
 def test_a_call_that_is_te_s_for_its_kind_is_translated_once(
     device, routes, kernel_calls, monkeypatch, question, translated
 ):
-    """An objection may be to a call's values, so it is not remembered."""
+    """check_call may look at a call's values, so it is not remembered."""
     answers = {
-        "refusals": lambda self, kind: ["narrow"] * (kind.head_dim < 16),
-        "objection": lambda self, call: "narrow" * (call.tensors[0].shape[-1] < 16),
+        "refusals": lambda self, kind, baseline: [unsupported("narrow")] * (kind.head_dim < 16),
+        "check_call": lambda self, call: unsupported("narrow") if call.tensors[0].shape[-1] < 16 else None,
     }
     monkeypatch.setattr(TorchRope, question, answers[question])
     translations, translate = [], adapter.translate

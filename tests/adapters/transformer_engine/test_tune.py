@@ -1,13 +1,13 @@
 import torch
 
-from rocm_accel.cli import workloads as cli_workloads
+from rocm_accel.benchmarks import workloads as cli_workloads
+from rocm_accel.benchmarks.workloads import megatron
 from rocm_accel.cli.tune import candidates
-from rocm_accel.cli.workloads import megatron
-from rocm_accel.cli.workloads.description import Geometry
+from rocm_accel.routing.samples import ModelShape
 
 
 def test_its_fused_rope_is_a_candidate(monkeypatch, kernel_calls):
-    workloads = megatron.workloads(Geometry(2, 2, 16), [8])
+    workloads = megatron.workloads(ModelShape(2, 2, 16), [8])
     monkeypatch.setattr(cli_workloads, "cli_workloads", lambda model, small: workloads)
     backend = "triton" if torch.version.cuda or torch.version.hip else "torch"
     jobs = [job for job in cli_workloads._jobs(None, True) if job.host == "transformer_engine"]

@@ -126,7 +126,7 @@ def test_a_mask_without_a_plan_or_a_back_end_falls_back_inside_the_op(
     fast = compiled(model, recorder)
     assert_near(models.logits_and_gradients(fast, batch("holes", device)), stock["holes"], 1e-4)
     assert "padding with holes" in routes.reasons("attention")
-    monkeypatch.setattr(TorchAttention, "objection", lambda self, call: "not today")
+    monkeypatch.setattr(TorchAttention, "check_call", lambda self, call: "not today")
     assert_near(models.logits_and_gradients(fast, batch("left", device)), stock["left"], 1e-4)
     assert (routes.calls("attention"), len(recorder.forward)) == ({"host": 2}, 1)
 

@@ -141,7 +141,7 @@ def test_an_idle_move_keeps_it_lazy_and_numpy_does_not():
         assert mask.to("cpu").contiguous() is mask
     assert mask.built is None
     mask.detach().numpy()
-    assert "made it dense" in mask.plan()
+    assert "made it dense" in mask.schedule()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

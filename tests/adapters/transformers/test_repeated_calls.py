@@ -10,6 +10,7 @@ from rocm_accel.adapters.transformers.attention import break_even, translation
 from rocm_accel.adapters.transformers.attention.packing import leak_check
 from rocm_accel.ops.attention.backends.pytorch import TorchAttention
 from rocm_accel.ops.rope.backends.triton_backend import TritonRope
+from rocm_accel.reasons import no_gain
 from tests.support import assert_near, results_and_gradients
 
 Q, K = torch.randn(2, 3, 3, 8), torch.randn(2, 3, 3, 8)
@@ -62,8 +63,8 @@ def test_our_kernel_is_launched_again_only_for_memory_that_is_laid_out_alike(dev
     rocm_accel.enable(anywhere=True, rope="triton")
     modeling_llama.apply_rotary_pos_emb(*map(like, usual))
 
-    in_full, rotate = [], TritonRope.rotate
-    monkeypatch.setattr(TritonRope, "rotate", lambda *args: in_full.append(number) or rotate(*args))
+    in_full, rotate = [], TritonRope.forward
+    monkeypatch.setattr(TritonRope, "forward", lambda *args: in_full.append(number) or rotate(*args))
     for number, call in enumerate(calls):
         assert_near(modeling_llama.apply_rotary_pos_emb(*call), stock[number], 1e-6)
     assert in_full == [1, 2, 3, 4, 5]
@@ -83,10 +84,10 @@ def attend(x=Q, mask=None, **options):
 
 
 def test_unmasked_attention_that_is_the_host_s_is_translated_once(routes, translations, monkeypatch):
-    def no_gain(self, kind, rival):
-        return "as good" if (kind.dtype, kind.pattern.mask) == (torch.float32, "causal") else None
+    def why_no_gain(self, kind, baseline):
+        return [no_gain("as good")] * ((kind.dtype, kind.pattern.mask) == (torch.float32, "causal"))
 
-    monkeypatch.setattr(TorchAttention, "no_gain", no_gain)
+    monkeypatch.setattr(TorchAttention, "why_no_gain", why_no_gain)
     stock = attend()
     rocm_accel.enable(anywhere=True)
     assert all(torch.equal(attend(), stock) for _ in range(3))
@@ -114,7 +115,7 @@ def test_a_call_that_was_only_declined_is_not_remembered(routes):
 
 
 def test_a_leak_between_documents_is_noticed_on_the_shortcut_too(monkeypatch):
-    monkeypatch.setattr(TorchAttention, "no_gain", lambda *_: "as good")
+    monkeypatch.setattr(TorchAttention, "why_no_gain", lambda *_: [no_gain("as good")])
     monkeypatch.setattr(leak_check, "warned", False)
     rocm_accel.enable(anywhere=True)
     x = torch.randn(1, 1, 4, 8)
@@ -124,7 +125,7 @@ def test_a_leak_between_documents_is_noticed_on_the_shortcut_too(monkeypatch):
 
 
 def test_a_transform_on_the_shortcut(monkeypatch, routes):
-    monkeypatch.setattr(TorchAttention, "no_gain", lambda *_: "as good")
+    monkeypatch.setattr(TorchAttention, "why_no_gain", lambda *_: [no_gain("as good")])
     monkeypatch.setattr(leak_check, "warned", False)
     gradient = torch.func.grad(lambda x: attend(x, position_ids=torch.arange(3)[None]).square().sum())
     stock = gradient(Q)

@@ -71,14 +71,14 @@ def test_32_bit_offsets(aiter, routes, version, elements):
     assert_near([rocm_accel.rope(x, angles=ANGLES)], [rotate(x.double())], 2**-10)
     assert routes.calls("rope") == {"aiter": 1}
 
-    def objection(count):
+    def check_call(count):
         dense = torch.empty(2, 1, count // 16, 8, dtype=torch.float16, device="meta")
-        return registry.load("rope", "aiter").objection(
+        return registry.backend("rope", "aiter").check_call(
             RopeCall((dense,), ANGLES, None, RopeForm("bshd", 8), x.dtype)
         )
 
-    assert "32-bit offsets" in objection(elements)
-    assert objection(elements - 16) is None
+    assert "32-bit offsets" in check_call(elements).text
+    assert check_call(elements - 16) is None
 
 
 @pytest.mark.parametrize(("version", "backend"), [("0.1.11", "torch"), ("0.1.12", "aiter")])

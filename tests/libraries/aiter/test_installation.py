@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import rocm_accel
-from rocm_accel import registry
 from rocm_accel.libraries.aiter import builds, installation
 from rocm_accel.libraries.aiter.installation import Trait
-from rocm_accel.routing import child_trial, verdict_cache, vetting
+from rocm_accel.ops import rope
+from rocm_accel.reasons import Code, Reason
+from rocm_accel.routing import child_trial, verdicts
 from tests import formulas, real_aiter
 from tests.support import ROOT, assert_near, run_python
 
@@ -26,11 +27,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*is barred")
 @pytest.fixture
 def outcome(routes, monkeypatch):
     """Rotates as a new process would, checks the result, and gives AITER's reason or None if it ran."""
-    monkeypatch.setitem(registry.DEFAULT_ORDER, "rope", ("aiter", "torch"))
+    monkeypatch.setattr(rope, "OP", rope.OP._replace(only_when_named=("triton", "aiter-triton", "hub")))
 
     def rotate(rope="aiter,torch"):
         routes.reset()
-        vetting._verdicts.clear()
+        verdicts.in_process.clear()
         rocm_accel.enable(hosts=[], rope=rope)
         expected = formulas.rotate(X, ANGLES.cos()[:, None], ANGLES.sin()[:, None])
         assert_near([rocm_accel.rope(X, angles=ANGLES)], [expected], 1e-6)
@@ -135,8 +136,8 @@ def test_only_naming_it_starts_a_build(aiter_double, outcome, children, capsys, 
 def one_rank(double):
     return f"""
         import sys, torch, rocm_accel
-        from rocm_accel import _device
-        _device.platform, _device.architecture = lambda device: "rocm", lambda device: "gfx942"
+        from rocm_accel import devices
+        devices.platform, devices.architecture = lambda device: "rocm", lambda device: "gfx942"
         sys.path.insert(0, {str(double.folder.parent)!r})
         rocm_accel.enable(hosts=[], rope="aiter", strict=True)
         rocm_accel.rope(torch.ones(1, 1, 1, 2), angles=torch.ones(1, 2))
@@ -179,8 +180,8 @@ def test_a_child_out_of_memory_bars_nothing(aiter_double, outcome, monkeypatch):
     monkeypatch.setenv("AITER_DOUBLE_IMPORT", "runs out of memory")
     with pytest.raises(torch.OutOfMemoryError, match="in a child process"):
         outcome()
-    assert not vetting._verdicts
-    assert not list(verdict_cache.folder().glob("*.json"))
+    assert not verdicts.in_process
+    assert not list(verdicts.trials_folder().glob("*.json"))
 
 
 def test_a_child_does_not_outlive_its_parent(aiter_double):
@@ -226,7 +227,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(
 ):
     aiter_double(built=BUILT)
     assert outcome("") is None
-    (entry,) = verdict_cache.folder().glob("*.json")
+    (entry,) = verdicts.trials_folder().glob("*.json")
     entry.write_bytes(entry.read_bytes()[:40])
     assert outcome("") is outcome("") is None
     assert len(children) == 2
@@ -239,8 +240,8 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(
     "damage", [b"", b"\xff\xfe", b"[]", b"[" * 10**5, b'{"failure": 3}', b'{"format_version": 2}']
 )
 def test_any_damaged_entry_reads_as_absent(fresh_backends, damage):
-    verdict_cache.write(["key"], verdict_cache.Verdict("aborts"))
-    assert verdict_cache.read(["key"]) == ("aborts",)
-    (entry,) = verdict_cache.folder().iterdir()
+    verdicts.write_trial(["key"], failure := Reason(Code.FAILED, "aborts", "rebuild it"))
+    assert verdicts.read_trial(["key"]) == (True, failure)
+    (entry,) = verdicts.trials_folder().iterdir()
     entry.write_bytes(damage)
-    assert verdict_cache.read(["key"]) is None
+    assert verdicts.read_trial(["key"]) == (False, None)

@@ -8,7 +8,7 @@ import torch
 
 from rocm_accel.ops.attention.call import FULL, Window
 from rocm_accel.ops.attention.pieces import Span
-from rocm_accel.ops.attention.schedules import dense_plan, documents_plan, padded_plan
+from rocm_accel.ops.attention.schedules import dense_schedule, documents_schedule, padded_schedule
 from tests import formulas
 
 CPU = torch.device("cpu")
@@ -43,7 +43,7 @@ def mask_of(plan, queries, keys):
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
 def test_every_alignment(window):
     for queries, keys, position in product((1, 2, 5, 8), (1, 2, 5), range(-9, 9)):
-        plan = dense_plan(Span(range(queries), range(keys), position), window)
+        plan = dense_schedule(Span(range(queries), range(keys), position), window)
         assert torch.equal(mask_of(plan, queries, keys), wanted(queries, keys, position, window))
 
 
@@ -51,7 +51,7 @@ def test_every_alignment(window):
 def test_every_padding(window):
     for row, (queries, position) in product(product((False, True), repeat=6), ((6, 0), (2, 4), (3, 1))):
         keep = torch.tensor([[False, True, True, True, True, False], row])
-        plan = padded_plan(keep.numpy(), queries, position, window, CPU)
+        plan = padded_schedule(keep.numpy(), queries, position, window, CPU)
         has_holes = "01" in "".join(str(int(kept)) for kept in row).strip("0")
         if has_holes and window not in (FULL, Window(None, 0)):
             assert "holes" in plan
@@ -64,7 +64,7 @@ def test_every_padding(window):
 
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
 def test_documents_take_one_launch_and_no_copy(window):
-    plan = documents_plan([0, 1, 7, 9], 14, window, CPU)
+    plan = documents_schedule([0, 1, 7, 9], 14, window, CPU)
     assert torch.equal(
         mask_of(plan, 14, 14), torch.block_diag(*(wanted(n, n, 0, window) for n in (1, 6, 2, 5)))
     )
@@ -74,8 +74,8 @@ def test_documents_take_one_launch_and_no_copy(window):
 @pytest.mark.parametrize("window", [Window(None, 0), Window(8, 0), Window(8, 8)], ids=str)
 def test_launches_do_not_grow_with_the_batch(window):
     keep = torch.arange(64) < torch.arange(1, 65)[:, None]
-    assert len(padded_plan(keep.numpy(), 64, 0, window, CPU).launches) <= 3
+    assert len(padded_schedule(keep.numpy(), 64, 0, window, CPU).launches) <= 3
 
 
 def test_padding_full_of_holes_is_left_to_a_dense_mask():
-    assert "too many holes" in padded_plan(np.arange(64)[None] % 2 == 0, 64, 0, Window(None, 0), CPU)
+    assert "too many holes" in padded_schedule(np.arange(64)[None] % 2 == 0, 64, 0, Window(None, 0), CPU)

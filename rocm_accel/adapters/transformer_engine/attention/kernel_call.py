@@ -15,12 +15,12 @@ from rocm_accel.adapters.signature import Arguments
 from rocm_accel.adapters.transformer_engine.attention import sequence_lengths
 from rocm_accel.adapters.transformer_engine.attention.options import Heads, Masking, format_of, why_unserved
 from rocm_accel.ops.attention import lse_only, runner
+from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.cu_seqlens import aligned_span
 from rocm_accel.ops.attention.plain_gradients import attention_gradients
-from rocm_accel.ops.attention.schedules import Plan, dense_plan, packed_plan
+from rocm_accel.ops.attention.schedules import Schedule, dense_schedule, packed_schedule
 from rocm_accel.ops.attention.tokens import take
-from rocm_accel.routing.backend import AttentionBackend
 
 Sequences = tuple[range, ...]
 
@@ -62,9 +62,9 @@ def why_untranslatable(arguments: Arguments, heads: Heads, masking: Masking) -> 
 
 
 class _Part(NamedTuple):
-    #: The rows of a dense batch that the plan serves.
+    #: The rows of a dense batch that the schedule serves.
     rows: slice | None
-    plan: Plan
+    schedule: Schedule
 
 
 class KernelCall:
@@ -78,7 +78,7 @@ class KernelCall:
         # Before TE had the option, windows without a causal mask were aligned to the bottom right.
         top_left = masking.is_top_left(arguments.get("bottom_right_diagonal", True))
         self._parts = _parts(arguments, heads.format, masking, top_left)
-        self._packed = self._parts[0].plan.packed
+        self._packed = self._parts[0].schedule.packed
         scale = q.shape[-1] ** -0.5 if arguments["attn_scale"] is None else arguments["attn_scale"]
         self._whole = AttentionCall(self._neutral(q), self._neutral(k), self._neutral(v), scale)
         self._bias, self._bias_scale = bias, scale if masking.bias_type == "pre_scale_bias" else None
@@ -92,14 +92,15 @@ class KernelCall:
     def outlines(self) -> list[AttentionCall]:
         return [
             runner.outline(self._of_rows(rows), launch)
-            for rows, plan in self._parts
-            for launch in plan.launches
+            for rows, schedule in self._parts
+            for launch in schedule.launches
         ]
 
     def forward(self, backend: AttentionBackend) -> tuple[Tensor, Tensor]:
         """The contiguous output and TE's statistics."""
         results = [
-            lse_only.forward(backend, plan, self._of_rows(rows), self._sinks) for rows, plan in self._parts
+            lse_only.forward(backend, schedule, self._of_rows(rows), self._sinks)
+            for rows, schedule in self._parts
         ]
         out, lse = (_joined(tensors) for tensors in zip(*results, strict=True))
         if self._format == "thd":
@@ -125,12 +126,12 @@ class KernelCall:
         results = [
             lse_only.backward(
                 backend,
-                plan,
+                schedule,
                 self._of_rows(rows),
                 self._sinks,
                 *(_rows(x, rows) for x in (out, lse, grad_out)),
             )
-            for rows, plan in self._parts
+            for rows, schedule in self._parts
         ]
         queries, keys, values, biases, sinks = zip(*results, strict=True)
         grad_bias = grad_offset = None
@@ -153,7 +154,7 @@ class KernelCall:
         The gradients lie apart: TE would join views of one buffer behind autograd's back.
         """
         grad_out = self._neutral(grad_out.reshape(*self._tokens, self._whole.query.shape[-2], -1))
-        launches = [(rows, launch) for rows, plan in self._parts for launch in plan.launches]
+        launches = [(rows, launch) for rows, schedule in self._parts for launch in schedule.launches]
         calls = [runner.cut(self._of_rows(rows), launch) for rows, launch in launches]
         grads = [take(_rows(grad_out, rows), launch.queries) for rows, launch in launches]
         return attention_gradients(calls, self._sinks, grads, inputs)
@@ -215,16 +216,16 @@ def _parts(arguments: Arguments, layout: str, masking: Masking, top_left: bool) 
 
 
 @functools.lru_cache(maxsize=64)
-def _dense(queries: int, keys: int, window: Window, top_left: bool) -> Plan:
-    return dense_plan(aligned_span(range(queries), range(keys), top_left), window)
+def _dense(queries: int, keys: int, window: Window, top_left: bool) -> Schedule:
+    return dense_schedule(aligned_span(range(queries), range(keys), top_left), window)
 
 
 @functools.lru_cache(maxsize=32)
 def _packed(
     queries: Sequences, keys: Sequences, window: Window, top_left: bool, device: torch.device, stream: object
-) -> Plan:
-    """Kept for each stream: a ring alternates between two, and a plan is uploaded without waiting."""
-    return packed_plan(
+) -> Schedule:
+    """Kept for each stream: a ring alternates between two, and a schedule is uploaded without waiting."""
+    return packed_schedule(
         (aligned_span(*pair, top_left) for pair in zip(queries, keys, strict=True)), window, device
     )
 

@@ -32,7 +32,7 @@ from rocm_accel.adapters.transformer_engine.locations import HOST, home_of, is_r
 from rocm_accel.ops.attention import runner
 from rocm_accel.ops.attention.call import FULL, AttentionCall
 from rocm_accel.ops.attention.cu_seqlens import aligned_span
-from rocm_accel.ops.attention.schedules import dense_plan, packed_plan
+from rocm_accel.ops.attention.schedules import dense_schedule, packed_schedule
 from rocm_accel.routing import router
 
 #: The fields of TE's ``AttentionParams`` that are honoured or harmless. Any other must have its default.
@@ -67,7 +67,7 @@ class Selection:
         self._inputs: LayerInputs | None = None
         #: What the latest answer took for granted about the layer's inputs, beyond TE's parameters.
         self._assumed: tuple[Geometry, str | None] | None = None
-        self._count_fallback: Callable[[], None] | None = None
+        self._count_fallback: Callable[[], object] | None = None
         self._is_counted = True
 
     def forget(self) -> None:
@@ -132,7 +132,7 @@ class Selection:
 
     def _fallback(
         self, params: Any, heads: Heads, masking: Masking, use_flash: bool
-    ) -> Callable[[], None] | None:
+    ) -> Callable[[], object] | None:
         """None if the call is rescued, and otherwise what counts it as TE's."""
         device = getattr(params, "device", None) or torch.empty(0, device=torch.cuda.current_device()).device
         if by_design := router.why_unrouted(device) or _why_left(params, use_flash):
@@ -235,9 +235,9 @@ def _likely_calls(params: Any, heads: Heads, masking: Masking, device: torch.dev
     whole = AttentionCall(query, key, value, 1.0, bias=bias)
     top_left = masking.is_top_left(getattr(params, "bottom_right_diagonal", True))
     span = aligned_span(range(queries), range(keys), top_left)
-    plans = [
-        packed_plan([span], window, device) if packed else dense_plan(span, window)
+    schedules = [
+        packed_schedule([span], window, device) if packed else dense_schedule(span, window)
         # Away from the diagonal, the steps of a ring have no mask.
         for window in dict.fromkeys([masking.window, *[FULL] * bool(params.context_parallel)])
     ]
-    return [runner.outline(whole, launch) for plan in plans for launch in plan.launches]
+    return [runner.outline(whole, launch) for schedule in schedules for launch in schedule.launches]

@@ -1,17 +1,18 @@
-"""The seams of TE's attention: its layer, its selector and its two kernel calls."""
+"""Wrapping TE's attention: its layer, its selector and its two kernel calls."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 from collections.abc import Callable, Hashable
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from rocm_accel import devices
 from rocm_accel.adapters.base import Unsupported, require_parameters
-from rocm_accel.adapters.guards import is_compiling, is_routable
+from rocm_accel.adapters.guards import is_compiling, route_to_host
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.signature import Arguments, Signature
 from rocm_accel.adapters.transformer_engine.attention import random_stream, sequence_lengths
@@ -27,7 +28,8 @@ from rocm_accel.adapters.transformer_engine.locations import HOST, holders_of, h
 from rocm_accel.ops.attention.backends.unfused import UNFUSED
 from rocm_accel.ops.attention.plain_gradients import own_input
 from rocm_accel.routing import router
-from rocm_accel.routing.backend import Rival
+from rocm_accel.routing.op import Baseline
+from rocm_accel.routing.router import Route
 
 _SHARED = (
     *("max_seqlen_q", "max_seqlen_kv", "cu_seqlens_q", "cu_seqlens_kv", "q", "k", "v"),
@@ -64,7 +66,7 @@ _PARAMETERS = {
 _served: dict[Hashable, tuple[object, bool]] = {}
 
 
-def patch(patches: Patches) -> None:
+def patch(entry: ModuleType, patches: Patches) -> None:
     selector = Slot(home_of("get_attention_backend"), "get_attention_backend")
     require_parameters(selector.get(), selector.name, "attention_params")
     layer = Slot(home_of("_attention_backends").DotProductAttention, "forward")
@@ -81,15 +83,15 @@ def patch(patches: Patches) -> None:
     kernels = _Kernels(selection)
     for (name, signature), serve in zip(signatures.items(), (kernels.forward, kernels.backward), strict=True):
         for holder in holders_of(name):
-            patches.wrap(Slot(holder, name), functools.partial(_kernel_seam, signature, serve, patches))
-    patches.wrap(selector, functools.partial(_selector_seam, selection, patches))
+            patches.wrap(Slot(holder, name), functools.partial(_wrap_kernel, signature, serve, patches))
+    patches.wrap(selector, functools.partial(_wrap_selector, selection, patches))
     positions = {name: layer_parameters.index(name) for name in LayerInputs._fields}
-    patches.wrap(layer, functools.partial(_layer_seam, selection, positions, patches))
+    patches.wrap(layer, functools.partial(_wrap_layer, selection, positions, patches))
     selection.forget()
     patches.on_restore(selection.forget)
 
 
-def _kernel_seam(
+def _wrap_kernel(
     signature: Signature,
     serve: Callable[[Arguments | str], Any],
     patches: Patches,
@@ -98,12 +100,12 @@ def _kernel_seam(
     def routed_kernel(*args: Any, **kwargs: Any) -> Any:
         is_ours = patches.active and not is_compiling(HOST, "attention")
         result = serve(signature.bind(args, kwargs)) if is_ours else None
-        return original(*args, **kwargs) if result is None else result
+        return original(*args, **kwargs) if result is None or isinstance(result, Route) else result
 
     return routed_kernel
 
 
-def _selector_seam(
+def _wrap_selector(
     selection: Selection, patches: Patches, original: Callable[..., Any]
 ) -> Callable[..., Any]:
     def steered_selector(attention_params: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +117,7 @@ def _selector_seam(
     return steered_selector
 
 
-def _layer_seam(
+def _wrap_layer(
     selection: Selection, positions: dict[str, int], patches: Patches, original: Callable[..., Any]
 ) -> Callable[..., Any]:
     def watched_forward(*args: Any, **kwargs: Any) -> Any:
@@ -136,7 +138,7 @@ def _layer_seam(
 
 
 class _Kernels:
-    """Each method returns TE's result, or None for TE's own kernel."""
+    """Each method returns TE's result, or else None or a ``Route`` for TE's own kernel."""
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
@@ -151,14 +153,14 @@ class _Kernels:
         kind, settings = _kind(arguments, heads, masking), router.settings()
         result = self._forward(arguments, heads, masking, verdict)
         served_under, was_rescued = _served.get(kind, (None, False))
-        if result is not None:
+        if not isinstance(result, Route):
             _served[kind] = settings, verdict is True or was_rescued
             return result
         if served_under is settings:
             sequence_lengths.forget(arguments)
         else:
             _served.pop(kind, None)
-        return None
+        return result
 
     def _forward(self, arguments: Arguments, heads: Heads, masking: Masking, verdict: bool | str) -> Any:
         q, rescued = arguments["q"], verdict is True
@@ -166,8 +168,8 @@ class _Kernels:
         offset = None if masking.softmax_type == "vanilla" else arguments["softmax_offset"]
         reason = why_untranslatable(arguments, heads, masking)
         if not rescued:
-            if not is_routable(HOST, "attention", (q, arguments["k"], arguments["v"], bias, offset)):
-                return None
+            if route := route_to_host(HOST, "attention", (q, arguments["k"], arguments["v"], bias, offset)):
+                return route
             if "attention" not in router.settings().named:
                 return router.leave(HOST, "attention", "TE runs this call on its own fused kernel")
             veto = verdict if isinstance(verdict, str) else None
@@ -180,16 +182,17 @@ class _Kernels:
             return router.decline(HOST, "attention", reason)
 
         call = KernelCall(arguments, heads, masking, bias, offset)
-        backend = None
         if outlines := call.outlines():
-            backend = router.choose(HOST, "attention", outlines, Rival.UNFUSED if rescued else Rival.FUSED)
+            route = router.choose(
+                HOST, "attention", outlines, Baseline.UNFUSED if rescued else Baseline.FUSED
+            )
         else:
-            router.leave(HOST, "attention", "no query sees a key")
-        if backend is None and not rescued:
-            return None
+            route = router.leave(HOST, "attention", "no query sees a key")
+        if route.backend is None and not rescued:
+            return route
         random_state = random_stream.unused(q.device) if rescued else random_stream.draw(arguments)
         with torch.no_grad():
-            out, statistics = call.forward(backend or UNFUSED)
+            out, statistics = call.forward(route.backend or UNFUSED)
         return out, [statistics, random_state, *(x for x in (bias, offset) if x is not None)]
 
     def backward(self, arguments: Arguments | str) -> Any:
@@ -220,8 +223,8 @@ class _Kernels:
         if is_differentiated and outlines:
             gradients = call.differentiable_backward(inputs, arguments["d_o"])
         else:
-            rival = Rival.UNFUSED if rescued else Rival.FUSED
-            backend: Any = router.find(HOST, "attention", outlines, rival).backend if outlines else None
+            baseline = Baseline.UNFUSED if rescued else Baseline.FUSED
+            backend: Any = router.find(HOST, "attention", outlines, baseline).backend if outlines else None
             if backend is None and not rescued:
                 return None
             with torch.no_grad():

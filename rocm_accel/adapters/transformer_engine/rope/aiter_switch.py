@@ -10,7 +10,9 @@ from rocm_accel import devices
 from rocm_accel.adapters.transformer_engine.locations import HOST
 from rocm_accel.libraries.aiter import installation
 from rocm_accel.ops.rope.call import RopeCall
+from rocm_accel.reasons import Code
 from rocm_accel.routing import router
+from rocm_accel.routing.router import Route
 from rocm_accel.settings import TE_SWITCH
 
 _ORDER = ("aiter", "triton")
@@ -18,19 +20,17 @@ _ORDER = ("aiter", "triton")
 _checked_under: object = None
 
 
-def order_on(device: torch.device) -> tuple[str, ...] | None:
-    """The back ends that the switch names, if any; or None after counting why the call stays TE's."""
+def order_on(device: torch.device) -> tuple[str, ...] | Route:
+    """The back ends that the switch names, if any; or the route to TE's own code."""
     settings = router.settings()
     if settings.te_switch is None:
         return ()
     if devices.platform(device) == "cuda":
         if HOST in settings.hosts:
             return ()
-        router.leave(HOST, "rope", f"{TE_SWITCH} has no effect on CUDA")
-        return None
+        return router.leave(HOST, "rope", f"{TE_SWITCH} has no effect on CUDA", is_stable=True)
     if not settings.te_switch:
-        router.leave(HOST, "rope", f"{TE_SWITCH} is off")
-        return None
+        return router.leave(HOST, "rope", f"{TE_SWITCH} is off", is_stable=True)
     return () if "rope" in settings.named else _ORDER
 
 
@@ -42,7 +42,8 @@ def require_aiter(calls: Sequence[RopeCall]) -> None:
         return
     cause = None if _checked_under is router.settings() else installation.why_unusable()
     if not cause and not devices.is_capturing(device):
-        cause = router.find(HOST, "rope", calls, order=_ORDER).barred.get("aiter")
+        reasons = router.find(HOST, "rope", calls, order=_ORDER).reasons_against("aiter")
+        cause = next((r for r in reasons if r.code in (Code.LOAD_FAILED, Code.FAILED)), None)
     if cause:
         raise RuntimeError(f"{TE_SWITCH} is on, but AITER cannot be used: {cause}")
     _checked_under = router.settings()

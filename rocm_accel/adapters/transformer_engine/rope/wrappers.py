@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from rocm_accel.adapters.autograd_function import route_apply
-from rocm_accel.adapters.guards import is_routable
+from rocm_accel.adapters.guards import route_to_host
 from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.signature import Arguments, Signature
 from rocm_accel.adapters.transformer_engine.locations import HOST, home_of
@@ -17,16 +18,17 @@ from rocm_accel.adapters.transformer_engine.rope import aiter_switch
 from rocm_accel.ops.rope import runner
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeForm
 from rocm_accel.routing import router
+from rocm_accel.routing.router import Route
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-def patch(patches: Patches, note: Callable[[str], None]) -> None:
+def patch(entry: ModuleType, patches: Patches) -> None:
     module = home_of("FusedRoPEFunc")
     function = module.FusedRoPEFunc
     has_aiter = getattr(function, "has_aiter_rope", None)
     if has_aiter is not None:
-        note("this fork has its own AITER RoPE, and keeps the calls that it sends there")
+        patches.note("this fork has its own AITER RoPE, and keeps the calls that it sends there")
     signature = Signature(
         function.forward,
         "FusedRoPEFunc.forward",
@@ -44,14 +46,16 @@ def patch(patches: Patches, note: Callable[[str], None]) -> None:
         route_apply(HOST, module, "FusedQKVRoPEFunc", signature, _query_key_value, patches)
 
 
-def _single(fork_has_aiter: Callable[[], bool] | None, arguments: Arguments) -> Tensor | None:
+def _single(fork_has_aiter: Callable[[], bool] | None, arguments: Arguments) -> Tensor | Route:
     t, freqs = arguments["t"], arguments["freqs"]
     if "start_positions" not in arguments and arguments["tensor_format"] != "thd":
         # TE 2.2 applies context parallelism to packed sequences only.
         arguments.update(cp_size=1, cp_rank=0)
     order = _order(t, freqs, arguments["cu_seqlens"], arguments.get("start_positions"))
-    if order is None or (call := translate(t, freqs, arguments)) is None:
-        return None
+    if isinstance(order, Route):
+        return order
+    if isinstance(call := translate(t, freqs, arguments), Route):
+        return call
     if (
         fork_has_aiter is not None
         and call.form == RopeForm("sbhd", call.form.width)
@@ -59,17 +63,16 @@ def _single(fork_has_aiter: Callable[[], bool] | None, arguments: Arguments) -> 
         and "rope" not in router.settings().named
         and fork_has_aiter()
     ):
-        router.leave(HOST, "rope", "the fork sends this call to AITER itself")
-        return None
+        return router.leave(HOST, "rope", "the fork sends this call to AITER itself")
     results = _run((call,), order)
-    return None if results is None else results[0]
+    return results if isinstance(results, Route) else results[0]
 
 
-def _query_key_value(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor] | None:
+def _query_key_value(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor] | Route:
     qkv, q_freqs, k_freqs = arguments["qkv"], arguments["q_freqs"], arguments["k_freqs"]
     order = _order(qkv, q_freqs, k_freqs, arguments.get("start_positions"))
-    if order is None:
-        return None
+    if isinstance(order, Route):
+        return order
     sizes = list(arguments["qkv_split_arg_list"])
     if (
         qkv.ndim != 4
@@ -79,12 +82,11 @@ def _query_key_value(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor] | No
         or sizes[1] != sizes[2]
         or sizes[0] % sizes[1]
     ):
-        router.decline(HOST, "rope", "qkv_split_arg_list does not cut qkv into heads of one size")
-        return None
+        return router.decline(HOST, "rope", "qkv_split_arg_list does not cut qkv into heads of one size")
     q, k, v = qkv.split(sizes, dim=3)
     q = q.unflatten(3, (-1, sizes[1]))
-    if (key_call := translate(k, k_freqs, arguments)) is None:
-        return None
+    if isinstance(key_call := translate(k, k_freqs, arguments), Route):
+        return key_call
     if arguments["tensor_format"] == "sbhd":
         # The query heads have no common stride. With each group as a row of the batch they need no copy.
         rows = q.flatten(1, 2)
@@ -92,36 +94,34 @@ def _query_key_value(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor] | No
             arguments["start_positions"] = key_call.offsets.repeat_interleave(qkv.shape[2])
     else:
         rows = q.flatten(2, 3)
-    if (query_call := translate(rows, q_freqs, arguments)) is None:
-        return None
+    if isinstance(query_call := translate(rows, q_freqs, arguments), Route):
+        return query_call
     results = _run((query_call, key_call), order)
-    if results is None:
-        return None
+    if isinstance(results, Route):
+        return results
     query = results[0].view(*qkv.shape[:2], -1, sizes[1])
     return query, results[1], v.clone(memory_format=torch.contiguous_format)
 
 
-def _order(first: Tensor, *others: Tensor | None) -> tuple[str, ...] | None:
-    return aiter_switch.order_on(first.device) if is_routable(HOST, "rope", (first, *others)) else None
+def _order(first: Tensor, *others: Tensor | None) -> tuple[str, ...] | Route:
+    return route_to_host(HOST, "rope", (first, *others)) or aiter_switch.order_on(first.device)
 
 
-def _run(calls: tuple[RopeCall, ...], order: tuple[str, ...]) -> list[Tensor] | None:
+def _run(calls: tuple[RopeCall, ...], order: tuple[str, ...]) -> list[Tensor] | Route:
     if order:
         aiter_switch.require_aiter(calls)
     return runner.run_fused(HOST, calls, order)
 
 
-def translate(t: Tensor, freqs: Tensor, arguments: Arguments) -> RopeCall | None:
-    """The neutral call, or None after counting why there is none."""
+def translate(t: Tensor, freqs: Tensor, arguments: Arguments) -> RopeCall | Route:
+    """The neutral call, or the route to TE's own code."""
     layout, offsets = arguments["tensor_format"], arguments.get("start_positions")
     bounds = arguments.get("cu_seqlens") if layout == "thd" else None
     cp_size, cp_rank = arguments["cp_size"], arguments["cp_rank"]
     if reason := _why_malformed(t, freqs, layout, bounds, offsets, cp_size, cp_rank):
-        router.decline(HOST, "rope", reason)
-        return None
+        return router.decline(HOST, "rope", reason)
     if not t.numel():
-        router.leave(HOST, "rope", "there is nothing to compute")
-        return None
+        return router.leave(HOST, "rope", "there is nothing to compute")
     if offsets is not None:
         offsets = offsets[: _sequences(t, layout, bounds)].contiguous()
     # TE gives the angles no gradient.

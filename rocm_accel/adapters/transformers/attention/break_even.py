@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 
 from rocm_accel import devices
-from rocm_accel.adapters.transformers.rope.translation import HOST
+from rocm_accel.adapters.transformers import HOST
 from rocm_accel.routing import router
-from rocm_accel.routing.backend import TOO_SMALL
+from rocm_accel.routing.op import Baseline
+
+_TOO_SMALL = "the call is too small to gain from dropping its mask"
 
 
 class _Least(NamedTuple):
@@ -18,7 +20,7 @@ class _Least(NamedTuple):
     mask_entries: int
 
 
-#: By platform, then by whether tokens have to be gathered. On NVIDIA the rival is cuDNN, which ROCm lacks.
+#: By platform, then by whether tokens have to be gathered. On NVIDIA the baseline is cuDNN, which ROCm lacks.
 _BREAK_EVEN = {
     "rocm": {False: _Least(512, 2**24), True: _Least(1024, 2**25)},
     "cuda": {False: _Least(1024, 2**24), True: _Least(3072, 2**26)},
@@ -34,7 +36,11 @@ def why_no_gain(
         return "with one query there is no work for a mask to hide"
     if eager or not is_small(batch, queries, keys, device, padded):
         return None
-    return None if router.is_planned(HOST, "attention", device, batch * queries * keys) else TOO_SMALL
+    return (
+        None
+        if router.is_planned(HOST, "attention", device, Baseline.MASKED, batch * queries * keys)
+        else _TOO_SMALL
+    )
 
 
 def is_small(batch: int, queries: int, keys: int, device: torch.device, padded: bool) -> bool:

@@ -14,14 +14,14 @@ from torch._dynamo.comptime import comptime
 
 from rocm_accel import devices
 from rocm_accel.adapters.guards import count_trace
+from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention import mask_builder, translation
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader
 from rocm_accel.adapters.transformers.attention.traced_choice import judge_call, judge_mask, last_verdict
-from rocm_accel.adapters.transformers.rope.translation import HOST
 from rocm_accel.ops.attention import runner as attention_op
 from rocm_accel.routing import router
-from rocm_accel.routing.backend import Rival
+from rocm_accel.routing.op import Baseline
 
 #: Earlier compilers cannot follow an attribute that is set on a function or a tensor.
 _OLDEST_TORCH = (2, 8)
@@ -83,9 +83,22 @@ def run(
         return _leave(reason)
     on_host = torch.ops.rocm_accel.read_mask(positions, keep, documents) if is_lazy else described[5]
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    rival = int(Rival.UNFUSED if eager else Rival.MASKED)
+    baseline = int(Baseline.UNFUSED if eager else Baseline.MASKED)
     return torch.ops.rocm_accel.masked_attention(
-        query, key, value, None, sinks, scale, left, right, positions, keep, documents, on_host, HOST, rival
+        query,
+        key,
+        value,
+        None,
+        sinks,
+        scale,
+        left,
+        right,
+        positions,
+        keep,
+        documents,
+        on_host,
+        HOST,
+        baseline,
     )[0]
 
 

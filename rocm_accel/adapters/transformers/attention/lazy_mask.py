@@ -16,7 +16,7 @@ from rocm_accel.adapters.transformers.attention import traced_edits
 from rocm_accel.ops.attention.call import Window
 from rocm_accel.ops.attention.mask import UNREADABLE, Mask
 from rocm_accel.ops.attention.pieces import Span
-from rocm_accel.ops.attention.schedules import Plan, dense_plan
+from rocm_accel.ops.attention.schedules import Schedule, dense_schedule
 from rocm_accel.ops.readback import Readback
 from rocm_accel.ops.stand_in import StandIn
 from rocm_accel.ops.stand_in_recipe import Recipe
@@ -31,7 +31,7 @@ class _Shared:
     """What a mask has in common with its detached aliases."""
 
     recipe: Recipe
-    plan: Plan | str | None = None
+    schedule: Schedule | str | None = None
     #: The first query's position, where it is known without asking the device.
     first_position: int | None = None
     readback: Readback | None = None
@@ -67,7 +67,7 @@ class LazyMask(StandIn):
     def description(self) -> Mask:
         return Mask(self.window, self.positions, self.keep, self.documents)
 
-    def expect_plan(self) -> None:
+    def expect_schedule(self) -> None:
         """Have its values come to the CPU in one transfer with those of this forward pass's other masks."""
         # Compiled layers get only the tensors, and find the transfer on one. Detached, to avoid a cycle.
         self.shared.readback = Readback(self.positions.detach(), self.keep, self.documents)
@@ -75,23 +75,23 @@ class LazyMask(StandIn):
 
     def leave_to_host(self, reason: str) -> None:
         """From now on the host gets this mask, in every layer and in every recomputation."""
-        self.shared.plan = reason
+        self.shared.schedule = reason
 
-    def plan(self) -> Plan | str:
+    def schedule(self) -> Schedule | str:
         """How to run this mask without building it, or why that cannot be done."""
         shared = self.shared
         if self.built is not None:
-            return shared.plan if isinstance(shared.plan, str) else _BUILT
-        if shared.plan is None:
+            return shared.schedule if isinstance(shared.schedule, str) else _BUILT
+        if shared.schedule is None:
             _, _, queries, keys = self.shape
             if (first := shared.first_position) is not None and self.keep is self.documents is None:
-                shared.plan = dense_plan(Span(range(queries), range(keys), first), self.window)
+                shared.schedule = dense_schedule(Span(range(queries), range(keys), first), self.window)
             elif devices.is_capturing(self.device):
                 return UNREADABLE
             else:
                 readback = shared.readback or Readback(self.positions, self.keep, self.documents)
-                shared.plan = self.description().plan(keys, readback.values())
-        return shared.plan
+                shared.schedule = self.description().schedule(keys, readback.values())
+        return shared.schedule
 
     def understand(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Checkpointing does both to its inputs, and must find the same route when it recomputes."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from rocm_accel.adapters.base import require_parameters
 from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.transformers import hub_requests
 
 NAME = "rocm_accel"
 #: Model types without SDPA support whose eager attention is plain attention with sinks.
@@ -25,7 +26,8 @@ def is_eager_by_default(config: object) -> bool:
     return getattr(config, "_attn_implementation", None) is _EAGER_BY_DEFAULT
 
 
-def patch(modeling_utils: ModuleType, patches: Patches, note: Callable[[str], None]) -> None:
+def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
+    hub_requests.patch(modeling_utils, patches, NAME)
     model_class = getattr(modeling_utils, "PreTrainedModel", None)
     resolver = Slot(model_class, "get_correct_attn_implementation")
     setter = Slot(model_class, "set_attn_implementation")
@@ -43,7 +45,7 @@ def patch(modeling_utils: ModuleType, patches: Patches, note: Callable[[str], No
             if requested_attention is None and chosen == "eager" and self.config.model_type in SINK_MODELS:
                 return _EAGER_BY_DEFAULT
             if chosen != "sdpa" and chosen is not _EAGER_BY_DEFAULT:
-                note(host_choice_note(chosen))
+                patches.note(host_choice_note(chosen))
             return chosen
 
         return resolve

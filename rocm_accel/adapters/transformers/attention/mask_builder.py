@@ -42,7 +42,7 @@ def build(original: Callable[..., Any], reader: MaskReader, arguments: dict[str,
     mask = LazyMask.of(_described(rule, arguments, *found), found[0], dtype)
     if arguments.get("q_length") is not None and type(offset := arguments.get("q_offset", 0)) is int:
         mask.shared.first_position = offset - arguments.get("kv_offset", 0)
-    mask.expect_plan()
+    mask.expect_schedule()
     return mask
 
 

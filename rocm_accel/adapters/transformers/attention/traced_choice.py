@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.break_even import is_small, why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.translation import why_not_flash
-from rocm_accel.adapters.transformers.rope.translation import HOST
 from rocm_accel.ops.attention.call import AttentionKind, Pattern, Window, determinism
 from rocm_accel.routing import router
-from rocm_accel.routing.backend import Rival
+from rocm_accel.routing.op import Baseline
 from rocm_accel.threads import on_fresh_thread
 
 _UNKNOWN_SIZES = "its sizes are not known while tracing"
@@ -97,6 +97,6 @@ def _why_no_backend(
     kind = AttentionKind(
         device, dtype, head_dim, value_dim, heads != key_heads, pattern, False, False, determinism()
     )
-    masked = Rival.SMALL if is_small(batch, queries, keys, device, padded) else Rival.MASKED
-    rival, size = Rival.UNFUSED if eager else masked, batch * queries * keys
-    return router.why_no_candidate(router.Request(HOST, "attention", (kind,), rival, size))
+    masked = Baseline.SMALL if is_small(batch, queries, keys, device, padded) else Baseline.MASKED
+    baseline, size = Baseline.UNFUSED if eager else masked, batch * queries * keys
+    return router.why_no_candidate(router.Request(HOST, "attention", (kind,), baseline, size))

@@ -7,17 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel.adapters.guards import is_routable
+from rocm_accel import devices
+from rocm_accel.adapters.guards import route_to_host
+from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.break_even import is_small, why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.packing import leak_check
-from rocm_accel.adapters.transformers.rope.translation import HOST
 from rocm_accel.ops.attention import runner
 from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall
 from rocm_accel.ops.attention.pieces import Span
-from rocm_accel.ops.attention.schedules import Plan, dense_plan
+from rocm_accel.ops.attention.schedules import Schedule, dense_schedule
 from rocm_accel.routing import router
-from rocm_accel.routing.backend import Rival
+from rocm_accel.routing.op import Baseline
+from rocm_accel.routing.router import Route
+from rocm_accel.torch_internals import native_sdpa
 
 #: Options that we honour, and those that cannot change the result: the mask already holds the
 #: window and the documents, and the rest are meant for other layers.
@@ -35,11 +38,11 @@ SINKS = "s_aux"
 
 def run(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any], eager: bool
-) -> Tensor | None:
-    """The [batch, queries, heads, channels] output, or None after counting why the host has to run."""
+) -> Tensor | Route:
+    """The [batch, queries, heads, channels] output, or the route to the host's own code."""
     sinks = options.get(SINKS)
-    if not is_routable(HOST, "attention", (query, key, value, sinks)):
-        return None
+    if route := route_to_host(HOST, "attention", (query, key, value, sinks)):
+        return route
     if not query.ndim == key.ndim == value.ndim == 4:
         return _decline("the tensors are not [batch, heads, length, channels]")
     batch, _, queries, _ = query.shape
@@ -47,16 +50,14 @@ def run(
         leak_check.in_attention(query, key, mask, options)
     undescribed = (queries == 1 or mask is not None) and type(mask) is not LazyMask
     if undescribed and (reason := why_no_gain(batch, queries, key.shape[2], query.device, True, eager)):
-        router.leave(HOST, "attention", reason)
-        return None
+        return router.leave(HOST, "attention", reason, is_stable=True)
     if reason := why_not_flash(eager):
-        router.leave(HOST, "attention", reason)
-        return None
+        return router.leave(HOST, "attention", reason)
     if reason := why_unfit(module, query, key, value, options, eager):
         return _decline(reason)
-    plan = _plan(module, query, key, mask, options, eager)
-    if plan is None:
-        return None
+    schedule = _schedule(module, query, key, mask, options, eager)
+    if isinstance(schedule, Route):
+        return schedule
 
     query, key, value = runner.autocast(query, key, value)
     if not query.dtype == key.dtype == value.dtype:
@@ -65,11 +66,39 @@ def run(
     whole = AttentionCall(
         query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale, dropout=dropout
     )
-    rival = Rival.UNFUSED if eager else Rival.FUSED if mask is None else Rival.MASKED
-    if rival is Rival.MASKED and is_small(batch, queries, key.shape[2], query.device, mask.keep is not None):
-        rival = Rival.SMALL
-    out = runner.run(HOST, whole, plan, sinks, rival)
-    return None if out is None else out.contiguous()
+    baseline = Baseline.UNFUSED if eager else _sdpa_baseline(module, query, key, value, mask, dropout)
+    if baseline is Baseline.MASKED and is_small(
+        batch, queries, key.shape[2], query.device, mask.keep is not None
+    ):
+        baseline = Baseline.SMALL
+    out = runner.run(HOST, whole, schedule, sinks, baseline)
+    return out if isinstance(out, Route) else out.contiguous()
+
+
+def _sdpa_baseline(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float
+) -> Baseline:
+    """Asks SDPA's own selector, with the tensors as the host would pass them."""
+    if mask is not None:
+        return Baseline.MASKED
+    if devices.platform(query.device) == "cpu":
+        return Baseline.FUSED
+    grouped = query.shape[1] != key.shape[1]
+    if grouped and not _passes_grouped_heads(key, value):
+        key, value, grouped = key[:, :1], value[:, :1], False
+        key, value = (x.expand(-1, query.shape[1], -1, -1) for x in (key, value))
+    cuda = torch.backends.cuda
+    is_causal = getattr(module, "is_causal", True) and query.shape[2] == key.shape[2]
+    params = cuda.SDPAParams(query, key, value, None, dropout, is_causal, grouped)
+    kernels = (cuda.can_use_flash_attention, cuda.can_use_efficient_attention, cuda.can_use_cudnn_attention)
+    return Baseline.FUSED if any(can_use(params) for can_use in kernels) else Baseline.UNFUSED
+
+
+def _passes_grouped_heads(key: Tensor, value: Tensor) -> bool:
+    """Whether the host has SDPA group the heads, and does not repeat the keys for it."""
+    from transformers.integrations.sdpa_attention import use_gqa_in_sdpa
+
+    return use_gqa_in_sdpa(*(None, key, value)[: use_gqa_in_sdpa.__code__.co_argcount])
 
 
 def why_not_flash(eager: bool) -> str | None:
@@ -92,16 +121,16 @@ def scale_and_dropout(
     return query.shape[-1] ** -0.5 if scale is None else float(scale), float(dropout)
 
 
-def _plan(
+def _schedule(
     module: Any, query: Tensor, key: Tensor, mask: Any, options: dict[str, Any], eager: bool
-) -> Plan | None:
+) -> Schedule | Route:
     batch, _, queries, _ = query.shape
     keys = key.shape[2]
     if mask is None:
         causal = options.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
         # Without a mask, SDPA is causal from the top left, and eager attention sees everything.
-        return dense_plan(
+        return dense_schedule(
             Span(range(queries), range(keys), 0), CAUSAL if causal and queries > 1 and not eager else FULL
         )
     if not isinstance(mask, LazyMask):
@@ -113,8 +142,8 @@ def _plan(
     if options.get("dropout") and not torch.is_grad_enabled():
         # If its inputs are offloaded, the second pass gets a dense copy, and would drop other weights.
         mask.leave_to_host("dropout without gradients looks like reentrant checkpointing")
-    plan = mask.plan()
-    return _decline(plan) if isinstance(plan, str) else plan
+    schedule = mask.schedule()
+    return _decline(schedule) if isinstance(schedule, str) else schedule
 
 
 def _why_unknown(module: Any, options: dict[str, Any], eager: bool) -> str | None:
@@ -127,7 +156,7 @@ def _why_unknown(module: Any, options: dict[str, Any], eager: bool) -> str | Non
         return f"the model passed no {SINKS!r}"
     if isinstance(options.get("scaling"), Tensor) or not 0 <= (options.get("dropout") or 0) < 1:
         return "scaling is a tensor, or dropout is not below 1"
-    if torch.nn.functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
+    if torch.nn.functional.scaled_dot_product_attention is not native_sdpa:
         return "torch's scaled_dot_product_attention has been replaced, as context parallelism does"
     return None
 
@@ -146,5 +175,5 @@ def _why_misshapen(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | No
     )
 
 
-def _decline(reason: str) -> Any:
-    router.decline(HOST, "attention", reason)
+def _decline(reason: str) -> Route:
+    return router.decline(HOST, "attention", reason)

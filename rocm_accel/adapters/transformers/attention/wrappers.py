@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from rocm_accel.adapters.base import Unsupported, foreign_note, owner_of, require_parameters
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention import compiled, fallback_cache, mask_builder, translation
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.loading import (
@@ -24,8 +25,8 @@ from rocm_accel.adapters.transformers.attention.loading import (
 )
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader, TracedMaskReader
 from rocm_accel.adapters.transformers.attention.packing import leak_check
-from rocm_accel.adapters.transformers.rope.translation import HOST
 from rocm_accel.routing import router
+from rocm_accel.routing.router import Route
 
 _PARAMETERS = ("module", "query", "key", "value", "attention_mask")
 _EAGER_BY_CHOICE = (
@@ -34,14 +35,14 @@ _EAGER_BY_CHOICE = (
 )
 
 
-def patch_registries(modeling_utils: ModuleType, patches: Patches, note: Callable[[str], None]) -> None:
+def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
     masking_utils = importlib.import_module("transformers.masking_utils")
     attention = _entry(modeling_utils, "ALL_ATTENTION_FUNCTIONS", "sdpa")
     masks = {name: _entry(masking_utils, "ALL_MASK_ATTENTION_FUNCTIONS", name) for name in ("sdpa", "eager")}
     # Going around someone's sequence-parallel attention, say, would be silently wrong.
     for slot in (attention, *masks.values()):
         if owner_of(slot.get()) != HOST:
-            note(foreign_note(slot.describe(), slot.get()))
+            patches.note(foreign_note(slot.describe(), slot.get()))
             return
     require_parameters(attention.get(), "the sdpa attention function", *_PARAMETERS)
     for name, slot in masks.items():
@@ -51,20 +52,16 @@ def patch_registries(modeling_utils: ModuleType, patches: Patches, note: Callabl
     # In this order: the first knows the host's factories by their code, and the second replaces them.
     readers = MaskReader(masking_utils), TracedMaskReader(masking_utils, patches, compiled.is_tracing)
     patches.wrap(attention, lambda original: _routed_attention(original, patches, eager=False))
-    patches.wrap(
-        masks["sdpa"], lambda original: _described_mask(original, patches, readers, note, eager=False)
-    )
-    patches.wrap(
-        masks["eager"], lambda original: _described_mask(original, patches, readers, note, eager=True)
-    )
+    patches.wrap(masks["sdpa"], lambda original: _described_mask(original, patches, readers, eager=False))
+    patches.wrap(masks["eager"], lambda original: _described_mask(original, patches, readers, eager=True))
 
 
-def patch_eager(module: ModuleType, patches: Patches, note: Callable[[str], None]) -> None:
+def patch_model(module: ModuleType, patches: Patches) -> None:
     if module.__name__.split(".")[-2] not in SINK_MODELS:
         return
     slot = Slot(module, "eager_attention_forward")
     if owner_of(slot.get()) != HOST:
-        note(foreign_note(slot.describe(), slot.get()))
+        patches.note(foreign_note(slot.describe(), slot.get()))
         return
     require_parameters(slot.get(), slot.describe(), *_PARAMETERS)
     patches.wrap(slot, lambda original: _routed_attention(original, patches, eager=True))
@@ -112,11 +109,11 @@ def _route(
     elif args:
         router.decline(HOST, "attention", "its options were passed by position")
     else:
-        router.take_host_counter()
         out = translation.run(module, query, key, value, mask, options, eager)
-        if out is None and not eager and type(query) is Tensor:
-            fallback_cache.learn(module, query, key, value, mask, options)
-        return out
+        if not isinstance(out, Route):
+            return out
+        if not eager and type(query) is Tensor:
+            fallback_cache.learn(out, module, query, key, value, mask, options)
     return None
 
 
@@ -124,7 +121,6 @@ def _described_mask(
     original: Callable[..., Any],
     patches: Patches,
     readers: tuple[MaskReader, TracedMaskReader],
-    note: Callable[[str], None],
     eager: bool,
 ) -> Callable[..., Any]:
     def described_mask(*args: Any, **kwargs: Any) -> Any:
@@ -134,7 +130,7 @@ def _described_mask(
         if not torch.compiler.is_compiling():
             if is_ours:
                 return mask_builder.build(original, readers[0], kwargs, eager)
-            note(host_choice_note("eager"))
+            patches.note(host_choice_note("eager"))
         dense = original(**kwargs)
         if is_ours and compiled.is_tracing():
             compiled.pin_description(dense, readers[1], kwargs, eager)

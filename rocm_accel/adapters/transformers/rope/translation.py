@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel.adapters.guards import is_compiling, is_routable
+from rocm_accel.adapters.guards import is_compiling, route_to_host
 from rocm_accel.adapters.patching import Patches
+from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.rope.probing import Behaviour, Parameters, Usage, probe
 from rocm_accel.ops.rope import runner
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall
 from rocm_accel.routing import router
+from rocm_accel.routing.router import Route
 from rocm_accel.threads import on_fresh_thread
 
-HOST = "transformers"
 _OPTION_TYPES = (type(None), bool, int, str)
 #: A function whose integer options follow the length would otherwise be probed for ever.
 _MAX_USAGES = 64
@@ -67,7 +68,9 @@ class Translator:
             return None
         call = self._translate(args, kwargs)
         results = None if call is None else runner.run(HOST, call)
-        return results[0] if results is not None and len(results) == 1 else results
+        if results is None or isinstance(results, Route):
+            return None
+        return results[0] if len(results) == 1 else results
 
     def _translate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RopeCall | None:
         """The neutral call, or None after counting why there is none."""
@@ -79,7 +82,7 @@ class Translator:
         tensors = (first, options.pop(names[1])) if has_second else (first,)
         if first is None or cos is None or sin is None or len(args) > len(names):
             return self._decline("was called with arguments that do not fit its signature")
-        if not is_routable(HOST, "rope", (*tensors, cos, sin)):
+        if route_to_host(HOST, "rope", (*tensors, cos, sin)):
             return None
         for name, value in options.items():
             if type(value) not in _OPTION_TYPES:

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Hashable
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from rocm_accel import devices
 from rocm_accel.adapters.base import foreign_note, owner_of
 from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.rope.early_imports import EarlyImports
 from rocm_accel.adapters.transformers.rope.probing import Parameters
-from rocm_accel.adapters.transformers.rope.translation import HOST, Translator, function_of
+from rocm_accel.adapters.transformers.rope.translation import Translator, function_of
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.rope.call import RopeCall
 from rocm_accel.ops.rope.runner import needs_gradients, rotate_on
 from rocm_accel.routing import router
-from rocm_accel.routing.router import shortcuts
+from rocm_accel.routing.router import RouteCache
 
 _OURS = "rocm_accel"
 
 
-def patch(
-    module: ModuleType, patches: Patches, note: Callable[[str], None], early_imports: EarlyImports
-) -> None:
+@functools.lru_cache(maxsize=1)
+def _early_imports(patches: Patches) -> EarlyImports:
+    return EarlyImports()
+
+
+def patch_model(module: ModuleType, patches: Patches) -> None:
     for name, value in list(vars(module).items()):
         function = None if name.startswith("_") else function_of(value)
         if function is None or (parameters := Parameters.of(function)) is None:
@@ -35,11 +39,13 @@ def patch(
         if owner_of(function) == _OURS or owner_of(getattr(value, "forward", None)) == _OURS:
             continue
         if owner_of(function) != HOST:
-            note(foreign_note(slot.describe(), function))
+            patches.note(foreign_note(slot.describe(), function))
         elif value is function:
             patches.wrap(slot, _RememberingTranslator(function, parameters, patches).wrap_function)
-            for holder in early_imports.holders(name, function):
-                note(f"{holder} imported {slot.describe()} before enable(), and its calls are not routed")
+            for holder in _early_imports(patches).holders(name, function):
+                patches.note(
+                    f"{holder} imported {slot.describe()} before enable(), and its calls are not routed"
+                )
         else:
             patches.wrap(
                 Slot(type(value), "forward"),
@@ -51,16 +57,20 @@ def patch(
 class _RememberingTranslator(Translator):
     """Every layer repeats the first one's call, and translating it again would cost more than its kernel."""
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._calls = RouteCache()
+
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, ...] | None:
         if is_compiling() or not (self._patches.active and args and type(args[0]) is Tensor):
             return super()._run(args, kwargs)
-        if counter := shortcuts.get(("rope", args[0].device)):
-            counter.calls += 1
+        if unrouted := self._calls.get(args[0].device):
+            unrouted.counter.calls += 1
             return None
         looks = [(x.shape, x.stride(), x.dtype, x.device) if type(x) is Tensor else x for x in args]
-        key = self, *looks, *kwargs.items()
+        key = *looks, *kwargs.items()
         try:
-            route, behaviour, count, cos_at, sin_at, repeat = shortcuts[key]
+            route, behaviour, count, cos_at, sin_at, repeat = self._calls[key]
         except (KeyError, TypeError):
             return self._run_and_remember(args, kwargs, key)
         if route.backend is None:
@@ -79,17 +89,17 @@ class _RememberingTranslator(Translator):
     ) -> Tensor | tuple[Tensor, ...] | None:
         device = args[0].device
         if reason := router.why_unrouted(device):
-            router.remember(("rope", device), router.host_counter(HOST, "rope", reason))
+            self._calls.keep(device, router.leave(HOST, "rope", reason))
+            return None
         if (call := self._translate(args, kwargs)) is None:
             return None
         route, count = router.find(HOST, "rope", (call,)), len(call.tensors)
         backend: Any = route.backend
         cos, sin = map(self._parameters.names.index, ("cos", "sin"))
         come_first = max(cos, sin) == count + 1 and [*map(type, args[: count + 2])] == [Tensor] * (count + 2)
-        # During capture a back end may have been passed over only because it is not vetted yet.
-        if come_first and not devices.is_capturing(device):
+        if come_first and route.is_stable:
             behaviour = call.form, call.out_dtype, call.out_order
-            router.remember(key, (route, behaviour, count, cos, sin, backend and backend.repeater(call)))
+            self._calls.keep(key, (route, behaviour, count, cos, sin, backend and backend.repeater(call)))
         route.counter.calls += 1
         results = backend and rotate_on(backend, call)
         return results[0] if results and count == 1 else results

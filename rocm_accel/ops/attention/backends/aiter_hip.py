@@ -14,11 +14,16 @@ from torch import Tensor
 
 from rocm_accel.libraries.aiter.hip import HipKernels
 from rocm_accel.libraries.binding import bind
+from rocm_accel.libraries.hazard import Hazard
 from rocm_accel.libraries.offsets import MAX_OFFSET, extent
+from rocm_accel.ops.attention import OP
 from rocm_accel.ops.attention.backends.alignment import conform, padded_head_dim, unpad, unpad_gradients
+from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
-from rocm_accel.routing.backend import AttentionBackend, Hazard
-from rocm_accel.routing.limits import HALVES, AttentionLimits
+from rocm_accel.ops.precision import HALVES
+from rocm_accel.reasons import Reason, unavailable, unsupported
+from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.op import Baseline
 
 _SHARED = ("q", "k", "v", "dropout_p", "softmax_scale", "causal", "window_size_left", "window_size_right")
 _PACKED = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
@@ -37,29 +42,30 @@ _UNEQUAL_HEADS = (192, 128)
 
 
 class AiterAttention(AttentionBackend):
-    limits = AttentionLimits(HALVES, 256, lacks=("a bias",))
+    limits = Limits(HALVES, OP.select("heads over 256", "bias"))
     picks_kernels_by_length = True
 
     def __init__(self) -> None:
         self._kernels = HipKernels("attention")
         self._functions: dict[bool, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
-    def refusals(self, kind: AttentionKind) -> list[str]:
+    def refusals(self, kind: AttentionKind, baseline: Baseline) -> list[Reason]:
         if reasons := self._kernels.refusals(kind.device) or self.limits.broken_by(kind):
             return reasons
-        return ["ENABLE_CK=0 turns AITER's CK kernels off"] if os.environ.get("ENABLE_CK") == "0" else []
-
-    def needs_naming(self, kind: AttentionKind) -> str | None:
+        if os.environ.get("ENABLE_CK") == "0":
+            return [unavailable("ENABLE_CK=0 turns AITER's CK kernels off")]
         return self._kernels.why_not_built()
 
-    def objection(self, call: AttentionCall) -> str | None:
+    def check_call(self, call: AttentionCall) -> Reason | None:
         if call.window.left == 0:
-            return "it takes a window of no earlier keys for no window, and picks a kernel that has none"
+            return unsupported(
+                "it takes a window of no earlier keys for no window, and picks a kernel that has none"
+            )
         # The backward keeps a key gradient for every query head.
         *_, heads, key_dim = call.query.shape
         tokens = max(call.query.shape[:-2].numel(), call.key.shape[:-2].numel())
         if tokens * heads * padded_head_dim(key_dim, call.value.shape[-1]) > MAX_OFFSET:
-            return "a tensor is too large for its 32-bit offsets"
+            return unsupported("a tensor is too large for its 32-bit offsets")
         return None
 
     def hazard(self, kind: AttentionKind) -> Hazard:

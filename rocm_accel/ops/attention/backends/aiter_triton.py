@@ -15,10 +15,15 @@ from rocm_accel import devices
 from rocm_accel.libraries.aiter.installation import Trait
 from rocm_accel.libraries.aiter.sources import Hub, Installed, Source
 from rocm_accel.libraries.binding import bind
+from rocm_accel.libraries.hazard import Hazard
+from rocm_accel.ops.attention import OP
 from rocm_accel.ops.attention.backends.alignment import padded_head_dim, unpad, unpad_gradients
+from rocm_accel.ops.attention.backends.base import ALREADY_FUSED, AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
-from rocm_accel.routing.backend import AttentionBackend, Hazard, Rival, Unusable
-from rocm_accel.routing.limits import HALVES, UP_TO_SINGLE, AttentionLimits
+from rocm_accel.ops.precision import HALVES, UP_TO_SINGLE
+from rocm_accel.reasons import Reason, Unusable, unsupported
+from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.op import Baseline
 
 _SHARED = ("q", "k", "v", "causal", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 _FORWARD = (*_SHARED, "softmax_scale", "window_size_left", "return_lse")
@@ -34,7 +39,7 @@ _SMALLEST_BLOCK = 16
 
 class AiterTritonAttention(AttentionBackend):
     # Its dropout allocates two fp32 matrices of all queries by all keys.
-    limits = AttentionLimits(UP_TO_SINGLE, 256, lacks=("windows that are not causal", "a bias", "dropout"))
+    limits = Limits(UP_TO_SINGLE, OP.select("heads over 256", "band", "bias", "dropout"))
     source_class: type[Source] = Installed
 
     def __init__(self) -> None:
@@ -43,27 +48,25 @@ class AiterTritonAttention(AttentionBackend):
         self._forward: Callable[..., Any]
         self._backward: Callable[..., Any]
 
-    def limits_on(self, device: torch.device) -> AttentionLimits:
+    def limits_on(self, device: torch.device) -> Limits:
         # On NVIDIA, Triton rounds the operands of fp32 products to TF32.
         return self.limits._replace(dtypes=HALVES) if devices.platform(device) == "cuda" else self.limits
 
-    def refusals(self, kind: AttentionKind) -> list[str]:
+    def refusals(self, kind: AttentionKind, baseline: Baseline) -> list[Reason]:
         limits = self.limits_on(kind.device)
-        return self._source.refusals(kind.device, (kind.dtype,)) or limits.broken_by(kind)
+        if reasons := self._source.refusals(kind.device, (kind.dtype,)) or limits.broken_by(kind):
+            return reasons
+        if reason := self._source.needs_naming(kind.device):
+            return [reason]
+        if baseline is Baseline.FUSED or (baseline is Baseline.MASKED and kind.dtype == torch.float32):
+            return [ALREADY_FUSED]
+        return []
 
-    def needs_naming(self, kind: AttentionKind) -> str | None:
-        return self._source.needs_naming(kind.device)
-
-    def no_gain(self, kind: AttentionKind, rival: Rival) -> str | None:
-        if rival is Rival.FUSED or (rival is Rival.MASKED and kind.dtype == torch.float32):
-            return "the host already runs this call on a fused kernel"
-        return None
-
-    def objection(self, call: AttentionCall) -> str | None:
+    def check_call(self, call: AttentionCall) -> Reason | None:
         if call.window.left == 0:
-            return "it takes a window of no earlier keys for no window"
+            return unsupported("it takes a window of no earlier keys for no window")
         if getattr(self._module, "_MHA_IMPL", "default") != "default":
-            return "mha_set_impl has chosen other kernels"
+            return unsupported("mha_set_impl has chosen other kernels")
         return None
 
     def hazard(self, kind: AttentionKind) -> Hazard | None:

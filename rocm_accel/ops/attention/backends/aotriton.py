@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rocm_accel import devices
 from rocm_accel.libraries import aotriton_install
+from rocm_accel.ops.attention import OP
 from rocm_accel.ops.attention.backends import aten_efficient, aten_flash
 from rocm_accel.ops.attention.backends.alignment import (
     conform_with_matching_strides,
@@ -24,7 +25,10 @@ from rocm_accel.ops.attention.backends.alignment import (
 from rocm_accel.ops.attention.backends.aten import AtenBackend, torch_accepts
 from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
-from rocm_accel.routing.limits import HALVES, UP_TO_SINGLE, AttentionLimits
+from rocm_accel.ops.precision import HALVES, UP_TO_SINGLE
+from rocm_accel.reasons import NEEDS_AMD_GPU, Reason, unavailable, unsupported
+from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.op import Baseline
 
 # AOTriton releases.
 _OLDEST = (0, 8)
@@ -49,34 +53,42 @@ EXPERIMENTAL_SWITCH = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 
 
 class AotritonAttention(AtenBackend):
-    limits = AttentionLimits(UP_TO_SINGLE, 512)
+    limits = Limits(UP_TO_SINGLE, OP.select("heads over 512"))
 
     def __init__(self) -> None:
         self._install = aotriton_install.find() if torch.version.hip else None
         self._version = self._install.version if self._install else (0, 0, 0)
         self._kernels: dict[AttentionKind, aten_flash.FlashKernel | TiledKernel] = {}
 
-    def refusals(self, kind: AttentionKind) -> list[str]:
+    def refusals(self, kind: AttentionKind, baseline: Baseline) -> list[Reason]:
         if devices.platform(kind.device) != "rocm":
-            return ["needs an AMD GPU"]
+            return [NEEDS_AMD_GPU]
         if self._install is None:
-            return ["this torch has no AOTriton, or its version cannot be read"]
+            return [unavailable("this torch has no AOTriton, or its version cannot be read")]
         if self._version < _OLDEST:
-            return [f"{self._install} is too old: upgrade to torch 2.6 or later"]
+            return [unavailable(f"{self._install} is too old", "upgrade to torch 2.6 or later")]
         architecture = devices.architecture(kind.device)
         if reasons := self._broken_rules(kind, architecture):
             return reasons
         if not torch_accepts(kind, flash=self._fits_flash(kind)):
-            remedy = "" if architecture in ALWAYS_SUPPORTED else f"; {EXPERIMENTAL_SWITCH}=1 may allow it"
-            return [f"torch does not offer {self._install} for this call on {architecture}{remedy}"]
+            remedy = "" if architecture in ALWAYS_SUPPORTED else f"{EXPERIMENTAL_SWITCH}=1 may allow it"
+            return [
+                unavailable(f"torch does not offer {self._install} for this call on {architecture}", remedy)
+            ]
         if not self._install.has_images(architecture):
-            return [f"aotriton.images beside the library has no kernels for {architecture}: reinstall torch"]
-        return []
+            return [
+                unavailable(
+                    f"aotriton.images beside the library has no kernels for {architecture}", "reinstall torch"
+                )
+            ]
+        return self.why_no_gain(kind, baseline)
 
-    def objection(self, call: AttentionCall) -> str | None:
+    def check_call(self, call: AttentionCall) -> Reason | None:
         if torch_prefers_ck():
-            return "torch is set to prefer CK (preferred_rocm_fa_library, TORCH_ROCM_FA_PREFER_CK)"
-        return super().objection(call)
+            return unsupported(
+                "torch is set to prefer CK (preferred_rocm_fa_library, TORCH_ROCM_FA_PREFER_CK)"
+            )
+        return super().check_call(call)
 
     def forward(self, call: AttentionCall) -> AttentionResult:
         result = super().forward(self._with_matching_strides(call))
@@ -122,20 +134,26 @@ class AotritonAttention(AtenBackend):
         # Top-left numbers can be shifted to the bottom right, but only by one amount for all sequences.
         return lengths == "square" or (not packed and self._version < _WINDOW_ANCHOR_UNKNOWN)
 
-    def _broken_rules(self, kind: AttentionKind, architecture: str) -> list[str]:
+    def _broken_rules(self, kind: AttentionKind, architecture: str) -> list[Reason]:
         reasons = self.limits.broken_by(kind)
         head_dim = padded_head_dim(kind.head_dim, kind.value_dim)
         narrow = self._version < _WIDE_HEADS or (self._version >= _V3 and architecture.startswith("gfx11"))
         if narrow and head_dim > _NARROW_HEAD_DIM:
             reasons.append(
-                f"{self._install} takes heads up to {_NARROW_HEAD_DIM} on {architecture}, not {head_dim}"
+                unsupported(
+                    f"{self._install} takes heads up to {_NARROW_HEAD_DIM} on {architecture}, not {head_dim}"
+                )
             )
         packed, mask, lengths = kind.pattern
         plain = mask == "full" or (mask == "causal" and lengths == "square")
         if self._version < _RIGHT_WITH_MASKS and (kind.bias or packed or not plain):
-            reasons.append(f"{self._install} is wrong with padding and custom masks: upgrade torch")
+            reasons.append(
+                unsupported(f"{self._install} is wrong with padding and custom masks", "upgrade torch")
+            )
         if self._may_use_atomics(kind, architecture, head_dim):
-            reasons.append(f"{self._install} cannot promise a deterministic backward on {architecture}")
+            reasons.append(
+                unsupported(f"{self._install} cannot promise a deterministic backward on {architecture}")
+            )
         return reasons
 
     def _may_use_atomics(self, kind: AttentionKind, architecture: str, head_dim: int) -> bool:

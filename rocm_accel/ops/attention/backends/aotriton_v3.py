@@ -13,12 +13,15 @@ import torch
 from torch import Tensor
 
 from rocm_accel import devices
+from rocm_accel.libraries.hazard import Hazard
+from rocm_accel.ops.attention import OP
 from rocm_accel.ops.attention.backends.alignment import (
     conform,
     conform_with_matching_strides,
     unpad,
     unpad_gradients,
 )
+from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import (
     FULL,
     AttentionCall,
@@ -26,8 +29,10 @@ from rocm_accel.ops.attention.call import (
     AttentionKind,
     AttentionResult,
 )
-from rocm_accel.routing.backend import AttentionBackend, Hazard, Unusable
-from rocm_accel.routing.limits import UP_TO_SINGLE, AttentionLimits
+from rocm_accel.ops.precision import UP_TO_SINGLE
+from rocm_accel.reasons import NEEDS_AMD_GPU, Reason, Unusable, unavailable, unsupported
+from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.op import Baseline
 
 #: ``kVersion`` of the forward and backward parameters: 0.11, and 0.12 to 0.13.
 _PARAMETER_VERSIONS = ((1, 3), (3, 6))
@@ -49,21 +54,21 @@ _ERRORS = {
 
 
 class AotritonV3Attention(AttentionBackend):
-    limits = AttentionLimits(UP_TO_SINGLE, 256, lacks=("packed sequences", "a bias", "dropout"))
+    limits = Limits(UP_TO_SINGLE, OP.select("heads over 256", "packed", "bias", "dropout"))
 
     def __init__(self) -> None:
         self._api: Any = None
 
-    def refusals(self, kind: AttentionKind) -> list[str]:
+    def refusals(self, kind: AttentionKind, baseline: Baseline) -> list[Reason]:
         if devices.platform(kind.device) != "rocm":
-            return ["needs an AMD GPU"]
+            return [NEEDS_AMD_GPU]
         if importlib.util.find_spec("pyaotriton") is None:
-            return ["pyaotriton is not installed: it comes only from a source build of AOTriton"]
+            return [unavailable("pyaotriton is not installed: it comes only from a source build of AOTriton")]
         return self.limits.broken_by(kind)
 
-    def objection(self, call: AttentionCall) -> str | None:
+    def check_call(self, call: AttentionCall) -> Reason | None:
         return (
-            "it launches on the null stream, which cannot be captured"
+            unsupported("it launches on the null stream, which cannot be captured")
             if devices.is_capturing(call.query.device)
             else None
         )

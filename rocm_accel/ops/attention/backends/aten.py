@@ -14,8 +14,10 @@ from rocm_accel.ops.attention.backends.alignment import padded_head_dim
 from rocm_accel.ops.attention.backends.aten_efficient import EfficientKernel
 from rocm_accel.ops.attention.backends.aten_flash import FlashKernel
 from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
+from rocm_accel.ops.attention.backends.base import ALREADY_FUSED, AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
-from rocm_accel.routing.backend import AttentionBackend, Rival
+from rocm_accel.reasons import Reason, no_gain, unsupported
+from rocm_accel.routing.op import Baseline
 
 #: Sequences lie along a grid axis of 16 bits.
 _MAX_GPU_BATCH = 65535
@@ -28,16 +30,17 @@ class AtenBackend(AttentionBackend):
     def kernel(self, kind: AttentionKind) -> FlashKernel | TiledKernel:
         """The op that serves a kind of call."""
 
-    def no_gain(self, kind: AttentionKind, rival: Rival) -> str | None:
-        if rival is Rival.UNFUSED or devices.platform(kind.device) == "cpu":
-            return None
-        if rival is Rival.FUSED:
-            return "the host already runs this call on a fused kernel"
+    def why_no_gain(self, kind: AttentionKind, baseline: Baseline) -> list[Reason]:
+        if baseline is Baseline.UNFUSED or devices.platform(kind.device) == "cpu":
+            return []
+        if baseline is Baseline.FUSED:
+            return [ALREADY_FUSED]
         if isinstance(self.kernel(kind), TiledKernel):
-            return f"the flash kernel cannot take this {kind.dtype} call, and the host already uses the other"
-        return None
+            text = f"the flash kernel cannot take this {kind.dtype} call, and the host already uses the other"
+            return [no_gain(text)]
+        return []
 
-    def objection(self, call: AttentionCall) -> str | None:
+    def check_call(self, call: AttentionCall) -> Reason | None:
         flash_on, efficient_on = (
             torch.backends.cuda.flash_sdp_enabled(),
             torch.backends.cuda.mem_efficient_sdp_enabled(),
@@ -45,10 +48,12 @@ class AtenBackend(AttentionBackend):
         if not (flash_on and efficient_on):
             is_efficient = isinstance(self.kernel(call.kind()), EfficientKernel)
             if not (efficient_on if is_efficient else flash_on):
-                return f"torch's {'efficient' if is_efficient else 'flash'} kernel is switched off"
+                return unsupported(
+                    f"torch's {'efficient' if is_efficient else 'flash'} kernel is switched off"
+                )
         sequences = call.query.shape[0] if call.segments is None else len(call.segments.query_lengths)
         return (
-            f"more than {_MAX_GPU_BATCH} sequences"
+            unsupported(f"more than {_MAX_GPU_BATCH} sequences")
             if sequences > _MAX_GPU_BATCH and call.query.is_cuda
             else None
         )

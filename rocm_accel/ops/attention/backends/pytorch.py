@@ -7,11 +7,15 @@ import functools
 import torch
 
 from rocm_accel import devices
+from rocm_accel.ops.attention import OP
 from rocm_accel.ops.attention.backends import aten_cpu, aten_efficient, aten_flash
 from rocm_accel.ops.attention.backends.aten import AtenBackend, torch_accepts
 from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
 from rocm_accel.ops.attention.call import AttentionKind
-from rocm_accel.routing.limits import HALVES, UP_TO_DOUBLE, UP_TO_SINGLE, AttentionLimits
+from rocm_accel.ops.precision import HALVES, UP_TO_DOUBLE, UP_TO_SINGLE
+from rocm_accel.reasons import Reason, unavailable, unsupported
+from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.op import Baseline
 
 _FLASH = aten_flash.FlashKernel()
 _EFFICIENT = aten_efficient.EfficientKernel(lse_multiple=32)
@@ -19,18 +23,22 @@ _CPU = aten_cpu.CpuKernel()
 
 
 class TorchAttention(AtenBackend):
-    def limits_on(self, device: torch.device) -> AttentionLimits:
+    def limits_on(self, device: torch.device) -> Limits:
         on_cpu = device.type == "cpu"
-        return AttentionLimits(UP_TO_DOUBLE, lacks=("dropout",)) if on_cpu else AttentionLimits(UP_TO_SINGLE)
+        return Limits(UP_TO_DOUBLE, OP.select("dropout")) if on_cpu else Limits(UP_TO_SINGLE)
 
-    def refusals(self, kind: AttentionKind) -> list[str]:
+    def refusals(self, kind: AttentionKind, baseline: Baseline) -> list[Reason]:
         if devices.platform(kind.device) not in ("cpu", "cuda"):
-            return ["runs on NVIDIA GPUs and the CPU only"]
+            return [unavailable("runs on NVIDIA GPUs and the CPU only")]
         if reasons := self.limits_on(kind.device).broken_by(kind):
             return reasons
         if self.kernel(kind) is _EFFICIENT and not torch_accepts(kind, flash=False):
-            return [f"torch has no fused kernel for {kind.dtype} and heads of {kind.head_dim} on this GPU"]
-        return []
+            return [
+                unsupported(
+                    f"torch has no fused kernel for {kind.dtype} and heads of {kind.head_dim} on this GPU"
+                )
+            ]
+        return self.why_no_gain(kind, baseline)
 
     def kernel(self, kind: AttentionKind) -> aten_flash.FlashKernel | TiledKernel:
         return _kernel(kind)

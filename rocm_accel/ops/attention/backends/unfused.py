@@ -5,14 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
 from rocm_accel.ops.attention.reference import attention_scores, reference_attention
 from rocm_accel.ops.precision import working_dtype
-from rocm_accel.routing.backend import AttentionBackend
+from rocm_accel.reasons import Reason
+from rocm_accel.routing.op import Baseline
 
 
 class _UnfusedAttention(AttentionBackend):
-    def refusals(self, kind: AttentionKind) -> list[str]:
+    def refusals(self, kind: AttentionKind, baseline: Baseline) -> list[Reason]:
         return []
 
     def forward(self, call: AttentionCall) -> AttentionResult:

@@ -1,6 +1,6 @@
 """Attention as ``torch.library`` ops, which ``torch.compile`` keeps in its graphs without looking inside.
 
-Plans depend on tensor values, so they are made, and the back end is chosen, each time that an op runs.
+Schedules depend on tensor values, so they are made, and the back end is chosen, each time that an op runs.
 Importing this package registers the ops.
 """
 

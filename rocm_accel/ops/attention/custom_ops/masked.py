@@ -16,15 +16,15 @@ from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.custom_ops import registration
 from rocm_accel.ops.attention.mask import UNREADABLE, Mask
 from rocm_accel.ops.attention.reference import reference_attention
-from rocm_accel.ops.attention.schedules import Plan
+from rocm_accel.ops.attention.schedules import Schedule
 from rocm_accel.ops.precision import working_dtype
 from rocm_accel.ops.readback import Readback
-from rocm_accel.routing.backend import Rival
+from rocm_accel.routing.op import Baseline
 
 #: In place of the first position.
 _NOT_READ = -(2**62)
-#: Each layer, in both passes, asks for one of the same few plans.
-_recent_plans: deque[tuple[object, NDArray[Any], Plan | str]] = deque(maxlen=8)
+#: Each layer, in both passes, asks for one of the same few schedules.
+_recent_schedules: deque[tuple[object, NDArray[Any], Schedule | str]] = deque(maxlen=8)
 
 
 def _read_mask(positions: Tensor, keep: Tensor | None, documents: Tensor | None) -> Tensor:
@@ -42,7 +42,7 @@ def _fake_read_mask(positions: Tensor, keep: Tensor | None, documents: Tensor | 
     return positions.new_empty(size, dtype=torch.int64, device="cpu")
 
 
-def _planner(
+def _scheduler(
     whole: AttentionCall,
     left: int | None,
     right: int | None,
@@ -51,35 +51,35 @@ def _planner(
     documents: Tensor | None,
     on_host: Tensor,
     host: str,
-    rival: int,
-) -> tuple[str, Rival, Plan | str, registration.Fallback]:
+    baseline: int,
+) -> tuple[str, Baseline, Schedule | str, registration.Fallback]:
     mask = Mask(Window(left, right), positions, keep, documents)
     return (
         host,
-        Rival(rival),
-        _plan(mask, whole.key.shape[1], on_host.numpy()),
+        Baseline(baseline),
+        _schedule(mask, whole.key.shape[1], on_host.numpy()),
         functools.partial(_sdpa, mask),
     )
 
 
-def _plan(mask: Mask, keys: int, values: NDArray[Any]) -> Plan | str:
+def _schedule(mask: Mask, keys: int, values: NDArray[Any]) -> Schedule | str:
     device = mask.positions.device
     if values[0] == _NOT_READ or devices.is_capturing(device):
         return UNREADABLE
     shapes = [None if part is None else part.shape for part in mask[1:]]
     conditions = (mask.window, keys, shapes, device, devices.current_stream(device))
-    for their_conditions, their_values, plan in _recent_plans.copy():
+    for their_conditions, their_values, schedule in _recent_schedules.copy():
         if their_conditions == conditions and np.array_equal(their_values, values):
-            return plan
+            return schedule
     pieces = np.split(values, np.cumsum([shape.numel() if shape else 0 for shape in shapes[:-1]]))
     parts = [None if shape is None else x.reshape(shape) for x, shape in zip(pieces, shapes, strict=True)]
-    plan = mask.plan(keys, parts)
-    _recent_plans.appendleft((conditions, values.copy(), plan))
-    return plan
+    schedule = mask.schedule(keys, parts)
+    _recent_schedules.appendleft((conditions, values.copy(), schedule))
+    return schedule
 
 
 def _sdpa(mask: Mask, whole: AttentionCall, sinks: Tensor | None) -> Tensor:
-    """What the host would have run, for a mask that turns out to have no plan or no back end."""
+    """What the host would have run, for a mask that turns out to have no schedule or no back end."""
     query, seen = whole.query, mask.visible(whole.key.shape[1])
     if sinks is not None:
         bias = torch.zeros_like(seen, dtype=query.dtype).masked_fill(~seen, -torch.inf)
@@ -97,6 +97,6 @@ registration.LIBRARY.impl("read_mask", _read_mask, "CompositeExplicitAutograd")
 torch.library.register_fake("rocm_accel::read_mask", _fake_read_mask, lib=registration.LIBRARY)
 registration.define(
     "masked_attention",
-    f"SymInt? left, SymInt? right, {_PARTS}, Tensor on_host, str host, int rival",
-    _planner,
+    f"SymInt? left, SymInt? right, {_PARTS}, Tensor on_host, str host, int baseline",
+    _scheduler,
 )

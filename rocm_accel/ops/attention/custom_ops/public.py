@@ -9,23 +9,23 @@ from torch import Tensor
 from rocm_accel.ops.attention import cu_seqlens
 from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.custom_ops import registration
-from rocm_accel.ops.attention.schedules import Plan
-from rocm_accel.routing.backend import Rival
+from rocm_accel.ops.attention.schedules import Schedule
+from rocm_accel.routing.op import Baseline
 from rocm_accel.settings import DIRECT
 
 
-def _planner(
+def _scheduler(
     whole: AttentionCall,
     left: int | None,
     right: int | None,
     top_left: bool,
     cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None,
-) -> tuple[str, Rival, Plan | str, registration.Fallback]:
+) -> tuple[str, Baseline, Schedule | str, registration.Fallback]:
     whole = whole._replace(window=Window(left, right))
     bounds = cu_seqlens.read_both(whole, cu_seqlens_q, cu_seqlens_k)
     fallback = functools.partial(_unfused, window=whole.window, bounds=bounds, top_left=top_left)
-    return DIRECT, Rival.UNFUSED, cu_seqlens.plan_for(whole, bounds, top_left), fallback
+    return DIRECT, Baseline.UNFUSED, cu_seqlens.schedule_for(whole, bounds, top_left), fallback
 
 
 def _unfused(
@@ -41,5 +41,5 @@ def _unfused(
 registration.define(
     "attention",
     "SymInt? left, SymInt? right, bool top_left, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k",
-    _planner,
+    _scheduler,
 )

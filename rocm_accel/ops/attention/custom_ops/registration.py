@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from rocm_accel.ops.attention import lse_only, runner
+from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall
 from rocm_accel.ops.attention.plain_gradients import own_input
-from rocm_accel.ops.attention.schedules import Plan
+from rocm_accel.ops.attention.schedules import Schedule
 from rocm_accel.ops.precision import working_dtype
-from rocm_accel.routing.backend import AttentionBackend, Rival
+from rocm_accel.routing.op import Baseline
+from rocm_accel.torch_internals import DispatchKey, ExcludeDispatchKeyGuard
 
 LIBRARY = torch.library.Library("rocm_accel", "DEF")
 #: They read values on the host, which a replayed graph would not do again.
@@ -29,24 +31,25 @@ _backends: dict[int, AttentionBackend] = {}
 
 #: Without a back end: the output, in plain and differentiable PyTorch.
 Fallback = Callable[[AttentionCall, Tensor | None], Tensor]
-#: From the call and an op's other arguments: the host, its rival, the plan or why there is none, a fallback.
-Planner = Callable[..., tuple[str, Rival, Plan | str, Fallback]]
+#: From the call and an op's other arguments: the host, its baseline, the schedule (or why there is none)
+#: and the fallback.
+Scheduler = Callable[..., tuple[str, Baseline, Schedule | str, Fallback]]
 
 
-def define(name: str, other_arguments: str, planner: Planner) -> None:
+def define(name: str, other_arguments: str, scheduler: Scheduler) -> None:
     def forward(q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any, scale: float, *rest: Any) -> Any:
         whole = AttentionCall(q, k, v, scale, bias=bias)
-        return _forward(whole, sinks, *planner(whole, *rest))
+        return _forward(whole, sinks, *scheduler(whole, *rest))
 
     def backward(grad_out: Tensor, out: Tensor, lse: Tensor, route: Tensor, *arguments: Any) -> list[Tensor]:
         q, k, v, bias, sinks, scale, *rest = arguments
         whole = AttentionCall(q, k, v, scale, bias=bias)
-        _, _, plan, fallback = planner(whole, *rest)
-        if (number := int(route)) == _NO_BACKEND or isinstance(plan, str):
+        _, _, schedule, fallback = scheduler(whole, *rest)
+        if (number := int(route)) == _NO_BACKEND or isinstance(schedule, str):
             gradients = _fallback_gradients(fallback, whole, sinks, grad_out)
         else:
             backend = _backends[number]
-            gradients = _planned_gradients(backend, plan, whole, sinks, out, lse, grad_out)
+            gradients = _scheduled_gradients(backend, schedule, whole, sinks, out, lse, grad_out)
         inputs = [x for x in (q, k, v, bias, sinks) if x is not None]
         return [_plain(grad, x).view(x.shape) for grad, x in zip(gradients, inputs, strict=True)]
 
@@ -57,20 +60,25 @@ def define(name: str, other_arguments: str, planner: Planner) -> None:
     for op, real, fake in ((name, forward, _fake_forward), (f"{name}_backward", backward, _fake_backward)):
         LIBRARY.impl(op, real, "CompositeExplicitAutograd")
         torch.library.register_fake(f"rocm_accel::{op}", fake, lib=LIBRARY)
-    differentiate = _autograd_of(getattr(torch.ops.rocm_accel, f"{name}_backward").default, planner)
+    differentiate = _autograd_of(getattr(torch.ops.rocm_accel, f"{name}_backward").default, scheduler)
     torch.library.register_autograd(f"rocm_accel::{name}", differentiate, setup_context=_save, lib=LIBRARY)
 
 
 def _forward(
-    whole: AttentionCall, sinks: Tensor | None, host: str, rival: Rival, plan: Plan | str, fallback: Fallback
+    whole: AttentionCall,
+    sinks: Tensor | None,
+    host: str,
+    baseline: Baseline,
+    schedule: Schedule | str,
+    fallback: Fallback,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    backend = runner.choose(host, whole, plan, rival)
+    backend = runner.choose(host, whole, schedule, baseline).backend
     out_like, lse_like, _ = _fake_forward(whole.query, whole.key, whole.value, device="meta")
-    if backend is None or isinstance(plan, str):
+    if backend is None or isinstance(schedule, str):
         out, lse, number = fallback(whole, sinks), whole.query.new_zeros(lse_like.shape), _NO_BACKEND
     else:
-        call = runner.for_plan(whole, plan)
-        out, lse = lse_only.forward(backend, plan, call, sinks)
+        call = runner.for_schedule(whole, schedule)
+        out, lse = lse_only.forward(backend, schedule, call, sinks)
         _backends[number := id(backend)] = backend
         if call is not whole:
             lse = lse.unflatten(1, whole.query.shape[:2]).transpose(0, 1)
@@ -81,18 +89,18 @@ def _forward(
     )
 
 
-def _planned_gradients(
+def _scheduled_gradients(
     backend: AttentionBackend,
-    plan: Plan,
+    schedule: Schedule,
     whole: AttentionCall,
     sinks: Tensor | None,
     out: Tensor,
     lse: Tensor,
     grad_out: Tensor,
 ) -> list[Tensor]:
-    if (call := runner.for_plan(whole, plan)) is not whole:
+    if (call := runner.for_schedule(whole, schedule)) is not whole:
         out, lse, grad_out = out.flatten(0, 1), lse.transpose(0, 1).flatten(1), grad_out.flatten(0, 1)
-    gradients = lse_only.backward(backend, plan, call, sinks, out, lse, grad_out)
+    gradients = lse_only.backward(backend, schedule, call, sinks, out, lse, grad_out)
     return [gradient for gradient in gradients if gradient is not None]
 
 
@@ -100,10 +108,10 @@ def _fallback_gradients(
     fallback: Fallback, whole: AttentionCall, sinks: Tensor | None, grad_out: Tensor
 ) -> list[Tensor]:
     # Inside an op, autograd is switched off at the dispatcher.
-    keys = torch._C.DispatchKey.AutogradFunctionality, torch._C.DispatchKey.ADInplaceOrView
+    keys = DispatchKey.AutogradFunctionality, DispatchKey.ADInplaceOrView
     with contextlib.ExitStack() as stack, torch.enable_grad():
         for dispatch_key in keys:
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(dispatch_key, False))
+            stack.enter_context(ExcludeDispatchKeyGuard(dispatch_key, False))
         return _gradients(fallback, whole, sinks, grad_out, create_graph=False)
 
 
@@ -145,13 +153,13 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.mark_non_differentiable(*output[1:])
 
 
-def _autograd_of(backward_op: Callable[..., list[Tensor]], planner: Planner) -> Callable[..., Any]:
+def _autograd_of(backward_op: Callable[..., list[Tensor]], scheduler: Scheduler) -> Callable[..., Any]:
     def differentiate(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         out, lse, route, *tensors = ctx.saved_tensors
         inputs = [ctx.others.get(number, x) for number, x in enumerate(tensors)]
         if torch.is_grad_enabled():
             whole = AttentionCall(inputs[0], inputs[1], inputs[2], inputs[5], bias=inputs[3])
-            fallback = planner(whole, *inputs[6:])[3]
+            fallback = scheduler(whole, *inputs[6:])[3]
             gradients = iter(_gradients(fallback, whole, inputs[4], grad_out, create_graph=True))
         else:
             gradients = iter(backward_op(grad_out, out, lse, route, *inputs))

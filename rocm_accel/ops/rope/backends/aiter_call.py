@@ -10,11 +10,13 @@ from torch import Tensor
 
 from rocm_accel import devices
 from rocm_accel.libraries.offsets import MAX_OFFSET, extent
+from rocm_accel.ops.rope import OP
 from rocm_accel.ops.rope.call import RopeCall
+from rocm_accel.reasons import Reason, unsupported
 
-LACKS = (
-    "start offsets",
-    "context parallelism",
+LACKS = OP.select(
+    "offsets",
+    "context parallel",
     "packed sequences with cos and sin",
     "interleaved pairs written as halves",
     "reversed rotation",
@@ -34,19 +36,19 @@ def flags(call: RopeCall) -> dict[str, int]:
     }
 
 
-def objection(call: RopeCall, offset_unit: int) -> str | None:
+def check_call(call: RopeCall, offset_unit: int) -> Reason | None:
     if max(x.numel() for x in call.tensors) * offset_unit > MAX_OFFSET or call.cos.numel() * 4 > MAX_OFFSET:
-        return "a tensor is too large for its 32-bit offsets"
+        return unsupported("a tensor is too large for its 32-bit offsets")
     if call.cu_seqlens is None:
         return None
     # The kernels leave stray tokens unwritten, and read on past the end of a short table.
     if devices.is_capturing(call.cos.device):
-        return "the bounds of packed sequences cannot be checked during graph capture"
+        return unsupported("the bounds of packed sequences cannot be checked during graph capture")
     bounds = tuple(call.cu_seqlens.tolist())
     if bounds[0] != 0 or bounds[-1] != call.tensors[0].shape[0]:
-        return "some tokens belong to no sequence"
+        return unsupported("some tokens belong to no sequence")
     if not all(0 <= stop - start <= call.cos.shape[-2] for start, stop in pairwise(bounds)):
-        return "a sequence is longer than the table, or its bounds decrease"
+        return unsupported("a sequence is longer than the table, or its bounds decrease")
     return None
 
 

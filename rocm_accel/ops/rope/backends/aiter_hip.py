@@ -10,10 +10,14 @@ from torch import Tensor
 from rocm_accel.libraries.aiter.hip import HipKernels
 from rocm_accel.libraries.aiter.installation import Trait
 from rocm_accel.libraries.binding import parameters_of
+from rocm_accel.libraries.hazard import Hazard
+from rocm_accel.ops.precision import UP_TO_SINGLE
 from rocm_accel.ops.rope.backends import aiter_call
+from rocm_accel.ops.rope.backends.base import RopeBackend
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeKind
-from rocm_accel.routing.backend import Hazard, RopeBackend, Unusable
-from rocm_accel.routing.limits import UP_TO_SINGLE, RopeLimits
+from rocm_accel.reasons import Reason, Unusable, opt_in, unsupported
+from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.op import Baseline
 
 _FLAGS = ("rotate_style", "reuse_freqs_front_part", "nope_first")
 #: By form, the parameters between the tensors and the flags.
@@ -31,33 +35,30 @@ _MAX_GRID_TOKENS = 2**23 - 1
 
 
 class AiterRope(RopeBackend):
-    limits = RopeLimits(UP_TO_SINGLE, aiter_call.LACKS)
+    limits = Limits(UP_TO_SINGLE, aiter_call.LACKS)
 
     def __init__(self) -> None:
         self._kernels = HipKernels("rope")
         self._functions: dict[tuple[str, bool], Callable[..., Any]] = {}
 
-    def refusals(self, kind: RopeKind) -> list[str]:
+    def refusals(self, kind: RopeKind, baseline: Baseline) -> list[Reason]:
         if reasons := self._kernels.refusals(kind.device) or self.limits.broken_by(kind):
             return reasons
         if kind.form.image_width and (kind.angles or kind.form.per_pair or kind.form.interleaved):
-            return ["its 2D kernel takes only cos and sin for each channel, paired by halves"]
-        return []
-
-    def needs_naming(self, kind: RopeKind) -> str | None:
+            return [unsupported("its 2D kernel takes only cos and sin for each channel, paired by halves")]
         if kind.packed:
-            return "checking packed bounds for it would wait for the device"
+            return [opt_in("checking packed bounds for it would wait for the device")]
         return self._kernels.why_not_built()
 
-    def objection(self, call: RopeCall) -> str | None:
+    def check_call(self, call: RopeCall) -> Reason | None:
         x = call.tensors[0]
         if self._kernels.install.has(Trait.ROPE_GRID_BY_TOKEN):
             batch_axis, _, head_axis = LAYOUT_AXES[call.form.layout]
             batch = 1 if batch_axis is None else x.shape[batch_axis]
             batch = batch if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1
             if batch > _MAX_GRID_BATCH or x.numel() // (x.shape[head_axis] * x.shape[-1]) > _MAX_GRID_TOKENS:
-                return "too many sequences or tokens for its launch grid"
-        return aiter_call.objection(call, self._offset_unit(x))
+                return unsupported("too many sequences or tokens for its launch grid")
+        return aiter_call.check_call(call, self._offset_unit(x))
 
     def hazard(self, kind: RopeKind) -> Hazard:
         return self._kernels.hazard((_form_of_kind(kind), kind.dtype, kind.table_dtype))
@@ -67,14 +68,14 @@ class AiterRope(RopeBackend):
         tensors = 4 if form.endswith("2c") else 2
         for backward, name in enumerate((f"{form}_fwd_impl", f"{form}_bwd_impl")):
             if (function := getattr(module, name, None)) is None:
-                raise Unusable(f"{self._kernels.install} has no {name}: install a supported version")
+                raise Unusable(f"{self._kernels.install} has no {name}", "install a supported version")
             parameters = parameters_of(function, name)
             matches = tuple(parameters or ())[tensors:] == (*_TABLES[form], *_FLAGS)
             if not matches and (parameters is not None or not self._kernels.install.is_known()):
                 raise Unusable(f"{name} of {self._kernels.install} has another signature than we know")
             self._functions[form, bool(backward)] = function
 
-    def rotate(self, call: RopeCall) -> tuple[Tensor, ...]:
+    def forward(self, call: RopeCall) -> tuple[Tensor, ...]:
         width = call.form.image_width
         form = _form(len(call.tensors), call.sin is None, call.cu_seqlens is not None, width > 0)
         function = self._functions[form, call.form.transposed]

@@ -13,10 +13,15 @@ from torch import Tensor
 
 from rocm_accel.libraries.aiter.sources import Hub, Installed, Source
 from rocm_accel.libraries.binding import bind
+from rocm_accel.libraries.hazard import Hazard
+from rocm_accel.ops.precision import UP_TO_SINGLE
+from rocm_accel.ops.rope import OP
 from rocm_accel.ops.rope.backends import aiter_call
+from rocm_accel.ops.rope.backends.base import RopeBackend
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeKind
-from rocm_accel.routing.backend import Hazard, RopeBackend
-from rocm_accel.routing.limits import UP_TO_SINGLE, RopeLimits
+from rocm_accel.reasons import Reason, unsupported
+from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.op import Baseline
 
 _TABLES = {"_rope": ("freqs",), "_rope_cached": ("cos", "sin"), "_rope_thd": ("cu_seqlens", "freqs")}
 _FIXED = {"inplace": False, "positions": None, "offsets": None, "transpose_output": False}
@@ -25,11 +30,11 @@ _MAX_TOKENS = 32 * 65535
 
 
 class AiterTritonRope(RopeBackend):
-    limits = RopeLimits(
+    limits = Limits(
         UP_TO_SINGLE,
-        lacks=(
-            *aiter_call.LACKS,
-            "two-dimensional positions",
+        aiter_call.LACKS
+        | OP.select(
+            "image",
             "a head size that is no power of two",
             # It guesses the width from the table's, and then reads past the table.
             "rotating other than all or half of a head",
@@ -41,16 +46,16 @@ class AiterTritonRope(RopeBackend):
         self._source = self.source_class()
         self._functions: dict[tuple[str, bool], Callable[..., Any]] = {}
 
-    def refusals(self, kind: RopeKind) -> list[str]:
+    def refusals(self, kind: RopeKind, baseline: Baseline) -> list[Reason]:
         return self._source.refusals(kind.device, (kind.dtype, kind.table_dtype)) or self.limits.broken_by(
             kind
         )
 
-    def objection(self, call: RopeCall) -> str | None:
+    def check_call(self, call: RopeCall) -> Reason | None:
         x = call.tensors[0]
         if x.numel() // (x.shape[LAYOUT_AXES[call.form.layout][2]] * x.shape[-1]) > _MAX_TOKENS:
-            return "too many tokens for its launch grid"
-        return aiter_call.objection(call, offset_unit=1)
+            return unsupported("too many tokens for its launch grid")
+        return aiter_call.check_call(call, offset_unit=1)
 
     def hazard(self, kind: RopeKind) -> Hazard | None:
         return self._source.hazard()
@@ -62,7 +67,7 @@ class AiterTritonRope(RopeBackend):
         for backward, name in enumerate((f"{form}_fwd", f"{form}_bwd")):
             self._functions[form, bool(backward)] = bind(module, name, passed, **_FIXED)
 
-    def rotate(self, call: RopeCall) -> tuple[Tensor, ...]:
+    def forward(self, call: RopeCall) -> tuple[Tensor, ...]:
         form = _form(call.sin is None, call.cu_seqlens is not None)
         function, flags = self._functions[form, call.form.transposed], aiter_call.flags(call)
 

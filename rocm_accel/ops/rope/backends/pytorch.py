@@ -5,23 +5,25 @@ from __future__ import annotations
 from torch import Tensor
 
 from rocm_accel import devices
-from rocm_accel.ops.precision import working_dtype
+from rocm_accel.ops.precision import UP_TO_DOUBLE, working_dtype
+from rocm_accel.ops.rope.backends.base import RopeBackend
 from rocm_accel.ops.rope.call import RopeCall, RopeKind
 from rocm_accel.ops.rope.reference import reference_rope
-from rocm_accel.routing.backend import RopeBackend
-from rocm_accel.routing.limits import UP_TO_DOUBLE, RopeLimits
+from rocm_accel.reasons import Reason, opt_in
+from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.op import Baseline
 
 
 class TorchRope(RopeBackend):
-    limits = RopeLimits(UP_TO_DOUBLE)
+    limits = Limits(UP_TO_DOUBLE)
 
-    def refusals(self, kind: RopeKind) -> list[str]:
-        return self.limits.broken_by(kind)
+    def refusals(self, kind: RopeKind, baseline: Baseline) -> list[Reason]:
+        is_on_cpu = devices.platform(kind.device) == "cpu"
+        return self.limits.broken_by(kind) or (
+            [] if is_on_cpu else [opt_in("no faster than the host on a GPU")]
+        )
 
-    def needs_naming(self, kind: RopeKind) -> str | None:
-        return None if devices.platform(kind.device) == "cpu" else "no faster than the host on a GPU"
-
-    def rotate(self, call: RopeCall) -> tuple[Tensor, ...]:
+    def forward(self, call: RopeCall) -> tuple[Tensor, ...]:
         dtype = working_dtype(call.tensors[0].dtype, call.out_dtype)
         rotated = reference_rope(call, dtype)
         return tuple(call.new_result(x).copy_(y) for x, y in zip(call.tensors, rotated, strict=True))

@@ -11,10 +11,13 @@ from torch import Tensor
 from rocm_accel import devices
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.triton_runtime import Launcher
+from rocm_accel.ops.precision import UP_TO_SINGLE
+from rocm_accel.ops.rope.backends.base import Repeat, RopeBackend
 from rocm_accel.ops.rope.backends.triton_launch import describe_launch, pointers_of
 from rocm_accel.ops.rope.call import RopeCall, RopeKind
-from rocm_accel.routing.backend import Repeat, RopeBackend
-from rocm_accel.routing.limits import UP_TO_SINGLE, RopeLimits
+from rocm_accel.reasons import Reason, unsupported
+from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.op import Baseline
 
 _MAX_LAUNCHERS = 512
 #: Tokens are counted in 32 bits, with room for a last partial tile. Addresses are not.
@@ -22,22 +25,22 @@ _MAX_TOKENS = 2**31 - 2**16
 
 
 class TritonRope(RopeBackend):
-    limits = RopeLimits(UP_TO_SINGLE)
+    limits = Limits(UP_TO_SINGLE)
 
     def __init__(self) -> None:
         self._launchers: dict[Hashable, Launcher] = {}
 
-    def refusals(self, kind: RopeKind) -> list[str]:
+    def refusals(self, kind: RopeKind, baseline: Baseline) -> list[Reason]:
         dtypes = (kind.dtype, kind.out_dtype, kind.table_dtype)
         return triton_runtime.refusals(kind.device, dtypes) or self.limits.broken_by(kind)
 
-    def objection(self, call: RopeCall) -> str | None:
+    def check_call(self, call: RopeCall) -> Reason | None:
         x = call.tensors[0]
         if x.numel() > _MAX_TOKENS and x.numel() // x.shape[-1] // call.kind().heads[0] > _MAX_TOKENS:
-            return "2^31 tokens or more"
+            return unsupported("2^31 tokens or more")
         return None
 
-    def rotate(self, call: RopeCall) -> tuple[Tensor, ...]:
+    def forward(self, call: RopeCall) -> tuple[Tensor, ...]:
         results = tuple([call.new_result(tensor) for tensor in call.tensors])
         if call.form.image_width:
             for channels, half in call.image_halves():

@@ -148,7 +148,7 @@ def test_a_preference_for_ck_is_noticed_at_any_time(rocm, routes):
 def test_an_experimental_architecture_names_its_switch(rocm, routes):
     rocm(Build((2, 9), (0, 11, 0), "gfx1100")).selector_accepts = False
     assert served_by(Case(), routes) == "host"
-    assert "on gfx1100; TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1" in routes.reasons("attention")
+    assert "on gfx1100: TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1" in routes.reasons("attention")
 
 
 @pytest.mark.parametrize("other_pack", [None, "amd-gfx950", "amd-gfx11xx"])

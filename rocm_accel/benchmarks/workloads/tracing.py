@@ -13,13 +13,13 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from rocm_accel.adapters.transformers.rope.probing import Parameters
 from rocm_accel.adapters.transformers.rope.translation import function_of
+from rocm_accel.benchmarks import session
 from rocm_accel.child_process import summary
-from rocm_accel.cli import session
-from rocm_accel.cli.workloads.description import Geometry
+from rocm_accel.routing.samples import ModelShape
+from rocm_accel.torch_internals import TorchDispatchMode
 
 #: No model has this many heads or channels, so the axes can be told by their sizes.
 BATCH, LENGTH = 11, 23
@@ -57,18 +57,32 @@ class Trace(NamedTuple):
     #: Why the forward pass ended early, if it did.
     failure: str | None
 
-    def geometry(self) -> Geometry | None:
+    def shape(self) -> ModelShape:
+        """A size that the model does not show is the default's."""
+        config, default = self.config.get_text_config(), ModelShape()
+
+        def size(fallback: int, *names: str) -> int:
+            return next((n for name in names if type(n := getattr(config, name, None)) is int), fallback)
+
+        shape = default._replace(
+            hidden=size(default.hidden, "hidden_size"),
+            intermediate=size(default.intermediate, "intermediate_size"),
+            vocabulary=size(default.vocabulary, "vocab_size"),
+            experts=size(0, "num_experts", "num_local_experts", "n_routed_experts"),
+            active_experts=size(default.active_experts, "num_experts_per_tok"),
+            expert_intermediate=size(default.intermediate, "moe_intermediate_size", "intermediate_size"),
+        )
         if not self.attention:
-            return None
+            return shape
         query, key = (self.attention[0].arguments[name] for name in ("query", "key"))
-        return Geometry(query.shape[1], key.shape[1], query.shape[3])
+        return shape._replace(heads=query.shape[1], key_heads=key.shape[1], head_dim=query.shape[3])
 
 
 class _Enough(Exception):
     pass
 
 
-class _WithoutValues(TorchDispatchMode):
+class _WithoutValues(TorchDispatchMode):  # type: ignore[misc]
     """Answers a model's questions about values with zero, which also sends no token to any expert."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -79,10 +93,11 @@ class _WithoutValues(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def of(name: str | None, default: Geometry) -> Trace:
+def of(name: str | None) -> Trace:
     import transformers
 
     if name is None:
+        default = ModelShape()
         sizes = {"num_attention_heads": default.heads, "num_key_value_heads": default.key_heads}
         config = transformers.LlamaConfig(head_dim=default.head_dim, num_hidden_layers=1, **sizes)
     else:

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import control, disable, enable
-from rocm_accel.cli.errors import settings_checked
-from rocm_accel.routing import machine as routing_machine
+from rocm_accel import control, disable, enable, registry
+from rocm_accel.routing.machine import describe as describe_machine
 from rocm_accel.settings import Settings
 
 
@@ -33,13 +32,12 @@ def describe(device: torch.device) -> str:
 
 
 def machine() -> tuple[str, dict[str, str | None]]:
-    return describe(best_device()), routing_machine.describe(best_device())
+    return describe(best_device()), describe_machine(best_device())
 
 
 @contextlib.contextmanager
 def enabled(**options: Any) -> Iterator[None]:
-    with settings_checked():
-        enable(**{"anywhere": True, **options})
+    enable(**{"anywhere": True, **options})
     try:
         yield
     finally:
@@ -57,13 +55,7 @@ def under(settings: Settings) -> Iterator[None]:
 
 def only(op: str, backend: str) -> Settings:
     """For a command's child process: this back end or none, whatever the user's variables say."""
-    return Settings(True, False, {op: (backend,)}, control.HOSTS, disposable=True)
-
-
-def start_stock() -> None:
-    """Report a bad setting before any long work, and undo a ``ROCM_ACCEL=1``."""
-    with enabled():
-        pass
+    return Settings(True, False, {op: (backend,)}, tuple(registry.HOSTS), disposable=True)
 
 
 def wall_seconds(work: Callable[[], object], device: torch.device) -> float:

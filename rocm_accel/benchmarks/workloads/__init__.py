@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 import torch
 
+from rocm_accel.benchmarks import session
+from rocm_accel.benchmarks.comparison import Setup
+from rocm_accel.benchmarks.workloads import direct, megatron, replay, tracing
+from rocm_accel.benchmarks.workloads.description import Workload
 from rocm_accel.child_process import START_SECONDS, Child, ChildFailed
-from rocm_accel.cli import session
-from rocm_accel.cli.comparison import Rig
-from rocm_accel.cli.errors import UsageError
-from rocm_accel.cli.workloads import megatron, replay, tracing
-from rocm_accel.cli.workloads.description import Geometry, Inputs, Workload
+from rocm_accel.reasons import UsageError
 from rocm_accel.routing import counts
+from rocm_accel.routing.samples import Inputs, ModelShape
 from rocm_accel.settings import Settings
 
 _TRAINING_LENGTHS, _TINY_LENGTHS = (256, 1024, 4096), (16, 64)
-_LLAMA = Geometry(heads=32, key_heads=8, head_dim=128)
 
 
 class Job(NamedTuple):
@@ -39,8 +39,12 @@ class Job(NamedTuple):
     def workload(self) -> Workload:
         return _workloads(self.model, self.small)[self.number]
 
-    def rig(self) -> Rig:
-        return Rig.best(self.small)._replace(dtype=self.dtype)
+    def setup(self) -> Setup:
+        return Setup.best(self.small)._replace(dtype=self.dtype)
+
+    def inputs(self, widen: bool = False) -> Inputs:
+        """The same values for every contender."""
+        return Inputs(self.setup().device, self.dtype, seed=0, widen=widen)
 
 
 def list_jobs(child: Child, models: list[str], small: bool = False, dtype: str | None = None) -> list[Job]:
@@ -60,17 +64,17 @@ def routes_of(job: Job, settings: Settings) -> list[tuple[str, tuple[str, ...]]]
     """Runs the job once, and gives each back end that ran with the reasons ahead of it."""
     before = set(counts.snapshot())
     with session.under(settings):
-        job.workload().make(Inputs(job.rig()))()
+        job.workload().make(job.inputs())()
     return [(route.backend, route.reasons) for route in counts.snapshot() if route not in before]
 
 
 @functools.cache
 def trace_of(model: str | None) -> tracing.Trace:
-    return tracing.of(model, _LLAMA)
+    return tracing.of(model)
 
 
 def _jobs(model: str | None, small: bool, dtype_name: str | None = None) -> list[Job]:
-    dtype = getattr(torch, dtype_name) if dtype_name else Rig.best().dtype
+    dtype = getattr(torch, dtype_name) if dtype_name else Setup.best().dtype
     # Many configs say float32 for models that nobody runs in it.
     if not dtype_name and model and dtype == torch.bfloat16 and trace_of(model).dtype == torch.float16:
         dtype = torch.float16
@@ -79,9 +83,12 @@ def _jobs(model: str | None, small: bool, dtype_name: str | None = None) -> list
 
 @functools.cache
 def _workloads(model: str | None, small: bool) -> list[Workload]:
-    lengths = _TINY_LENGTHS if Rig.best(small).small else _TRAINING_LENGTHS
-    if importlib.util.find_spec("transformers") is None:
-        return megatron.workloads(_LLAMA, lengths)
-    geometry = trace_of(model).geometry()
-    others = megatron.workloads(geometry, lengths) if geometry else []
-    return [*replay.workloads(trace_of(model), lengths), *others]
+    small = Setup.best(small).small
+    lengths = _TINY_LENGTHS if small else _TRAINING_LENGTHS
+    trace = trace_of(model) if importlib.util.find_spec("transformers") else None
+    shape = trace.shape() if trace and model else ModelShape()
+    return [
+        *(replay.workloads(trace, lengths) if trace else ()),
+        *megatron.workloads(shape, lengths),
+        *direct.workloads(shape.shrunk() if small else shape, lengths),
+    ]

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from rocm_accel import report
+from rocm_accel import report, torch_internals
+from rocm_accel.benchmarks import session
+from rocm_accel.benchmarks.comparison import Comparison, Setup, Work
 from rocm_accel.child_process import summary
-from rocm_accel.cli import session
-from rocm_accel.cli.comparison import Case, Rig, Work
 
 #: The relative error that rounding alone explains. Twice the baseline's own error is allowed too.
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -21,14 +21,14 @@ _CACHE_FLUSH_BYTES = 512 * 2**20
 _HEAD_START_CYCLES = 2_000_000
 
 
-def measure(case: Case, rig: Rig) -> dict[str, Any]:
+def measure(case: Comparison, setup: Setup) -> dict[str, Any]:
     rows: list[dict[str, Any]] = [
         {"name": c.name, "seconds": None, "peak_bytes": None, "error": None, "problem": None, "routes": []}
         for c in case.contenders
     ]
     samples: list[list[float]] = [[] for _ in rows]
 
-    for turn in range(1 if rig.small else case.rounds):
+    for turn in range(1 if setup.small else case.rounds):
         for contender, row, seconds in zip(case.contenders, rows, samples, strict=True):
             if row["problem"]:
                 continue
@@ -37,15 +37,15 @@ def measure(case: Case, rig: Rig) -> dict[str, Any]:
                 with contender.prepare() as work:
                     if turn == 0 and contender.checked:
                         found = session.relative_error(work(), case.expected)
-                        allowed = max(_TOLERANCE[rig.dtype], 2 * (rows[0]["error"] or 0))
+                        allowed = max(_TOLERANCE[setup.dtype], 2 * (rows[0]["error"] or 0))
                         if not found <= (math.inf if row is rows[0] else allowed):
                             row["problem"] = f"wrong: relative error {found:.1e}"
                             continue
                         row["error"] = found
                     work()
-                    session.reset_peak_memory(rig.device)
-                    seconds += _time(work, case, rig)
-                    row["peak_bytes"] = session.peak_memory(rig.device) if case.clock == "step" else None
+                    session.reset_peak_memory(setup.device)
+                    seconds += _time(work, case, setup)
+                    row["peak_bytes"] = session.peak_memory(setup.device) if case.clock == "step" else None
                 row["routes"] = sorted({*row["routes"], *(_calls() - before)})
             except Exception as error:
                 row["problem"] = f"failed: {summary(error)}"
@@ -66,23 +66,25 @@ def _calls() -> Counter[str]:
     return calls
 
 
-def _time(work: Work, case: Case, rig: Rig) -> list[float]:
-    if case.clock == "kernel" and rig.device.type == "cuda":
-        return _device_seconds(work, rig.device)
+def _time(work: Work, case: Comparison, setup: Setup) -> list[float]:
+    if case.clock == "kernel" and setup.device.type == "cuda":
+        return _device_seconds(work, setup.device)
     repeats = 200 if case.clock == "call" else case.queued
 
     def loop() -> None:
         for _ in range(repeats):
             work()
 
-    return [session.wall_seconds(loop, rig.device) / repeats for _ in range(2 if rig.small else case.samples)]
+    return [
+        session.wall_seconds(loop, setup.device) / repeats for _ in range(2 if setup.small else case.samples)
+    ]
 
 
 def _device_seconds(work: Work, device: torch.device) -> list[float]:
     flush = torch.empty(_CACHE_FLUSH_BYTES, dtype=torch.int8, device=device)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(20)]
     for start, end in events:
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        torch_internals.gpu_sleep(_HEAD_START_CYCLES)
         flush.zero_()
         start.record()
         work()

@@ -3,44 +3,44 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rocm_accel import registry
 from rocm_accel.files import write_atomically
-from rocm_accel.routing import traits as routing_traits
+from rocm_accel.settings import DIRECT, HOST
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 10 * 10**6
-_CALLERS = ("transformers", "transformer_engine", "apex", "direct")
 
 
 class Choice(NamedTuple):
     host: str
     op: str
-    traits: routing_traits.Traits
-    #: The elements of the first rotated tensor, or batch x queries x keys.
+    #: The kind of call, in the op's stored words.
+    words: frozenset[str]
     size: int
     backend: str
 
 
-class TunedPlan(NamedTuple):
+class Plan(NamedTuple):
     path: Path
     #: The architecture and library versions that were timed, in lower case.
     machine: Mapping[str, str | None]
     choices: tuple[Choice, ...]
 
 
-def write(plan: TunedPlan) -> None:
+def write(plan: Plan) -> None:
     choices = [
-        {"host": host, "op": op, "kind": routing_traits.as_text(op, traits), "size": size, "backend": backend}
-        for host, op, traits, size, backend in plan.choices
+        {"host": host, "op": op, "kind": registry.op(op).as_text(words), "size": size, "backend": backend}
+        for host, op, words, size, backend in plan.choices
     ]
     data = {"format_version": FORMAT_VERSION, "machine": plan.machine, "choices": choices}
     write_atomically(plan.path, json.dumps(data, indent=2))
 
 
-def read(path: Path, backends: Mapping[str, Sequence[str]]) -> TunedPlan:
+def read(path: Path) -> Plan:
     """Raises ``ValueError``, which names the place."""
     data = _load(path)
     version = _field(data, "", "format_version", int)
@@ -49,9 +49,7 @@ def read(path: Path, backends: Mapping[str, Sequence[str]]) -> TunedPlan:
     machine = _field(data, "", "machine", dict)
     versions = {name: machine[name] and _field(machine, "machine.", name, str) for name in machine}
     entries = enumerate(_field(data, "", "choices", list))
-    return TunedPlan(
-        path, versions, tuple(_choice(entry, f"choices[{n}].", backends) for n, entry in entries)
-    )
+    return Plan(path, versions, tuple(_choice(entry, f"choices[{n}].") for n, entry in entries))
 
 
 def _load(path: Path) -> Any:
@@ -71,16 +69,17 @@ def _load(path: Path) -> Any:
         raise ValueError(f"it cannot be read: {error.strerror}") from None
 
 
-def _choice(entry: object, place: str, backends: Mapping[str, Sequence[str]]) -> Choice:
+def _choice(entry: object, place: str) -> Choice:
     def name(field: str, choices: Collection[str]) -> str:
         return _known(_field(entry, place, field, str), place + field, choices)
 
-    op = name("op", backends)
-    words = _field(entry, place, "kind", str).split(",")
-    traits = frozenset(_known(_plain(word), f"{place}kind", routing_traits.WORDS[op]) for word in words)
+    op = name("op", registry.OPS)
+    known, given = registry.op(op).stored_words(), _field(entry, place, "kind", str).split(",")
+    words = frozenset(_known(_plain(word), f"{place}kind", known) for word in given)
     if not 1 <= (size := _field(entry, place, "size", int)) < 2**63:
         raise ValueError(f"{place}size must be at least 1 and below 2^63")
-    return Choice(name("host", _CALLERS), op, traits, size, name("backend", (*backends[op], "host")))
+    host = name("host", (*registry.HOSTS, DIRECT))
+    return Choice(host, op, words, size, name("backend", (*registry.op(op).backends, HOST)))
 
 
 def _field(owner: object, place: str, name: str, expected: type) -> Any:

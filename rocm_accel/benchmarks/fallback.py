@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import torch
 
-from rocm_accel.cli import session
-from rocm_accel.cli.bench.peers import OURS
-from rocm_accel.cli.comparison import Case, Contender, Rig, Work
+from rocm_accel.benchmarks import session
+from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
+from rocm_accel.benchmarks.peers import OURS
 
 
 def _rope(x: torch.Tensor) -> Work:
@@ -26,14 +26,14 @@ def _attention(x: torch.Tensor) -> Work:
     return lambda: attend(module, x, x, x, None, dropout=0.0, scaling=1.0)[:1]
 
 
-def _case(rig: Rig, make: Callable[[torch.Tensor], Work]) -> Case:
+def _case(setup: Setup, make: Callable[[torch.Tensor], Work]) -> Comparison:
     make_work = functools.partial(make, torch.randn(1, 1, 1, 2))
     unrouted = functools.partial(session.enabled, anywhere=False)
     contenders = [Contender.of("stock", make_work), Contender.of(OURS, make_work, unrouted)]
-    return Case(contenders, "call", make_work()(), rounds=20)
+    return Comparison(contenders, "call", make_work()(), rounds=20)
 
 
-CASES: dict[str, Callable[[Rig], Case]] = {
+CASES: dict[str, Callable[[Setup], Comparison]] = {
     "fallback-rope": functools.partial(_case, make=_rope),
     "fallback-attention": functools.partial(_case, make=_attention),
 }

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from rocm_accel import attention, rope
-from rocm_accel.cli import session
-from rocm_accel.cli.bench.peers import OURS, has_aiter
-from rocm_accel.cli.bench.rope_cases import BATCH, SHAPES, TOKENS, Pass, rotary_angles
-from rocm_accel.cli.comparison import Case, Contender, Rig, Work
+from rocm_accel.benchmarks import session
+from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
+from rocm_accel.benchmarks.peers import OURS, has_aiter
+from rocm_accel.benchmarks.rope import BATCH, SHAPES, TOKENS, Pass, rotary_angles
 from rocm_accel.libraries.aiter.sources import Installed
 from rocm_accel.ops.rope.call import RopeCall, RopeForm
 
 _DIRECT = "direct call"
 
 
-def _rope_case(rig: Rig, heads: int, head_dim: int, backward: bool) -> Case:
-    length = rig.length(TOKENS)
-    x, angles = rig.random(length, BATCH, heads, head_dim), rotary_angles(length, head_dim, rig.device)
+def _rope_case(setup: Setup, heads: int, head_dim: int, backward: bool) -> Comparison:
+    length = setup.length(TOKENS)
+    x, angles = setup.random(length, BATCH, heads, head_dim), rotary_angles(length, head_dim, setup.device)
     timed = Pass(RopeCall((x,), angles, None, RopeForm("sbhd", head_dim), x.dtype), backward)
 
     def direct() -> Work:
@@ -33,11 +33,11 @@ def _rope_case(rig: Rig, heads: int, head_dim: int, backward: bool) -> Case:
         lambda: lambda x: [rope(x, angles=angles, layout="sbhd")],
         within=functools.partial(session.enabled, rope="aiter-triton", strict=True),
     )
-    return Case([Contender.of(_DIRECT, direct), ours], "kernel", timed.expected)
+    return Comparison([Contender.of(_DIRECT, direct), ours], "kernel", timed.expected)
 
 
-def _attention_case(rig: Rig) -> Case:
-    inputs = [rig.random(2, rig.length(4096), heads, 128).requires_grad_() for heads in (32, 8, 8)]
+def _attention_case(setup: Setup) -> Comparison:
+    inputs = [setup.random(2, setup.length(4096), heads, 128).requires_grad_() for heads in (32, 8, 8)]
     grad = torch.randn_like(inputs[0])
 
     def causal(function: Callable[..., Tensor]) -> Work:
@@ -57,10 +57,10 @@ def _attention_case(rig: Rig) -> Case:
             functools.partial(session.enabled, attention="aiter-triton", strict=True),
         ),
     ]
-    return Case(contenders, "step", [result.detach().cpu() for result in exact])
+    return Comparison(contenders, "step", [result.detach().cpu() for result in exact])
 
 
-def cases() -> dict[str, Callable[[Rig], Case]]:
+def cases() -> dict[str, Callable[[Setup], Comparison]]:
     if not has_aiter(session.best_device()):
         return {}
     return {

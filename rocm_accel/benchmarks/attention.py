@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from rocm_accel import attention
-from rocm_accel.cli import session
-from rocm_accel.cli.bench.peers import OURS, OURS_IN_TE, first_module, is_installed
-from rocm_accel.cli.comparison import Case, Contender, Rig, Work
+from rocm_accel.benchmarks import session
+from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
+from rocm_accel.benchmarks.peers import OURS, OURS_IN_TE, first_module, is_installed
 from rocm_accel.ops.attention.call import Window
 
 _HEADS, _KEY_HEADS, _HEAD_DIM = 32, 8, 128
@@ -22,10 +22,11 @@ _DOCUMENT = 1000
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def _window_case(rig: Rig, tokens: int, queued: int = 1) -> Case:
-    length, window = rig.length(tokens), Window(rig.length(128), 0)
+def _window_case(setup: Setup, tokens: int, queued: int = 1) -> Comparison:
+    length, window = setup.length(tokens), Window(setup.length(128), 0)
     inputs = [
-        rig.random(2, length, heads, _HEAD_DIM).requires_grad_() for heads in (_HEADS, _KEY_HEADS, _KEY_HEADS)
+        setup.random(2, length, heads, _HEAD_DIM).requires_grad_()
+        for heads in (_HEADS, _KEY_HEADS, _KEY_HEADS)
     ]
     grad = torch.randn_like(inputs[0])
 
@@ -38,7 +39,7 @@ def _window_case(rig: Rig, tokens: int, queued: int = 1) -> Case:
 
     def masked(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = (x.repeat_interleave(_HEADS // _KEY_HEADS, dim=2) for x in (k, v))
-        mask = window.visible(torch.arange(length, device=rig.device), length)
+        mask = window.visible(torch.arange(length, device=setup.device), length)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
 
@@ -50,7 +51,7 @@ def _window_case(rig: Rig, tokens: int, queued: int = 1) -> Case:
         Contender.of("masked SDPA", lambda: step(masked)),
         Contender.of(OURS, lambda: step(lambda q, k, v: attention(q, k, v, window=window))),
     ]
-    if is_installed("transformer_engine", rig):
+    if is_installed("transformer_engine", setup):
         # Before SDPA runs: TE may bring another cuDNN, which cannot be loaded after torch's.
         # An import that fails here fails again in TE's rows, which show why.
         with contextlib.suppress(Exception):
@@ -59,14 +60,16 @@ def _window_case(rig: Rig, tokens: int, queued: int = 1) -> Case:
             contenders.append(Contender.of(name, transformer_engine, functools.partial(_te_backends, fused)))
         contenders.append(Contender.of(OURS_IN_TE, transformer_engine, _te_rescued))
     exact = step(lambda *inputs: masked(*(x.float() for x in inputs)))()
-    return Case(contenders, "step", [result.detach().cpu() for result in exact], queued=rig.length(queued))
+    return Comparison(
+        contenders, "step", [result.detach().cpu() for result in exact], queued=setup.length(queued)
+    )
 
 
-def _packed_case(rig: Rig, tokens: int) -> Case:
+def _packed_case(setup: Setup, tokens: int) -> Comparison:
     """Documents of one length, so that SDPA on them as rows is the floor."""
-    rows, length = tokens // _DOCUMENT // (8 if rig.small else 1), rig.length(_DOCUMENT)
+    rows, length = tokens // _DOCUMENT // (8 if setup.small else 1), setup.length(_DOCUMENT)
     shapes = [(rows * length, heads, _HEAD_DIM) for heads in (_HEADS, _KEY_HEADS, _KEY_HEADS)]
-    inputs = [rig.random(*shape).requires_grad_() for shape in shapes]
+    inputs = [setup.random(*shape).requires_grad_() for shape in shapes]
     grad, bounds = torch.randn_like(inputs[0]), torch.arange(rows + 1) * length
 
     def step(attend: Attend) -> Work:
@@ -88,7 +91,7 @@ def _packed_case(rig: Rig, tokens: int) -> Case:
         Contender.of("SDPA on rows", lambda: step(as_rows)),
         Contender.of(OURS, lambda: step(functools.partial(attention, causal=True, cu_seqlens_q=bounds))),
     ]
-    return Case(contenders, "step", [result.detach().cpu() for result in exact])
+    return Comparison(contenders, "step", [result.detach().cpu() for result in exact])
 
 
 @contextlib.contextmanager
@@ -112,7 +115,7 @@ def _te_rescued() -> Iterator[None]:
         yield
 
 
-CASES: dict[str, Callable[[Rig], Case]] = {
+CASES: dict[str, Callable[[Setup], Comparison]] = {
     "attention-window": functools.partial(_window_case, tokens=4096),
     "attention-window-queued": functools.partial(_window_case, tokens=4096, queued=10),
     "attention-window-long": functools.partial(_window_case, tokens=8192),

@@ -9,20 +9,21 @@ from types import ModuleType
 
 import torch
 
-from rocm_accel.cli.comparison import Rig
+from rocm_accel.benchmarks.comparison import Setup
 from rocm_accel.libraries.aiter import installation
+from rocm_accel.reasons import Reason
 
 OURS = "rocm_accel"
 OURS_IN_TE = f"{OURS} in TE"
 
 
-def is_installed(package: str, rig: Rig) -> bool:
+def is_installed(package: str, setup: Setup) -> bool:
     """Peers are GPU libraries. One that is installed but broken gets a row that says so."""
-    return rig.device.type == "cuda" and importlib.util.find_spec(package) is not None
+    return setup.device.type == "cuda" and importlib.util.find_spec(package) is not None
 
 
 def has_aiter(device: torch.device) -> bool:
-    return device.type == "cuda" and not isinstance(installation.find(), str)
+    return device.type == "cuda" and not isinstance(installation.find(), Reason)
 
 
 def first_module(*names: str) -> ModuleType:

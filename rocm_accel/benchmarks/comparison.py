@@ -1,4 +1,4 @@
-"""How a case is described, in which several contenders do the same work against the clock."""
+"""A comparison, in which several contenders do the same work against the clock."""
 
 from __future__ import annotations
 
@@ -10,18 +10,20 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rocm_accel.cli import session
+from rocm_accel.benchmarks import session
 
 Work = Callable[[], Sequence[Tensor]]
 
 
-class Rig(NamedTuple):
+class Setup(NamedTuple):
+    """Where a comparison runs. ``small`` shrinks it to a check that it works."""
+
     device: torch.device
     dtype: torch.dtype
     small: bool
 
     @classmethod
-    def best(cls, small: bool = False) -> Rig:
+    def best(cls, small: bool = False) -> Setup:
         device = session.best_device()
         return cls(device, session.best_dtype(device), small or device.type == "cpu")
 
@@ -53,7 +55,7 @@ class Contender(NamedTuple):
         return cls(name, prepare)
 
 
-class Case(NamedTuple):
+class Comparison(NamedTuple):
     #: The first is the baseline of the ratios.
     contenders: Sequence[Contender]
     #: "kernel": device time, caches cold. "call": wall time in a tight loop. "step": wall time and memory.

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from rocm_accel import rope
-from rocm_accel.cli import session
-from rocm_accel.cli.bench.peers import OURS, OURS_IN_TE, first_module, has_aiter, is_installed
-from rocm_accel.cli.comparison import Case, Contender, Rig, Work
+from rocm_accel.benchmarks import session
+from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
+from rocm_accel.benchmarks.peers import OURS, OURS_IN_TE, first_module, has_aiter, is_installed
 from rocm_accel.libraries.aiter.sources import Installed
 from rocm_accel.ops.rope.call import RopeCall, RopeForm
 from rocm_accel.ops.rope.reference import reference_rope
@@ -55,13 +55,13 @@ class Pass:
         return Contender.of("copy", lambda: lambda: [x.clone() for x in self._inputs])._replace(checked=False)
 
 
-def _megatron_case(rig: Rig, heads: int, head_dim: int, sequences: int, backward: bool) -> Case:
-    length, packed = rig.length(TOKENS), sequences > 0
-    x, angles = rig.random(length, BATCH, heads, head_dim), rotary_angles(length, head_dim, rig.device)
+def _megatron_case(setup: Setup, heads: int, head_dim: int, sequences: int, backward: bool) -> Comparison:
+    length, packed = setup.length(TOKENS), sequences > 0
+    x, angles = setup.random(length, BATCH, heads, head_dim), rotary_angles(length, head_dim, setup.device)
     layout, bounds = "sbhd", None
     if packed:
         x, layout = x.flatten(0, 1), "thd"
-        bounds = torch.arange(sequences + 1, device=rig.device, dtype=torch.int32) * len(x) // sequences
+        bounds = torch.arange(sequences + 1, device=setup.device, dtype=torch.int32) * len(x) // sequences
     timed = Pass(
         RopeCall((x,), angles, None, RopeForm(layout, head_dim), x.dtype, cu_seqlens=bounds), backward
     )
@@ -81,12 +81,12 @@ def _megatron_case(rig: Rig, heads: int, head_dim: int, sequences: int, backward
         return lambda: [kernel(*arguments, rotate_style=0, reuse_freqs_front_part=False, nope_first=False)]
 
     contenders = [timed.copy(), timed.contender(OURS, ours)]
-    if is_installed("transformer_engine", rig):
+    if is_installed("transformer_engine", setup):
         contenders.append(timed.contender("TE fused", transformer_engine))
         contenders.append(timed.contender(OURS_IN_TE, transformer_engine, within=session.enabled))
-    if has_aiter(rig.device):
+    if has_aiter(setup.device):
         contenders.append(Contender.of("AITER Triton", aiter))
-    return Case(contenders, "kernel", timed.expected)
+    return Comparison(contenders, "kernel", timed.expected)
 
 
 def _te_rope() -> ModuleType:
@@ -94,12 +94,12 @@ def _te_rope() -> ModuleType:
     return first_module(*(f"transformer_engine.pytorch.{path}" for path in paths))
 
 
-def _qkv_case(rig: Rig, backward: bool) -> Case:
+def _qkv_case(setup: Setup, backward: bool) -> Comparison:
     """Megatron's packed projection: 8 groups of four query heads, a key head and a value head."""
-    length, head_dim = rig.length(TOKENS), 128
-    sizes, angles = [4 * head_dim, head_dim, head_dim], rotary_angles(length, head_dim, rig.device)
-    qkv, freqs = rig.random(length, BATCH, 8, sum(sizes)).requires_grad_(backward), angles[:, None, None]
-    grads = [rig.random(length, BATCH, heads, head_dim) for heads in (32, 8, 8)]
+    length, head_dim = setup.length(TOKENS), 128
+    sizes, angles = [4 * head_dim, head_dim, head_dim], rotary_angles(length, head_dim, setup.device)
+    qkv, freqs = setup.random(length, BATCH, 8, sum(sizes)).requires_grad_(backward), angles[:, None, None]
+    grads = [setup.random(length, BATCH, heads, head_dim) for heads in (32, 8, 8)]
 
     def work(rotate: Rotation) -> Work:
         if not backward:
@@ -124,19 +124,19 @@ def _qkv_case(rig: Rig, backward: bool) -> Case:
 
     contenders = [Contender.of("copy", lambda: lambda: [qkv.detach().clone()])._replace(checked=False)]
     contenders.append(Contender.of(OURS, lambda: work(ours)))
-    if is_installed("transformer_engine", rig):
+    if is_installed("transformer_engine", setup):
         contenders.append(Contender.of("TE fused", transformer_engine))
         contenders.append(Contender.of(OURS_IN_TE, transformer_engine, session.enabled))
-    return Case(contenders, "kernel", [result.detach() for result in work(exact)()])
+    return Comparison(contenders, "kernel", [result.detach() for result in work(exact)()])
 
 
-def _transformers_case(rig: Rig, batch: int, tokens: int, backward: bool) -> Case:
+def _transformers_case(setup: Setup, batch: int, tokens: int, backward: bool) -> Comparison:
     from transformers.models.llama import modeling_llama
 
-    length, head_dim = rig.length(tokens), 128
-    q, k = (rig.random(batch, length, heads, head_dim).transpose(1, 2) for heads in (32, 8))
-    angles = rotary_angles(length + 1, head_dim, rig.device)[None, 1:]
-    cos, sin = angles.cos().to(rig.dtype), angles.sin().to(rig.dtype)
+    length, head_dim = setup.length(tokens), 128
+    q, k = (setup.random(batch, length, heads, head_dim).transpose(1, 2) for heads in (32, 8))
+    angles = rotary_angles(length + 1, head_dim, setup.device)[None, 1:]
+    cos, sin = angles.cos().to(setup.dtype), angles.sin().to(setup.dtype)
     timed = Pass(RopeCall((q, k), cos, sin, RopeForm("bhsd", head_dim), q.dtype), backward)
 
     def with_tables(function: Rotation) -> Rotation:
@@ -153,17 +153,17 @@ def _transformers_case(rig: Rig, batch: int, tokens: int, backward: bool) -> Cas
         return with_tables(first_module("liger_kernel.transformers.rope").liger_rotary_pos_emb)
 
     contenders = [timed.contender("stock", live), timed.contender(OURS, live, within=session.enabled)]
-    if rig.device.type == "cuda":
+    if setup.device.type == "cuda":
         contenders.append(timed.contender("torch.compile", compiled))
-    if is_installed("liger_kernel", rig):
+    if is_installed("liger_kernel", setup):
         contenders.append(timed.contender("Liger (in place)", liger))
     if tokens == 1:
-        return Case(contenders, "call", timed.expected)
-    return Case([timed.copy(), *contenders], "kernel", timed.expected)
+        return Comparison(contenders, "call", timed.expected)
+    return Comparison([timed.copy(), *contenders], "kernel", timed.expected)
 
 
 _DIRECTIONS = {"forward": False, "backward": True}
-CASES: dict[str, Callable[[Rig], Case]] = {
+CASES: dict[str, Callable[[Setup], Comparison]] = {
     **{
         f"rope-{form}-{heads}x{head_dim}-{direction}": functools.partial(
             _megatron_case, heads=heads, head_dim=head_dim, sequences=sequences, backward=backward

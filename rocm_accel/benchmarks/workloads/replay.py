@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel.adapters.transformers.rope.translation import HOST, function_of
-from rocm_accel.cli.comparison import Work
-from rocm_accel.cli.workloads import tracing
-from rocm_accel.cli.workloads.description import BATCH, DOCUMENTS, Inputs, Workload
-from rocm_accel.cli.workloads.tracing import Recorded, Trace
+from rocm_accel.adapters.transformers import HOST
+from rocm_accel.adapters.transformers.rope.translation import function_of
+from rocm_accel.benchmarks.comparison import Work
+from rocm_accel.benchmarks.workloads import tracing
+from rocm_accel.benchmarks.workloads.description import BATCH, DOCUMENTS, Workload, with_backward
+from rocm_accel.benchmarks.workloads.tracing import Recorded, Trace
+from rocm_accel.routing.samples import Inputs
 
 _DECODED_ROWS = 8
 _TABLES = ("cos", "sin")
@@ -84,7 +86,7 @@ def _rope(call: Recorded, length: int, inputs: Inputs, by_row: bool) -> Work:
         result = function(*leading, **arguments)
         return [result] if isinstance(result, Tensor) else result
 
-    return forward if length == 1 else inputs.both_passes(forward, leaves)
+    return forward if length == 1 else with_backward(forward, leaves, inputs)
 
 
 def _attention(call: Recorded, form: str, length: int, inputs: Inputs) -> Work:
@@ -110,4 +112,4 @@ def _attention(call: Recorded, form: str, length: int, inputs: Inputs) -> Work:
         module._parameters = {**module._parameters, "sinks": arguments["s_aux"]}
     function = call.find()
     leading = [arguments.pop(name) for name in ("module", "query", "key", "value", "attention_mask")]
-    return inputs.both_passes(lambda: function(*leading, **arguments)[:1], leading[1:4])
+    return with_backward(lambda: function(*leading, **arguments)[:1], leading[1:4], inputs)

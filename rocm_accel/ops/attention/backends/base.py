@@ -1,0 +1,27 @@
+"""What an attention back end implements."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+from torch import Tensor
+
+from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
+from rocm_accel.reasons import no_gain
+from rocm_accel.routing.backend import Backend
+
+ALREADY_FUSED = no_gain("the host already runs this call on a fused kernel")
+
+
+class AttentionBackend(Backend[AttentionKind, AttentionCall]):
+    #: Short and long calls run different kernels, which may have to be built separately.
+    picks_kernels_by_length = False
+
+    @abstractmethod
+    def forward(self, call: AttentionCall) -> AttentionResult: ...
+
+    @abstractmethod
+    def backward(
+        self, call: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool
+    ) -> AttentionGradients:
+        """Gradients for any ``out`` and ``lse`` that agree with each other: sinks rescale both."""

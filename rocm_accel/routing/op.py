@@ -1,0 +1,73 @@
+"""How an op describes itself to routing, the settings and the commands. This imports no torch."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+
+class Baseline(enum.IntEnum):
+    """How the host would run a call if we did not."""
+
+    UNFUSED = enum.auto()
+    #: On a fused kernel that reads a dense mask.
+    MASKED = enum.auto()
+    #: The same, at a size where the host is taken to be the faster unless a plan says otherwise.
+    SMALL = enum.auto()
+    #: On a fused kernel with nothing to slow it down.
+    FUSED = enum.auto()
+
+    @property
+    def word(self) -> str:
+        """As a plan stores it."""
+        return "host masked" if self is Baseline.SMALL else f"host {self.name.lower()}"
+
+
+class Feature(NamedTuple):
+    """Something that a kind of call has or lacks. A kind is all of a call but its lengths and strides."""
+
+    is_in: Callable[[Any], object]
+    #: Completes "does not take ...", if the feature's word would not. It may name ``{kind.field}``.
+    phrase: str = ""
+    #: Plans and verify's failures name a kind by its stored features, so a released op cannot gain one.
+    stored: bool = True
+
+
+def _dtype(name: str) -> Feature:
+    return Feature(lambda kind: str(kind.dtype) == f"torch.{name}")
+
+
+DTYPE_FEATURES = {name: _dtype(name) for name in ("bfloat16", "float16", "float32", "float64")}
+
+
+class Op(NamedTuple):
+    #: The public function: its name in ``rocm_accel``, and in the op's ``api.py``.
+    function: str
+    #: In default order: each name, and its ``module:Class`` in the op's ``backends/``.
+    backends: Mapping[str, str]
+    #: By word: the one vocabulary of the back ends' limits, of plans and of verify's failures.
+    features: Mapping[str, Feature]
+    only_when_named: tuple[str, ...] = ()
+    #: Whether the same call can be worth taking from one ``Baseline`` and not from another.
+    plans_by_baseline: bool = False
+    #: Whether ``strict`` applies although no back end was named. On a new op that would break programs.
+    strict_by_default: bool = False
+
+    def default_order(self) -> list[str]:
+        return [name for name in self.backends if name not in self.only_when_named]
+
+    def select(self, *words: str) -> dict[str, Feature]:
+        return {word: self.features[word] for word in words}
+
+    def stored_words(self) -> list[str]:
+        baselines = dict.fromkeys(baseline.word for baseline in Baseline) if self.plans_by_baseline else ()
+        return [*(word for word, feature in self.features.items() if feature.stored), *baselines]
+
+    def words_of(self, kinds: Iterable[Any], baseline: Baseline | None = None) -> frozenset[str]:
+        """The stored words for one call of a host, which may take kernel calls of several kinds."""
+        words = {w for kind in kinds for w, f in self.features.items() if f.stored and f.is_in(kind)}
+        return frozenset({*words, baseline.word} if baseline and self.plans_by_baseline else words)
+
+    def as_text(self, words: frozenset[str]) -> str:
+        return ", ".join(word for word in self.stored_words() if word in words)

@@ -1,0 +1,70 @@
+"""Every private name of torch's that we use, with the feature that needs it.
+
+Any release of torch may move one. ``from rocm_accel.torch_internals import name`` then raises
+``ImportError``, and ``find("name")`` gives None. Either way the report says which feature was lost.
+"""
+
+from __future__ import annotations
+
+import operator
+import pkgutil
+from typing import Any
+
+_ROUTING = "routing"
+_STAND_INS = "lazy attention masks"
+_COMPILED = "routing attention under torch.compile"
+
+#: By our name: where torch keeps it, and the feature. A path that ends in ``!attribute`` gives a function
+#: that reads this attribute from any object like the one at the path.
+NAMES = {
+    "are_functorch_transforms_active": ("torch._C:_are_functorch_transforms_active", _ROUTING),
+    "forward_ad_level": ("torch.autograd.forward_ad:!_current_level", _ROUTING),
+    "dispatch_stack_length": ("torch._C:_len_torch_dispatch_stack", _ROUTING),
+    "get_dispatch_mode": ("torch._C:_get_dispatch_mode", _ROUTING),
+    "DispatchModeKey": ("torch._C:_TorchDispatchModeKey", _ROUTING),
+    "is_legacy_batched_tensor": ("torch._C:_functorch.is_legacy_batchedtensor", _ROUTING),
+    "is_jit_tracing": ("torch._C:_is_tracing", _ROUTING),
+    "native_sdpa": ("torch._C:_nn.scaled_dot_product_attention", "routing attention in transformers"),
+    "version_of": ("torch:Tensor!_version", "noticing edits of masks and lengths"),
+    "schema_of": ("torch:ops.aten.add.Tensor!_schema", "reading the signatures of torch ops"),
+    "DispatchKey": ("torch._C:DispatchKey", _COMPILED),
+    "ExcludeDispatchKeyGuard": ("torch._C:_SetExcludeDispatchKeyGuard", _COMPILED),
+    "comptime": ("torch._dynamo.comptime:comptime", _COMPILED),
+    "FakeTensor": ("torch._subclasses:FakeTensor", _STAND_INS),
+    "TorchDispatchMode": ("torch.utils._python_dispatch:TorchDispatchMode", "the commands' --model"),
+    "default_store": ("torch.distributed.distributed_c10d:_get_default_store", "comparing ranks' routes"),
+    "current_raw_stream": ("torch._C:_cuda_getCurrentRawStream", "the quickest Triton launch"),
+    "current_device": ("torch._C:_cuda_getDevice", "the quickest Triton launch"),
+    "gpu_sleep": ("torch.cuda:_sleep", "timing kernels in bench"),
+}
+
+_missing: dict[str, None] = {}
+
+
+def find(name: str) -> Any:
+    """None if this torch lacks it."""
+    where, feature = NAMES[name]
+    path, _, attribute = where.partition("!")
+    try:
+        found = pkgutil.resolve_name(path)
+        if not attribute:
+            return found
+        getattr(found, attribute)
+    except (ImportError, AttributeError):
+        dotted = ".".join(filter(None, (*path.split(":"), attribute)))
+        _missing[f"this torch has no {dotted}, so this is off: {feature}"] = None
+        return None
+    return operator.attrgetter(attribute)
+
+
+def notes() -> list[str]:
+    return list(_missing)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if (found := find(name)) is None:
+        raise ImportError(f"this torch lacks a private name that is needed for {NAMES[name][1]}")
+    globals()[name] = found
+    return found
