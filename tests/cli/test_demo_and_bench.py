@@ -75,7 +75,8 @@ def test_a_mistake_gets_a_message(capsys, monkeypatch, arguments, variables, mes
 def test_the_chart_shows_each_contender_the_ceiling_and_the_device(command):
     code, results = command("bench", "--small", "rope-sbhd-8x128", "step-padded", "--plot", "charts/a.SVG")
     texts = {text.text for text in ElementTree.parse("charts/a.SVG").iterfind(".//{*}text")}
-    kernel, _, step = (case["results"][1]["time_over_baseline"] for case in results["cases"])
+    ratios = {case["name"]: case["results"][1]["time_over_baseline"] for case in results["cases"]}
+    kernel, step = ratios["rope-sbhd-8x128-forward"], ratios["step-padded"]
     assert code == 0
     assert {f"{kernel:.2f}  rocm_accel", f"{1 / step:.2f}  rocm_accel", "rope-sbhd-8x128-backward"} <= texts
     assert any(text.startswith(f"Measured on {results['device']}") for text in texts)

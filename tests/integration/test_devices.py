@@ -7,7 +7,7 @@ import torch
 
 import rocm_accel
 from rocm_accel import devices
-from rocm_accel.ops.attention import cu_seqlens
+from rocm_accel.ops.attention import schedules
 from tests import formulas
 from tests.adapters.transformers.models import batch, build, logits_and_gradients
 from tests.ops.attention.cases import CASES
@@ -32,11 +32,11 @@ def both_ops(angles):
     return ours, formula
 
 
-def test_each_stream_uploads_its_own_plan(routes, monkeypatch):
+def test_each_stream_uploads_its_own_schedule(routes, monkeypatch):
     """An upload waits for nothing, and its memory is recycled in the order of that one stream."""
-    uploads, packed_schedule = [], cu_seqlens.packed_schedule
+    uploads, packed_schedule = [], schedules.packed_schedule
     monkeypatch.setattr(
-        cu_seqlens, "packed_schedule", lambda *args: uploads.append(stream) or packed_schedule(*args)
+        schedules, "packed_schedule", lambda *args: uploads.append(stream) or packed_schedule(*args)
     )
     inputs = CASE.inputs("cpu", torch.float32)
     first, second = object(), object()

@@ -11,7 +11,7 @@ import rocm_accel
 from rocm_accel import registry
 from rocm_accel.ops.attention import lse_only
 from rocm_accel.ops.attention.call import CAUSAL, AttentionCall
-from rocm_accel.ops.attention.cu_seqlens import aligned_span
+from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.schedules import dense_schedule
 from rocm_accel.ops.rope.backends import triton_backend
 from rocm_accel.routing import router

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from itertools import pairwise
 
 import torch
@@ -11,9 +10,14 @@ from torch import Tensor
 from rocm_accel import devices
 from rocm_accel.ops.arguments import check_index_vector
 from rocm_accel.ops.attention.call import AttentionCall, Segments, Window
-from rocm_accel.ops.attention.pieces import Span
+from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.reference import reference_attention
-from rocm_accel.ops.attention.schedules import Schedule, dense_schedule, packed_schedule
+from rocm_accel.ops.attention.schedules import (
+    Schedule,
+    cached,
+    dense_schedule,
+    sequences_schedule,
+)
 from rocm_accel.ops.precision import working_dtype
 
 #: Of the queries, and of the keys.
@@ -60,9 +64,7 @@ def schedule_for(whole: AttentionCall, bounds: Bounds | None, top_left: bool) ->
     if bounds is None:
         span = aligned_span(range(whole.query.shape[1]), range(whole.key.shape[1]), top_left)
         return dense_schedule(span, whole.window)
-    # A schedule is uploaded on one stream without waiting, and autograd cannot save inference mode's tensors.
-    conditions = devices.current_stream(device), torch.is_inference_mode_enabled()
-    return _schedule(*bounds, whole.window, top_left, device, conditions)
+    return cached(_bounds_schedule, device, bounds, whole.window, top_left)
 
 
 def unfused(whole: AttentionCall, sinks: Tensor | None, bounds: Bounds | None, top_left: bool) -> Tensor:
@@ -74,19 +76,6 @@ def unfused(whole: AttentionCall, sinks: Tensor | None, bounds: Bounds | None, t
     return out.to(query.dtype)
 
 
-@functools.lru_cache(maxsize=8)
-def _schedule(
-    query_bounds: tuple[int, ...],
-    key_bounds: tuple[int, ...],
-    window: Window,
-    top_left: bool,
-    device: torch.device,
-    conditions: object,
-) -> Schedule:
-    ranges = zip(pairwise(query_bounds), pairwise(key_bounds), strict=True)
-    spans = (aligned_span(range(*queries), range(*keys), top_left) for queries, keys in ranges)
-    return packed_schedule(spans, window, device)
-
-
-def aligned_span(queries: range, keys: range, top_left: bool) -> Span:
-    return Span(queries, keys, 0 if top_left else len(keys) - len(queries))
+def _bounds_schedule(bounds: Bounds, window: Window, top_left: bool, device: torch.device) -> Schedule:
+    queries, keys = ([range(*pair) for pair in pairwise(side)] for side in bounds)
+    return sequences_schedule(queries, keys, window, top_left, device)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rocm_accel.ops.attention.call import Window
@@ -34,17 +35,21 @@ class Mask(NamedTuple):
         return seen[:, None]
 
     def schedule(self, keys: int, on_host: Values) -> Schedule | str:
-        """From the values of the three tensors; or why there is no schedule."""
-        positions, keep, documents = on_host
-        assert positions is not None
-        queries, first, device = len(positions), int(positions[0]), self.positions.device
-        if (np.diff(positions) != 1).any():
-            return "the queries' positions are not consecutive"
-        if documents is not None and (steps := np.diff(documents)).any():
-            if keep is not None or first or (steps < 0).any():
-                return "packed documents come with padding, with a cache, or out of order"
-            starts = np.flatnonzero(np.insert(steps, 0, 1, axis=1))
-            return documents_schedule(starts.tolist(), documents.size, self.window, device)
-        if keep is not None:
-            return padded_schedule(keep.astype(bool), queries, first, self.window, device)
-        return dense_schedule(Span(range(queries), range(keys), first), self.window)
+        return schedule_of(on_host, keys, self.window, self.positions.device)
+
+
+def schedule_of(on_host: Values, keys: int, window: Window, device: torch.device) -> Schedule | str:
+    """From the values of a mask's three tensors: its schedule, or why there is none."""
+    positions, keep, documents = on_host
+    assert positions is not None
+    queries, first = len(positions), int(positions[0])
+    if (np.diff(positions) != 1).any():
+        return "the queries' positions are not consecutive"
+    if documents is not None and (steps := np.diff(documents)).any():
+        if keep is not None or first or (steps < 0).any():
+            return "packed documents come with padding, with a cache, or out of order"
+        starts = np.flatnonzero(np.insert(steps, 0, 1, axis=1))
+        return documents_schedule(starts.tolist(), documents.size, window, device)
+    if keep is not None:
+        return padded_schedule(keep.astype(bool), queries, first, window, device)
+    return dense_schedule(Span(range(queries), range(keys), first), window)

@@ -20,6 +20,11 @@ class Span(NamedTuple):
     position: int
 
 
+def aligned_span(queries: range, keys: range, top_left: bool) -> Span:
+    """With the first query at the first key, or else the last query at the last key."""
+    return Span(queries, keys, 0 if top_left else len(keys) - len(queries))
+
+
 class Piece(NamedTuple):
     """Token numbers, with the last query lined up with the last key. Both ranges may run backwards."""
 

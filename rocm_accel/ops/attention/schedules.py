@@ -6,17 +6,19 @@ data loaders keep the cores busy.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from rocm_accel import devices
 from rocm_accel.ops.attention.call import Segments, Window
-from rocm_accel.ops.attention.pieces import Piece, Span, cut
+from rocm_accel.ops.attention.pieces import Piece, Span, aligned_span, cut
 from rocm_accel.ops.attention.tokens import Tokens
 
 #: Each run of kept keys gets its own copy of the keys before it. Past this, a dense mask is cheaper.
@@ -34,6 +36,20 @@ class Schedule(NamedTuple):
     launches: tuple[Launch, ...]
     #: Token numbers run through the whole batch, not along one row.
     packed: bool
+
+
+def cached(build: Callable[..., Any], device: torch.device, *arguments: Hashable) -> Any:
+    """``build(*arguments, device)``. Every layer, in both passes, asks for one of the same few schedules."""
+    # Its tensors are uploaded on one stream without waiting, and autograd cannot save inference mode's.
+    conditions = devices.current_stream(device), torch.is_inference_mode_enabled()
+    return _build(build, device, conditions, *arguments)
+
+
+@functools.lru_cache(maxsize=16)
+def _build(
+    build: Callable[..., Any], device: torch.device, conditions: Hashable, *arguments: Hashable
+) -> Any:
+    return build(*arguments, device)
 
 
 def dense_schedule(span: Span, window: Window) -> Schedule:
@@ -63,6 +79,14 @@ def packed_schedule(
             Launch(_joined(query_ranges, device), _joined(key_ranges, device, keys), shared, segments)
         )
     return Schedule(tuple(launches), True)
+
+
+def sequences_schedule(
+    queries: Sequence[range], keys: Sequence[range], window: Window, top_left: bool, device: torch.device
+) -> Schedule:
+    """For sequences that hold these tokens."""
+    spans = (aligned_span(*sequence, top_left) for sequence in zip(queries, keys, strict=True))
+    return packed_schedule(spans, window, device)
 
 
 def documents_schedule(starts: Sequence[int], tokens: int, window: Window, device: torch.device) -> Schedule:

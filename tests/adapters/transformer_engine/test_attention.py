@@ -11,6 +11,7 @@ from transformer_engine.pytorch.cpp_extensions import fused_attn
 import rocm_accel
 from rocm_accel import registry
 from rocm_accel.adapters.transformer_engine import locations
+from rocm_accel.reasons import unsupported
 from tests.adapters.transformer_engine.layers import HEAD_DIM, HEADS, Case, assert_rounding_only
 from tests.support import ATTENTION, assert_as_accurate, needs_gpu, results_and_gradients
 
@@ -279,7 +280,9 @@ def test_a_rescue_holds_when_the_back_end_objects_later(case, fork, device, rout
     layer = case.layer()
     rocm_accel.enable(anywhere=True, attention=ATTENTION)
     case.check(device, layer)
-    monkeypatch.setattr(type(registry.backend("attention", ATTENTION)), "check_call", lambda *_: "not today")
+    monkeypatch.setattr(
+        type(registry.backend("attention", ATTENTION)), "check_call", lambda *_: unsupported("not today")
+    )
     case.check(device, layer)
     assert routes.calls("attention") == {ATTENTION: 1, "host": 1}
     assert "not today" in routes.reasons("attention")

@@ -1,10 +1,9 @@
-"""Sequence lengths are read once for a forward pass, and again whenever they may have changed."""
+"""Sequence lengths are read for each call, so no edit of them can be missed."""
 
 import pytest
 import torch
 
 import rocm_accel
-from rocm_accel.adapters.transformer_engine.attention import sequence_lengths
 from tests.adapters.transformer_engine import formulas
 from tests.adapters.transformer_engine.layers import Case, assert_rounding_only
 from tests.support import ATTENTION, results_and_gradients
@@ -31,7 +30,7 @@ def _rescued(fork):
 
 
 @pytest.mark.parametrize("format", ["thd", "bshd"])
-def test_one_wait_serves_all_layers_and_their_backward(device, routes, waits, format):
+def test_each_call_waits_once(device, routes, waits, format):
     layers = [case_of(FIRST, format).layer(layer_number=number) for number in (1, 2, 3)]
     for step, lengths in enumerate((FIRST, SECOND), 1):
         case, bounds = case_of(lengths, format), formulas.bounds(lengths, device)
@@ -39,7 +38,7 @@ def test_one_wait_serves_all_layers_and_their_backward(device, routes, waits, fo
         given = {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds.clone()}
         run = stack(layers, **(given if format == "thd" else {"attention_mask": (hidden, hidden)}))
         check(run, case, case.inputs(device), 3)
-        assert len(waits) == step
+        assert len(waits) == step * len(layers) * 2
     assert routes.calls("attention") == {ATTENTION: 6}
 
 
@@ -54,25 +53,8 @@ def refill_between(numbers, device, edit):
 @pytest.mark.parametrize("numbers", [(None, None), (2, 1), (1, 9), (1, 2)])
 def test_a_buffer_that_is_filled_again(device, routes, numbers):
     """Through ``data`` the version stays, as it does in a collective."""
-    refill_between(numbers, device, lambda bounds: bounds if numbers == (1, 2) else bounds.data)
+    refill_between(numbers, device, lambda bounds: bounds.data)
     assert routes.calls("attention") == {ATTENTION: 2}
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assertion ends the GPU's context")
-def test_an_unseen_refill_within_a_pass_is_an_error(device):
-    with pytest.raises(RuntimeError, match="cu_seqlens was refilled"):
-        refill_between((1, 2), device, lambda bounds: bounds.data)
-
-
-def test_a_backward_reads_again_after_a_forward_that_was_not_ours(device, waits):
-    bounds = formulas.bounds(FIRST, device)
-    forward = {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds}
-    backward = {**forward, "d_o": None}
-    assert sequence_lengths.read(forward, "bshd") == sequence_lengths.read(backward, "bshd")
-    assert len(waits) == 1
-    bounds.data.copy_(formulas.bounds(SECOND, device))
-    sequence_lengths.forget(forward)
-    assert sequence_lengths.read(backward, "bshd")["cu_seqlens_q"] == (0, 4, 16, 25)
 
 
 def test_an_edit_in_inference_mode_is_seen(device, routes):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,9 +16,14 @@ from rocm_accel.adapters.transformer_engine.attention.options import Heads, Mask
 from rocm_accel.ops.attention import lse_only, runner
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, Window
-from rocm_accel.ops.attention.cu_seqlens import aligned_span
+from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.plain_gradients import attention_gradients
-from rocm_accel.ops.attention.schedules import Schedule, dense_schedule, packed_schedule
+from rocm_accel.ops.attention.schedules import (
+    Schedule,
+    cached,
+    dense_schedule,
+    sequences_schedule,
+)
 from rocm_accel.ops.attention.tokens import take
 
 Sequences = tuple[range, ...]
@@ -211,26 +215,13 @@ def _parts(arguments: Arguments, layout: str, masking: Masking, top_left: bool) 
         if masking.bias_type != "no_bias":
             # Packed calls take no bias.
             return [_Part(slice(n, n + 1), _dense(*row, window, top_left)) for n, row in enumerate(lengths)]
-    stream = devices.current_stream(q.device)
-    return [_Part(None, _packed(queries, keys, window, top_left, q.device, stream))]
+    return [_Part(None, cached(sequences_schedule, q.device, queries, keys, window, top_left))]
 
 
-@functools.lru_cache(maxsize=64)
 def _dense(queries: int, keys: int, window: Window, top_left: bool) -> Schedule:
     return dense_schedule(aligned_span(range(queries), range(keys), top_left), window)
 
 
-@functools.lru_cache(maxsize=32)
-def _packed(
-    queries: Sequences, keys: Sequences, window: Window, top_left: bool, device: torch.device, stream: object
-) -> Schedule:
-    """Kept for each stream: a ring alternates between two, and a schedule is uploaded without waiting."""
-    return packed_schedule(
-        (aligned_span(*pair, top_left) for pair in zip(queries, keys, strict=True)), window, device
-    )
-
-
-@functools.lru_cache(maxsize=64)
 def _tokens(
     name: str, bounds: tuple[int, ...], starts: tuple[int, ...], layout: str, shape: torch.Size
 ) -> Sequences:

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from rocm_accel import devices
 from rocm_accel.ops.attention.call import Window
+from rocm_accel.torch_internals import version_of
 
 #: Below this, fp32 cannot hold a row's log-sum-exp finely enough for the backward.
 _LOWEST_ROW_MAXIMUM = -3e4
@@ -21,9 +22,7 @@ _checked: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 class LayerInputs(NamedTuple):
     attention_mask: object = None
     cu_seqlens_q: object = None
-    cu_seqlens_kv: object = None
     core_attention_bias: object = None
-    inference_params: object = None
 
     def masks(self) -> list[Tensor]:
         given = self.attention_mask
@@ -69,7 +68,7 @@ def why_bias_is_degenerate(bias: object, geometry: Geometry) -> str | None:
 
 
 def _is_expressible(mask: Tensor, geometry: Geometry) -> bool:
-    question: Hashable = None if mask.is_inference() else (mask._version, geometry.padded or geometry)
+    question: Hashable = None if mask.is_inference() else (version_of(mask), geometry.padded or geometry)
     asked, answer = _checked.get(mask, (None, False))
     if question is None or asked != question:
         if geometry.padded:

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from rocm_accel.adapters.signature import is_default
-from rocm_accel.adapters.transformer_engine.attention import sequence_lengths
 from rocm_accel.adapters.transformer_engine.attention.layer_inputs import (
     Geometry,
     LayerInputs,
@@ -31,7 +30,7 @@ from rocm_accel.adapters.transformer_engine.attention.options import (
 from rocm_accel.adapters.transformer_engine.locations import HOST, home_of, is_rocm_fork
 from rocm_accel.ops.attention import runner
 from rocm_accel.ops.attention.call import FULL, AttentionCall
-from rocm_accel.ops.attention.cu_seqlens import aligned_span
+from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.schedules import dense_schedule, packed_schedule
 from rocm_accel.routing import router
 
@@ -85,10 +84,9 @@ class Selection:
         return (heads, None) in self._ever_rescued
 
     @torch.compiler.disable
-    def enter_layer(self, layer: object, inputs: LayerInputs) -> None:
+    def enter_layer(self, inputs: LayerInputs) -> None:
         """``DotProductAttention`` is called, which alone shows its mask and bias."""
         self._inputs, self._is_counted = inputs, False
-        sequence_lengths.enter_layer(layer, inputs)
         if self._settings is not router.settings():
             self._settings = router.settings()
             self.forget()
@@ -97,7 +95,6 @@ class Selection:
 
     @torch.compiler.disable
     def leave_layer(self, has_run: bool) -> None:
-        sequence_lengths.leave_layer()
         if has_run:
             self._count()
         self._inputs, self._is_counted = None, True

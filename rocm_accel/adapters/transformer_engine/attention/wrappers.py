@@ -15,7 +15,7 @@ from rocm_accel.adapters.base import Unsupported, require_parameters
 from rocm_accel.adapters.guards import is_compiling, route_to_host
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.signature import Arguments, Signature
-from rocm_accel.adapters.transformer_engine.attention import random_stream, sequence_lengths
+from rocm_accel.adapters.transformer_engine.attention import random_stream
 from rocm_accel.adapters.transformer_engine.attention.kernel_call import (
     KernelCall,
     describe,
@@ -126,7 +126,7 @@ def _wrap_layer(
         inputs = LayerInputs(
             *(args[at] if len(args) > at else kwargs.get(name) for name, at in positions.items())
         )
-        selection.enter_layer(args[0], inputs)
+        selection.enter_layer(inputs)
         result = None
         try:
             result = original(*args, **kwargs)
@@ -156,9 +156,7 @@ class _Kernels:
         if not isinstance(result, Route):
             _served[kind] = settings, verdict is True or was_rescued
             return result
-        if served_under is settings:
-            sequence_lengths.forget(arguments)
-        else:
+        if served_under is not settings:
             _served.pop(kind, None)
         return result
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import deque
 from typing import Any
 
 import numpy as np
@@ -14,17 +13,15 @@ from torch import Tensor
 from rocm_accel import devices
 from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.custom_ops import registration
-from rocm_accel.ops.attention.mask import UNREADABLE, Mask
+from rocm_accel.ops.attention.mask import UNREADABLE, Mask, schedule_of
 from rocm_accel.ops.attention.reference import reference_attention
-from rocm_accel.ops.attention.schedules import Schedule
+from rocm_accel.ops.attention.schedules import Schedule, cached
 from rocm_accel.ops.precision import working_dtype
 from rocm_accel.ops.readback import Readback
 from rocm_accel.routing.op import Baseline
 
-#: In place of the first position.
+#: Stands for all values of a mask that could not be read, as during graph capture. No position is so low.
 _NOT_READ = -(2**62)
-#: Each layer, in both passes, asks for one of the same few schedules.
-_recent_schedules: deque[tuple[object, NDArray[Any], Schedule | str]] = deque(maxlen=8)
 
 
 def _read_mask(positions: Tensor, keep: Tensor | None, documents: Tensor | None) -> Tensor:
@@ -66,16 +63,17 @@ def _schedule(mask: Mask, keys: int, values: NDArray[Any]) -> Schedule | str:
     device = mask.positions.device
     if values[0] == _NOT_READ or devices.is_capturing(device):
         return UNREADABLE
-    shapes = [None if part is None else part.shape for part in mask[1:]]
-    conditions = (mask.window, keys, shapes, device, devices.current_stream(device))
-    for their_conditions, their_values, schedule in _recent_schedules.copy():
-        if their_conditions == conditions and np.array_equal(their_values, values):
-            return schedule
-    pieces = np.split(values, np.cumsum([shape.numel() if shape else 0 for shape in shapes[:-1]]))
+    shapes = tuple(None if part is None else part.shape for part in mask[1:])
+    return cached(_schedule_of_bytes, device, values.tobytes(), shapes, keys, mask.window)
+
+
+def _schedule_of_bytes(
+    values: bytes, shapes: tuple[torch.Size | None, ...], keys: int, window: Window, device: torch.device
+) -> Schedule | str:
+    ends = np.cumsum([shape.numel() if shape else 0 for shape in shapes[:-1]])
+    pieces = np.split(np.frombuffer(values, np.int64), ends)
     parts = [None if shape is None else x.reshape(shape) for x, shape in zip(pieces, shapes, strict=True)]
-    schedule = mask.schedule(keys, parts)
-    _recent_schedules.appendleft((conditions, values.copy(), schedule))
-    return schedule
+    return schedule_of(parts, keys, window, device)
 
 
 def _sdpa(mask: Mask, whole: AttentionCall, sinks: Tensor | None) -> Tensor:
