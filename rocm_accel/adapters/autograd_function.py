@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +13,32 @@ from torch import Tensor
 from rocm_accel.adapters.guards import is_compiling
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.signature import Arguments, Signature
+from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.ops.rope.call import RopeCall
+from rocm_accel.ops.rope.repeated import RepeatedRope, tables_of
+from rocm_accel.ops.rope.runner import rotate_on
 from rocm_accel.routing import router
 from rocm_accel.routing.router import Route, RouteCache
 
 _SCALARS = frozenset((type(None), bool, int, str))
+
+
+class Translation(NamedTuple):
+    """The kernel calls that stand in for one call of the host."""
+
+    calls: Sequence[RopeCall]
+    #: Back ends that a switch of the host's names.
+    order: tuple[str, ...] = ()
+    #: From the rotated tensors, the host's result. None where that is the only rotated tensor.
+    finish: Callable[[list[Tensor]], Any] | None = None
+
+
+class _Known(NamedTuple):
+    route: Route
+    #: None for the host's own code.
+    repeated: RepeatedRope | None = None
+    #: Where among the arguments each of the tables lies. An absent one is at -1.
+    places: Sequence[int] = ()
 
 
 def route_apply(
@@ -24,10 +46,10 @@ def route_apply(
     module: ModuleType,
     name: str,
     signature: Signature,
-    serve: Callable[[Arguments], Any],
+    translate: Callable[[Arguments], Translation | Route],
     patches: Patches,
 ) -> None:
-    """Have ``serve`` answer the class's ``apply``, or return the ``Route`` to the host's own code.
+    """Route the class's ``apply``. ``translate`` may answer with the route to the host's own code.
 
     The class stays the same object, so callers that imported it are reached too. Its ``forward`` and
     ``backward`` either both run or both do not, whatever a fork does in them.
@@ -35,27 +57,39 @@ def route_apply(
     function = getattr(module, name)
     previous = inspect.getattr_static(function, "apply")
     was_inherited = "apply" not in vars(function)
-    left_to_host = RouteCache()
+    known_calls = RouteCache()
 
     # After a graph break the compiler would go on to trace our own code, frame by frame.
     @torch.compiler.disable
-    def answer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable) -> Any:
+        """The result, or None for the host's own code."""
         arguments = signature.bind(args, kwargs)
-        if isinstance(arguments, str):
-            return router.decline(host, "rope", arguments)
-        result = serve(arguments)
-        if isinstance(result, Route) and result.is_stable:
-            left_to_host.keep(_shapes_of(args), result)
-        return result
+        found = (
+            router.decline(host, "rope", arguments) if isinstance(arguments, str) else translate(arguments)
+        )
+        route = (
+            found if isinstance(found, Route) else router.choose(host, "rope", found.calls, order=found.order)
+        )
+        if key is not None and route.is_stable and (known := _learn(route, found, args)):
+            known_calls.keep(key, known)
+        if isinstance(found, Route) or route.backend is None:
+            return None
+        # The hosts' gradients are laid out like their results.
+        results = [y for call in found.calls for y in rotate_on(route.backend, call, call.out_order)]
+        return results[0] if found.finish is None else found.finish(results)
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         # A subclass has a forward of its own.
         if patches.active and cls is function and not is_compiling(host, "rope"):
-            # A plan leaves small calls to the host, and translating one again would cost as much as it does.
-            if left_to_host and (route := left_to_host.get(_shapes_of(args))):
-                route.count()
-            elif not isinstance(result := answer(args, kwargs), Route):
-                return result
+            key = None if kwargs else _key(args)
+            if (known := known_calls.get(key)) is None:
+                if (result := run(args, kwargs, key)) is not None:
+                    return result
+            else:
+                known.route.counter.calls += 1
+                if known.repeated is not None:
+                    padded = (*args, None)
+                    return known.repeated(args[:1], [padded[place] for place in known.places])[0]
         return previous.__get__(None, cls)(*args, **kwargs)
 
     replacement: Any = classmethod(apply)
@@ -73,10 +107,32 @@ def route_apply(
     patches.rely_on(Slot(module, name))
 
 
-def _shapes_of(args: tuple[Any, ...]) -> Hashable:
-    return tuple(
-        [
-            x if type(x) in _SCALARS else (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else repr(x)
-            for x in args
-        ]
-    )
+def _key(args: tuple[Any, ...]) -> Hashable:
+    """Equal for calls that translate alike. None for one that has to be looked at in full."""
+    key: list[Hashable] = []
+    for x in args:
+        if type(x) in _SCALARS:
+            key.append(x)
+        elif type(x) is Tensor and not x.is_neg():
+            key.append((x.shape, x.stride(), x.dtype, x.device, x.requires_grad))
+        elif type(x) is list and all(type(item) is int for item in x):
+            key.append(tuple(x))
+        else:
+            return None
+    return None if why_intercepted() else tuple(key)
+
+
+def _learn(route: Route, found: Translation | Route, args: tuple[Any, ...]) -> _Known | None:
+    """A call can be repeated if it rotates the first argument, and its tables are views of others."""
+    if isinstance(found, Route) or route.backend is None:
+        return _Known(route)
+    call = found.calls[0]
+    if found.finish is not None or call.tensors[0] is not args[0] or route.backend.repeater(call) is None:
+        return None
+    # The hosts give their tables no gradient, even those that ask for one.
+    starts = [(x.data_ptr(), x.dtype) if type(x) is Tensor and not x.requires_grad else None for x in args]
+    wanted = [None if table is None else (table.data_ptr(), table.dtype) for table in tables_of(call)]
+    if any(start is not None and starts.count(start) != 1 for start in wanted):
+        return None
+    places = [-1 if start is None else starts.index(start) for start in wanted]
+    return _Known(route, RepeatedRope(route.backend, call, call.out_order), places)

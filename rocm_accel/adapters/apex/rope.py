@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from rocm_accel.adapters.apex import rope_checks
-from rocm_accel.adapters.autograd_function import route_apply
+from rocm_accel.adapters.autograd_function import Translation, route_apply
 from rocm_accel.adapters.guards import route_to_host
 from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.signature import Arguments, Signature
-from rocm_accel.ops.rope import runner
 from rocm_accel.ops.rope.call import RopeCall, RopeForm
 from rocm_accel.routing import router
 from rocm_accel.routing.router import Route
@@ -23,33 +22,37 @@ _IMAGE_TABLES = ("cos_h", "sin_h", "cos_w", "sin_w")
 
 
 def patch(module: ModuleType, patches: Patches) -> None:
-    for base, (serve, parameters) in VARIANTS.items():
+    for base, (translate, parameters) in VARIANTS.items():
         # From ROCm's 1.7 the base class is a stub, and each call picks one of two subclasses.
         for name in [base + path for path in ("Apex", "Aiter") if hasattr(module, base + path)] or [base]:
             forward = getattr(getattr(module, name, None), "forward", None)
-            route_apply(HOST, module, name, Signature(forward, f"{name}.forward", parameters), serve, patches)
+            route_apply(
+                HOST, module, name, Signature(forward, f"{name}.forward", parameters), translate, patches
+            )
 
 
-def _plain(arguments: Arguments) -> Tensor | Route:
+def _plain(arguments: Arguments) -> Translation | Route:
     t, freqs = arguments["t"], arguments["freqs"]
     rope_checks.check_dense(t, freqs=freqs)
     return _dense(t, freqs, None, arguments["transpose_output_memory"])
 
 
-def _cached(arguments: Arguments) -> Tensor | Route:
+def _cached(arguments: Arguments) -> Translation | Route:
     t, cos, sin = arguments["t"], arguments["cos_"], arguments["sin_"]
     rope_checks.check_dense(t, cos_=cos, sin_=sin)
     return _dense(t, cos, sin, arguments["transpose_output_memory"])
 
 
-def _dense(t: Tensor, cos: Tensor, sin: Tensor | None, batch_outermost: bool) -> Tensor | Route:
+def _dense(t: Tensor, cos: Tensor, sin: Tensor | None, batch_outermost: bool) -> Translation | Route:
     if route := _route_to_host(t, cos, sin):
         return route
     form, order = RopeForm("sbhd", cos.shape[3]), (1, 0, 2, 3) if batch_outermost else (0, 1, 2, 3)
-    return _run(RopeCall((t,), _rows(cos), None if sin is None else _rows(sin), form, t.dtype, order))
+    return Translation(
+        [RopeCall((t,), _rows(cos), None if sin is None else _rows(sin), form, t.dtype, order)]
+    )
 
 
-def _packed(arguments: Arguments) -> Tensor | Route:
+def _packed(arguments: Arguments) -> Translation | Route:
     t, bounds, freqs = arguments["t"], arguments["cu_seqlens"], arguments["freqs"]
     rope_checks.check_packed(t, bounds, freqs)
     if route := _route_to_host(t, freqs, bounds):
@@ -57,10 +60,10 @@ def _packed(arguments: Arguments) -> Tensor | Route:
     if len(bounds) < 2:
         return router.leave(HOST, "rope", "there is nothing to compute")
     form = RopeForm("thd", freqs.shape[3])
-    return _run(RopeCall((t,), _rows(freqs), None, form, t.dtype, (0, 1, 2), bounds.contiguous()))
+    return Translation([RopeCall((t,), _rows(freqs), None, form, t.dtype, (0, 1, 2), bounds.contiguous())])
 
 
-def _image(arguments: Arguments) -> Tensor | Route:
+def _image(arguments: Arguments) -> Translation | Route:
     t, height, width = arguments["t"], arguments["img_h"], arguments["img_w"]
     tables = {name: arguments[name] for name in _IMAGE_TABLES}
     rope_checks.check_image(t, height, width, **tables)
@@ -73,7 +76,7 @@ def _image(arguments: Arguments) -> Tensor | Route:
         for name in ("cos", "sin")
     )
     form = RopeForm("bshd", t.shape[3] // 2, image_width=width)
-    return _run(RopeCall((t,), cos, sin, form, t.dtype, (0, 1, 2, 3)))
+    return Translation([RopeCall((t,), cos, sin, form, t.dtype, (0, 1, 2, 3))])
 
 
 def _route_to_host(t: Tensor, table: Tensor, *others: Tensor | None) -> Route | None:
@@ -93,12 +96,7 @@ def _rows(table: Tensor) -> Tensor:
     return (table.detach() if table.requires_grad else table).squeeze((1, 2))
 
 
-def _run(call: RopeCall) -> Tensor | Route:
-    results = runner.run_fused(HOST, (call,))
-    return results if isinstance(results, Route) else results[0]
-
-
-VARIANTS: dict[str, tuple[Callable[[Arguments], Tensor | Route], tuple[str, ...]]] = {
+VARIANTS: dict[str, tuple[Callable[[Arguments], Translation | Route], tuple[str, ...]]] = {
     "FusedRoPEFunc": (_plain, ("t", "freqs", "transpose_output_memory")),
     "FusedRoPECachedFunc": (_cached, ("t", "cos_", "sin_", "transpose_output_memory")),
     "FusedRoPETHDFunc": (_packed, ("t", "cu_seqlens", "freqs")),

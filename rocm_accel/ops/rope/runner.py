@@ -23,20 +23,25 @@ def run(host: str, call: RopeCall) -> tuple[Tensor, ...] | Route:
     return route if route.backend is None else rotate_on(route.backend, call)
 
 
-def run_fused(host: str, calls: Sequence[RopeCall], order: tuple[str, ...] = ()) -> list[Tensor] | Route:
-    """Calls that stand in for one fused kernel: one route, and gradients laid out like the results."""
-    route = router.choose(host, "rope", calls, order=order)
-    if route.backend is None:
-        return route
-    return [y for call in calls for y in rotate_on(route.backend, call, call.out_order)]
-
-
 def rotate_on(
     backend: RopeBackend, call: RopeCall, grad_order: tuple[int, ...] | None = None
 ) -> tuple[Tensor, ...]:
     if needs_gradients((*call.tensors, call.cos, call.sin)):
         return _Rope.apply(backend, (call, grad_order), call.cos, call.sin, *call.tensors)
     return backend.forward(call)
+
+
+def gradients_on(backend: RopeBackend, call: RopeCall) -> tuple[Tensor, ...]:
+    """For a call that holds the outputs' gradients and the transposed form."""
+    if any(map(is_batched, call.tensors)):
+        return reference_rope(call, working_dtype(call.out_dtype))
+    return rotate_on(backend, call)
+
+
+def order_of(tensor: Tensor) -> tuple[int, ...]:
+    """A gradient laid out like its input passes through the views before it without a copy."""
+    strides = tensor.stride()
+    return (*sorted(range(len(strides) - 1), key=lambda axis: -strides[axis]), len(strides) - 1)
 
 
 def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:
@@ -61,10 +66,7 @@ class _Rope(torch.autograd.Function):
         tables_learn = any(ctx.needs_input_grad[2:4])
         ctx.save_for_backward(cos, sin, call.cu_seqlens, call.offsets, *(tensors if tables_learn else ()))
         ctx.backend, ctx.form, ctx.dtype = backend, call.form, tensors[0].dtype
-        if ctx.order is None:
-            # A gradient laid out like its input passes through the views before it without a copy.
-            strides = tensors[0].stride()
-            ctx.order = (*sorted(range(len(strides) - 1), key=lambda axis: -strides[axis]), len(strides) - 1)
+        ctx.order = ctx.order or order_of(tensors[0])
         results = backend.forward(call)
         if not tables_learn:
             needs = ctx.needs_input_grad[4:]
@@ -79,10 +81,7 @@ class _Rope(torch.autograd.Function):
         if inputs:
             forward = call._replace(tensors=tuple(inputs), form=ctx.form)
             grad_cos, grad_sin = _table_gradients(forward, grad_outs, *ctx.needs_input_grad[2:4])
-        if any(map(is_batched, grad_outs)):
-            plain = reference_rope(call, working_dtype(ctx.dtype))
-            return None, None, grad_cos, grad_sin, *plain
-        return None, None, grad_cos, grad_sin, *rotate_on(ctx.backend, call)
+        return None, None, grad_cos, grad_sin, *gradients_on(ctx.backend, call)
 
 
 def _table_gradients(

@@ -1,5 +1,6 @@
 """TE's fused RoPE on our back ends."""
 
+import functools
 import sys
 
 import pytest
@@ -225,3 +226,25 @@ def test_a_call_that_is_te_s_for_its_kind_is_translated_once(
         module.apply_rotary_pos_emb(torch.randn(4, 2, 2, width, device=device), freqs, fused=True)
     assert routes.calls("rope") == {"host": 3, "torch": 1}
     assert (kernel_calls["fused_rope_forward"], len(translations)) == (3, translated)
+
+
+@pytest.mark.parametrize("format", ["sbhd", "thd"])
+def test_a_repeated_call_skips_translation_and_sees_new_values(device, routes, monkeypatch, format):
+    translations, translate = [], adapter.translate
+    monkeypatch.setattr(adapter, "translate", lambda *args: translations.append(1) or translate(*args))
+    rocm_accel.enable(anywhere=True, rope="triton")
+    for lengths in ((2, 4), (5, 1), (3, 3)):
+        x = torch.randn(*((6,) if format == "thd" else (6, 2)), 2, 8, device=device)
+        freqs = torch.randn(6, 1, 1, 8, device=device)
+        bounds = formulas.bounds(lengths, device) if format == "thd" else None
+
+        def rotate(x, fused, freqs=freqs, bounds=bounds):
+            return module.apply_rotary_pos_emb(x, freqs, tensor_format=format, fused=fused, cu_seqlens=bounds)
+
+        def second_derivative(x, fused):
+            return torch.autograd.grad(rotate(x, fused).square().sum(), x, create_graph=True)
+
+        for function in (rotate, second_derivative):
+            ours = results_and_gradients(functools.partial(function, fused=True), [x])
+            assert_near(ours, results_and_gradients(functools.partial(function, fused=False), [x]), 1e-5)
+    assert (routes.calls("rope"), len(translations)) == ({"triton": 6}, 1)

@@ -67,7 +67,7 @@ def test_our_kernel_is_launched_again_only_for_memory_that_is_laid_out_alike(dev
     monkeypatch.setattr(TritonRope, "forward", lambda *args: in_full.append(number) or rotate(*args))
     for number, call in enumerate(calls):
         assert_near(modeling_llama.apply_rotary_pos_emb(*call), stock[number], 1e-6)
-    assert in_full == [1, 2, 3, 4, 5]
+    assert in_full == [5]
     assert_near(results_and_gradients(modeling_llama.apply_rotary_pos_emb, usual), gradients, 1e-6)
     assert routes.calls("rope") == {"triton": 8}
 

@@ -9,13 +9,12 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from rocm_accel.adapters.autograd_function import route_apply
+from rocm_accel.adapters.autograd_function import Translation, route_apply
 from rocm_accel.adapters.guards import route_to_host
 from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.signature import Arguments, Signature
 from rocm_accel.adapters.transformer_engine.locations import HOST, home_of
 from rocm_accel.adapters.transformer_engine.rope import aiter_switch
-from rocm_accel.ops.rope import runner
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeForm
 from rocm_accel.routing import router
 from rocm_accel.routing.router import Route
@@ -46,7 +45,7 @@ def patch(entry: ModuleType, patches: Patches) -> None:
         route_apply(HOST, module, "FusedQKVRoPEFunc", signature, _query_key_value, patches)
 
 
-def _single(fork_has_aiter: Callable[[], bool] | None, arguments: Arguments) -> Tensor | Route:
+def _single(fork_has_aiter: Callable[[], bool] | None, arguments: Arguments) -> Translation | Route:
     t, freqs = arguments["t"], arguments["freqs"]
     if "start_positions" not in arguments and arguments["tensor_format"] != "thd":
         # TE 2.2 applies context parallelism to packed sequences only.
@@ -64,11 +63,10 @@ def _single(fork_has_aiter: Callable[[], bool] | None, arguments: Arguments) -> 
         and fork_has_aiter()
     ):
         return router.leave(HOST, "rope", "the fork sends this call to AITER itself")
-    results = _run((call,), order)
-    return results if isinstance(results, Route) else results[0]
+    return _checked(Translation([call], order))
 
 
-def _query_key_value(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor] | Route:
+def _query_key_value(arguments: Arguments) -> Translation | Route:
     qkv, q_freqs, k_freqs = arguments["qkv"], arguments["q_freqs"], arguments["k_freqs"]
     order = _order(qkv, q_freqs, k_freqs, arguments.get("start_positions"))
     if isinstance(order, Route):
@@ -96,21 +94,22 @@ def _query_key_value(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor] | Ro
         rows = q.flatten(2, 3)
     if isinstance(query_call := translate(rows, q_freqs, arguments), Route):
         return query_call
-    results = _run((query_call, key_call), order)
-    if isinstance(results, Route):
-        return results
-    query = results[0].view(*qkv.shape[:2], -1, sizes[1])
-    return query, results[1], v.clone(memory_format=torch.contiguous_format)
+
+    def finish(results: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        query = results[0].view(*qkv.shape[:2], -1, sizes[1])
+        return query, results[1], v.clone(memory_format=torch.contiguous_format)
+
+    return _checked(Translation([query_call, key_call], order, finish))
 
 
 def _order(first: Tensor, *others: Tensor | None) -> tuple[str, ...] | Route:
     return route_to_host(HOST, "rope", (first, *others)) or aiter_switch.order_on(first.device)
 
 
-def _run(calls: tuple[RopeCall, ...], order: tuple[str, ...]) -> list[Tensor] | Route:
-    if order:
-        aiter_switch.require_aiter(calls)
-    return runner.run_fused(HOST, calls, order)
+def _checked(translation: Translation) -> Translation:
+    if translation.order:
+        aiter_switch.require_aiter(translation.calls)
+    return translation
 
 
 def translate(t: Tensor, freqs: Tensor, arguments: Arguments) -> RopeCall | Route:

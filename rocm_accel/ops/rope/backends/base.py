@@ -10,8 +10,8 @@ from torch import Tensor
 from rocm_accel.ops.rope.call import RopeCall, RopeKind
 from rocm_accel.routing.backend import Backend
 
-#: From the tensors, cos and sin, the results; or None where ``forward`` has to run after all.
-Repeat = Callable[[tuple[Tensor, ...], Tensor, Tensor], tuple[Tensor, ...] | None]
+#: Takes the tensors, cos and sin, and any cu_seqlens and offsets. Of the last four only addresses count.
+Repeat = Callable[..., tuple[Tensor, ...]]
 
 
 class RopeBackend(Backend[RopeKind, RopeCall]):

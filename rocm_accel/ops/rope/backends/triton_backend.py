@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable
 
-import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.triton_runtime import Launcher
 from rocm_accel.ops.precision import UP_TO_SINGLE
@@ -54,31 +51,26 @@ class TritonRope(RopeBackend):
         return results
 
     def repeater(self, call: RopeCall) -> Repeat | None:
-        if call.form.image_width or call.sin is None or not (call.cu_seqlens is call.offsets is None):
+        if call.form.image_width:
             return None
-        device, new_result = call.cos.get_device(), call.allocator()
-        rest, launcher = (call.form, call.out_dtype, call.out_order), None
+        new_result = call.allocator()
+        launch = self._launcher(call, tuple(map(new_result, call.tensors)), None)
 
-        def repeat(tensors: tuple[Tensor, ...], cos: Tensor, sin: Tensor) -> tuple[Tensor, ...] | None:
-            nonlocal launcher
-            x, y = tensors[0], tensors[-1]
-            is_aligned = not (x.data_ptr() | y.data_ptr() | cos.data_ptr() | sin.data_ptr()) & 15
-            if not is_aligned or (device >= 0 and device != torch.cuda.current_device()):
-                return None
+        def repeat(
+            tensors: tuple[Tensor, ...],
+            cos: Tensor,
+            sin: Tensor | None,
+            cu_seqlens: Tensor | None = None,
+            offsets: Tensor | None = None,
+        ) -> tuple[Tensor, ...]:
             results = tuple(map(new_result, tensors))
-            launcher = launcher or self._launcher(RopeCall(tensors, cos, sin, *rest), results, None)
-            launcher((x, results[0], y, results[-1], cos, sin, None, None))
+            launch((tensors[0], results[0], tensors[-1], results[-1], cos, sin, cu_seqlens, offsets))
             return results
 
         return repeat
 
     def _launch(self, call: RopeCall, results: tuple[Tensor, ...], placement: Hashable) -> None:
-        launcher, device = self._launcher(call, results, placement), results[0].get_device()
-        if device < 0 or device == torch.cuda.current_device():
-            launcher(pointers_of(call, results))
-        else:
-            with torch.cuda.device(device):
-                launcher(pointers_of(call, results))
+        self._launcher(call, results, placement)(pointers_of(call, results))
 
     def _launcher(self, call: RopeCall, results: tuple[Tensor, ...], placement: Hashable) -> Launcher:
         """``placement`` tells apart results that are not simply ``new_result``'s."""
@@ -92,30 +84,21 @@ class TritonRope(RopeBackend):
             len(results),
             placement,
             *[
-                None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() & 15)
+                None if t is None else (t.shape, t.stride(), t.dtype)
                 for t in (x, y, call.cos, call.sin, call.cu_seqlens, call.offsets)
             ],
         )
         if (launcher := self._launchers.get(key)) is None:
             if len(self._launchers) >= _MAX_LAUNCHERS:
                 self._launchers.clear()
-            with torch.cuda.device(device):
-                launcher = self._launchers[key] = _make_launcher(call, results)
+            launcher = self._launchers[key] = _make_launcher(call, results)
         return launcher
 
 
 def _make_launcher(call: RopeCall, results: tuple[Tensor, ...]) -> Launcher:
     from rocm_accel.ops.rope.backends.triton_kernel import rope_kernel
 
-    device, example = results[0].device, pointers_of(call, results)
-    # The interpreter gets AMD's tiles, since nothing else runs them before a user does.
-    launch = describe_launch(call, results, _wave_size(device), amd=devices.platform(device) != "cuda")
-    arguments = [launch.arguments[name] for name in rope_kernel.arg_names[len(example) :]]
-    return triton_runtime.bind(rope_kernel, launch.programs, launch.warps, example, arguments)
-
-
-@functools.cache
-def _wave_size(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 64
-    return getattr(torch.cuda.get_device_properties(device), "warp_size", 64)
+    target = triton_runtime.target(results[0].device)
+    launch = describe_launch(call, results, target.wave_size, target.is_amd)
+    pointers = pointers_of(call, results)
+    return triton_runtime.bind(rope_kernel, launch.programs, launch.warps, pointers, launch.arguments)
