@@ -1,4 +1,4 @@
-"""Whole transformers models with random weights: training steps and generation."""
+"""Small transformers models with random weights: training steps and generation."""
 
 from __future__ import annotations
 
