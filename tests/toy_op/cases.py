@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+
+from rocm_accel.routing.samples import Case, Sample
+from rocm_accel.routing.tolerance import epsilon
+from tests.toy_op.api import Call, Square
+
+
+@dataclass(frozen=True)
+class Rows(Case):
+    width: int
+
+    def sample(self, inputs, tokens):
+        x = inputs.random(2, tokens, self.width)
+        return Sample(
+            {"input": x},
+            [Call(x)],
+            lambda backend, x: [Square.apply(backend, x)],
+            lambda x: [x.square()],
+            2 * epsilon(x.dtype),
+        )
+
+
+CASES = {"narrow": Rows(8), "wide": Rows(16)}
+
+
+def timed(model):
+    return {"hidden": Rows(model.hidden)}
+
+
+def trial(backend, kind, inputs):
+    yield Rows(kind.width).sample(inputs, 5)
