@@ -20,7 +20,7 @@ from rocm_accel.routing.samples import Inputs, ModelShape
 Rotation = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
-def _transformer_engine() -> Rotation:
+def transformer_engine() -> Rotation:
     importlib.import_module("transformer_engine.pytorch")
     from rocm_accel.adapters.transformer_engine.locations import home_of
 
@@ -39,7 +39,7 @@ def _apex() -> Rotation:
     )
 
 
-_ROTATIONS = {"transformer_engine": _transformer_engine, "apex": _apex}
+_ROTATIONS = {"transformer_engine": transformer_engine, "apex": _apex}
 
 
 def workloads(model: ModelShape, lengths: Sequence[int]) -> list[Workload]:
@@ -54,14 +54,18 @@ def workloads(model: ModelShape, lengths: Sequence[int]) -> list[Workload]:
         with contextlib.suppress(Exception):
             find()
     return [
-        Workload(host, "rope", f"{form}, {BATCH * n} tokens", functools.partial(_rope, find, model, form, n))
+        Workload(
+            host, "rope", f"{form}, {BATCH * n} tokens", functools.partial(rope_work, find, model, form, n)
+        )
         for host, find in rotations.items()
         for form in ("dense", "packed")
         for n in lengths
     ]
 
 
-def _rope(find: Callable[[], Rotation], model: ModelShape, form: str, length: int, inputs: Inputs) -> Work:
+def rope_work(
+    find: Callable[[], Rotation], model: ModelShape, form: str, length: int, inputs: Inputs
+) -> Work:
     rotate, packed = find(), form == "packed"
     x = inputs.random(*([BATCH * length] if packed else [length, BATCH]), model.heads, model.head_dim)
     angles = inputs.random(length, 1, 1, model.head_dim).float()
