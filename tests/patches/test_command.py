@@ -1,20 +1,29 @@
 """``rocm-accel patch``."""
 
+import json
 import os
 import shutil
+import signal
+import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from rocm_accel.cli.main import main
+from rocm_accel.cli.patch import earlier_series
 from rocm_accel.cli.patch.hosts import HOSTS
 from tests.patches import trees
 from tests.patches.trees import snapshot
 from tests.support import ROOT
 
 TE = "transformer_engine"
-ROPE, PACKAGE = f"{TE}/pytorch/attention/rope.py", f"{TE}/pytorch/attention/aiter_rope"
+FOLDER = f"{TE}/pytorch/attention"
+ROPE, MODULE, TEST = f"{FOLDER}/rope.py", f"{FOLDER}/rope_aiter.py", "tests/pytorch/test_fused_rope_aiter.py"
+#: In the form of an earlier release's series, whose own text is not kept.
+EARLIER_BLOCK = b"\n\n# An earlier block.\nif True:\n    from .aiter_rope import earlier\n"
+EARLIER_FILES = {f"{FOLDER}/aiter_rope/__init__.py": b"earlier = 1\n", TEST: b"# An earlier test.\n"}
 
 
 @pytest.fixture
@@ -35,6 +44,25 @@ def append(path, text):
     path.write_bytes(path.read_bytes() + text)
 
 
+@pytest.fixture
+def patch_as_earlier(tmp_path, monkeypatch):
+    checksum = earlier_series.checksum
+    telling_lines = [checksum(b"# An earlier block."), checksum(b"from .aiter_rope import earlier")]
+    block = earlier_series.Block(len(EARLIER_BLOCK), checksum(EARLIER_BLOCK), telling_lines)
+    files = {name: checksum(content) for name, content in EARLIER_FILES.items()}
+    stored = {"hosts": {TE: {"blocks": {ROPE: [block._asdict()]}, "files": files}}}
+    trees.write(tmp_path / "earlier.json", json.dumps(stored))
+    monkeypatch.setattr(earlier_series, "_CHECKSUMS", tmp_path / "earlier.json")
+
+    def run(tree, line_end=b"\n"):
+        append(tree / ROPE, EARLIER_BLOCK.replace(b"\n", line_end))
+        for name, content in EARLIER_FILES.items():
+            trees.write(tree / name, content.replace(b"\n", line_end).decode())
+        trees.write(tree / FOLDER / "aiter_rope/__pycache__/__init__.cpython-311.pyc", "")
+
+    return run
+
+
 def test_list_and_show(patch):
     assert all(host in patch("list") for host in HOSTS)
     assert patch("show", TE) == "".join(p.read_text() for p in sorted(ROOT.glob(f"patches/{TE}/*")))
@@ -53,7 +81,7 @@ def test_check_apply_and_revert_each_notice_the_state(patch, tree):
     applied = snapshot(tree)
     assert all("already applied" in patch(action, tree) for action in ("check", "apply"))
     assert snapshot(tree) == applied != before
-    trees.write(tree / PACKAGE / "__pycache__/_router.cpython-311.pyc", "")
+    trees.write(tree / FOLDER / "__pycache__/rope_aiter.cpython-311.pyc", "")
     patch("revert", tree / TE)
     assert snapshot(tree) == before
 
@@ -64,11 +92,11 @@ def test_work_before_and_after_the_block_is_kept(patch, tree, work):
     original = (tree / ROPE).read_bytes()
     patch("apply", tree)
     append(tree / ROPE, b"\nlater = 2\n")
-    trees.write(tree / PACKAGE / "notes.txt", "mine")
+    trees.write(tree / "tests/pytorch/notes.txt", "mine")
     assert "already applied" in patch("apply", tree)
     patch("revert", tree)
     assert (tree / ROPE).read_bytes() == original + b"\nlater = 2\n"
-    assert [path.name for path in (tree / PACKAGE).iterdir()] == ["notes.txt"]
+    assert [path.name for path in (tree / "tests/pytorch").iterdir()] == ["notes.txt"]
 
 
 @pytest.mark.parametrize("accident", ["block twice", "host upgraded", "file lost"])
@@ -82,12 +110,12 @@ def test_a_series_that_is_partly_there_is_completed_or_removed(patch, tree, acci
         elif accident == "host upgraded":
             (tree / ROPE).write_bytes(original)
         else:
-            (tree / PACKAGE / "_router.py").unlink()
+            (tree / MODULE).unlink()
         patch(action, tree)
         assert snapshot(tree) == expected
 
 
-@pytest.mark.parametrize("name", [ROPE, f"{PACKAGE}/__init__.py"])
+@pytest.mark.parametrize("name", [ROPE, MODULE])
 def test_an_edit_to_what_was_added_is_never_lost(patch, tree, name):
     patch("apply", tree)
     (tree / name).write_text((tree / name).read_text().replace("has_aiter_rope", "has_it"))
@@ -111,8 +139,8 @@ def test_a_block_that_was_continued_is_not_cut(patch, tree):
         (ROPE, None, "has no transformer_engine/pytorch/attention/rope.py"),
         (ROPE, "pass\n", "has no class FusedRoPEFunc"),
         (ROPE, "class FusedRoPEFunc():\n    def has_aiter_rope(): ...\n", "has_aiter_rope of its own"),
-        (f"{PACKAGE}/_router.py", "mine", "is not the file that the patch adds"),
-        (PACKAGE, "mine", "is not a folder"),
+        (MODULE, "mine", "is not the file that the patch adds"),
+        ("tests", "mine", "is not a folder"),
         (f"{TE}/__init__.py", None, "holds none of the packages"),
     ],
 )
@@ -125,7 +153,8 @@ def test_a_tree_is_refused_with_the_reason(patch, tree, name, text, reason):
 
 @pytest.mark.parametrize("error", [OSError("No space left on device"), KeyboardInterrupt()])
 @pytest.mark.parametrize(
-    ("step", "name"), [("write_bytes", "backends.py"), ("replace", "backends.py"), ("unlink", "_plan.py")]
+    ("step", "name"),
+    [("write_bytes", "backends.py"), ("replace", "backends.py"), ("unlink", "torch_aotriton.py")],
 )
 def test_a_failure_midway_changes_nothing(patch, tree, monkeypatch, step, name, error):
     if step == "unlink":
@@ -142,6 +171,93 @@ def test_a_failure_midway_changes_nothing(patch, tree, monkeypatch, step, name, 
     assert snapshot(tree) == before
 
 
+@pytest.mark.parametrize("then", ["apply", "revert"])
+@pytest.mark.parametrize(
+    ("killed", "event", "name"),
+    [
+        ("apply", "open", "test_attention_aotriton.py."),
+        ("apply", "os.rename", ".rope_aiter.py."),
+        ("apply", "os.rename", ".backends.py."),
+        ("apply", "os.remove", ".old"),
+        ("revert", "os.remove", ".old"),
+    ],
+)
+def test_what_a_killed_command_leaves_is_cleared_by_the_next(patch, tree, killed, event, name, then):
+    expected = {"revert": snapshot(tree)}
+    patch("apply", tree)
+    expected["apply"] = snapshot(tree)
+    if killed == "apply":
+        patch("revert", tree)
+    code = (
+        "import os, sys; from rocm_accel.cli.main import main\n"
+        "def kill(event, arguments):\n"
+        f"    if event == {event!r} and {name!r} in str(arguments[0]): os.kill(os.getpid(), 9)\n"
+        "sys.addaudithook(kill); main(sys.argv[1:])"
+    )
+    result = subprocess.run([sys.executable, "-c", code, "patch", killed, tree], cwd=ROOT)
+    assert result.returncode == -signal.SIGKILL
+    assert snapshot(tree) not in expected.values()
+    patch(then, tree)
+    assert snapshot(tree) == expected[then]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_file_keeps_its_owner_and_mode(patch, tree, monkeypatch):
+    os.chown(tree / ROPE, 1234, 4321)
+    (tree / ROPE).chmod(0o640)
+    for action in ("apply", "revert"):
+        patch(action, tree)
+        found = (tree / ROPE).stat()
+        assert (found.st_uid, found.st_gid, found.st_mode & 0o7777) == (1234, 4321, 0o640)
+    before = snapshot(tree)
+    monkeypatch.setattr(os, "chown", mock.Mock(side_effect=PermissionError))
+    assert "would lose its owner" in patch("apply", tree, status=1)
+    assert snapshot(tree) == before
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+@pytest.mark.parametrize("action", ["apply", "revert"])
+def test_an_earlier_series_is_replaced_or_removed(patch, patch_as_earlier, tree, action, line_end):
+    (tree / ROPE).write_bytes((tree / ROPE).read_bytes().replace(b"\n", line_end))
+    patch(action, tree)
+    expected = snapshot(tree)
+    patch("revert", tree)
+    patch_as_earlier(tree, line_end)
+    earlier = snapshot(tree)
+    assert "series of an earlier rocm-accel" in patch("check", tree)
+    assert snapshot(tree) == earlier
+    patch(action, tree)
+    assert snapshot(tree) == expected
+
+
+@pytest.mark.parametrize("name", [ROPE, *EARLIER_FILES])
+def test_an_edit_to_an_earlier_series_is_never_lost(patch, patch_as_earlier, tree, name):
+    patch_as_earlier(tree)
+    (tree / name).write_text((tree / name).read_text().replace("earlier", "mine", 1))
+    edited = snapshot(tree)
+    assert all("has been edited" in patch(action, tree, status=1) for action in ("check", "apply", "revert"))
+    assert snapshot(tree) == edited
+
+
+@pytest.mark.parametrize("action", ["apply", "revert"])
+@pytest.mark.parametrize("host", HOSTS)
+def test_the_released_series_itself_is_replaced_or_removed(patch, tmp_path, host, action):
+    def git(*arguments, cwd=ROOT, **options):
+        return subprocess.run(["git", *arguments], cwd=cwd, capture_output=True, **options)
+
+    if not shutil.which("git") or git("cat-file", "-e", "58eb618:patches").returncode:
+        pytest.skip("needs a clone with the project's history")
+    tree = trees.sketch(tmp_path, host)
+    patch(action, tree)
+    expected = snapshot(tree)
+    patch("revert", tree)
+    for name in git("ls-tree", "--name-only", "58eb618", f"patches/{host}/", text=True).stdout.split():
+        git("apply", cwd=tree, input=git("show", f"58eb618:{name}").stdout, check=True)
+    assert "series of an earlier rocm-accel" in patch("check", tree)
+    patch(action, tree)
+    assert snapshot(tree) == expected
+
+
 def test_an_installed_package_gets_no_tests_and_spares_its_hard_links(patch, tree, tmp_path, monkeypatch):
     site = tmp_path / "site"
     shutil.copytree(tree / TE, site / TE, copy_function=os.link)
@@ -150,7 +266,7 @@ def test_an_installed_package_gets_no_tests_and_spares_its_hard_links(patch, tre
     monkeypatch.delitem(sys.modules, TE, raising=False)
     before, linked = snapshot(site), snapshot(tree)
     assert f"{TE} 2.8.0 (installed) in {site}" in patch("apply", TE)
-    assert (site / PACKAGE).is_dir()
+    assert (site / MODULE).is_file()
     assert not (site / "tests").exists()
     assert snapshot(tree) == linked
     patch("revert", site)

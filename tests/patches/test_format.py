@@ -1,4 +1,4 @@
-"""The patches as files: made only of additions, and fit for git and patch."""
+"""The patches as files: fresh, made only of additions, and fit for git and patch."""
 
 import ast
 import shutil
@@ -21,22 +21,16 @@ def test_a_patch_only_adds_and_stands_alone(host):
     for patch in series_files.load(host):
         for diff in patch.text.split("\ndiff --git ")[1:]:
             assert all(line.startswith("+") for line in diff.partition(" @@\n")[2].splitlines())
-        (block,) = [addition for addition in patch.additions if not addition.is_new_file]
-        assert block.content.count(b"\n") < 10
-        assert any(addition.path.startswith("tests/") for addition in patch.additions)
+        block, module, test = patch.additions
+        assert (block.is_new_file, module.is_new_file, test.is_new_file) == (False, True, True)
+        assert test.path.startswith("tests/")
+        assert "_hip" not in module.path, "ROCm's Apex has that in its .gitignore"
         for addition in patch.additions:
-            assert "_hip" not in addition.path, "ROCm's Apex has that in its .gitignore"
             assert "rocm_accel" not in ast.unparse(ast.parse(addition.content))
 
 
-def test_no_copy_names_what_was_left_behind(tmp_path):
-    for host in HOSTS:
-        for addition in (a for patch in series_files.load(host) for a in patch.additions if a.is_new_file):
-            trees.write(tmp_path / addition.path, addition.content.decode())
-    subprocess.run(
-        [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select=F", tmp_path],
-        check=True,
-    )
+def test_no_patch_is_stale():
+    subprocess.run([sys.executable, ROOT / "scripts/make_patches.py", "--check"], check=True)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,11 @@ import transformers
 from packaging.version import Version
 
 from tests.adapters.apex import double
+from tests.doubles import aiter_machine
 from tests.patches import trees
 
 APEX_CHECKOUT = os.environ.get("APEX_CHECKOUT")
+pytestmark = pytest.mark.skipif(not aiter_machine.REAL.is_dir(), reason="AITER_FOLDER does not name an AITER")
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs Transformer Engine")
@@ -37,4 +39,4 @@ def test_apex(layout, tmp_path):
         text = double.source(layout == "subclasses") + "\n"
     trees.write(tmp_path / "tree/setup.py", "")
     double.install(tmp_path / "tree", text)
-    trees.check_patched(tmp_path / "tree", "apex")
+    trees.check_patched(tmp_path / "tree", "apex", aiter_is_read_only=layout == "one class")

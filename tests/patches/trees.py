@@ -10,6 +10,7 @@ from pathlib import Path
 from rocm_accel.cli.main import main
 from rocm_accel.cli.patch import series_files
 from rocm_accel.cli.patch.hosts import HOSTS
+from tests.doubles.aiter_machine import ROUNDS, Machine
 from tests.support import ROOT
 
 
@@ -57,11 +58,16 @@ def snapshot(root):
     return found
 
 
-def check_patched(root, host, **switches):
+def check_patched(root, host, aiter_is_read_only=False, **switches):
     """Applies the series, runs our checks and the patches' own tests on the result, and reverts it."""
     before = snapshot(root)
     assert main(["patch", "apply", str(root)]) == 0
-    path = [(root / HOSTS[host].package).parent, ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
+    settings = {"read_only": True} if aiter_is_read_only else {"prebuilt": ROUNDS}
+    machine = Machine.create(root.parent / "machine", **settings)
+    # What importing AITER builds is in any image.
+    machine.place("module_aiter_enum", "module_aiter_core")
+    variables = machine.variables
+    path = [(root / HOSTS[host].package).parent, variables["PYTHONPATH"]]
     result = subprocess.run(
         [
             *(sys.executable, "-B", "-m", "pytest", "-q", "--tb=short", "--noconftest", "-rs"),
@@ -71,12 +77,11 @@ def check_patched(root, host, **switches):
         ],
         env={
             **os.environ,
+            **variables,
             **switches,
             "PYTHONPATH": os.pathsep.join(map(str, path)),
             "PATCHED_HOST": host,
-            "PATCHED_SCRATCH": str(root.parent),
             "CUDA_VISIBLE_DEVICES": "",
-            "TRITON_INTERPRET": "1",
         },
         capture_output=True,
         text=True,
@@ -84,7 +89,8 @@ def check_patched(root, host, **switches):
     )
     print(result.stdout, result.stderr)
     assert result.returncode == 0
-    assert "not in use" not in result.stdout, "a patch's own tests were skipped"
+    assert bool(machine.builds()) == aiter_is_read_only
+    assert " is off" not in result.stdout, "a patch's own tests were skipped"
     assert "test requires" not in result.stdout, "a patch's own tests were skipped"
     assert main(["patch", "revert", str(root)]) == 0
     assert snapshot(root) == before

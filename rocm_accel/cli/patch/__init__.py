@@ -12,6 +12,13 @@ from rocm_accel.cli.patch.hosts import HOSTS, Refusal
 from rocm_accel.cli.patch.tree_state import FileState, read_state
 from rocm_accel.text_table import format_table
 
+#: By action, what is said where there is nothing to change, and where there is.
+_OUTCOMES = {
+    "check": ("The series is already applied.", "The series can be applied. Nothing was changed."),
+    "apply": ("The series is already applied.", "Applied."),
+    "revert": ("The series is not applied.", "Reverted."),
+}
+
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.action == "list":
@@ -31,7 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
         _write_quietly("".join(patch.text for patch in series_files.load(arguments.host)))
         return 0
     try:
-        _change(arguments.action, trees.find(arguments.target))
+        tree = trees.find(arguments.target)
+        with transaction.locked(tree.root):
+            _change(arguments.action, tree)
     except (Refusal, OSError) as error:
         print(f"rocm-accel: {error}", file=sys.stderr)
         return 1
@@ -40,31 +49,33 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _change(action: str, tree: trees.Tree) -> None:
     print(tree)
-    files = read_state(tree, series_files.load(tree.host))
+    files = read_state(tree)
+    if any(file.is_outdated for file in files):
+        print("It has the series of an earlier rocm-accel, which apply replaces and revert removes.")
     if action == "revert":
-        # The blocks go first and come last, so that the host imports at every moment.
-        changes = [(file, file.reverted) for file in reversed(files) if file.reverted != file.current]
+        # The blocks go first, so that the host imports at every moment.
+        blocks_first = sorted(files, key=lambda file: not file.is_appended_to)
+        changes = [(file, file.reverted) for file in blocks_first if file.reverted != file.current]
     else:
         changes = [(file, file.applied) for file in files if file.applied != file.current]
         if changes:
             tree.require_supported({file.path: file.reverted for file in files if file.is_appended_to})
-    if not changes:
-        print("The series is not applied." if action == "revert" else "The series is already applied.")
-        return
     for file, content in changes:
         print(f"  {_verb(file, content):9} {file.path.relative_to(tree.root)}")
     if action == "check":
         transaction.require_writable([file.path for file, _ in changes])
-        print("The series can be applied. Nothing was changed.")
-        return
-    transaction.commit([(file.path, file.current, content) for file, content in changes])
-    print("Reverted." if action == "revert" else "Applied.")
+    else:
+        transaction.commit([(file.path, file.current, content) for file, content in changes])
+        transaction.clear_leftovers([file.path for file in files])
+    print(_OUTCOMES[action][bool(changes)])
 
 
 def _verb(file: FileState, content: bytes | None) -> str:
     if content is None or file.current is None:
         return "remove" if content is None else "create"
-    return "append to" if content.startswith(file.current) else "cut from"
+    if content.startswith(file.current):
+        return "append to"
+    return "cut from" if content == file.reverted else "update"
 
 
 def _write_quietly(text: str) -> None:

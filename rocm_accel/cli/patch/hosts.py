@@ -44,10 +44,8 @@ HOSTS = {
         ">=5.17,<6",
         ("src/transformers/__init__.py", r"""(?m)^__version__ = ["'](.+)["']"""),
         {
-            "modeling_utils.py": (
-                *("class AttentionInterface(", "class PreTrainedModel(", "def post_init("),
-                *("def _check_and_adjust_attn_implementation(", "def _can_set_attn_implementation("),
-            )
+            "modeling_utils.py": ("class AttentionInterface(",),
+            "hub_kernels.py": ("def use_kernel_forward_from_hub(",),
         },
     ),
 }

@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import shutil
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rocm_accel.cli.patch.hosts import Refusal
 
 #: A path, what it holds and what it is to hold. None is no file.
 Change = tuple[Path, bytes | None, bytes | None]
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One command at a time, so that none takes another's drafts for leftovers. It leaves no lock file."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # NFS cannot lock a folder.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def require_writable(paths: Sequence[Path]) -> None:
@@ -41,10 +55,11 @@ def commit(changes: Sequence[Change]) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             if old is not None:
                 shutil.copy2(path, backups[path])
+                _copy_owner_and_mode(path, backups[path])
             if new is not None:
                 drafts[path].write_bytes(new)
                 if old is not None:
-                    shutil.copymode(path, drafts[path])
+                    _copy_owner_and_mode(path, drafts[path])
         for path, old, new in changes:
             if (path.read_bytes() if path.exists() else None) != old:
                 raise Refusal(f"{path} changed meanwhile. Nothing was changed")
@@ -63,10 +78,28 @@ def commit(changes: Sequence[Change]) -> None:
         if isinstance(error, OSError):
             raise Refusal(f"{error}. Nothing was changed") from error
         raise
-    removed = [path for path, _, new in changes if new is None]
-    compiled = [cache for path in removed for cache in path.parent.glob(f"__pycache__/{path.stem}.*.pyc")]
-    emptied = {folder for path in removed for folder in (path.parent / "__pycache__", *path.parents[:3])}
-    _clean_up([*backups.values(), *compiled], emptied)
+
+
+def clear_leftovers(paths: Sequence[Path]) -> None:
+    """Removes the drafts and backups of any run, even a killed one, and what removed files leave behind."""
+    mark = "[0-9a-f]" * 32
+    patterns = [(path, f".{path.name}.{mark}.{suffix}") for path in paths for suffix in ("new", "old")]
+    absent = [path for path in paths if not path.exists()]
+    patterns += [(path, f"__pycache__/{path.stem}.*.pyc") for path in absent]
+    emptied = {folder for path in absent for folder in (path.parent / "__pycache__", *path.parents[:3])}
+    _clean_up([file for path, pattern in patterns for file in path.parent.glob(pattern)], emptied)
+
+
+def _copy_owner_and_mode(source: Path, copy: Path) -> None:
+    wanted, found = source.stat(), copy.stat()
+    if (wanted.st_uid, wanted.st_gid) != (found.st_uid, found.st_gid):
+        try:
+            os.chown(copy, wanted.st_uid, wanted.st_gid)
+        except PermissionError:
+            raise Refusal(
+                f"{source} would lose its owner or group: run this as its owner. Nothing was changed"
+            ) from None
+    shutil.copymode(source, copy)
 
 
 def _clean_up(files: Sequence[Path], folders: set[Path]) -> None:

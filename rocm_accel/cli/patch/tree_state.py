@@ -5,12 +5,11 @@ Our blocks are found by their text, wherever they have moved to. Every other byt
 
 from __future__ import annotations
 
-from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from rocm_accel.cli.patch import earlier_series, series_files
 from rocm_accel.cli.patch.hosts import Refusal
-from rocm_accel.cli.patch.series_files import Patch
 from rocm_accel.cli.patch.trees import Tree
 
 
@@ -22,55 +21,79 @@ class FileState(NamedTuple):
     current: bytes | None
     applied: bytes | None
     reverted: bytes | None
+    #: Whether it holds something that an earlier release added.
+    is_outdated: bool = False
 
 
-def read_state(tree: Tree, series: list[Patch]) -> list[FileState]:
-    """The new files, and then those that are appended to."""
+def read_state(tree: Tree) -> list[FileState]:
+    """The new files, those that are appended to, and then those that only an earlier release added.
+
+    Changed in this order, every block finds its module at every moment.
+    """
+    additions = [addition for patch in series_files.load(tree.host) for addition in patch.additions]
+    earlier = earlier_series.load(tree.host)
+    files = {addition.path: addition.content for addition in additions if addition.is_new_file}
+    targets = [addition.path for addition in additions if not addition.is_new_file]
     states = []
-    blocks: dict[Path, list[bytes]] = defaultdict(list)
-    for addition in (addition for patch in series for addition in patch.additions):
-        if (path := tree.locate(addition.path)) is None:
+    for name in dict.fromkeys((*files, *targets, *earlier.blocks, *earlier.files)):
+        if (path := tree.locate(name)) is None:
             continue
-        if addition.is_new_file:
-            states.append(_new_file(path, addition.content))
+        if name in files or name in earlier.files:
+            states.append(_added_file(path, files.get(name), earlier.files.get(name)))
         else:
-            blocks[path].append(addition.content)
-    return states + [_appended_file(path, texts) for path, texts in blocks.items()]
+            blocks = [addition.content for addition in additions if addition.path == name]
+            states.append(_appended_file(path, blocks, earlier.blocks.get(name, [])))
+    return states
 
 
-def _new_file(path: Path, content: bytes) -> FileState:
+def _added_file(path: Path, content: bytes | None, earlier_checksum: str | None) -> FileState:
     current = _read(path)
-    if current is not None and current.replace(b"\r\n", b"\n") != content:
+    if current is None or current.replace(b"\r\n", b"\n") == content:
+        return FileState(path, False, current, current or content, None)
+    if earlier_series.checksum(current) != earlier_checksum:
         raise _foreign(f"{path} is not the file that the patch adds")
-    return FileState(path, False, current, current or content, None)
+    return FileState(path, False, current, content, None, is_outdated=True)
 
 
-def _appended_file(path: Path, blocks: list[bytes]) -> FileState:
+def _appended_file(path: Path, blocks: list[bytes], earlier_blocks: list[earlier_series.Block]) -> FileState:
     current = _read(path)
     if current is None:
         # Never written: the tree is refused for lacking the file.
         return FileState(path, True, None, b"", None)
-    applied = reverted = current
+    upgraded = current
+    for earlier in earlier_blocks:
+        if block := earlier.find(upgraded):
+            upgraded = _without(upgraded, _as_written(path, upgraded, block))
+    applied = reverted = upgraded
     for block in blocks:
-        # Git converts line ends on checkout where it is told to.
-        if b"\r\n" in current:
-            block = block if block in current else block.replace(b"\n", b"\r\n")
+        block = _as_written(path, applied, block)
         before, _, after = applied.partition(block)
-        if _is_indented(after):
-            raise _foreign(f"the block appended to {path} is continued by indented lines")
         # Neither git nor patch notices that a block is appended a second time.
         applied = before + block + after.replace(block, b"")
         reverted = _without(reverted, block)
-        if any(line in reverted for line in block.splitlines() if _is_telling(line)):
-            raise _foreign(f"the block appended to {path} is not the one that the patch adds")
-    return FileState(path, True, current, applied, reverted)
+    telling_lines = [line for block in blocks for line in block.splitlines() if _is_telling(line)]
+    if any(line in reverted for line in telling_lines) or any(
+        earlier.has_traces_in(reverted) for earlier in earlier_blocks
+    ):
+        raise _foreign(f"the block appended to {path} is not the one that the patch adds")
+    return FileState(path, True, current, applied, reverted, is_outdated=upgraded != current)
+
+
+def _as_written(path: Path, content: bytes, block: bytes) -> bytes:
+    """The block with the file's line ends, which git converts on checkout where it is told to."""
+    if b"\r\n" in content and block not in content:
+        block = block.replace(b"\n", b"\r\n")
+    if _is_indented(content.partition(block)[2]):
+        raise _foreign(f"the block appended to {path} is continued by indented lines")
+    return block
 
 
 def _without(content: bytes, block: bytes) -> bytes:
     first, *rest = content.split(block)
     after = b"".join(rest)
     # The block may have ended a last line that had no line end, and lines may follow it.
-    return first + b"\n" * (bool(after) and not first.endswith(b"\n") and not after.startswith(b"\n")) + after
+    is_run_on = after and not first.endswith(b"\n") and not after.startswith((b"\n", b"\r\n"))
+    return first + (b"\n" if is_run_on else b"") + after
 
 
 def _is_indented(source: bytes) -> bool:
@@ -79,8 +102,9 @@ def _is_indented(source: bytes) -> bool:
 
 
 def _is_telling(line: bytes) -> bool:
-    """A block's comment and its import occur nowhere else."""
-    return line.lstrip().startswith((b"# ", b"from "))
+    """A block's comment and the import of its module occur nowhere else."""
+    names_a_kernel = b"aiter" in line.lower() or b"aotriton" in line.lower()
+    return names_a_kernel and line.lstrip().startswith((b"# ", b"from "))
 
 
 def _read(path: Path) -> bytes | None:
@@ -91,6 +115,6 @@ def _read(path: Path) -> bytes | None:
 
 def _foreign(problem: str) -> Refusal:
     return Refusal(
-        f"{problem}. It has been edited, or comes from another release of rocm-accel: "
+        f"{problem}. It has been edited, or comes from a later release of rocm-accel: "
         "undo the edit, or revert with that release. Nothing was changed"
     )

@@ -1,14 +1,15 @@
 """The cases of the Apex adapter's tests, on a patched Apex."""
 
-import importlib.util
+import contextlib
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from apex.transformer.functional import fused_rope
 
 from tests.adapters.apex import double
-from tests.patches.patched.plugin import library_lent
+from tests.patches.patched.plugin import import_again, library_lent
 
 with library_lent():
     from tests.adapters.apex import test_apex as adapter_tests
@@ -52,13 +53,38 @@ def test_transposed_output_memory_and_the_gradient_of_a_sum(variant, aiter_calls
     assert len(aiter_calls()) == 2
 
 
+@pytest.fixture
+def native_raises(monkeypatch):
+    for variant in FORMULAS:
+        error = mock.Mock(side_effect=RuntimeError("the native kernel's own error"))
+        monkeypatch.setattr(sys.modules[double.EXTENSION], f"forward{variant}", error)
+
+
 @pytest.mark.parametrize(*REJECTED.args)
-def test_what_the_native_kernel_rejects_is_an_error(variant, position, spoil, message, aiter_calls):
+@pytest.mark.usefixtures("native_raises")
+def test_what_the_native_kernel_rejects_goes_to_it(variant, position, spoil, message, aiter_calls):
     given = list(arguments(variant, "cpu"))
     given[position] = spoil(given[position])
-    with pytest.raises(RuntimeError, match=message):
+    given[0] = given[0].contiguous()
+    with pytest.raises(RuntimeError, match="own error"):
         function(fused_rope, variant)(*given)
     assert not aiter_calls()
+
+
+@pytest.mark.parametrize(
+    "shape", [(0, 1, 1, 16), (1, 2**16, 1, 16), (2**10, 2**14, 1, 2), (2**10, 2**10, 32, 16)]
+)
+@pytest.mark.usefixtures("native_raises")
+def test_sizes_that_aiter_cannot_launch_go_to_the_native_kernel(shape, aiter_calls):
+    with pytest.raises(RuntimeError, match="own error"):
+        function(fused_rope, "")(torch.zeros(()).expand(shape), torch.zeros(shape[0], 1, 1, 2))
+    assert not aiter_calls()
+
+
+def test_tables_with_gaps(aiter_calls):
+    t, freqs = arguments("", "cpu")
+    check("", function(fused_rope, ""), t, freqs[..., :8])
+    assert len(aiter_calls()) == 2
 
 
 @pytest.mark.parametrize("cause", ["float64", "flag"])
@@ -73,23 +99,32 @@ def test_the_native_kernel_is_the_fallback(variant, cause, aiter_calls, native_c
     assert (aiter_calls(), native_calls.total()) == ([], 2)
 
 
-@pytest.mark.parametrize("cause", ["switch", "unrelated", "old", "cuda"])
-def test_what_keeps_the_native_kernel_from_the_start(cause, aiter_calls, native_calls, monkeypatch, tmp_path):
+def assert_native(module, aiter_calls, native_calls):
+    t, freqs = arguments("", "cpu")
+    assert_near([module.fused_apply_rotary_pos_emb(t, freqs)], [double.plain(t.double(), freqs)], 1e-6)
+    assert (aiter_calls(), native_calls.total()) == ([], 1)
+
+
+@pytest.mark.parametrize("cause", ["switch", "gfx908", "cuda"])
+def test_what_keeps_the_native_kernel_from_the_start(cause, aiter_calls, native_calls, monkeypatch, gpu):
     if cause == "switch":
         monkeypatch.setenv("USE_ROCM_AITER_ROPE_BACKEND", "0")
     elif cause == "cuda":
         monkeypatch.setattr(torch.version, "hip", None)
     else:
-        monkeypatch.setattr(sys.modules["aiter"], "__path__", [str(tmp_path)])
-        for name in ("ops/rope.py", "jit/core.py", "_version.py") if cause == "old" else ():
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).write_text("__version__ = '0.1.1'")
-    fresh = importlib.util.module_from_spec(fused_rope.__spec__)
-    fused_rope.__spec__.loader.exec_module(fresh)
-    t, freqs = arguments("", "cpu")
-    assert_near([fresh.fused_apply_rotary_pos_emb(t, freqs)], [double.plain(t.double(), freqs)], 1e-6)
-    assert (aiter_calls(), native_calls.total()) == ([], 1)
-    assert hasattr(fresh, "guarded_names") == (cause != "cuda")
+        gpu.gcnArchName = cause
+    fresh = import_again(fused_rope)
+    assert_native(fresh, aiter_calls, native_calls)
+    assert hasattr(fresh, "fused_rope_aiter") == (cause != "cuda")
+
+
+def test_an_unusable_aiter_keeps_the_native_kernel(unusable_aiter, aiter_calls, native_calls):
+    if unusable_aiter == "gfx803" and hasattr(fused_rope, "USE_ROCM_AITER_ROPE_BACKEND"):
+        pytest.skip("this Apex imports AITER above the appended block, and dies there")
+    is_absent = unusable_aiter == "ModuleNotFoundError"
+    with contextlib.nullcontext() if is_absent else pytest.warns(match=unusable_aiter):
+        fresh = import_again(fused_rope)
+    assert_native(fresh, aiter_calls, native_calls)
 
 
 @pytest.mark.parametrize("variant", FORMULAS)

@@ -1,18 +1,16 @@
 """The cases of the Transformer Engine adapter's tests, on a patched TE."""
 
-import importlib.util
 import pickle
-import sys
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 from transformer_engine.pytorch.attention import rope
-from transformer_engine.pytorch.attention.dot_product_attention import backends
+from transformer_engine.pytorch.attention.dot_product_attention import backends, torch_aotriton
 
 from tests.adapters.transformer_engine import formulas, stand_in
-from tests.patches.patched.plugin import library_lent
+from tests.patches.patched.plugin import import_again, library_lent
 
 # The stand-in is in place already, and a second one would not be the one that TE holds.
 with library_lent(), mock.patch.object(stand_in, "prepare"):
@@ -26,12 +24,21 @@ with library_lent(), mock.patch.object(stand_in, "prepare"):
     from tests.support import Routes, assert_as_accurate, assert_near, results_and_gradients
 
 pytestmark = pytest.mark.usefixtures("fork")
-CASES = {
-    name: case
-    for name, case in {**UNFUSED, **OTHERS}.items()
-    # TE sends no batch with gaps down its unfused path.
-    if not case.gap
+# TE sends no batch with gaps down its unfused path.
+CASES = {name: case for name, case in {**UNFUSED, **OTHERS}.items() if not case.gap}
+CASES["padded window"] = Case("sbhd", "padding_causal", lengths=SAME, window=(2, 0))
+CASES["square band"] = Case(mask="no_mask", window=(2, 3))
+CASES["thd, empty on both sides"] = Case("thd", "padding_causal", lengths=((4, 0, 6), (4, 0, 6)))
+SERVED = {
+    "grouped",
+    "sbhd in bf16",
+    "narrow values",
+    "padding",
+    "sbhd padding",
+    "thd",
+    "thd, empty on both sides",
 }
+SERVED_FROM_TORCH_2_11 = {"window", "own key only", "padded window", "square band"}
 
 
 def check_rope(format, form):
@@ -45,11 +52,10 @@ def check_rope(format, form):
 
 
 @pytest.mark.parametrize("form", ["plain", "interleaved", "partial"])
-@pytest.mark.parametrize("format", SHAPES)
+@pytest.mark.parametrize("format", ["sbhd", "bshd"])
 def test_rope_on_aiter(format, form, aiter_calls, kernel_calls):
     assert all(x.is_contiguous() for x in check_rope(format, FORMS[form]))
-    kernel = "rope_thd" if format == "thd" else "rope"
-    assert (aiter_calls(), kernel_calls) == ([f"{kernel}_fwd_impl", f"{kernel}_bwd_impl"], {})
+    assert (aiter_calls(), kernel_calls) == (["rope_fwd_impl", "rope_bwd_impl"], {})
 
 
 @pytest.mark.parametrize("form", ["start positions", "context parallel"])
@@ -68,56 +74,84 @@ def test_the_gradient_of_a_sum(aiter_calls):
     assert len(aiter_calls()) == 2
 
 
-def import_again(module):
-    fresh = importlib.util.module_from_spec(module.__spec__)
-    module.__spec__.loader.exec_module(fresh)
-    return fresh
+@pytest.mark.parametrize(
+    ("shape", "table"),
+    [
+        *(((6, 3, 2, 16), table) for table in ((5, 1, 1, 16), (6, 3, 1, 16), (6, 1, 1, 32), (6, 1, 1, 7))),
+        *((shape, (2**10, 1, 1, 2)) for shape in ((0, 1, 1, 2), (1, 2**16, 1, 2), (2**10, 2**14, 1, 2))),
+        ((2**10, 2**10, 32, 16), (2**10, 1, 1, 2)),
+    ],
+)
+def test_shapes_that_aiter_would_get_wrong_go_to_te(shape, table, aiter_calls):
+    with mock.patch.object(rope.tex, "fused_rope_forward", return_value=torch.zeros(1)) as native:
+        rope.apply_rotary_pos_emb(torch.zeros(()).expand(shape), torch.zeros(table), fused=True)
+    assert (aiter_calls(), native.call_count) == ([], 1)
 
 
 @pytest.mark.parametrize("cause", ["unset", "0", "cuda"])
 def test_nothing_changes_unless_asked_for_on_rocm(cause, monkeypatch):
-    monkeypatch.setenv("AITER_TRITON_ONLY", "1")
     if cause == "cuda":
         monkeypatch.setattr(torch.version, "hip", None)
     else:
         for switch in ("NVTE_USE_AITER_ROPE", "NVTE_USE_TORCH_AOTRITON"):
             monkeypatch.setenv(switch, "0") if cause == "0" else monkeypatch.delenv(switch)
-        unfused = backends.UnfusedDotProductAttention.__base__
-        assert backends.with_aotriton(unfused) is unfused
+    assert import_again(backends).UnfusedDotProductAttention.__base__ is torch.nn.Module
     function = import_again(rope).FusedRoPEFunc
     assert (function.__base__, function.has_aiter_rope()) == (torch.autograd.Function, False)
 
 
-@pytest.mark.parametrize(
-    ("state", "cause"),
-    [("absent", "not installed"), ("raises", "rocminfo failed"), ("swallows", "without its HIP ops")],
-)
-def test_an_unusable_aiter_is_an_error(state, cause, monkeypatch):
-    monkeypatch.delitem(sys.modules, "aiter")
-    monkeypatch.setenv("AITER_DOUBLE_IMPORT", state)
-    if state == "absent":
-        monkeypatch.setattr(sys, "path", sys.path[:0])
-    with pytest.raises(RuntimeError, match=f"NVTE_USE_AITER_ROPE is on, but .*{cause}"):
+def test_an_unusable_aiter_is_an_error(unusable_aiter):
+    with pytest.raises(RuntimeError, match=f"NVTE_USE_AITER_ROPE is on, but .*({unusable_aiter})"):
         import_again(rope)
 
 
-def skip_unless_unfused_takes(case):
+def without_the_patch(layer):
+    layer.unfused_attention.__class__ = type(layer.unfused_attention).__base__
+    return layer
+
+
+@pytest.mark.parametrize("torch_release", ["2.6", "2.9", "2.11", "main"])
+@pytest.mark.parametrize("name", CASES)
+def test_attention(name, rocm):
+    case = CASES[name]
     if case.format == "thd" and not hasattr(backends, "ConvertTHDtoBSHD"):
         pytest.skip("this TE sends no thd call down its unfused path")
+    inputs = case.inputs("cpu")
+    if name in SERVED or (name in SERVED_FROM_TORCH_2_11 and rocm.build.torch >= (2, 11)):
+        ours, exact = case.results(inputs), case.exact_results(inputs)
+        assert rocm.launches == ["flash", "flash"]
+        assert_rounding_only(ours, exact, case.dtype)
+        if name in UNFUSED:
+            assert_as_accurate(ours, case.results(inputs, without_the_patch(case.layer())), exact)
+    else:
+        with mock.patch.object(backends.UnfusedDotProductAttention.__base__, "forward") as unfused:
+            assert case.run(case.layer(), *inputs) is unfused.return_value
+        assert not rocm.launches
 
 
-@pytest.mark.parametrize("torch_release", ["2.8", "2.9", "2.13"])
-@pytest.mark.parametrize("name", CASES)
-def test_attention_on_aotriton(name, rocm):
-    case = CASES[name]
-    skip_unless_unfused_takes(case)
-    inputs, layer = case.inputs("cpu"), case.layer()
-    ours, exact = case.results(inputs, layer), case.exact_results(inputs)
-    assert rocm.launches
-    assert_rounding_only(ours, exact, case.dtype)
-    if name in UNFUSED:
-        layer.unfused_attention.__class__ = type(layer.unfused_attention).__base__
-        assert_as_accurate(ours[:4], case.results(inputs, layer)[:4], exact[:4])
+@pytest.mark.parametrize("cause", ["CK", "selector", "images", "version", "determinism"])
+def test_what_torch_would_get_wrong_silently_stays_unfused(cause, rocm, monkeypatch):
+    if cause == "CK":
+        rocm.library = "Ck"
+    elif cause == "selector":
+        rocm.selector_accepts = False
+    elif cause == "images":
+        rocm.images.rename(rocm.images.with_name("amd-gfx120x"))
+    elif cause == "version":
+        next(rocm.images.parents[1].glob("lib*")).unlink()
+    else:
+        monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+    inputs, layer = Case().inputs("cpu"), Case().layer()
+    ours = Case().results(inputs, layer)
+    assert all(map(torch.equal, ours, Case().results(inputs, without_the_patch(layer))))
+    assert not rocm.launches
+
+
+def test_the_version_in_the_header_of_a_wheel(rocm, tmp_path):
+    next(tmp_path.glob("lib/lib*")).rename(tmp_path / "lib/libaotriton_v2.so")
+    (tmp_path / "include/aotriton").mkdir(parents=True)
+    (tmp_path / "include/aotriton/config.h").write_text("#define AOTRITON_VERSION_MINOR 12\n")
+    assert torch_aotriton._get_aotriton_version() == (0, 12, 0)
 
 
 def test_lengths_from_a_padding_mask(rocm):
@@ -131,14 +165,6 @@ def test_lengths_from_a_padding_mask(rocm):
         options = {"qkv_layout": "bshd_bshd_bshd", "attn_mask_type": case.mask, "attention_mask": padding}
         assert_rounding_only([out], [plain({}, *(x.float() for x in inputs), **options)])
         assert bool(rocm.launches) == is_routed
-
-
-def test_a_bias_that_hides_a_row_with_a_finite_number_stays_unfused(rocm):
-    case = Case(bias=(3, 1), dtype=torch.bfloat16)
-    inputs = case.inputs("cpu")
-    inputs[3][0, :, :, :4] = -1e9
-    case.results(inputs)
-    assert not rocm.launches
 
 
 def test_dropout_is_drawn_once_for_both_passes(rocm):
@@ -160,7 +186,7 @@ def test_other_calls_stay_with_te(case, rocm):
     assert not rocm.launches
 
 
-def test_the_subclasses_pickle_by_their_old_names():
+def test_the_subclasses_pickle():
     for subclass in (rope.FusedRoPEFunc, backends.UnfusedDotProductAttention):
         assert pickle.loads(pickle.dumps(subclass)) is subclass
 
@@ -168,13 +194,15 @@ def test_the_subclasses_pickle_by_their_old_names():
 def test_enable_and_disable(library, aiter_calls, rocm, monkeypatch):
     monkeypatch.delenv("NVTE_USE_AITER_ROPE")
     routes = Routes()
-    assert library.enable(anywhere=True).to_dict()["hosts"]["transformer_engine"]["state"] == "patched"
+    report = library.enable(anywhere=True, rope="torch", attention="torch")
+    assert report.to_dict()["hosts"]["transformer_engine"]["state"] == "patched"
     check_rope("sbhd", FORMS["plain"])
-    assert (routes.calls("rope"), len(aiter_calls())) == ({"host": 1}, 2)
-    check_rope("bshd", FORMS["context parallel"])
-    assert (routes.calls("rope"), aiter_calls()) == ({"host": 1, "triton": 1}, [])
+    assert (routes.calls("rope"), aiter_calls()) == ({"torch": 1}, [])
     Case().check("cpu")
     assert (routes.calls("attention"), rocm.launches) == ({"torch": 1}, [])
+    library.enable(anywhere=True)
+    check_rope("sbhd", FORMS["plain"])
+    assert (routes.calls("rope"), len(aiter_calls())) == ({"torch": 1, "host": 1}, 2)
     library.disable()
     Case().check("cpu")
     assert rocm.launches

@@ -1,26 +1,21 @@
-"""A process without ``rocm_accel``, whose CPU passes for an AMD GPU with the doubles of its libraries."""
+"""A process without ``rocm_accel``, whose CPU passes for an AMD GPU with AITER's real Python."""
 
 import contextlib
 import importlib
 import os
-import shutil
 import sys
-from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import torch._dynamo
 import torch.utils.cpp_extension
-import wrapt
 
+from tests.doubles.aiter_machine import modules
 from tests.doubles.rocm import RELEASES, Rocm
 
 HOST = os.environ["PATCHED_HOST"]
-AOTRITON = "transformer_engine.pytorch.attention.dot_product_attention.aotriton"
-_PACKAGES = (
-    *(AOTRITON, "transformer_engine.pytorch.attention.aiter_rope", "apex.transformer.functional.aiter_rope"),
-    *("transformers.integrations.aiter_attention", "transformers.integrations.aiter_rope"),
-)
 _library = {}
 
 
@@ -37,89 +32,112 @@ def library_lent():
         sys.modules["rocm_accel"] = None
 
 
-def _pass_for_amd(device_module):
-    device_module.platform = lambda device: "rocm"
-    device_module.architecture = lambda device: "gfx942"
-
-
 def pytest_configure():
     sys.modules["rocm_accel"] = None
     torch.set_num_threads(1)
     torch.version.hip = "7.0"
     torch.utils.cpp_extension.ROCM_HOME = "/opt/rocm"
-    for package in _PACKAGES:
-        wrapt.register_post_import_hook(_pass_for_amd, f"{package}._device")
-    scratch = Path(os.environ["PATCHED_SCRATCH"])
-    shutil.copytree(Path(__file__).parents[2] / "doubles/aiter", scratch / "site/aiter")
-    (scratch / "site/aiter/_version.py").write_text("__version__ = '0.1.20'\n")
-    sys.path.insert(0, str(scratch / "site"))
-    os.environ.update(AITER_JIT_DIR=str(scratch / "jit"), XDG_CACHE_HOME=str(scratch / "cache"))
     if HOST == "apex":
         from tests.adapters.apex import double
 
-        sys.modules[double.EXTENSION] = double.extension()
+        sys.modules[double.EXTENSION] = extension = double.extension()
+        extension.forward = _with_length_check(extension.forward)
         importlib.import_module(double.MODULE)
     elif HOST == "transformer_engine":
         from tests.adapters.transformer_engine import stand_in
 
         stand_in.prepare()
-        sys.modules[stand_in.EXTENSION].fused_rope_backward = _te_rope_backward
         importlib.import_module("transformer_engine.pytorch")
     else:
         importlib.import_module("transformers.modeling_utils")
+        importlib.import_module("transformers.testing_utils").require_torch_gpu = lambda test: test
 
 
-def _te_rope_backward(gradient, freqs, *_):
-    from tests.adapters.transformer_engine import formulas, stand_in
+def _with_length_check(kernel):
+    def checked(t, freqs, transpose):
+        # fwd in Apex's csrc/megatron/fused_rotary_positional_embedding.cpp
+        modules.check(len(t) == len(freqs), "expected input and freqs tensor have the same sequence length")
+        return kernel(t, freqs, transpose)
 
-    given = stand_in.arguments_of("backward")
-    options = {
-        name: getattr(given["ctx"], name) for name in ("tensor_format", "interleaved", "cp_size", "cp_rank")
-    }
-    options |= {name: given.get(name) for name in ("cu_seqlens", "start_positions")}
-    with torch.enable_grad():
-        t = torch.zeros_like(gradient, requires_grad=True)
-        return torch.autograd.grad(formulas.rope(t, freqs, **options), t, gradient)[0]
+    return checked
 
 
 @pytest.fixture
 def aiter_calls():
-    """The names of the kernels that AITER's double has run since the last look."""
-    calls = importlib.import_module("aiter.jit.core").calls
-    calls.clear()
+    """The names of the compiled functions that AITER has called since the last look."""
+    modules.calls.clear()
 
     def take():
-        names = [name for name, _ in calls]
-        calls.clear()
+        names = [name for name, _ in modules.calls]
+        modules.calls.clear()
         return names
 
     return take
 
 
+@pytest.fixture(autouse=True)
+def gpu(request, monkeypatch):
+    """The properties of the GPU that the CPU plays."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(request.module, "DEVICE", "cpu", raising=False)
+    properties = SimpleNamespace(major=9, minor=0, gcnArchName="gfx942:sramecc+:xnack-")
+    with contextlib.ExitStack() as stack:
+        if HOST == "transformer_engine":
+            from tests.adapters.transformer_engine import stand_in
+
+            monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
+            stack.enter_context(stand_in.cpu_as_gpu())
+        stack.enter_context(mock.patch.object(torch.Tensor, "is_cuda", property(lambda self: True)))
+        stack.enter_context(mock.patch.object(torch.cuda, "get_device_properties", return_value=properties))
+        yield properties
+
+
 @pytest.fixture
 def torch_release():
-    return "2.9"
+    return "2.11"
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=HOST == "transformer_engine")
 def rocm(monkeypatch, tmp_path, torch_release):
-    """For TE, the double of ROCm's attention ops."""
-    torch.manual_seed(0)
-    if HOST != "transformer_engine":
-        yield None
-        return
-    from tests.adapters.transformer_engine import stand_in
+    """The double of ROCm's attention ops."""
+    from transformer_engine.pytorch.attention.dot_product_attention import torch_aotriton
 
-    monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
-    double, patch = Rocm(RELEASES[torch_release]), sys.modules[AOTRITON]
-    with torch.library._scoped_library("aten", "IMPL") as library, stand_in.cpu_as_gpu():
-        double.install(monkeypatch, tmp_path, library, patch._device, patch._aotriton_install)
-        patch._router.use("attention", patch.AotritonAttention())
+    monkeypatch.setattr(torch_aotriton, "_TORCH_DIR", tmp_path)
+    torch_aotriton._get_aotriton_version.cache_clear()
+    torch_aotriton._has_kernel_images.cache_clear()
+    double = Rocm(RELEASES[torch_release])
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        double.install(monkeypatch, tmp_path, library, mock.MagicMock(), mock.MagicMock())
         yield double
 
 
 @pytest.fixture
-def library():
+def library(monkeypatch):
+    """It sees a CPU, so that its calls can be told from the patch's."""
     with library_lent() as rocm_accel:
+        monkeypatch.setattr("rocm_accel.devices.platform", lambda device: "cpu")
         yield rocm_accel
         rocm_accel.disable()
+
+
+def import_again(module):
+    """Runs a host's file again, with the patch's module that its block imports."""
+    package = sys.modules[module.__package__]
+    with mock.patch.dict(sys.modules), mock.patch.dict(vars(package)):
+        for name in ("rope_aiter", "fused_rope_aiter", module.__name__.rpartition(".")[2]):
+            sys.modules.pop(f"{module.__package__}.{name}", None)
+            vars(package).pop(name, None)
+        return importlib.import_module(module.__name__)
+
+
+@pytest.fixture(params=["absent", "unrelated", "broken"])
+def unusable_aiter(request, monkeypatch, tmp_path):
+    """Returns what a message about it must say."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "aiter"]:
+        monkeypatch.delitem(sys.modules, name)
+    (tmp_path / "aiter.py").write_text("raise KeyError('gfx803')" if request.param == "broken" else "")
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules, {"aiter": None} if request.param == "absent" else {}):
+        yield {"absent": "ModuleNotFoundError", "unrelated": "has no RoPE|not a package", "broken": "gfx803"}[
+            request.param
+        ]
