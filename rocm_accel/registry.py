@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 OPS = {
     "rope": "rocm_accel.ops.rope",
     "attention": "rocm_accel.ops.attention",
+    "experts": "rocm_accel.ops.experts",
 }
 #: By the name that users give it: the host's adapter.
 HOSTS = {

@@ -61,6 +61,18 @@ def adapt_triton():
         return self.to_tensor(folded, tensors[0].dtype)
 
     interpreter.ReduceOps.apply_impl = quick_reduce
+    wrap = interpreter.InterpretedFunction.__init__
+
+    def scalars(*bounds):
+        return (interpreter._implicit_cvt(number) for number in range(*bounds))
+
+    def wrap_with_scalar_loops(self, function, **options):
+        # gmm's kernels call .to() on a loop variable, which the interpreter leaves a Python int.
+        if function.__module__.endswith("._triton_kernels.gmm"):
+            function.__globals__["range"] = scalars
+        wrap(self, function, **options)
+
+    interpreter.InterpretedFunction.__init__ = wrap_with_scalar_loops
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def as_integer(name: str, value: Any, least: int) -> int:
 def as_number(name: str, value: Any) -> float:
     if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
         raise TypeError(f"{name} gets no gradient, so it cannot be a tensor that requires one")
-    if not hasattr(value, "__float__"):
+    if not isinstance(value, (int, float)) and not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return float(value)
 

@@ -13,6 +13,8 @@ from typing import ClassVar
 from rocm_accel.adapters.base import Adapter
 
 HOST = "transformers"
+#: Their layers replace a model's experts when a quantised checkpoint is loaded.
+_QUANTISERS = ("transformers.integrations.mxfp4", "transformers.integrations.fbgemm_fp8")
 
 
 class TransformersAdapter(Adapter):
@@ -26,10 +28,13 @@ class TransformersAdapter(Adapter):
         "loading": "attention.loading",
         "rope": "rope.wrappers",
         "attention": "attention.wrappers",
+        "experts": "experts.wrappers",
     }
 
     def watch_modules(self, entry: ModuleType) -> None:
         self.watch("transformers.modeling_utils", functools.partial(self.patch_ops, "patch_core"))
+        for name in _QUANTISERS:
+            self.watch(name, functools.partial(self.patch_ops, "patch_model"))
         for name in _contents(os.path.join(os.path.dirname(entry.__file__ or ""), "models")):
             if name.isidentifier() and not name.startswith("_"):
                 self.watch(f"transformers.models.{name}", self._watch_models, is_a_gate=True)

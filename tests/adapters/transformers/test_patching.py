@@ -50,7 +50,7 @@ def test_enable_before_any_import():
         assert state() == "off"
         rocm_accel.enable()
         rocm_accel.disable()
-        rocm_accel.enable(anywhere=True, rope="torch")
+        rocm_accel.enable(anywhere=True, rope="torch", experts="host")
         assert state() == "waiting" and not {"torch", "transformers", "triton"} & set(sys.modules)
         from tests.adapters.transformers.models import batch, build
         build("gpt_oss")(**batch("left"))

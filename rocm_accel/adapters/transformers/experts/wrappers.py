@@ -1,0 +1,118 @@
+"""Our entries in transformers' registry of expert functions."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_accel.adapters import guards
+from rocm_accel.adapters.base import owner_of
+from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.transformers import HOST
+from rocm_accel.adapters.transformers.experts import probing, unserved
+from rocm_accel.adapters.transformers.experts.unserved import OP
+from rocm_accel.ops.experts import compiled, runner
+from rocm_accel.ops.experts.call import ExpertsCall
+from rocm_accel.ops.precision import UP_TO_DOUBLE
+from rocm_accel.routing import router
+
+#: "auto" calls the other two directly, and generate() switches to "batched_mm" by itself.
+_SERVED = ("auto", "grouped_mm", "batched_mm")
+_INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
+
+
+def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
+    _watch_remote_code(modeling_utils, patches)
+    if (moe := _registry_module()) is None:
+        return
+    registry = moe.ALL_EXPERTS_FUNCTIONS
+    # The first releases of version 5 do not say whether a module has a gate.
+    is_described = "has_gate" in inspect.signature(moe.use_experts_implementation).parameters
+    served = tuple(name for name in _SERVED if is_described and owner_of(registry.get(name)) == HOST)
+    for name in served:
+        # An entry on the instance would outlive disable(), and hide a later register().
+        entries = registry._local_mapping if name in registry._local_mapping else registry._global_mapping
+        patches.wrap(Slot(entries, name), lambda original: _replacement(original, patches))
+    if hasattr(registry, "get_interface"):
+        unserved.count_other_functions(registry, served, patches)
+
+
+def patch_model(module: ModuleType, patches: Patches) -> None:
+    unserved.count_unregistered(module, _registry_module() is not None, patches)
+
+
+def _registry_module() -> ModuleType | None:
+    """Version 5 imports it along with its model code."""
+    return sys.modules.get("transformers.integrations.moe")
+
+
+def _watch_remote_code(modeling_utils: ModuleType, patches: Patches) -> None:
+    """A model that is defined outside transformers first shows itself when it is built."""
+
+    def replace(original: Callable[..., None]) -> Callable[..., None]:
+        def post_init(self: Any) -> None:
+            original(self)
+            if patches.active and (module := sys.modules.get(type(self).__module__)):
+                patch_model(module, patches)
+
+        return post_init
+
+    patches.wrap(Slot(modeling_utils.PreTrainedModel, "post_init"), replace)
+
+
+def _replacement(original: Callable[..., Tensor], patches: Patches) -> Callable[..., Tensor]:
+    def experts_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+        out = _serve(module, args, kwargs) if patches.active else None
+        return original(module, *args, **kwargs) if out is None else out
+
+    return experts_forward
+
+
+def _serve(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """None where the host's function has to run."""
+    call = _translate(module, args, kwargs)
+    if isinstance(call, str):
+        unserved.leave(module, call)
+        return None
+    dtype = call.x.dtype
+    if dtype != call.up_weight.dtype:
+        # As in the host, whose grouped product ignores autocast.
+        call = call._replace(x=call.x.to(call.up_weight.dtype))
+    out = None
+    if torch.compiler.is_compiling():
+        out = compiled.run(HOST, call)
+    elif not guards.route_to_host(HOST, OP, call[:-1]):
+        call = call._replace(activation=probing.activation_of(module, call.up_weight.shape[1]))
+        if backend := router.choose(HOST, OP, (call,)).backend:
+            out = runner.run(backend, call)
+    return out if out is None or out.dtype == dtype else out.to(dtype)
+
+
+def _translate(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExpertsCall | str:
+    """The call, or why there is none."""
+    if len(args) + len(kwargs) != len(_INPUTS):
+        return "it is called with other arguments"
+    if module.__dict__.get("has_post_expert_norm"):
+        return "it normalises each expert's output"
+    inputs = (*args, *[kwargs.get(name) for name in _INPUTS[len(args) :]])
+    up = "gate_up_proj" if module.has_gate else "up_proj"
+    up_weight, down_weight = getattr(module, up), module.down_proj
+    biases = (getattr(module, f"{up}_bias"), module.down_proj_bias) if module.has_bias else ()
+    for tensor in (*inputs, up_weight, down_weight, *biases):
+        if type(tensor) not in (Tensor, torch.nn.Parameter):
+            return f"it has a {type(tensor).__name__} in place of a plain tensor"
+    if up_weight.dtype not in UP_TO_DOUBLE:
+        return f"its weights are {up_weight.dtype}"
+    if module.is_transposed:
+        up_weight, down_weight = up_weight.mT, down_weight.mT
+    fields = (*inputs, up_weight, down_weight, *(biases or (None, None)), probing.own_activation(module))
+    call = ExpertsCall._make(fields)
+    if call.why_malformed() or up_weight.shape[0] != module.num_experts:
+        return "its tensors do not fit together in shape, dtype or device"
+    return call

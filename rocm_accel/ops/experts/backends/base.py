@@ -1,0 +1,53 @@
+"""What a back end of the experts implements: the steps from which the runner builds both passes."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+from torch import Tensor
+
+from rocm_accel.ops.experts.activation import Activation
+from rocm_accel.ops.experts.call import ExpertsCall, ExpertsKind
+from rocm_accel.ops.experts.groups import Groups
+from rocm_accel.routing.backend import Backend
+
+
+class ExpertsBackend(Backend[ExpertsKind, ExpertsCall]):
+    """Every tensor but a weight is contiguous. ``groups.py`` says what slots and sorted rows are."""
+
+    @abstractmethod
+    def sort(self, expert_index: Tensor, experts: int) -> Groups: ...
+
+    @abstractmethod
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
+        """``x @ weight[expert].T + bias[expert]``, and zeros for skipped slots.
+
+        With ``gather`` it goes from tokens to sorted rows, and otherwise from sorted rows to slots.
+        """
+
+    @abstractmethod
+    def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups, gather_left: bool) -> Tensor:
+        """``left.T @ right`` for each expert. One of the two holds tokens, and the other sorted rows."""
+
+    @abstractmethod
+    def bias_gradient(self, grad: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
+        """Each expert's sum of its sorted rows or, given routing weights, its weighted sum of its tokens."""
+
+    @abstractmethod
+    def activate(self, projected: Tensor, activation: Activation) -> Tensor: ...
+
+    @abstractmethod
+    def activate_backward(
+        self,
+        projected: Tensor,
+        grad_hidden: Tensor,
+        routing_weights: Tensor,
+        groups: Groups,
+        activation: Activation,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """From the gradient of ``routing weight * activation(projected)``: the gradient of ``projected``,
+        that product itself, and the gradient of the routing weights in at least fp32."""
+
+    @abstractmethod
+    def combine(self, rows: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
+        """Each token's sum over its slots, weighted if there are weights."""

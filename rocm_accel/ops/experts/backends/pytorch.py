@@ -1,0 +1,99 @@
+"""Plain PyTorch: a loop over the experts. Every step is differentiable, which serves second derivatives."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rocm_accel.ops.experts.activation import Activation
+from rocm_accel.ops.experts.backends.base import ExpertsBackend
+from rocm_accel.ops.experts.call import ExpertsKind
+from rocm_accel.ops.experts.groups import Groups
+from rocm_accel.ops.precision import UP_TO_DOUBLE, working_dtype
+from rocm_accel.reasons import Reason, opt_in
+from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.op import Baseline
+
+
+class TorchExperts(ExpertsBackend):
+    limits = Limits(UP_TO_DOUBLE)
+
+    def refusals(self, kind: ExpertsKind, baseline: Baseline) -> list[Reason]:
+        slower = [] if kind.device.type == "cpu" else [opt_in("no faster than the host on a GPU")]
+        return self.limits.broken_by(kind) or slower
+
+    def sort(self, expert_index: Tensor, experts: int) -> Groups:
+        group, order = group_of(expert_index, experts).flatten().sort(stable=True)
+        bounds = torch.searchsorted(group, torch.arange(experts + 1, device=group.device), out_int32=True)
+        return Groups(order.int().view_as(expert_index), bounds, bounds.new_zeros((len(order), 3)))
+
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
+        rows = gathered(x, groups) if gather else x
+        with torch.autocast(x.device.type, enabled=False):
+            products = [
+                functional.linear(part, weight[expert], None if bias is None else bias[expert])
+                for expert, part in enumerate(_by_expert(rows, groups))
+                if len(part)
+            ]
+        out = torch.cat([*products, x.new_zeros((len(rows) - sum(map(len, products)), weight.shape[1]))])
+        return out if gather else unsorted(out, groups)
+
+    def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups, gather_left: bool) -> Tensor:
+        left, right = (gathered(left, groups), right) if gather_left else (left, gathered(right, groups))
+        pairs = zip(_by_expert(left, groups), _by_expert(right, groups), strict=True)
+        with torch.autocast(left.device.type, enabled=False):
+            return torch.stack([a.T @ b for a, b in pairs])
+
+    def bias_gradient(self, grad: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
+        rows = grad
+        if routing_weights is not None:
+            rows = gathered(grad, groups) * sorted_scales(routing_weights, groups)
+        return torch.stack([part.sum(0) for part in _by_expert(rows, groups)]).to(grad.dtype)
+
+    def activate(self, projected: Tensor, activation: Activation) -> Tensor:
+        return activation.apply(projected.to(working_dtype(projected.dtype))).to(projected.dtype)
+
+    def activate_backward(
+        self,
+        projected: Tensor,
+        grad_hidden: Tensor,
+        routing_weights: Tensor,
+        groups: Groups,
+        activation: Activation,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        dtype, create_graph = working_dtype(projected.dtype), torch.is_grad_enabled()
+        hidden, pull_back, *_ = torch.func.vjp(activation.apply, projected.to(dtype))
+        scales = sorted_scales(routing_weights, groups).to(dtype)
+        (grad_projected,) = pull_back(scales * grad_hidden, create_graph=create_graph)
+        grad_routing = unsorted((grad_hidden * hidden).sum(1), groups).view(routing_weights.shape)
+        return grad_projected.to(projected.dtype), (scales * hidden).to(projected.dtype), grad_routing
+
+    def combine(self, rows: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
+        choices = rows.reshape(*groups.order.shape, rows.shape[1]).to(working_dtype(rows.dtype))
+        weighted = choices if routing_weights is None else choices * routing_weights[..., None]
+        return weighted.sum(1).to(rows.dtype)
+
+
+def group_of(expert_index: Tensor, experts: int) -> Tensor:
+    """The expert, or ``experts`` for a skipped slot."""
+    index = expert_index.long()
+    return index.where((index >= 0) & (index < experts), experts)
+
+
+def gathered(tokens: Tensor, groups: Groups) -> Tensor:
+    return tokens.index_select(0, groups.order.flatten() // groups.order.shape[1])
+
+
+def unsorted(rows: Tensor, groups: Groups) -> Tensor:
+    return torch.empty_like(rows).index_copy_(0, groups.order.flatten().long(), rows)
+
+
+def sorted_scales(routing_weights: Tensor, groups: Groups) -> Tensor:
+    return routing_weights.flatten()[groups.order.flatten(), None]
+
+
+def _by_expert(rows: Tensor, groups: Groups) -> list[Tensor]:
+    return [rows[start:end] for start, end in pairwise(groups.bounds.tolist())]

@@ -1,0 +1,82 @@
+"""Our own kernels as a back end."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rocm_accel.libraries import triton_runtime
+from rocm_accel.ops.experts.activation import Activation
+from rocm_accel.ops.experts.backends import triton_launch
+from rocm_accel.ops.experts.backends.base import ExpertsBackend
+from rocm_accel.ops.experts.call import ExpertsCall, ExpertsKind
+from rocm_accel.ops.experts.groups import Groups
+from rocm_accel.ops.precision import UP_TO_SINGLE
+from rocm_accel.reasons import Reason, no_gain, unsupported
+from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.op import Baseline
+
+#: Slots and programs are counted in 32 bits. Addresses are not.
+_MAX_SLOTS = 2**26
+
+
+class TritonExperts(ExpertsBackend):
+    limits = Limits(UP_TO_SINGLE)
+
+    def __init__(self) -> None:
+        self._launch = triton_launch.Launchers().launch
+
+    def refusals(self, kind: ExpertsKind, baseline: Baseline) -> list[Reason]:
+        slower = [no_gain("it multiplies in full fp32, and the host may use TF32")] if kind.tf32 else []
+        return triton_runtime.refusals(kind.device, (kind.dtype,)) or self.limits.broken_by(kind) or slower
+
+    def check_call(self, call: ExpertsCall) -> Reason | None:
+        return unsupported("over 2^26 pairs of a token and an expert") if call.size() > _MAX_SLOTS else None
+
+    def sort(self, expert_index: Tensor, experts: int) -> Groups:
+        groups = Groups.empty(expert_index, experts)
+        self._launch(triton_launch.sort, (expert_index, *groups))
+        return groups
+
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
+        out = x.new_empty((groups.order.numel(), weight.shape[1]))
+        pointers = x, weight, bias, out, groups.order, groups.tiles
+        self._launch(triton_launch.matmul, pointers, weight.stride(), gather)
+        return out
+
+    def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups, gather_left: bool) -> Tensor:
+        out = left.new_empty((groups.experts, left.shape[1], right.shape[1]))
+        pointers = left, right, out, groups.order, groups.bounds
+        self._launch(triton_launch.weight_gradient, pointers, gather_left)
+        return out
+
+    def bias_gradient(self, grad: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
+        out = grad.new_empty((groups.experts, grad.shape[1]))
+        self._launch(triton_launch.bias_gradient, (grad, routing_weights, out, groups.order, groups.bounds))
+        return out
+
+    def activate(self, projected: Tensor, activation: Activation) -> Tensor:
+        slots, width = projected.shape
+        hidden = projected.new_empty((slots, width // 2 if activation.gated else width))
+        self._launch(triton_launch.activate, (projected, hidden), activation)
+        return hidden
+
+    def activate_backward(
+        self,
+        projected: Tensor,
+        grad_hidden: Tensor,
+        routing_weights: Tensor,
+        groups: Groups,
+        activation: Activation,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        grad_routing = torch.empty_like(routing_weights, dtype=torch.float32)
+        results = torch.empty_like(projected), torch.empty_like(grad_hidden), grad_routing
+        pointers = projected, grad_hidden, routing_weights, groups.order, *results
+        self._launch(triton_launch.activate_backward, pointers, activation)
+        return results
+
+    def combine(self, rows: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
+        tokens, top_k = groups.order.shape
+        out = rows.new_empty((tokens, rows.shape[1]))
+        self._launch(triton_launch.combine, (rows, routing_weights, out), top_k)
+        return out

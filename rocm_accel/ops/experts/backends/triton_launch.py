@@ -1,0 +1,136 @@
+"""From tensors to launches of our kernels. Each is worked out once for a set of shapes, and then reused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rocm_accel.libraries import triton_runtime
+from rocm_accel.libraries.triton_runtime import Launcher, Target
+from rocm_accel.ops.experts.activation import Activation
+from rocm_accel.ops.experts.backends import triton_products, triton_rows, triton_tiles
+from rocm_accel.ops.experts.backends.triton_tiles import Tile
+
+_MAX_LAUNCHERS = 1024
+#: The tile of the kernels around the products, which gives each thread 16 bytes. Widths such as 768 and 2880
+#: would leave much of a wider tile idle.
+_ROWS, _CHANNELS, _THREADS = 8, 256, 256
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    warps: int
+    #: The kernel's arguments after its pointers, by name.
+    arguments: dict[str, Any]
+
+
+class Launchers:
+    def __init__(self) -> None:
+        self._launchers: dict[Hashable, Launcher] = {}
+
+    def launch(self, describe: Callable[..., Launch], pointers: tuple[Any, ...], *options: Hashable) -> None:
+        """``describe`` gets the target, the pointers and the options. The first pointer is never None."""
+        device = pointers[0].device
+        key = (describe, device, options, *[None if t is None else (t.shape, t.dtype) for t in pointers])
+        if (launcher := self._launchers.get(key)) is None:
+            if len(self._launchers) >= _MAX_LAUNCHERS:
+                self._launchers.clear()
+            kernel, programs, warps, arguments = describe(triton_runtime.target(device), *pointers, *options)
+            if not programs:
+                return
+            launcher = triton_runtime.bind(kernel, programs, warps, pointers, arguments)
+            self._launchers[key] = launcher
+        launcher(pointers)
+
+
+def sort(target: Target, index: Tensor, order: Tensor, bounds: Tensor, tiles: Tensor) -> Launch:
+    slots, experts = index.numel(), len(bounds) - 1
+    rows = triton_tiles.tile_rows(slots, experts)
+    block, threads = (256, 128) if rows == triton_tiles.FEW_ROWS else (4096, 512)
+    arguments = {"slots": slots, "experts": experts, "TILE_ROWS": rows, "BLOCK": block}
+    return Launch(triton_products.sort_kernel, experts + 1, threads // target.wave_size, arguments)
+
+
+def matmul(
+    target: Target,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    order: Tensor,
+    tiles: Tensor,
+    strides: tuple[int, ...],
+    gather: bool,
+) -> Launch:
+    (experts, n, k), slots = weight.shape, order.numel()
+    tile = triton_tiles.matmul_tile(target, triton_tiles.tile_rows(slots, experts), x.element_size())
+    # Enough for any routing, so that no count has to be read from the device.
+    row_tiles = min(slots // tile.m + experts + 1, slots)
+    arguments = {
+        **dict(zip(("expert_stride", "n_stride", "k_stride"), strides, strict=True)),
+        **{"experts": experts, "N": n, "K": k},
+        **{"TOP_K": order.shape[1], "GATHER": gather, "WHOLE_K": k % tile.k == 0},
+        **_tile_arguments(tile),
+    }
+    return Launch(triton_products.matmul_kernel, row_tiles * _blocks(n, tile.n), tile.warps, arguments)
+
+
+def weight_gradient(
+    target: Target, left: Tensor, right: Tensor, out: Tensor, order: Tensor, bounds: Tensor, gather_left: bool
+) -> Launch:
+    experts, m, n = out.shape
+    tile = triton_tiles.weight_gradient_tile(target, left.element_size())
+    arguments = {
+        **{"TOP_K": order.shape[1], "M": m, "N": n},
+        **{"GATHER_LEFT": gather_left, "GATHER_RIGHT": not gather_left},
+        **_tile_arguments(tile),
+    }
+    programs = experts * _blocks(m, tile.m) * _blocks(n, tile.n)
+    return Launch(triton_products.weight_gradient_kernel, programs, tile.warps, arguments)
+
+
+def activate(target: Target, projected: Tensor, hidden: Tensor, activation: Activation) -> Launch:
+    slots, width = hidden.shape
+    arguments = _activation_arguments(slots, width, activation)
+    programs = _blocks(slots, _ROWS) * _blocks(width, _CHANNELS)
+    return Launch(triton_rows.activation_kernel, programs, _THREADS // target.wave_size, arguments)
+
+
+def activate_backward(target: Target, projected: Tensor, grad_hidden: Tensor, *others: Any) -> Launch:
+    (slots, width), activation = grad_hidden.shape, others[-1]
+    arguments = _activation_arguments(slots, width, activation)
+    programs = _blocks(slots, _ROWS)
+    return Launch(triton_rows.activation_backward_kernel, programs, _THREADS // target.wave_size, arguments)
+
+
+def combine(target: Target, rows: Tensor, routing_weights: Tensor | None, out: Tensor, top_k: int) -> Launch:
+    tokens, width = out.shape
+    arguments = {"tokens": tokens, "width": width, "TOP_K": top_k, "ROWS": _ROWS, "BLOCK": _CHANNELS}
+    programs = _blocks(tokens, _ROWS) * _blocks(width, _CHANNELS)
+    return Launch(triton_rows.combine_kernel, programs, _THREADS // target.wave_size, arguments)
+
+
+def bias_gradient(
+    target: Target, grad: Tensor, routing_weights: Tensor | None, out: Tensor, order: Tensor, bounds: Tensor
+) -> Launch:
+    # Experts can be few, so narrow blocks are what gives every compute unit a program.
+    (experts, width), block = out.shape, 64
+    arguments = {"TOP_K": order.shape[1], "width": width, "ROWS": block, "BLOCK": block}
+    programs = experts * _blocks(width, block)
+    return Launch(triton_rows.bias_gradient_kernel, programs, _THREADS // target.wave_size, arguments)
+
+
+def _tile_arguments(tile: Tile) -> dict[str, int]:
+    return {"BLOCK_M": tile.m, "BLOCK_N": tile.n, "BLOCK_K": tile.k, "STAGES": tile.stages}
+
+
+def _activation_arguments(slots: int, width: int, activation: Activation) -> dict[str, Any]:
+    constants = {name.upper(): value for name, value in activation._asdict().items()}
+    return {"slots": slots, "width": width, "ROWS": _ROWS, "BLOCK": _CHANNELS, **constants}
+
+
+def _blocks(size: int, block: int) -> int:
+    return -(-size // block)

@@ -1,0 +1,143 @@
+"""Running the experts on a back end, with gradients.
+
+The two projections are separate autograd functions, so that a caller's own activation can run between
+them. Of the tensors with a row for each slot, only the up projection's result is saved.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rocm_accel.ops.experts.activation import IDENTITY, Activation
+from rocm_accel.ops.experts.backends.base import ExpertsBackend
+from rocm_accel.ops.experts.backends.pytorch import TorchExperts, group_of
+from rocm_accel.ops.experts.call import ExpertsCall, is_transposed
+from rocm_accel.ops.experts.groups import Groups
+from rocm_accel.ops.interception import is_batched
+
+_DIFFERENTIABLE = TorchExperts()
+
+
+def run(backend: ExpertsBackend, call: ExpertsCall) -> Tensor:
+    x, index, routing_weights, up_weight, down_weight, up_bias, down_bias, activation = call
+    x, index, routing_weights = x.contiguous(), index.contiguous(), routing_weights.contiguous()
+    up_bias = None if up_bias is None else up_bias.contiguous()
+    down_bias = None if down_bias is None else down_bias.contiguous()
+    project_up, project_down = (_Up.apply, _Down.apply) if torch.is_grad_enabled() else (_up, _down)
+    groups = backend.sort(index, up_weight.shape[0])
+    projected = project_up(x, up_weight, up_bias, groups, backend)
+    if not isinstance(activation, Activation):
+        projected, activation = activation(projected).to(x.dtype).contiguous(), IDENTITY
+        shape = index.numel(), down_weight.shape[2]
+        if projected.shape != shape or projected.device != x.device:
+            found = f"{list(projected.shape)} on {projected.device}"
+            raise ValueError(f"activation must return {list(shape)} on {x.device}, not {found}")
+    return project_down(
+        projected, down_weight, down_bias, routing_weights, index, activation, groups, backend
+    )
+
+
+def _up(x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, backend: ExpertsBackend) -> Tensor:
+    return backend.matmul(x, weight, bias, groups, gather=True)
+
+
+def _down(
+    projected: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    routing_weights: Tensor,
+    index: Tensor,
+    activation: Activation,
+    groups: Groups,
+    backend: ExpertsBackend,
+) -> Tensor:
+    hidden = projected if activation == IDENTITY else backend.activate(projected, activation)
+    return backend.combine(
+        backend.matmul(hidden, weight, bias, groups, gather=False), routing_weights, groups
+    )
+
+
+class _Up(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, backend: ExpertsBackend
+    ) -> Tensor:
+        ctx.backend = backend
+        ctx.save_for_backward(x if weight.requires_grad else None, weight, *groups)
+        return _up(x, weight, bias, groups, backend)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, *grouping = ctx.saved_tensors
+        backend, groups, grad = _backend_for(ctx, grad), Groups(*grouping), grad.contiguous()
+        grad_x = grad_weight = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            grad_x = backend.combine(
+                backend.matmul(grad, weight.mT, None, groups, gather=False), None, groups
+            )
+        if ctx.needs_input_grad[1]:
+            grad_weight = _weight_gradient(backend, weight, grad, x, groups, gather_grad=False)
+        if ctx.needs_input_grad[2]:
+            grad_bias = backend.bias_gradient(grad, None, groups)
+        return grad_x, grad_weight, grad_bias, None, None
+
+
+class _Down(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        projected: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        routing_weights: Tensor,
+        index: Tensor,
+        activation: Activation,
+        groups: Groups,
+        backend: ExpertsBackend,
+    ) -> Tensor:
+        ctx.backend, ctx.activation = backend, activation
+        ctx.save_for_backward(projected, weight, bias, routing_weights, index, *groups)
+        return _down(projected, weight, bias, routing_weights, index, activation, groups, backend)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        projected, weight, bias, routing_weights, index, *grouping = ctx.saved_tensors
+        backend, groups, grad = _backend_for(ctx, grad), Groups(*grouping), grad.contiguous()
+        grad_projected, weighted_hidden, grad_routing = backend.activate_backward(
+            projected,
+            backend.matmul(grad, weight.mT, None, groups, gather=True),
+            routing_weights,
+            groups,
+            ctx.activation,
+        )
+        grad_weight = grad_bias = None
+        if ctx.needs_input_grad[1]:
+            grad_weight = _weight_gradient(backend, weight, grad, weighted_hidden, groups, gather_grad=True)
+        if ctx.needs_input_grad[2]:
+            grad_bias = backend.bias_gradient(grad, routing_weights, groups)
+        if bias is not None and ctx.needs_input_grad[3]:
+            # The routing weight scales the bias too. The extra column is for skipped slots.
+            by_expert = functional.pad(grad @ bias.T, (0, 1))
+            grad_routing = grad_routing + by_expert.gather(1, group_of(index, len(bias)))
+        grad_routing = grad_routing.to(routing_weights.dtype)
+        return grad_projected, grad_weight, grad_bias, grad_routing, None, None, None, None
+
+
+def _backend_for(ctx: Any, grad: Tensor) -> ExpertsBackend:
+    """Kernels cannot serve a backward pass that is itself differentiated or batched."""
+    if torch.compiler.is_compiling() or not (torch.is_grad_enabled() or is_batched(grad)):
+        return ctx.backend
+    return _DIFFERENTIABLE
+
+
+def _weight_gradient(
+    backend: ExpertsBackend, weight: Tensor, grad: Tensor, x: Tensor, groups: Groups, gather_grad: bool
+) -> Tensor:
+    """Laid out like the weight, so that autograd keeps it without a copy."""
+    if is_transposed(weight):
+        return backend.weight_gradient(x, grad, groups, gather_left=not gather_grad).mT
+    return backend.weight_gradient(grad, x, groups, gather_left=gather_grad)

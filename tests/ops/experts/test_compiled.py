@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+import rocm_accel
+from tests.ops.experts.calls import GPT_OSS, formula, gpt_oss_gate, ours, random_index, random_tensors
+from tests.support import assert_near, results_and_gradients
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+def _compiled(recorder, **options):
+    def function(index, *tensors):
+        return ours(index, **GPT_OSS)(*tensors)
+
+    return torch.compile(function, backend=recorder.backend, fullgraph=True, **options)
+
+
+def _assert_right(compiled, index):
+    tensors = random_tensors(index)
+    exact = results_and_gradients(formula(index, gpt_oss_gate), tensors, torch.float64)
+    assert_near(results_and_gradients(lambda *xs: compiled(index, *xs), tensors), exact, 1e-5)
+
+
+def test_one_graph_serves_every_length_and_routing(backend, device, recorder, routes):
+    compiled = _compiled(recorder, dynamic=True)
+    for tokens in (9, 40):
+        _assert_right(compiled, random_index(device, tokens, experts=5))
+    assert len(recorder.forward) == 1
+    assert recorder.count("experts_matmul") == 2
+    assert routes.calls("experts") == {backend: 2}
+
+
+def test_the_graph_follows_the_settings_and_stays_whole_without_a_back_end(device, recorder, routes):
+    compiled = _compiled(recorder)
+    for name in ("torch", "host"):
+        rocm_accel.enable(experts=name)
+        _assert_right(compiled, random_index(device))
+    assert routes.calls("experts") == {"torch": 1, "host": 1}
