@@ -23,7 +23,15 @@ _HEAD_START_CYCLES = 2_000_000
 
 def measure(case: Comparison, setup: Setup) -> dict[str, Any]:
     rows: list[dict[str, Any]] = [
-        {"name": c.name, "seconds": None, "peak_bytes": None, "error": None, "problem": None, "routes": []}
+        {
+            "name": c.name,
+            "seconds": None,
+            "noise": None,
+            "peak_bytes": None,
+            "error": None,
+            "problem": None,
+            "routes": [],
+        }
         for c in case.contenders
     ]
     samples: list[list[float]] = [[] for _ in rows]
@@ -54,10 +62,17 @@ def measure(case: Comparison, setup: Setup) -> dict[str, Any]:
     for row, seconds in zip(rows, samples, strict=True):
         if not row["problem"]:
             row["seconds"] = statistics.median(seconds)
+            row["noise"] = _standard_error(seconds)
         row["time_over_baseline"] = (
             row["seconds"] and rows[0]["seconds"] and row["seconds"] / rows[0]["seconds"]
         )
     return {"clock": case.clock, "baseline": rows[0]["name"], "results": rows}
+
+
+def _standard_error(seconds: list[float]) -> float:
+    """Of their median, from the quartiles, so that one interrupted sample does not count."""
+    low, _, high = statistics.quantiles(seconds)
+    return (high - low) / len(seconds) ** 0.5
 
 
 def _calls() -> Counter[str]:

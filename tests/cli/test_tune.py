@@ -7,6 +7,7 @@ import torch
 
 from rocm_accel.benchmarks import session, workloads
 from rocm_accel.benchmarks.workloads import megatron
+from rocm_accel.cli import tune
 from rocm_accel.cli.main import main
 from rocm_accel.cli.tune import candidates
 from rocm_accel.ops.rope.backends.pytorch import TorchRope
@@ -49,6 +50,15 @@ def test_the_plan_gives_each_case_its_fastest(command, in_process, clock, config
     for job, case in zip(workloads._jobs(str(model), False), results["cases"], strict=True):
         reasons = (f"plan: {case['best']} was the fastest at about this size",)
         assert workloads.routes_of(job, settings) == [(case["best"], reasons)], job
+
+
+@pytest.mark.parametrize(
+    ("host", "noise", "winner"), [(0.99, 0.0, "torch"), (0.9, 0.05, "torch"), (0.9, 0.01, HOST)]
+)
+def test_a_lead_within_the_noise_leaves_the_default(host, noise, winner):
+    seconds = {HOST: host, "torch": 1.0}
+    timing = candidates.Timing(seconds, dict.fromkeys(seconds, noise), {}, {}, default="torch")
+    assert tune._winner([timing]) == winner
 
 
 def test_a_wrong_back_end_is_not_timed(command, in_process, clock, config_folder, monkeypatch):
@@ -97,5 +107,5 @@ def test_apex_competes_with_its_own_kernel(in_process, clock, config_folder, mon
         timings = [candidates.time_candidates(job, ["torch"]) for job in jobs]
     finally:
         double.forget()
-    assert [sorted(seconds) for seconds, _ in timings] == [["host", "torch"]] * 4
+    assert [sorted(timing.seconds) for timing in timings] == [["host", "torch"]] * 4
     assert extension.calls

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import shlex
 import sys
 from collections import defaultdict
@@ -26,6 +27,8 @@ from rocm_accel.settings import HOST, PLAN_VARIABLE
 from rocm_accel.text_table import format_table
 
 _FORMAT_VERSION = 1
+#: Even steady timings differ by this much from one run to the next.
+_LEAST_GAIN = 0.015
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -56,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _time_job(child: Child, job: Job, arguments: argparse.Namespace) -> Timing:
     """Each back end is first tried on its own, so that a crash costs no other its turn."""
-    timing, takers = Timing({}, {}, {}), []
+    timing, takers = Timing({}, {}, {}, {}), []
     for name in chosen_backends(job.op, arguments.backend):
         try:
             answer = child.call(arguments.timeout, candidates.try_backend, job, name)
@@ -71,13 +74,14 @@ def _time_job(child: Child, job: Job, arguments: argparse.Namespace) -> Timing:
         else:
             timing = timing._replace(words=answer[0], size=answer[1])
             takers.append(name)
+    if not takers:
+        return timing
     try:
-        seconds, problems = (
-            child.call(arguments.timeout, candidates.time_candidates, job, takers) if takers else ({}, {})
-        )
+        timed = child.call(arguments.timeout, candidates.time_candidates, job, takers)
     except ChildFailed as failure:
-        seconds, problems = {}, dict.fromkeys(takers, str(failure))
-    return timing._replace(seconds=seconds, problems=timing.problems | problems)
+        return timing._replace(problems=timing.problems | dict.fromkeys(takers, str(failure)))
+    problems = timing.problems | timed.problems
+    return timed._replace(problems=problems, absent=timing.absent, words=timing.words, size=timing.size)
 
 
 def _has_failures(timings: dict[Job, Timing]) -> bool:
@@ -107,15 +111,22 @@ def _remarks(timings: dict[Job, Timing], ratios: dict[Job, float | None]) -> Ite
 
 def _choices(timings: dict[Job, Timing]) -> tuple[Choice, ...]:
     """Jobs that the router cannot tell apart get the candidate with the least time over them all."""
-    alike: dict[tuple[str, str, frozenset[str], int], list[dict[str, float]]] = defaultdict(list)
+    alike: dict[tuple[str, str, frozenset[str], int], list[Timing]] = defaultdict(list)
     for job, timing in timings.items():
         if timing.seconds:
-            alike[job.host, job.op, timing.words, timing.size].append(timing.seconds)
-    choices = []
-    for key, rows in alike.items():
-        totals = {name: sum(row[name] for row in rows) for name in rows[0] if all(name in r for r in rows)}
-        choices.append(Choice(*key, _best(totals) or HOST))
-    return tuple(choices)
+            alike[job.host, job.op, timing.words, timing.size].append(timing)
+    return tuple(Choice(*key, _winner(rows)) for key, rows in alike.items())
+
+
+def _winner(rows: list[Timing]) -> str:
+    """The fastest, unless its lead over the default may be chance."""
+    names = [name for name in rows[0].seconds if all(name in row.seconds for row in rows)]
+    totals = {name: sum(row.seconds[name] for row in rows) for name in names}
+    best, default = _best(totals) or HOST, rows[0].default
+    if default not in totals:
+        return best
+    noise = math.hypot(*(row.noise[name] for row in rows for name in (best, default)))
+    return best if totals[default] - totals[best] > max(2 * noise, _LEAST_GAIN * totals[best]) else default
 
 
 def _time_plan(

@@ -12,7 +12,7 @@ from rocm_accel import registry
 from rocm_accel.benchmarks import session
 from rocm_accel.benchmarks.comparison import Comparison, Contender
 from rocm_accel.benchmarks.timing import measure
-from rocm_accel.benchmarks.workloads import Job
+from rocm_accel.benchmarks.workloads import Job, routes_of
 from rocm_accel.child_process import is_out_of_memory
 from rocm_accel.plan_file import Plan
 from rocm_accel.reasons import Reason, unsupported
@@ -30,12 +30,16 @@ _PLANNED = "with the plan"
 class Timing(NamedTuple):
     #: By candidate, for those that ran and were right.
     seconds: dict[str, float]
+    #: By candidate, the standard error of its time.
+    noise: dict[str, float]
     #: By candidate, for those that were wrong or failed.
     problems: dict[str, str]
     #: By back end, why it did not take the call.
     absent: dict[str, list[Reason]]
     words: frozenset[str] = frozenset()
     size: int = 0
+    #: The candidate that runs without a plan.
+    default: str = HOST
 
 
 def try_backend(job: Job, name: str) -> tuple[frozenset[str], int] | list[Reason]:
@@ -52,8 +56,8 @@ def try_backend(job: Job, name: str) -> tuple[frozenset[str], int] | list[Reason
     return registry.op(job.op).words_of(request.kinds, request.baseline), request.size
 
 
-def time_candidates(job: Job, backends: Sequence[str]) -> tuple[dict[str, float], dict[str, str]]:
-    """The seconds, and the problems. Where fp32 does not fit, vetting alone vouches for the results."""
+def time_candidates(job: Job, backends: Sequence[str]) -> Timing:
+    """Where fp32 does not fit, vetting alone vouches for the results."""
     expected = []
     try:
         if not job.workload().is_random:
@@ -62,10 +66,24 @@ def time_candidates(job: Job, backends: Sequence[str]) -> tuple[dict[str, float]
         if not is_out_of_memory(error):
             raise
     rows = _measure(job, [_contender(job, name) for name in (HOST, *backends)], expected)
-    return (
-        {row["name"]: row["seconds"] for row in rows if not row["problem"]},
-        {row["name"]: row["problem"] for row in rows if row["problem"]},
+    right = [row for row in rows if not row["problem"]]
+    return Timing(
+        seconds={row["name"]: row["seconds"] for row in right},
+        noise={row["name"]: row["noise"] for row in right},
+        problems={row["name"]: row["problem"] for row in rows if row["problem"]},
+        absent={},
+        default=_default(job) if right else HOST,
     )
+
+
+def _default(job: Job) -> str:
+    try:
+        routes = routes_of(job, session.only(job.op, HOST)._replace(named={}))
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return HOST
+    return routes[0][0] if routes else HOST
 
 
 def time_plan(job: Job, best: str, plan: Plan) -> float | None:

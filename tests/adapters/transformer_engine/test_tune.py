@@ -12,5 +12,5 @@ def test_its_fused_rope_is_a_candidate(monkeypatch, kernel_calls):
     backend = "triton" if torch.version.cuda or torch.version.hip else "torch"
     jobs = [job for job in workloads._jobs(None, True) if job.host == "transformer_engine"]
     timings = [candidates.time_candidates(job, [backend]) for job in jobs]
-    assert [sorted(seconds) for seconds, _ in timings] == [["host", backend]] * 2
+    assert [sorted(timing.seconds) for timing in timings] == [["host", backend]] * 2
     assert kernel_calls["fused_rope_forward"]
