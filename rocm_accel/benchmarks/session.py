@@ -84,7 +84,9 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_memory(size: int | None) -> str:
-    return "-" if size is None else f"{size / 2**30:.2f} GiB"
+    if size is None:
+        return "-"
+    return f"{size / 2**30:.2f} GiB" if size >= 2**28 else f"{size / 2**20:.1f} MiB"
 
 
 def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

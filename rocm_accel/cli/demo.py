@@ -19,7 +19,7 @@ from rocm_accel.text_table import format_table
 
 _NEW_TOKENS = 24
 _LOSS_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
-_TOY_VOCABULARY = 128
+_COUNTS_UP_TO = 128
 _SENTENCES = (
     "The harbour was quiet before dawn, and the fishing boats waited for the tide to turn.",
     "To bake bread you need flour, water, salt and yeast, and more patience than anything else.",
@@ -42,6 +42,8 @@ class _Outcome(NamedTuple):
     training_seconds: float
     generation_seconds: float
     peak_memory: int | None
+    #: The bytes that a forward pass leaves for its backward, the weights apart.
+    activations: int
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -66,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(format_table(("", "stock", "enabled", "comparison"), _rows(stock, ours, loss_gap, same_tokens)))
     print(f"\n{routing}")
     if device.type == "cpu":
-        print("\nOn a CPU this shows routing and equal results. The speed-up needs a GPU.")
+        print("\nOn a CPU this shows routing, equal results and the memory saved. The speed-up needs a GPU.")
     # In bf16 a near tie may pick another token, so only the loss is held to a bound there.
     tokens_agree = same_tokens == stock.tokens.numel() or device.type != "cpu"
     return 0 if tokens_agree and loss_gap <= _LOSS_TOLERANCE[session.best_dtype(device)] else 1
@@ -75,6 +77,10 @@ def run(arguments: argparse.Namespace) -> int:
 def _rows(stock: _Outcome, ours: _Outcome, loss_gap: float, same_tokens: int) -> list[tuple[str, ...]]:
     def timed(label: str, before: float, after: float) -> tuple[str, ...]:
         return label, *map(session.format_seconds, (before, after)), f"{before / after:.2f} x the speed"
+
+    def sized(label: str, before: int | None, after: int | None) -> tuple[str, ...]:
+        share = f"{after / before:.0%} of the memory" if before and after else ""
+        return label, *map(session.format_memory, (before, after)), share
 
     total = stock.tokens.numel()
     return [
@@ -87,7 +93,8 @@ def _rows(stock: _Outcome, ours: _Outcome, loss_gap: float, same_tokens: int) ->
         ("new tokens", str(total), str(total), f"{same_tokens} of {total} the same"),
         timed("training", stock.training_seconds, ours.training_seconds),
         timed("generation", stock.generation_seconds, ours.generation_seconds),
-        ("peak GPU memory", *(session.format_memory(o.peak_memory) for o in (stock, ours)), ""),
+        sized("kept for the backward", stock.activations, ours.activations),
+        sized("peak GPU memory", stock.peak_memory, ours.peak_memory),
     ]
 
 
@@ -106,9 +113,12 @@ def _perform(job: _Job, device: torch.device, advance: Callable[[], object]) -> 
     mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in job.prompts], device=device)
     losses, generated = [], []
 
+    def forward() -> Tensor:
+        return model(input_ids=tokens, position_ids=positions, labels=labels, use_cache=False).loss
+
     def backward() -> Tensor:
         optimizer.zero_grad()
-        loss = model(input_ids=tokens, position_ids=positions, labels=labels, use_cache=False).loss
+        loss = forward()
         loss.backward()
         return loss.detach()
 
@@ -130,18 +140,33 @@ def _perform(job: _Job, device: torch.device, advance: Callable[[], object]) -> 
     seconds = [session.wall_seconds(work, device) for work in (train, generate)]
     advance()
     memory = session.peak_memory(device)
-    return _Outcome(torch.stack(losses).cpu(), generated[-1][:, width:].cpu(), seconds[0], seconds[1], memory)
+    results = torch.stack(losses).cpu(), generated[-1][:, width:].cpu()
+    return _Outcome(*results, seconds[0], seconds[1], memory, _activation_bytes(model, forward))
+
+
+def _activation_bytes(model: torch.nn.Module, forward: Callable[[], Tensor]) -> int:
+    sizes = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward()
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    return sum(size for address, size in sizes.items() if address not in weights)
 
 
 def _toy_job(device: torch.device) -> _Job:
     """A Llama that learns to count, so that its generated tokens are not ties."""
-    width, layers, lengths = (
-        (1024, 4, [768, 256, 1280, 512] * 4) if device.type == "cuda" else (128, 2, [96, 40, 184] * 3)
-    )
+    if device.type == "cuda":
+        width, layers, vocabulary, lengths = 1024, 8, 32000, [768, 256, 1280, 512] * 3
+    else:
+        width, layers, vocabulary, lengths = 128, 2, 1024, [96, 40, 184] * 3
     config = transformers.LlamaConfig(
-        vocab_size=_TOY_VOCABULARY,
+        vocab_size=vocabulary,
         hidden_size=width,
-        intermediate_size=2 * width,
+        intermediate_size=(4 if device.type == "cuda" else 2) * width,
         num_hidden_layers=layers,
         num_attention_heads=width // 64,
         num_key_value_heads=max(width // 256, 1),
@@ -149,7 +174,7 @@ def _toy_job(device: torch.device) -> _Job:
     )
 
     def counting(start: int, length: int) -> list[int]:
-        return [(start + step) % _TOY_VOCABULARY for step in range(length)]
+        return [(start + step) % _COUNTS_UP_TO for step in range(length)]
 
     return _Job(
         f"A random Llama of {layers} layers and width {width}",
