@@ -60,7 +60,7 @@ def disable() -> None:
 def report() -> Report:
     """What is patched, which back end served how many calls, and why the others did not."""
     hosts = {name: adapter.status() for name, adapter in ADAPTERS.items()}
-    return Report(hosts, counts.snapshot(), torch_internals.notes())
+    return Report(hosts, counts.snapshot(), counts.remedies(), torch_internals.notes())
 
 
 def apply(settings: Settings) -> None:

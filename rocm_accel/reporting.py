@@ -1,4 +1,4 @@
-"""The report: its data, its table and its file."""
+"""The report: its data and its file."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from rocm_accel.files import is_stream, write_atomically
-from rocm_accel.text_table import format_table
+from rocm_accel.report_text import format_report
 
 FORMAT_VERSION = 1
 _STARTED = time.time()
@@ -33,14 +33,16 @@ class RouteCount(NamedTuple):
 
 
 class Report:
-    """A snapshot of what ran and why, made by ``report()``. Prints as a table."""
+    """A snapshot of what ran and why, made by ``report()``. Prints as text."""
 
     def __init__(
-        self, hosts: Mapping[str, HostStatus], routes: Sequence[RouteCount], notes: Sequence[str]
+        self,
+        hosts: Mapping[str, HostStatus],
+        routes: Sequence[RouteCount],
+        remedies: Mapping[str, str],
+        notes: Sequence[str],
     ) -> None:
-        self._hosts = hosts
-        self._routes = routes
-        self._notes = notes
+        self._hosts, self._routes, self._remedies, self._notes = hosts, routes, remedies, notes
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON data."""
@@ -48,25 +50,12 @@ class Report:
             "format_version": FORMAT_VERSION,
             "hosts": {name: {**h._asdict(), "notes": list(h.notes)} for name, h in self._hosts.items()},
             "routes": [{**route._asdict(), "reasons": list(route.reasons)} for route in self._routes],
+            "remedies": dict(self._remedies),
             "notes": list(self._notes),
         }
 
     def __repr__(self) -> str:
-        hosts = format_table(
-            ("host", "state", "version", "remarks"),
-            [
-                (name, host.state, host.version or "-", "\n".join(filter(None, (host.reason, *host.notes))))
-                for name, host in self._hosts.items()
-            ],
-        )
-        hosts = "\n".join((hosts, *self._notes))
-        if not self._routes:
-            return f"{hosts}\n\nNo calls so far."
-        routes = format_table(
-            ("host", "op", "back end", "calls", "passed over"),
-            [(r.host, r.op, r.backend, str(r.calls), "\n".join(r.reasons)) for r in self._routes],
-        )
-        return f"{hosts}\n\n{routes}"
+        return format_report(self.to_dict())
 
 
 def save_for_rank(report: Report, path: Path) -> None:

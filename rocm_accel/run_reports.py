@@ -46,6 +46,6 @@ def merge(folder: Path) -> Report | None:
         notes = dict.fromkeys(note for other in rows for note in other["notes"])
         hosts[name] = HostStatus(row["state"], row["version"], row["reason"], tuple(notes))
     routes = sorted(RouteCount(*key[:3], count, key[3]) for key, count in calls.items())
-    return Report(
-        hosts, routes, list(dict.fromkeys(note for data in reports for note in data.get("notes", ())))
-    )
+    remedies = {reason: remedy for data in reports for reason, remedy in data.get("remedies", {}).items()}
+    notes = dict.fromkeys(note for data in reports for note in data.get("notes", ()))
+    return Report(hosts, routes, remedies, list(notes))

@@ -3,6 +3,7 @@ import json
 import torch
 
 import rocm_accel
+from rocm_accel.reporting import HostStatus, RouteCount
 from tests.support import run_python
 
 ONE_CALL = """
@@ -22,12 +23,50 @@ def test_the_report_is_json_and_a_table():
     assert data["format_version"] == 1
     assert list(data["hosts"]) == ["transformers", "transformer_engine", "apex"]
     assert all(host.keys() >= {"state", "version", "reason"} for host in data["hosts"].values())
-    assert any(
-        line.split()[:3] == ["direct", "attention", "torch"] and line.endswith("aiter: needs an AMD GPU")
-        for line in str(report).splitlines()
-    )
+    assert ["direct", "attention", "torch"] in [line.split()[:3] for line in str(report).splitlines()]
+    assert str(report).count("aiter: needs an AMD GPU") == 1
     rocm_accel.attention(x, x, x)
     assert report.to_dict() == data != rocm_accel.report().to_dict()
+
+
+def test_the_text_sums_up_then_leads_with_what_to_do():
+    unbuilt, far = (
+        "aiter: its kernels are not built: run rocm-accel warmup",
+        "triton: " + "far too long " * 20,
+    )
+    routes = [
+        RouteCount("transformer_engine", "attention", "host", 2, (far, unbuilt)),
+        RouteCount("transformer_engine", "attention", "aiter-triton", 10**9, (unbuilt,)),
+        RouteCount("transformers", "loss", "host", 1, (far,)),
+        RouteCount("transformers", "rope", "triton", 4, (unbuilt,)),
+    ]
+    hosts = {"transformers": HostStatus("patched", "5.0", None, ("a note " * 30,))}
+    text = str(rocm_accel.Report(hosts, routes, {unbuilt: "run rocm-accel warmup"}, []))
+    assert text.splitlines()[:5] == [
+        "Routed: rope. Partly routed: attention. Not routed: loss.",
+        "",
+        "What you can do",
+        "  1. aiter: its kernels are not built",
+        "     -> run rocm-accel warmup",
+    ]
+    assert ["transformer_engine", "attention", "host", "2", "1,", "2"] in map(str.split, text.splitlines())
+    assert (text.count("not built"), text.count("triton: far")) == (1, 1)
+    assert max(map(len, text.splitlines())) <= 100
+
+
+def test_a_remedy_reaches_the_json(amd_gpu):
+    rocm_accel.enable(hosts=[], rope="aiter,torch")
+    rocm_accel.rope(torch.ones(1, 1, 1, 2), angles=torch.ones(1, 2))
+    remedies = rocm_accel.report().to_dict()["remedies"]
+    (reason,) = (reason for reason in remedies if reason.startswith("aiter: AITER is not installed"))
+    assert reason.endswith(remedies[reason])
+    assert remedies[reason].startswith("install")
+
+
+def test_python_m_is_the_command():
+    code = "import runpy, sys; sys.argv[1:] = ['run', '--rope', 'x', 'true']; runpy.run_module('rocm_accel')"
+    result = run_python(code, check=False)
+    assert (result.returncode, result.stderr.partition(";")[0]) == (2, "rocm-accel: rope: unknown name 'x'")
 
 
 def test_printed_at_exit():

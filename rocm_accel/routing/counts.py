@@ -36,6 +36,12 @@ def snapshot() -> list[RouteCount]:
     )
 
 
+def remedies() -> dict[str, str]:
+    """By the text of each reason that some call has met and that a user can act on."""
+    met = [reasons for (*_, reasons), count in _counters.copy().items() if count.calls]
+    return {as_texts((pair,))[0]: pair[1].remedy for reasons in met for pair in reasons if pair[1].remedy}
+
+
 def _start_from_zero() -> None:
     for count in _counters.values():
         count.calls = 0

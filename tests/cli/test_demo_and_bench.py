@@ -19,7 +19,8 @@ def test_demo(capsys, routes):
         "training",
         "generation",
         "peak GPU memory",
-        "passed over",
+        "kept for the backward",
+        "back end",
     ):
         assert expected in output
     assert ATTENTION in routes.backends("attention")

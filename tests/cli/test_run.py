@@ -45,7 +45,7 @@ def test_arguments_settings_and_the_exit_code_pass_through(program):
     words = ["--strict", "-m", "--", "$HOME; *", "", "--r", "-h"]
     code, out, err = run("--anywhere", "--rope", "torch", *program, *words)
     assert (code, out) == (7, f"{words} (True, False, {{'rope': ('torch',)}})\n")
-    assert ["transformers", "rope", "host", "3", "counted"] in [line.split() for line in err.splitlines()]
+    assert ["transformers", "rope", "host", "3", "1"] in [line.split() for line in err.splitlines()]
 
 
 def test_the_report_sums_every_kind_of_worker_once():
