@@ -14,6 +14,7 @@ OPS = {
     "rope": "rocm_accel.ops.rope",
     "attention": "rocm_accel.ops.attention",
     "experts": "rocm_accel.ops.experts",
+    "loss": "rocm_accel.ops.loss",
 }
 #: By the name that users give it: the host's adapter.
 HOSTS = {

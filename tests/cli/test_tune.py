@@ -36,7 +36,7 @@ def test_the_plan_gives_each_case_its_fastest(command, in_process, clock, config
     model = config_folder("mistral", sliding_window=8)
     code, results = command("tune", "--model", model, "--out", "plans/plan.json")
     assert code == 0
-    assert {(case["host"], case["op"], case["best"]) for case in results["cases"]} == {
+    assert {(case["host"], case["op"], case["best"]) for case in results["cases"]} >= {
         (host, op, best)
         for host in ("transformers", "direct")
         for op in ("rope", "attention")
@@ -76,7 +76,8 @@ def test_a_wrong_back_end_is_not_timed(command, in_process, clock, config_folder
 def test_with_nothing_to_time_the_old_plan_stays(command, in_process, config_folder):
     Path("rocm-accel-plan.json").write_text("old")
     code, results = command("tune", "--model", config_folder(), "--backend", "aotriton")
-    assert (code, results["cases"][-1]["absent"]) == (1, {"aotriton": "needs an AMD GPU"})
+    attention = [case for case in results["cases"] if case["op"] == "attention"]
+    assert (code, attention[-1]["absent"]) == (1, {"aotriton": "needs an AMD GPU"})
     assert Path("rocm-accel-plan.json").read_text() == "old"
 
 

@@ -29,6 +29,7 @@ class TransformersAdapter(Adapter):
         "rope": "rope.wrappers",
         "attention": "attention.wrappers",
         "experts": "experts.wrappers",
+        "loss": "loss.wrappers",
     }
 
     def watch_modules(self, entry: ModuleType) -> None:

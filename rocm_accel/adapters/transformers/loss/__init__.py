@@ -1,0 +1,1 @@
+"""The head and loss of a language model in transformers."""

@@ -1,0 +1,175 @@
+"""Logits that are computed only for whoever reads them.
+
+Scales, soft caps, casts and selections of tokens give further deferred logits. They pass through autograd as
+on any tensor, and are recorded below it. ``cross_entropy`` of the result is then the fused loss.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
+from torch.utils._pytree import tree_map_only
+
+from rocm_accel.adapters.transformers.loss.formula import Formula, as_selection, aten
+from rocm_accel.adapters.transformers.loss.head_call import HeadCall, Linear
+from rocm_accel.ops.stand_in import StandIn
+from rocm_accel.ops.stand_in_recipe import Recipe
+
+#: accelerate and FSDP cast a model's outputs.
+_CASTS = frozenset((Tensor.float, Tensor.to))
+_STEPS = _CASTS | {
+    *(Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul, Tensor.div, Tensor.__truediv__, torch.div),
+    *(Tensor.tanh, torch.tanh, Tensor.clone, Tensor.contiguous, Tensor.detach),
+    *(Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.__getitem__),
+}
+_ABOUT_GRADIENTS = {
+    *(Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad),
+    *(getattr(Tensor, name).__get__ for name in ("grad", "grad_fn", "retains_grad")),
+}
+
+
+class DeferredLogits(StandIn):
+    head: HeadCall
+    #: None once the gradient no longer leads back to the head alone.
+    formula: Formula | None
+    _real: Tensor | None = None
+
+    @classmethod
+    def of(cls, head: HeadCall) -> Tensor:
+        hidden, weight, _ = head.operands
+
+        def make_result() -> Tensor:
+            shape = *hidden.shape[:-1], weight.shape[0]
+            logits = cls.from_recipe(head.defer(head.product), shape, hidden.dtype, hidden.device)
+            logits.head, logits.formula = head, Formula()
+            return logits
+
+        return Linear.apply(make_result, *head.operands)
+
+    def materialize(self) -> Tensor:
+        """The real tensor's gradient flows through this one's node, which is where hooks are."""
+        if self._real is None:
+            with DisableTorchFunctionSubclass():
+                self._real = self._make_real()
+        return self._real
+
+    def _make_real(self) -> Tensor:
+        values = self._values()
+        if not self.requires_grad:
+            return values
+        with torch.inference_mode(False), torch.enable_grad():
+            if isinstance(base := self._base, DeferredLogits):
+                return base.materialize().as_strided(values.shape, values.stride(), values.storage_offset())
+            return _WithValues.apply(self, self.recipe)
+
+    def _values(self) -> Tensor:
+        self.head.compute_all()
+        return self.recipe.materialize()
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, found = kwargs or {}, list[DeferredLogits]()
+        tree_map_only(cls, found.append, (args, kwargs))
+        with DisableTorchFunctionSubclass():
+            result = cls._without_reading(func, args, kwargs, found)
+        if result is NotImplemented:
+            result = super().__torch_function__(func, types, args, kwargs)
+        for logits in found:
+            if logits.is_materialized:
+                logits.head.note_use(getattr(func, "__name__", "a function"))
+        return result
+
+    @classmethod
+    def _without_reading(
+        cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], found: list[DeferredLogits]
+    ) -> Any:
+        if func in _ABOUT_GRADIENTS and all(logits.requires_grad for logits in found):
+            for logits in found:
+                logits.head.gradient_request.is_made |= _asks_for_gradient(func, args)
+            return func(*args, **kwargs)
+        if not args or not isinstance(first := args[0], cls) or first.is_materialized:
+            return NotImplemented
+        if func is F.cross_entropy:
+            loss = first.head.cross_entropy(first, first.formula, args[1], **kwargs)
+            return NotImplemented if loss is None else loss
+        return func(*args, **kwargs) if first._is_recorded(func) else NotImplemented
+
+    def _is_recorded(self, func: Any) -> bool:
+        if self.head.is_open:
+            return func in _STEPS
+        # DDP clones a model's outputs inside an autograd function, if it looks for unused parameters.
+        return func in _CASTS or (func is Tensor.clone and self.requires_grad and not torch.is_grad_enabled())
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(
+        cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with DisableTorchFunctionSubclass():
+            is_deferred = args and isinstance(args[0], cls) and not args[0].is_materialized
+            if is_deferred and (result := args[0]._record(op, args[1:], kwargs)) is not NotImplemented:
+                return result
+            args, kwargs = tree_map_only(cls, cls._values, (args, kwargs))
+        return op(*args, **kwargs)
+
+    def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # In inference mode, ops such as ``to`` and ``reshape`` arrive here whole.
+        if torch.is_inference_mode_enabled():
+            result = op.decompose(self, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        before = self.formula or Formula()
+        layout: Tensor
+        if op is aten.detach.default:
+            after, layout = None, self
+        elif selection := as_selection(op, self, args):
+            after, layout = before.after_selection(selection), self._layout_after(op, args)
+        elif after := before.after_pointwise(op, self, args, kwargs):
+            layout = torch.empty(self.shape, dtype=kwargs.get("dtype") or self.dtype, device="meta")
+        else:
+            return NotImplemented
+        # Not this tensor itself, which would make a cycle where autograd saves the result.
+        source = self.recipe
+        recipe = self.head.defer(lambda: op(source.materialize(), *args, **kwargs))
+        strides, offset = layout.stride(), int(layout.storage_offset())
+        result = self.from_recipe(recipe, layout.shape, layout.dtype, self.device, strides, offset)
+        is_connected = self.formula is not None and torch.is_grad_enabled() == self.head.is_grad_enabled
+        result.head, result.formula = self.head, after if is_connected else None
+        return result
+
+    def _layout_after(self, op: Any, args: tuple[Any, ...]) -> Tensor:
+        """A tensor without values, laid out as the result of a selection."""
+        empty = torch.empty(0, dtype=self.dtype, device="meta")
+        if op is aten.index.Tensor:
+            tokens = torch.empty(*self.shape[:-1], 1, dtype=torch.bool, device=self.device)
+            return empty.new_empty(*op(tokens, *args).shape[:-1], self.shape[-1])
+        return op(empty.as_strided(self.shape, self.stride(), self.storage_offset()), *args)
+
+
+def _asks_for_gradient(func: Any, args: tuple[Any, ...]) -> bool:
+    if func is Tensor.register_hook:
+        # FSDP hooks every output, but only to learn that the backward pass has begun.
+        return not is_from_fsdp(args[-1])
+    return func in (Tensor.retain_grad, torch.autograd.grad)
+
+
+def is_from_fsdp(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed.fsdp.")
+
+
+class _WithValues(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, recipe: Recipe) -> Tensor:
+        return recipe.materialize().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None

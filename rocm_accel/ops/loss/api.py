@@ -1,0 +1,111 @@
+"""``rocm_accel.linear_cross_entropy``."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from rocm_accel import devices
+from rocm_accel.ops.arguments import as_integer, as_number, check_floats
+from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.ops.loss import runner
+from rocm_accel.ops.loss.call import REDUCTIONS, LossCall
+from rocm_accel.ops.loss.reference import reference_loss
+from rocm_accel.routing import router
+from rocm_accel.settings import DIRECT
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    scale: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """``cross_entropy(scale * linear(hidden, weight, bias), labels)``, without holding all the logits.
+
+    Args:
+        hidden: ``[..., width]``, with any strides.
+        weight: ``[vocabulary, width]``, of the same dtype. Autocast casts both, as it does for ``linear``.
+        labels: ``[...]``, the class of each token. They are not shifted.
+        bias: ``[vocabulary]``.
+        ignore_index: The label of tokens that do not count. No logits are computed for them.
+        reduction: ``"mean"`` over the tokens that count, ``"sum"``, or ``"none"``.
+        scale: A factor for the logits.
+        softcap: Replace the scaled logits ``z`` by ``softcap * tanh(z / softcap)``.
+
+    Returns:
+        The loss in fp32, or in float64 for such inputs: a scalar, or with ``"none"`` of the labels' shape.
+    """
+    check_floats("hidden", hidden)
+    check_floats("weight", weight, hidden.device)
+    if bias is not None:
+        check_floats("bias", bias, hidden.device)
+    _check_shapes(hidden, weight, labels, bias)
+    hidden, weight, bias = autocast_operands(hidden, weight, bias)
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.dtype != hidden.dtype:
+            raise TypeError(f"{name} is {tensor.dtype}, but hidden is {hidden.dtype}")
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"reduction must be one of {', '.join(REDUCTIONS)}, not {reduction!r}")
+    ignore_index, scale = as_integer("ignore_index", ignore_index, -(2**63)), as_number("scale", scale)
+    if not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be finite, not {scale}")
+    if softcap is not None and not 0 < (softcap := as_number("softcap", softcap)) < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or None, not {softcap}")
+
+    rows, flat_labels = hidden.reshape(labels.numel(), hidden.shape[-1]), labels.reshape(-1).long()
+    loss = _run(LossCall(rows, weight, bias, flat_labels, ignore_index, reduction, scale, softcap))
+    return loss.view(labels.shape) if reduction == "none" else loss
+
+
+def autocast_operands(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """As ``linear`` would get them."""
+    if not devices.is_autocasting(hidden.device):
+        return hidden, weight, bias
+    dtype = torch.get_autocast_dtype(hidden.device.type)
+
+    def cast(x: Tensor) -> Tensor:
+        return x if x.dtype == torch.float64 else x.to(dtype)
+
+    return cast(hidden), cast(weight), None if bias is None else cast(bias)
+
+
+def _run(call: LossCall) -> Tensor:
+    if not torch.compiler.is_compiling():
+        if reason := why_intercepted((call.hidden, call.weight, call.bias, call.labels)):
+            router.decline(DIRECT, "loss", reason)
+        elif call.hidden.is_meta or not call.hidden.numel():
+            router.leave(DIRECT, "loss", "there is nothing to compute")
+        elif backend := router.choose(DIRECT, "loss", (call,), runner.baseline_of(call)).backend:
+            return runner.run(backend, call)
+    return reference_loss(call)
+
+
+def _check_shapes(hidden: Tensor, weight: Tensor, labels: object, bias: Tensor | None) -> None:
+    if not isinstance(labels, Tensor) or labels.dtype not in (torch.int32, torch.int64):
+        found = labels.dtype if isinstance(labels, Tensor) else type(labels).__name__
+        raise TypeError(f"labels must be an int32 or int64 tensor, not {found}")
+    if labels.device != hidden.device:
+        raise ValueError(f"labels is on {labels.device}, but the other tensors are on {hidden.device}")
+    if weight.ndim != 2 or not weight.shape[0]:
+        raise ValueError(f"weight must be [vocabulary, width], not of shape {tuple(weight.shape)}")
+    if hidden.shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"hidden has shape {tuple(hidden.shape)}, but weight {tuple(weight.shape)} takes a width of "
+            f"{weight.shape[1]}"
+        )
+    if labels.shape != hidden.shape[:-1]:
+        raise ValueError(
+            f"labels has shape {tuple(labels.shape)}, but hidden has tokens {tuple(hidden.shape[:-1])}"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias has shape {tuple(bias.shape)}, but the vocabulary is {weight.shape[0]}")

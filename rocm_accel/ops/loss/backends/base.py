@@ -1,0 +1,118 @@
+"""What all back ends of the loss share: the matrix products, a chunk of tokens at a time."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+import torch
+from torch import Tensor
+
+from rocm_accel.ops.loss.call import Gradients, LossCall, LossKind, Wanted
+from rocm_accel.ops.precision import HALVES, working_dtype
+from rocm_accel.routing.backend import Backend
+
+#: Each chunk rounds the weight's 16-bit gradient once more. After this many it is added to an fp32 total.
+_CHUNKS_PER_SUM = 4
+#: Rows of logits start at a multiple of this many elements, so that an odd vocabulary is no slower.
+_ROW_ALIGNMENT = 64
+
+
+class LossBackend(Backend[LossKind, LossCall]):
+    """A subclass turns a chunk of logits into losses and, in place, into their gradient."""
+
+    #: A chunk has a multiple of this many tokens.
+    chunk_step: int
+    #: On an H100, longer chunks are no faster.
+    longest_chunk = 4096
+
+    @abstractmethod
+    def cross_entropy(self, call: LossCall, chunk: Tensor, losses: Tensor, factors: Tensor | None) -> None:
+        """``call`` has the chunk's labels. Given ``factors``, each row becomes its gradient times its own."""
+
+    @abstractmethod
+    def scale(self, gradient: Tensor, factor: Tensor) -> None:
+        """In place, without rounding the factor to the gradient's dtype."""
+
+    def forward(self, call: LossCall, wanted: Wanted) -> tuple[Tensor, Gradients]:
+        """The loss, and those gradients of its sum that are wanted: they spare ``backward`` a product."""
+        count = _count_labels(call) if call.reduction == "mean" else None
+        one = call.hidden.new_ones((), dtype=working_dtype(call.hidden.dtype)) if any(wanted) else None
+        losses, gradients = self._run_chunks(call, _factors(call, one, count), wanted)
+        if call.reduction == "none":
+            return losses, gradients
+        return losses.sum() if count is None else losses.sum() / count, gradients
+
+    def backward(self, call: LossCall, grad: Tensor, wanted: Wanted) -> Gradients:
+        """Computes the logits again."""
+        count = _count_labels(call) if call.reduction == "mean" else None
+        return self._run_chunks(call, _factors(call, grad, count), wanted)[1]
+
+    def chunk_length(self, tokens: int) -> int:
+        steps = -(-tokens // (_CHUNKS_PER_SUM * self.chunk_step))
+        return min(steps * self.chunk_step, self.longest_chunk, tokens)
+
+    def _run_chunks(self, call: LossCall, factors: Tensor | None, wanted: Wanted) -> tuple[Tensor, Gradients]:
+        hidden, weight, bias = call.hidden, call.weight, call.bias
+        tokens, vocabulary, wide = hidden.shape[0], weight.shape[0], working_dtype(hidden.dtype)
+        losses = hidden.new_empty(tokens, dtype=wide)
+        grad_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
+        grad_weight = _WeightGradient(weight) if wanted[1] else None
+        grad_bias = hidden.new_zeros(vocabulary, dtype=wide) if wanted[2] else None
+        length = self.chunk_length(tokens)
+        buffer = hidden.new_empty(length, vocabulary + -vocabulary % _ROW_ALIGNMENT)
+        for start in range(0, tokens, length):
+            rows = slice(start, start + length)
+            inputs = hidden[rows]
+            chunk = buffer[: inputs.shape[0], :vocabulary]
+            if bias is None:
+                torch.mm(inputs, weight.T, out=chunk)
+            else:
+                torch.addmm(bias, inputs, weight.T, out=chunk)
+            part = call._replace(hidden=inputs, labels=call.labels[rows])
+            self.cross_entropy(part, chunk, losses[rows], None if factors is None else factors[rows])
+            if grad_hidden is not None:
+                torch.mm(chunk, weight, out=grad_hidden[rows])
+            if grad_weight is not None:
+                grad_weight.add(chunk, inputs)
+            if grad_bias is not None:
+                grad_bias += chunk.sum(0, dtype=wide)
+        return losses, (
+            grad_hidden,
+            None if grad_weight is None else grad_weight.result(),
+            None if grad_bias is None else grad_bias.to(hidden.dtype),
+        )
+
+
+class _WeightGradient:
+    """A sum over chunks, whose error does not grow with their number."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._recent = weight.new_empty(weight.shape)
+        self._earlier: Tensor | None = None
+        self._chunks = 0
+
+    def add(self, grad_logits: Tensor, inputs: Tensor) -> None:
+        if self._chunks == _CHUNKS_PER_SUM and self._recent.dtype in HALVES:
+            self._earlier = (
+                self._recent.float() if self._earlier is None else self._earlier.add_(self._recent)
+            )
+            self._chunks = 0
+        if self._chunks:
+            self._recent.addmm_(grad_logits.T, inputs)
+        else:
+            torch.mm(grad_logits.T, inputs, out=self._recent)
+        self._chunks += 1
+
+    def result(self) -> Tensor:
+        return self._recent if self._earlier is None else self._recent.add_(self._earlier)
+
+
+def _count_labels(call: LossCall) -> Tensor:
+    return (call.labels != call.ignore_index).sum()
+
+
+def _factors(call: LossCall, grad: Tensor | None, count: Tensor | None) -> Tensor | None:
+    """The gradient of each token's loss."""
+    if grad is None:
+        return None
+    return (grad if count is None else grad / count).expand(call.labels.shape).contiguous()

@@ -1,0 +1,47 @@
+"""One call of a language model's head and its cross-entropy."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+REDUCTIONS = ("mean", "sum", "none")
+#: One for each of ``hidden``, ``weight`` and ``bias``.
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+#: Which of those gradients to compute.
+Wanted = tuple[bool, ...]
+
+
+class LossKind(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    vocabulary: int
+    has_bias: bool
+    has_softcap: bool
+
+
+class LossCall(NamedTuple):
+    """The logits are ``z = scale * (hidden @ weight.T + bias)``, or ``softcap * tanh(z / softcap)``."""
+
+    #: [tokens, width]
+    hidden: Tensor
+    #: [vocabulary, width], of the same dtype.
+    weight: Tensor
+    #: [vocabulary], of the same dtype.
+    bias: Tensor | None
+    #: [tokens], int64.
+    labels: Tensor
+    ignore_index: int = -100
+    reduction: str = "mean"
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def kind(self) -> LossKind:
+        options = self.bias is not None, self.softcap is not None
+        return LossKind(self.hidden.device, self.hidden.dtype, self.weight.shape[0], *options)
+
+    def size(self) -> int:
+        """The number of logits."""
+        return self.hidden.shape[0] * self.weight.shape[0]

@@ -1,0 +1,113 @@
+"""Running a loss call on a back end, with gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_accel import devices
+from rocm_accel.ops.interception import is_batched
+from rocm_accel.ops.loss.backends.base import LossBackend
+from rocm_accel.ops.loss.call import Gradients, LossCall, Wanted
+from rocm_accel.ops.loss.reference import reference_loss
+from rocm_accel.routing.op import Baseline
+
+#: With fewer logits the host's kernels are done before ours are launched.
+_FEWEST_LOGITS = 2**25
+#: With a greater share of tokens labelled, gathering them costs more than skipping the others saves.
+_DENSE_SHARE = 0.98
+
+
+def baseline_of(call: LossCall) -> Baseline:
+    """A call with few tokens gains nothing: its logits are smaller than the weight's gradient."""
+    tokens, width = call.hidden.shape
+    is_small = call.size() < _FEWEST_LOGITS or 2 * tokens < width
+    return Baseline.SMALL if is_small and not call.hidden.is_cpu else Baseline.UNFUSED
+
+
+def run(backend: LossBackend, call: LossCall) -> Tensor:
+    """The loss in fp32 or better. It waits for the device once, to learn which tokens have labels."""
+    if (rows := _labelled_rows(call)) is None:
+        return _run_all(backend, call)
+    loss = _run_all(
+        backend, call._replace(hidden=call.hidden.index_select(0, rows), labels=call.labels[rows])
+    )
+    return loss.new_zeros(call.labels.shape).index_copy(0, rows, loss) if call.reduction == "none" else loss
+
+
+def _labelled_rows(call: LossCall) -> Tensor | None:
+    """None stands for all of them."""
+    if call.labels.is_meta or devices.is_capturing(call.labels.device):
+        return None
+    labels = call.labels.cpu()
+    rows = (labels != call.ignore_index).nonzero()[:, 0]
+    if not len(rows):
+        # One token keeps the loss connected to its inputs, whose gradients are then zero.
+        return call.labels.new_zeros(1)
+    vocabulary = call.weight.shape[0]
+    for label in map(int, labels[rows].aminmax()):
+        if not 0 <= label < vocabulary:
+            raise IndexError(
+                f"labels holds {label}, which is neither in the vocabulary of {vocabulary} "
+                f"nor the ignore_index, {call.ignore_index}"
+            )
+    return None if len(rows) > _DENSE_SHARE * len(labels) else rows.to(call.labels.device)
+
+
+def _run_all(backend: LossBackend, call: LossCall) -> Tensor:
+    inputs = call.hidden, call.weight, call.bias
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+        return _Loss.apply(*inputs, backend, call)
+    return backend.forward(call, (False, False, False))[0]
+
+
+def differentiates_in_forward(call: LossCall) -> bool:
+    """Gradients made before the loss's own is known would underflow in fp16, which relies on a loss scale."""
+    return call.reduction != "none" and call.hidden.dtype != torch.float16
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, backend: LossBackend, call: LossCall
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, call.labels)
+        ctx.set_materialize_grads(False)
+        ctx.backend, ctx.options = backend, call[4:]
+        if not differentiates_in_forward(call):
+            ctx.gradients = None
+            return backend.forward(call, (False, False, False))[0]
+        loss, ctx.gradients = backend.forward(call, ctx.needs_input_grad[:3])
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        # Autograd takes these over without a copy, so a second backward pass computes them again.
+        gradients, ctx.gradients = ctx.gradients, None
+        if grad is None:
+            return (None,) * 5
+        call, wanted = LossCall(*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad[:3]
+        if torch.is_grad_enabled() or is_batched(grad):
+            gradients = _plain_gradients(call, grad, wanted)
+        elif gradients is None:
+            gradients = ctx.backend.backward(call, grad, wanted)
+        else:
+            for gradient in gradients:
+                if gradient is not None:
+                    ctx.backend.scale(gradient, grad)
+        return *gradients, None, None
+
+
+def _plain_gradients(call: LossCall, grad: Tensor, wanted: Wanted) -> Gradients:
+    """Second derivatives and batched gradients are rare, so autograd over all the logits serves them."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh views, so that a tied weight is not credited with its path through the model twice.
+        inputs: list[Any] = [None if x is None else x[...] for x in (call.hidden, call.weight, call.bias)]
+        loss = reference_loss(call._replace(hidden=inputs[0], weight=inputs[1], bias=inputs[2]))
+    learning = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
+    found = iter(torch.autograd.grad(loss, learning, grad, create_graph=create_graph))
+    hidden, weight, bias = (next(found) if is_wanted else None for is_wanted in wanted)
+    return hidden, weight, bias

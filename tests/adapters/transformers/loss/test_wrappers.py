@@ -1,0 +1,64 @@
+"""Beside other libraries' fused heads, and under the compiler."""
+
+import functools
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import rocm_accel
+from tests.adapters.transformers.loss.support import enable, labelled, loss_and_gradients, tiny
+from tests.support import assert_near
+
+NOTE = "LlamaForCausalLM.forward is owned by {}, and a loss that it computes itself is left alone"
+
+
+def notes():
+    return rocm_accel.report().to_dict()["hosts"]["transformers"]["notes"]
+
+
+def test_a_fused_head_on_one_instance_is_left_alone(device, routes):
+    """As ``add_fused_lm_head`` of TRL 1.16 installs its own."""
+    model, inputs = tiny(device=device), labelled(device)
+
+    @functools.wraps(type(model).forward)
+    def fused_forward(self, input_ids, labels):
+        hidden = self.base_model(input_ids).last_hidden_state
+        return F.cross_entropy(F.linear(hidden, self.get_output_embeddings().weight).mT, labels)
+
+    model.forward = types.MethodType(fused_forward, model)
+    stock = model(inputs["input_ids"], inputs["labels"])
+    enable()
+    assert torch.equal(model(inputs["input_ids"], inputs["labels"]), stock)
+    assert routes.calls("loss") == {}
+    assert NOTE.format("tests") in notes()
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_ligers_forward_is_left_alone_in_either_order(is_first, device, routes, monkeypatch):
+    liger = pytest.importorskip("liger_kernel.transformers.model.llama")
+    model = tiny(device=device)
+    calls = []
+    monkeypatch.setattr(
+        liger, "lce_maybe_trainable_lm_head", lambda *_, **__: calls.append(1) or torch.ones(())
+    )
+    monkeypatch.setattr(type(model), "forward", liger.lce_forward if is_first else type(model).forward)
+    enable()
+    type(model).forward = liger.lce_forward
+    model.train()(**labelled(device))
+    assert calls == [1]
+    assert routes.calls("loss") == {}
+    assert NOTE.format("liger_kernel") in notes()
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_the_compiler_traces_stocks_code_without_a_graph_break(device, routes):
+    model, inputs = tiny(device=device), labelled(device) | {"use_cache": False, "attention_mask": None}
+    stock = loss_and_gradients(model, inputs)
+    enable()
+    assert_near(
+        loss_and_gradients(torch.compile(model, fullgraph=True, backend="eager"), inputs), stock, 1e-5
+    )
+    assert routes.calls("loss") == {"host": 1}
+    assert routes.reasons("loss").endswith("for each trace): LlamaForCausalLM")
