@@ -14,10 +14,23 @@ from rocm_accel.reporting import Report
 if TYPE_CHECKING:
     from rocm_accel.ops.attention.api import attention
     from rocm_accel.ops.experts.api import experts
+    from rocm_accel.ops.glu.api import glu
     from rocm_accel.ops.loss.api import linear_cross_entropy
+    from rocm_accel.ops.norm.api import rms_norm
     from rocm_accel.ops.rope.api import rope
 
-__all__ = ["Report", "attention", "disable", "enable", "experts", "linear_cross_entropy", "report", "rope"]
+__all__ = [
+    "Report",
+    "attention",
+    "disable",
+    "enable",
+    "experts",
+    "glu",
+    "linear_cross_entropy",
+    "report",
+    "rms_norm",
+    "rope",
+]
 __version__ = "0.1.0"
 
 if not TYPE_CHECKING:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 OPS = {
     "rope": "rocm_accel.ops.rope",
     "attention": "rocm_accel.ops.attention",
+    "norm": "rocm_accel.ops.norm",
+    "glu": "rocm_accel.ops.glu",
     "experts": "rocm_accel.ops.experts",
     "loss": "rocm_accel.ops.loss",
 }

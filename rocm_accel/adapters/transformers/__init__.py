@@ -28,6 +28,8 @@ class TransformersAdapter(Adapter):
         "loading": "attention.loading",
         "rope": "rope.wrappers",
         "attention": "attention.wrappers",
+        "norm": "norm.wrappers",
+        "glu": "glu.wrappers",
         "experts": "experts.wrappers",
         "loss": "loss.wrappers",
     }

@@ -56,7 +56,7 @@ def test_enable_before_any_import():
         build("gpt_oss")(**batch("left"))
         assert state() == "patched"
         routes = [(r["op"], r["backend"], r["calls"]) for r in rocm_accel.report().to_dict()["routes"]]
-        assert routes == [("attention", "torch", 2), ("rope", "torch", 2)], routes
+        assert routes == [("attention", "torch", 2), ("norm", "torch", 5), ("rope", "torch", 2)], routes
     """)
 
 

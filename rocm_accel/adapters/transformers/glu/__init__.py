@@ -1,0 +1,1 @@
+"""Gated MLPs in transformers."""

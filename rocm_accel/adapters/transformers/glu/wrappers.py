@@ -1,0 +1,112 @@
+"""Routing the gated MLPs of a modeling module. Their own layers still run, with any adapters and hooks."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rocm_accel.adapters.patching import Patches
+from rocm_accel.adapters.transformers import HOST
+from rocm_accel.adapters.transformers.glu.probing import (
+    Structure,
+    callables_of,
+    probe_activation,
+    probe_structure,
+)
+from rocm_accel.adapters.transformers.module_classes import (
+    ClassRouter,
+    Define,
+    code_of,
+    keep_from_the_hub,
+    multiplies,
+)
+from rocm_accel.ops.glu.call import GluCall, GluForm
+from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.ops.rowwise import Runner
+
+_ACTIVATION = re.compile(r"(^|_)act(ivation)?($|_)|silu|gelu|swish", re.IGNORECASE)
+#: The activations that we fuse and that torch runs as one kernel, so that other models lose nothing.
+_HUB_LAYERS = ("SiLU", "GeLU", "GeluTanh")
+_runner = Runner(HOST, "glu", GluCall)
+
+
+class Behaviour(NamedTuple):
+    structure: Structure
+    form: GluForm
+    #: What the activation was probed in, and the projections should give.
+    dtype: torch.dtype
+    device: torch.device
+
+
+class GluRouter(ClassRouter[Behaviour]):
+    op = "glu"
+    usual_name = "MLP"
+
+    @classmethod
+    def is_candidate(cls, module_class: type[nn.Module]) -> bool:
+        code = code_of(module_class.forward)
+        if code is None or not (code.co_argcount == 2 or cls.usual_name in module_class.__name__):
+            return False
+        return any(map(_ACTIVATION.search, code.co_names)) and multiplies(code)
+
+    def run(self, module: nn.Module, x: Tensor) -> Tensor | None:
+        if (behaviour := self.behaviour(module, x, (x.ndim, x.dtype, x.device, _autocast_dtype(x)))) is None:
+            return None
+        structure = behaviour.structure
+        first, second = getattr(module, structure.projections[0])(x), None
+        if len(structure.projections) == 2:
+            second = getattr(module, structure.projections[1])(x)
+        if reason := why_intercepted((first, second)) or _why_unfit(first, second, behaviour):
+            self.decline(module, f"cannot be routed: {reason}")
+            result = None
+        elif second is not None and structure.up_first:
+            result = _runner.run(second, first, behaviour.form)
+        else:
+            result = _runner.run(first, second, behaviour.form)
+        if result is None:
+            # The projections have run, and must not run again.
+            result = structure.gated(structure.activation_of(module), first, second)
+        # Without gradients, this frees them before the next layer allocates its result.
+        del first, second
+        for name in structure.after:
+            result = getattr(module, name)(result)
+        return result
+
+    def probe(self, module: nn.Module, x: Tensor, define: Define) -> Behaviour:
+        define(ignore=callables_of(module))
+        structure = probe_structure(self.original, module, x.ndim)
+        # The layers are looked up and called each time, so they may change. The activation is not.
+        define(ignore=(*structure.projections, *structure.after))
+        dtype = _autocast_dtype(x) or x.dtype
+        activation = probe_activation(structure.activation_of(module), dtype, x.device)
+        is_halves = len(structure.projections) == 1
+        return Behaviour(structure, GluForm(activation, is_halves and structure.up_first), dtype, x.device)
+
+
+patch_model = GluRouter.patch
+
+
+def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
+    for value in vars(importlib.import_module("transformers.activations")).values():
+        if getattr(value, "kernel_layer_name", None) in _HUB_LAYERS:
+            keep_from_the_hub(value, patches)
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    device_type = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def _why_unfit(first: Tensor, second: Tensor | None, behaviour: Behaviour) -> str | None:
+    if first.dtype is not behaviour.dtype or first.device != behaviour.device:
+        return "its projection changes the dtype or the device"
+    if second is None:
+        return "its projection has no two equal halves" if first.shape[-1] % 2 else None
+    if second.shape != first.shape or second.dtype is not first.dtype or second.device != behaviour.device:
+        return "its projections differ in shape, dtype or device"
+    return None

@@ -1,0 +1,56 @@
+"""Routing the RMSNorm modules of a modeling module."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from rocm_accel.adapters.transformers import HOST
+from rocm_accel.adapters.transformers.module_classes import ClassRouter, Define, code_of
+from rocm_accel.adapters.transformers.norm import probing
+from rocm_accel.adapters.transformers.norm.probing import Behaviour
+from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.ops.norm.call import NormCall
+from rocm_accel.ops.rowwise import Runner
+
+_runner = Runner(HOST, "norm", NormCall)
+
+
+class NormRouter(ClassRouter[Behaviour]):
+    op = "norm"
+    usual_name = "RMSNorm"
+
+    @classmethod
+    def is_candidate(cls, module_class: type[nn.Module]) -> bool:
+        names = {name for code in map(code_of, vars(module_class).values()) if code for name in code.co_names}
+        has_a_root_mean = "mean" in names and not names.isdisjoint(("rsqrt", "sqrt", "pow"))
+        forward = code_of(module_class.forward)
+        return cls.usual_name in module_class.__name__ or bool(
+            has_a_root_mean and forward and forward.co_argcount == 2
+        )
+
+    def run(self, module: nn.Module, x: Tensor) -> Tensor | None:
+        weight = _weight_of(module)
+        if reason := why_intercepted((x, weight)):
+            self.decline(module, f"cannot be routed: {reason}")
+            return None
+        shape, device = x.shape, x.device
+        of_weight = weight is None or (weight.shape, weight.dtype, weight.device)
+        is_autocasting = torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+        usage = len(shape), shape and shape[-1], x.dtype, device, of_weight, is_autocasting
+        if (behaviour := self.behaviour(module, x, usage)) is None:
+            return None
+        return _runner.run(x, weight if behaviour.uses_weight else None, behaviour.form)
+
+    def probe(self, module: nn.Module, x: Tensor, define: Define) -> Behaviour:
+        define()
+        return probing.probe(self.original, module, x, _weight_of(module))
+
+
+patch_model = NormRouter.patch
+
+
+def _weight_of(module: nn.Module) -> Tensor | None:
+    """Without running a parametrisation. FSDP's first version holds the weight as a plain attribute."""
+    weight = module._parameters.get("weight")
+    return module.__dict__.get("weight") if weight is None else weight

@@ -1,0 +1,24 @@
+"""Gated activations. A plan's size is the number of elements in the result."""
+
+from __future__ import annotations
+
+from rocm_accel.routing.op import DTYPE_FEATURES, Feature, Op
+
+
+def _activation(name: str) -> Feature:
+    return Feature(lambda kind: kind.form.activation == name)
+
+
+OP = Op(
+    function="glu",
+    backends={"triton": "triton_backend:TritonGlu", "torch": "pytorch:TorchGlu"},
+    features={
+        **DTYPE_FEATURES,
+        **{name: _activation(name) for name in ("silu", "gelu", "gelu_tanh")},
+        "two tensors": Feature(
+            lambda kind: not kind.halves, "two tensors, which it would need copied into one"
+        ),
+        "up first": Feature(lambda kind: kind.form.up_first, "a gate in the second half"),
+        "unaligned": Feature(lambda kind: kind.width % 8, "rows of {kind.width}, which is no multiple of 8"),
+    },
+)

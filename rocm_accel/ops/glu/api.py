@@ -1,0 +1,45 @@
+"""``rocm_accel.glu``."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from rocm_accel.ops.arguments import check_floats
+from rocm_accel.ops.glu.call import GluCall, GluForm
+from rocm_accel.ops.glu.reference import ACTIVATIONS, reference_glu
+from rocm_accel.ops.rowwise import Runner
+from rocm_accel.settings import DIRECT
+
+_runner = Runner(DIRECT, "glu", GluCall)
+
+
+def glu(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu") -> Tensor:
+    """A gated activation, such as SwiGLU: ``activation(gate) * up``.
+
+    Args:
+        gate: A tensor of any shape and strides. Without ``up``, the first half of its last axis is the gate
+            and the second half is ``up``.
+        up: A tensor of the same shape and dtype.
+        activation: ``"silu"``, ``"gelu"``, or ``"gelu_tanh"`` for GELU's approximation.
+
+    Returns:
+        A new tensor of ``up``'s shape and dtype.
+    """
+    check_floats("gate", gate)
+    if not (isinstance(activation, str) and activation in ACTIVATIONS):
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+    if not gate.ndim:
+        raise ValueError("gate must have at least one axis, but it is a scalar")
+    if up is not None:
+        check_floats("up", up, gate.device)
+        if up.dtype != gate.dtype:
+            raise TypeError(f"up is {up.dtype}, but gate is {gate.dtype}")
+        if up.shape != gate.shape:
+            raise ValueError(f"up has shape {tuple(up.shape)}, but gate has {tuple(gate.shape)}")
+    elif gate.shape[-1] % 2:
+        raise ValueError(
+            f"without up, gate's last axis holds two halves, so it cannot be {gate.shape[-1]} long"
+        )
+    form = GluForm(activation)
+    out = _runner.run_if_plain(gate, up, form)
+    return reference_glu(GluCall(gate, up, form)) if out is None else out

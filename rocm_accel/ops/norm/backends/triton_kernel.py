@@ -1,0 +1,101 @@
+"""The Triton RMSNorm kernels. A program holds whole rows, so every element is read once.
+
+The backward pass works each row's scale out again. That costs no memory traffic, and saves the forward
+pass an allocation.
+"""
+
+# fmt: off
+
+import triton
+import triton.language as tl
+
+from rocm_accel.libraries.triton_rows import offsets, varying
+
+
+@triton.jit(do_not_specialize=varying("x", "out"))
+def norm_forward(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, middle: tl.tensor, inner: tl.tensor,
+    x_outer: tl.tensor, x_middle: tl.tensor, x_inner: tl.tensor, x_column: tl.tensor,
+    out_outer: tl.tensor, out_middle: tl.tensor, out_inner: tl.tensor, out_column: tl.tensor,
+    weight_column: tl.tensor, eps: tl.tensor,
+    OFFSET: tl.constexpr, ROUND_TO: tl.constexpr, WIDTH: tl.constexpr, FLAT: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    column = tl.arange(0, BLOCK_COLUMNS)
+    mask = (row < rows)[:, None] & (column < WIDTH)[None, :]
+    at = offsets(row, column, middle, inner, x_outer, x_middle, x_inner, x_column, FLAT, ALIGN)
+    values = tl.load(x + at, mask, other=0.0).to(tl.float32)
+    if weight is not None:
+        gain = _load_gain(weight, weight_column, column, OFFSET, WIDTH)
+    values *= tl.rsqrt(tl.sum(values * values, 1) * (1.0 / WIDTH) + eps)[:, None]
+    if weight is not None:
+        values = values.to(ROUND_TO).to(tl.float32) * gain
+    at = offsets(row, column, middle, inner, out_outer, out_middle, out_inner, out_column, FLAT, ALIGN)
+    tl.store(out + at, values.to(out.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=varying("x", "grad", "out"))
+def norm_backward(
+    x: tl.tensor, weight: tl.tensor, grad: tl.tensor, out: tl.tensor, partial_sums: tl.tensor,
+    rows: tl.tensor, middle: tl.tensor, inner: tl.tensor,
+    x_outer: tl.tensor, x_middle: tl.tensor, x_inner: tl.tensor, x_column: tl.tensor,
+    grad_outer: tl.tensor, grad_middle: tl.tensor, grad_inner: tl.tensor, grad_column: tl.tensor,
+    out_outer: tl.tensor, out_middle: tl.tensor, out_inner: tl.tensor, out_column: tl.tensor,
+    weight_column: tl.tensor, eps: tl.tensor,
+    OFFSET: tl.constexpr, WIDTH: tl.constexpr, FLAT: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    """``out`` gets the input's gradient, and ``partial_sums`` this program's share of the weight's."""
+    column = tl.arange(0, BLOCK_COLUMNS)
+    if weight is not None:
+        gain = _load_gain(weight, weight_column, column, OFFSET, WIDTH)
+    grad_weight = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    first_row = tl.program_id(0) * BLOCK_ROWS
+    while first_row < rows:
+        row = first_row + tl.arange(0, BLOCK_ROWS)
+        mask = (row < rows)[:, None] & (column < WIDTH)[None, :]
+        at = offsets(row, column, middle, inner, x_outer, x_middle, x_inner, x_column, FLAT, ALIGN)
+        values = tl.load(x + at, mask, other=0.0).to(tl.float32)
+        at = offsets(row, column, middle, inner, grad_outer, grad_middle, grad_inner, grad_column,
+                     FLAT, ALIGN)
+        grads = tl.load(grad + at, mask, other=0.0).to(tl.float32)
+        scale = tl.rsqrt(tl.sum(values * values, 1) * (1.0 / WIDTH) + eps)
+        # With eps = 0, a row past the end would put NaN into the weight's gradient.
+        scale = tl.where(row < rows, scale, 0.0)[:, None]
+        values *= scale
+        grad_weight += grads * values
+        if weight is not None:
+            grads *= gain
+        grads = (grads - values * (tl.sum(grads * values, 1) * (1.0 / WIDTH))[:, None]) * scale
+        at = offsets(row, column, middle, inner, out_outer, out_middle, out_inner, out_column, FLAT, ALIGN)
+        tl.store(out + at, grads.to(out.dtype.element_ty), mask)
+        first_row += tl.num_programs(0) * BLOCK_ROWS
+    if partial_sums is not None:
+        tl.store(partial_sums + tl.program_id(0) * WIDTH + column, tl.sum(grad_weight, 0), column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def sum_rows(
+    partial_sums: tl.tensor, out: tl.tensor, rows: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    """In a fixed order, unlike atomics, so that the weight's gradient is the same on every run."""
+    column = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    first_row = 0
+    while first_row < rows:
+        row = first_row + tl.arange(0, BLOCK_ROWS)
+        mask = (row < rows)[:, None] & (column < WIDTH)[None, :]
+        total += tl.load(partial_sums + row[:, None] * WIDTH + column[None, :], mask, other=0.0)
+        first_row += BLOCK_ROWS
+    tl.store(out + column, tl.sum(total, 0).to(out.dtype.element_ty), column < WIDTH)
+
+
+@triton.jit
+def _load_gain(
+    weight: tl.tensor, stride: tl.tensor, column: tl.tensor, OFFSET: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    column = column[None, :]
+    return tl.load(weight + column.to(tl.int64) * stride, column < WIDTH, other=0.0).to(tl.float32) + OFFSET

@@ -1,0 +1,100 @@
+"""Sample RMSNorm calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_accel.ops.norm import WIDEST_HEAD
+from rocm_accel.ops.norm.call import NormCall, NormForm, NormKind
+from rocm_accel.ops.norm.reference import reference_norm
+from rocm_accel.ops.rowwise import run_on
+from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
+from rocm_accel.routing.tolerance import epsilon
+
+_BATCH = 2
+#: Large, so that a kernel that ignores it is wrong.
+_EPS = 0.05
+
+
+@dataclass(frozen=True)
+class NormCase(Case):
+    width: int
+    #: With heads, the input is 4D and transposed, as in Gemma 3.
+    heads: int = 0
+    has_weight: bool = True
+    zero_centered: bool = False
+    cast_first: bool = False
+    #: By default the input's.
+    weight_dtype: torch.dtype | None = None
+    out_dtype: torch.dtype | None = None
+    round_to: torch.dtype | None = None
+
+    def call(self, inputs: Inputs, tokens: int) -> NormCall:
+        if self.heads:
+            x = inputs.random(_BATCH, tokens, self.heads, self.width).transpose(1, 2)
+        else:
+            x = inputs.random(_BATCH, tokens, self.width)
+        weight = inputs.random(self.width, dtype=self.weight_dtype) if self.has_weight else None
+        round_to = self.round_to or (x.dtype if self.cast_first and x.element_size() == 2 else None)
+        return NormCall(x, weight, NormForm(_EPS, self.out_dtype or x.dtype, self.zero_centered, round_to))
+
+    def fits_training_size(self) -> bool:
+        return self.width <= 2**14
+
+    def sample(self, inputs: Inputs, tokens: int) -> Sample:
+        call = self.call(inputs, tokens)
+
+        def reference(x: Tensor, weight: Tensor | None = None) -> list[Tensor]:
+            return [reference_norm(NormCall(x, weight, call.form._replace(out_dtype=x.dtype, round_to=None)))]
+
+        return Sample(
+            {"input": call.x} if call.weight is None else {"input": call.x, "weight": call.weight},
+            [call],
+            lambda backend, x, weight=None: [run_on(backend, NormCall(x, weight, call.form))],
+            reference,
+            # In fp32, sums over thousands of terms show their order.
+            max(4 * epsilon(*(field for field in call.kind() if isinstance(field, torch.dtype))), 1e-5),
+        )
+
+
+CASES = {
+    "Llama": NormCase(4096, cast_first=True),
+    "gpt-oss": NormCase(2880),
+    "Gemma": NormCase(1152, zero_centered=True),
+    "heads": NormCase(128, heads=8, cast_first=True),
+    "Gemma's heads": NormCase(256, heads=4, zero_centered=True),
+    "no weight": NormCase(128, heads=2, has_weight=False),
+    "fp32 weight": NormCase(768, weight_dtype=torch.float32),
+    "fp32 weight and result": NormCase(
+        768, cast_first=True, weight_dtype=torch.float32, out_dtype=torch.float32
+    ),
+    "odd width": NormCase(769),
+    "wide": NormCase(12288),
+    "very wide": NormCase(2**16 + 8),
+}
+#: For scripts/cross_compile.py, with the lines of the kernels that move little data.
+COMPILED = {
+    **{name: CASES[name] for name in ("Llama", "Gemma", "Gemma's heads")},
+    "extreme width": NormCase(2**16),
+}
+SMALL_TRAFFIC = "_load_gain|partial_sums|total"
+
+
+def timed(model: ModelShape) -> dict[str, NormCase]:
+    return {
+        "rows": NormCase(model.hidden, cast_first=True),
+        "heads": NormCase(model.head_dim, model.heads, cast_first=True),
+    }
+
+
+def trial(backend: Any, kind: NormKind, inputs: Inputs) -> Iterator[Sample]:
+    dtypes = kind.weight_dtype, kind.out_dtype, kind.round_to
+    # Transposed heads take kernels of their own. Narrow rows need many tokens to show a bias.
+    for heads in (0, 2) if kind.width <= WIDEST_HEAD else (0,):
+        case = NormCase(kind.width, heads, kind.weight_dtype is not None, kind.zero_centered, False, *dtypes)
+        yield case.sample(inputs, tokens=max(3, 1024 // kind.width + 1))
