@@ -1,8 +1,10 @@
 #!/usr/bin/env python3
-"""Compiles our RoPE kernel for AMD GPUs that are not there, and checks the machine code.
+"""Compiles every op's Triton kernels for AMD GPUs that are not there, and checks the machine code.
 
-Every variant that the launcher picks for the benchmark's shapes must spill no register, use no scratch
-memory, and move its data 128 bits at a time. Exits with 1 if one does not.
+The kernels are found by running each op's ``COMPILED`` cases on meta tensors, forward and backward. Each must
+fit the GPU's threads and shared memory. Unless its case is named "extreme ...", it must also spill no
+register, use no scratch memory and, where the op defines ``SMALL_TRAFFIC``, move its other data 128 bits at
+a time. Exits with 1 if one does not.
 """
 
 from __future__ import annotations
@@ -13,12 +15,13 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 # Read when Triton is first imported.
 os.environ["TRITON_INTERPRET"] = "0"
@@ -29,148 +32,185 @@ import triton
 from tqdm import tqdm
 from triton.backends.compiler import GPUTarget
 
-from rocm_accel.benchmarks.rope import BATCH, SHAPES, TOKENS
+from rocm_accel import registry
 from rocm_accel.files import write_atomically
-from rocm_accel.ops.rope.backends.triton_kernel import rope_kernel
-from rocm_accel.ops.rope.backends.triton_launch import describe_launch, pointers_of
-from rocm_accel.ops.rope.call import RopeCall, RopeForm
+from rocm_accel.libraries import triton_runtime
+from rocm_accel.libraries.triton_runtime import Pointers, Target
+from rocm_accel.routing.samples import Case, Inputs, ModelShape
 
-WAVE_SIZES = {"gfx90a": 64, "gfx942": 64, "gfx950": 64, "gfx1100": 32, "gfx1201": 32}
+#: An MI250X's die, MI300X, MI355X, RX 7900 XTX and RX 9070 XT. On the last two, HIP counts pairs of units.
+TARGETS = {
+    target.architecture: target
+    for target in (
+        Target("gfx90a", 64, 110),
+        Target("gfx942", 64, 304),
+        Target("gfx950", 64, 256),
+        Target("gfx1100", 32, 48),
+        Target("gfx1201", 32, 32),
+    )
+}
+_SHARED_BYTES = dict.fromkeys(TARGETS, 64 * 1024) | {"gfx950": 160 * 1024}
+_TOKENS = 8192
 _FORMAT_VERSION = 1
 _ACCESS = re.compile(r"\s*((?:global|buffer|flat)_(?:load|store)_\w+)")
 _WIDE = ("dwordx4", "b128")
-#: The kernel's lines that read tables and bounds, which are a small share of the traffic.
-_NOT_DATA = re.compile("_load_table|cu_seqlens|offsets")
 
 
-def _meta(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    warps: int
+    #: All of the kernel's, by name.
+    arguments: dict[str, Any]
+    options: dict[str, Any]
 
 
-def _forward_calls() -> Iterator[tuple[str, RopeCall]]:
-    bounds = _meta(33, dtype=torch.int32)
-    for heads, width in SHAPES:
-        x, angles = _meta(TOKENS, BATCH, heads, width), _meta(TOKENS, width, dtype=torch.float32)
-        yield f"sbhd-{heads}x{width}", RopeCall((x,), angles, None, RopeForm("sbhd", width), x.dtype)
-        packed = RopeCall((x.flatten(0, 1),), angles, None, RopeForm("thd", width), x.dtype, None, bounds)
-        yield f"packed-{heads}x{width}", packed
-    q, k = _meta(TOKENS, BATCH, 32, 128), _meta(TOKENS, BATCH, 8, 768)[..., 512:640]
-    yield (
-        "qkv",
-        RopeCall((q, k), _meta(TOKENS, 128, dtype=torch.float32), None, RopeForm("sbhd", 128), q.dtype),
-    )
-    for name, heads, width, columns in (
-        ("transformers", 32, 128, 128),
-        ("llama", 32, 64, 64),
-        ("gpt-oss", 64, 64, 32),
-    ):
-        q, k = (_meta(BATCH, TOKENS, count, width).transpose(1, 2) for count in (heads, 8))
-        table, form = _meta(1, TOKENS, columns), RopeForm("bhsd", width, per_pair=columns < width)
-        yield name, RopeCall((q, k), table, table, form, q.dtype)
+class MetaInputs(Inputs):
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"), torch.bfloat16, seed=0)
+        self.device = torch.device("meta")
+
+    def random(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
 
-#: Lengths, the number of sequences and outer strides are arguments of the kernel, and make no variant.
-CALLS = {
-    f"{name}-{direction}": call._replace(form=form)
-    for name, call in _forward_calls()
-    for direction, form in (("forward", call.form), ("backward", call.form.transpose()))
-}
+def cases_of(op: str) -> Mapping[str, Case]:
+    cases = registry.cases(op)
+    return getattr(cases, "COMPILED", None) or cases.timed(ModelShape())
 
 
-def compile_for(call: RopeCall, architecture: str) -> tuple[Any, dict[str, Any]]:
+def launches_of(op: str, case: Case, target: Target) -> list[Launch]:
+    launches = []
+
+    def record(kernel: Any, programs: int, warps: int, example: Pointers, rest: Any, **options: Any) -> Any:
+        rest = (
+            [rest[name] for name in kernel.arg_names[len(example) :]] if isinstance(rest, Mapping) else rest
+        )
+        arguments = dict(zip(kernel.arg_names, (*example, *rest), strict=True))
+        launches.append(Launch(kernel, programs, warps, arguments, options))
+        return lambda pointers: None
+
+    # A back end of its own, since one remembers what it has bound.
+    backend, sample = type(registry.backend(op, "triton"))(), case.sample(MetaInputs(), _TOKENS)
+    with mock.patch.dict(vars(triton_runtime), bind=record, target=lambda device: target):
+        for call in sample.calls:
+            backend.prepare(call.kind())
+        inputs = [x.detach().requires_grad_() for x in sample.inputs.values()]
+        outs = sample.run(backend, *inputs)
+        torch.autograd.grad(outs, inputs, [torch.empty_like(out) for out in outs])
+    return launches
+
+
+def compile_for(launch: Launch, target: Target) -> Any:
     """By the launcher's own way in, so that Triton specialises the arguments as it would on that GPU."""
-    target = GPUTarget("hip", architecture, WAVE_SIZES[architecture])
     absent_gpu = SimpleNamespace(
-        get_current_target=lambda: target,
-        get_current_device=lambda: architecture,
+        get_current_target=lambda: GPUTarget("hip", target.architecture, target.wave_size),
+        get_current_device=lambda: target.architecture,
         get_current_stream=lambda _: 0,
     )
     triton.runtime.driver.set_active(absent_gpu)
-    results = tuple(map(call.new_result, call.tensors))
-    launch, pointers = describe_launch(call, results, target.warp_size, amd=True), pointers_of(call, results)
     grid = (launch.programs, 1, 1)
-    kernel = rope_kernel.warmup(*pointers, **launch.arguments, grid=grid, num_warps=launch.warps)
+    return launch.kernel.warmup(**launch.arguments, grid=grid, num_warps=launch.warps, **launch.options)
 
-    types = kernel.src.signature
-    values = {**dict(zip(rope_kernel.arg_names, pointers, strict=False)), **launch.arguments}
-    description = {
-        **{"format_version": _FORMAT_VERSION, "kernel": kernel.metadata.name, "architecture": architecture},
-        **{"grid": grid, "threads": launch.warps * target.warp_size, "shared_bytes": kernel.metadata.shared},
+
+def describe(launch: Launch, compiled: Any, target: Target) -> dict[str, Any]:
+    def facts(value: Any) -> dict[str, Any]:
+        return (
+            {"shape": value.shape, "strides": value.stride()} if torch.is_tensor(value) else {"value": value}
+        )
+
+    types, values = compiled.src.signature, launch.arguments
+    return {
+        "format_version": _FORMAT_VERSION,
+        "kernel": compiled.metadata.name,
+        "architecture": target.architecture,
+        "grid": (launch.programs, 1, 1),
+        "threads": launch.warps * target.wave_size,
+        "shared_bytes": compiled.metadata.shared,
         "arguments": [
-            {"name": name, "type": types[name], **_describe(values[name])}
-            for name in rope_kernel.arg_names
+            {"name": name, "type": types[name], **facts(value)}
+            for name, value in values.items()
             if types[name] != "constexpr"
         ],
-        "constants": {name: values[name] for name in rope_kernel.arg_names if types[name] == "constexpr"},
+        "constants": {name: value for name, value in values.items() if types[name] == "constexpr"},
     }
-    return kernel, description
 
 
-def _describe(value: Any) -> dict[str, Any]:
-    return {"shape": value.shape, "strides": value.stride()} if torch.is_tensor(value) else {"value": value}
+def launch_faults(launch: Launch, shared_bytes: int, target: Target) -> Iterator[str]:
+    threads = launch.warps * target.wave_size
+    if launch.warps > target.max_warps:
+        yield f"{threads} threads in a block"
+    if launch.programs * threads >= 2**32:
+        yield "2^32 threads or more in all"
+    if shared_bytes > _SHARED_BYTES[target.architecture]:
+        yield f"{shared_bytes} bytes of shared memory"
 
 
-def faults_of(assembly: str) -> list[str]:
-    faults = []
+def spills(assembly: str) -> Iterator[str]:
     for field in ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size"):
         if (found := re.findall(rf"\.{field}:\s+(\d+)", assembly)) != ["0"]:
-            faults.append(f"{field} is {', '.join(found) or 'not stated'}")
-    accesses = list(_data_accesses(assembly))
-    stores = sum("store" in name for name in accesses)
-    if not 0 < stores == len(accesses) - stores:
-        faults.append(f"{len(accesses) - stores} loads of its data were found, and {stores} stores")
-    if narrow := sorted({name for name in accesses if not name.endswith(_WIDE)}):
-        faults.append(f"narrow data accesses: {', '.join(narrow)}")
-    return faults
+            yield f"{field} is {', '.join(found) or 'not stated'}"
 
 
-def _data_accesses(assembly: str) -> Iterator[str]:
-    """Each ``.loc`` names the source lines that the next instructions come from, the outermost last.
-
-    A load merged from two lines has none. Were it one of the data's, the counts would not agree.
-    """
-    source, origin = rope_kernel.fn.__code__.co_filename, ""
+def access_faults(assembly: str, kernel: Any, small_traffic: str) -> Iterator[str]:
+    """Each ``.loc`` names the source lines that the next instructions come from, the outermost last."""
+    source, origin, accesses = kernel.fn.__code__.co_filename, "", []
     for line in assembly.splitlines():
         if line.lstrip().startswith(".loc"):
-            *_, number = 0, *re.findall(rf"{Path(source).name}:(\d+)", line)
+            *_, number = 0, *re.findall(r"\.py:(\d+)", line)
             origin = linecache.getline(source, int(number))
-        elif (access := _ACCESS.match(line)) and (
-            "store" in line or (origin and not _NOT_DATA.search(origin))
-        ):
-            yield access[1]
+        # A load that was merged from two lines has no origin.
+        elif (access := _ACCESS.match(line)) and (origin or "store" in line):
+            accesses += [] if re.search(small_traffic, origin) else [access[1]]
+    stores = sum("store" in name for name in accesses)
+    if accesses and stores in (0, len(accesses)):
+        yield f"{len(accesses) - stores} loads of its data were found, and {stores} stores"
+    if narrow := sorted({name for name in accesses if not name.endswith(_WIDE)}):
+        yield f"narrow data accesses: {', '.join(narrow)}"
 
 
-def _check(name: str, architecture: str, out: Path | None) -> list[str]:
-    kernel, description = compile_for(CALLS[name], architecture)
-    if out is not None:
-        write_atomically(out / architecture / f"{name}.hsaco", kernel.asm["hsaco"])
-        write_atomically(out / architecture / f"{name}.json", json.dumps(description, indent=2))
-    faults = faults_of(kernel.asm["amdgcn"])
-    return [f"{architecture} {name}: {fault}" for fault in faults]
+def check(op: str, name: str, architecture: str, out: Path | None) -> tuple[int, list[str]]:
+    """How many code objects one case has, and their faults."""
+    target, small_traffic = TARGETS[architecture], getattr(registry.cases(op), "SMALL_TRAFFIC", None)
+    launches = launches_of(op, cases_of(op)[name], target)
+    faults = [] if launches else [f"{architecture} {op}, {name}: no kernel was launched"]
+    for number, launch in enumerate(launches):
+        compiled = compile_for(launch, target)
+        label = re.sub(r"\W+", "-", f"{op} {name} {number} {compiled.metadata.name}")
+        if out is not None:
+            description = json.dumps(describe(launch, compiled, target), indent=2, default=str)
+            write_atomically(out / architecture / f"{label}.hsaco", compiled.asm["hsaco"])
+            write_atomically(out / architecture / f"{label}.json", description)
+        found = [*launch_faults(launch, compiled.metadata.shared, target)]
+        if not name.startswith("extreme"):
+            found += spills(compiled.asm["amdgcn"])
+            found += (
+                access_faults(compiled.asm["amdgcn"], launch.kernel, small_traffic) if small_traffic else ()
+            )
+        faults += [f"{architecture} {label}: {fault}" for fault in found]
+    return len(launches), faults
 
 
 def main() -> int:
+    ops = [op for op in registry.OPS if "triton" in registry.op(op).backends]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("variants", nargs="*", metavar="VARIANT", help="only those whose names start so")
-    parser.add_argument("--arch", action="append", choices=WAVE_SIZES, help="only this one; may be repeated")
+    parser.add_argument("ops", nargs="*", metavar="OP", help=f"only these of {', '.join(ops)}")
+    parser.add_argument("--arch", action="append", choices=TARGETS, help="only this one; may be repeated")
     text = "keep each code object there, with a JSON of its arguments, constants and grid"
     parser.add_argument("--out", type=Path, metavar="DIR", help=text)
     arguments = parser.parse_args()
-    names = [name for name in CALLS if name.startswith(tuple(arguments.variants) or "")]
-    if not names:
-        parser.error(f"the variants are {', '.join(CALLS)}")
-    jobs = list(product(names, arguments.arch or WAVE_SIZES, [arguments.out]))
+    if not set(arguments.ops) <= set(ops):
+        parser.error(f"the ops are {', '.join(ops)}")
+    cases = [(op, name) for op in arguments.ops or ops for name in cases_of(op)]
+    jobs = [(*case, arch, arguments.out) for case, arch in product(cases, arguments.arch or TARGETS)]
     try:
         with ProcessPoolExecutor(min(os.cpu_count() or 1, len(jobs), 8)) as pool:
-            checked = tqdm(
-                pool.map(_check, *zip(*jobs, strict=True)), total=len(jobs), leave=False, disable=None
-            )
-            faults = [fault for found in checked for fault in found]
+            results = pool.map(check, *zip(*jobs, strict=True))
+            checked = list(tqdm(results, total=len(jobs), leave=False, disable=None))
     except OSError as error:
         parser.error(str(error))
-    print(
-        "\n".join(faults) or f"{len(jobs)} code objects: no spills, no scratch memory, 128-bit data accesses"
-    )
+    faults = [fault for _, found in checked for fault in found]
+    print("\n".join(faults) or f"{sum(count for count, _ in checked)} code objects, and no fault")
     return int(bool(faults))
 
 

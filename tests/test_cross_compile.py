@@ -1,32 +1,37 @@
-"""``scripts/test`` runs the script on every variant. Here: what it keeps, and that it can fail."""
+"""``scripts/test`` runs the script on every op. Here: what it keeps, and that it can fail."""
 
 import json
 
 from tests.support import ROOT, run_python
 
 
-def test_it_keeps_a_code_object_and_notices_narrow_accesses_and_spills(tmp_path):
+def test_it_keeps_each_kernel_of_a_case_and_notices_each_fault(tmp_path):
     code = f"""
-        import runpy, torch
+        import runpy
         from pathlib import Path
         from types import SimpleNamespace
+        from rocm_accel.ops.norm.cases import CASES, SMALL_TRAFFIC
         script = SimpleNamespace(**runpy.run_path("{ROOT}/scripts/cross_compile.py"))
-        print(script._check("packed-8x128-forward", "gfx1100", Path({str(tmp_path)!r})))
-        call = script.CALLS["sbhd-8x128-forward"]
-        unaligned = torch.empty(64, 2, 8, 130, dtype=torch.bfloat16, device="meta")[..., :128]
-        assembly = script.compile_for(call._replace(tensors=(unaligned,)), "gfx942")[0].asm["amdgcn"]
-        print(*script.faults_of(assembly.replace("vgpr_spill_count: 0", "vgpr_spill_count: 3")), sep="\\n")
+        print(script.check("norm", "Llama", "gfx1100", Path({str(tmp_path)!r})))
+        target = script.TARGETS["gfx942"]
+        launch = script.launches_of("norm", CASES["odd width"], target)[0]
+        assembly = script.compile_for(launch, target).asm["amdgcn"]
+        print(*script.spills(assembly.replace("vgpr_spill_count: 0", "vgpr_spill_count: 3")))
+        print(*script.access_faults(assembly, launch.kernel, SMALL_TRAFFIC))
+        print(*script.launch_faults(launch._replace(warps=32), 70000, target), sep="; ")
     """
-    passed, spill, *_, narrow = run_python(code).stdout.splitlines()
-    assert (passed, spill) == ("[]", "vgpr_spill_count is 3")
-    assert narrow.startswith("narrow data accesses: buffer_load_dword")
-    assert (tmp_path / "gfx1100/packed-8x128-forward.hsaco").read_bytes().startswith(b"\x7fELF")
-    kept = json.loads((tmp_path / "gfx1100/packed-8x128-forward.json").read_text())
-    assert (kept["threads"], kept["constants"]["PACKED"]) == (32, True)
-    assert kept["grid"][0] * kept["constants"]["BLOCK_TOKENS"] == 16384 * kept["constants"]["HEAD_BLOCKS"]
+    passed, spill, narrow, launch = run_python(code, TRITON_INTERPRET="0").stdout.splitlines()
+    assert (passed, spill) == ("(3, [])", "vgpr_spill_count is 3")
+    assert narrow.startswith("narrow data accesses: ")
+    assert launch == "2048 threads in a block; 70000 bytes of shared memory"
+    kernels = ["norm-Llama-0-norm_forward", "norm-Llama-1-norm_backward", "norm-Llama-2-sum_rows"]
+    assert sorted(path.stem for path in tmp_path.glob("gfx1100/*.hsaco")) == kernels
+    assert (tmp_path / f"gfx1100/{kernels[0]}.hsaco").read_bytes().startswith(b"\x7fELF")
+    kept = json.loads((tmp_path / f"gfx1100/{kernels[0]}.json").read_text())
+    assert kept["grid"][0] * kept["constants"]["BLOCK_ROWS"] == 2 * 8192
     assert kept["arguments"][0] == {
         "name": "x",
         "type": "*bf16",
-        "shape": [16384, 8, 128],
-        "strides": [1024, 128, 1],
+        "shape": [2, 8192, 4096],
+        "strides": [8192 * 4096, 4096, 1],
     }

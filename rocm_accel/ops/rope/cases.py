@@ -112,6 +112,18 @@ CASES = {
     "Megatron, packed": _megatron(RopeForm("thd", 128)),
     "image": RopeCase(RopeForm("bshd", 32, image_width=2), (8,), 64),
 }
+#: For scripts/cross_compile.py, with the lines of the kernel that read tables and bounds.
+COMPILED = {
+    **{
+        f"{layout} {heads}x{width}": replace(_megatron(RopeForm(layout, width), width), heads=(heads,))
+        for layout in ("sbhd", "thd")
+        for heads, width in ((32, 128), (8, 128), (64, 64))
+    },
+    **{name: CASES[name] for name in ("Megatron, query and key", "transformers")},
+    "Llama 3.2": RopeCase(RopeForm("bhsd", 64), head_dim=64),
+    "gpt-oss": RopeCase(RopeForm("bhsd", 64, per_pair=True), (64, 8), 64),
+}
+SMALL_TRAFFIC = "_load_table|cu_seqlens|offsets"
 
 
 def timed(model: ModelShape) -> dict[str, RopeCase]:
