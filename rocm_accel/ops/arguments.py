@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
+import reprlib
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -40,7 +43,7 @@ def check_index_vector(name: str, value: object, least: int, *, may_be_meta: boo
 def as_integer(name: str, value: Any, least: int) -> int:
     try:
         number = operator.index(value)
-    except TypeError:
+    except (TypeError, RuntimeError):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
     if number < least:
         raise ValueError(f"{name} must be at least {least}, not {number}")
@@ -48,11 +51,32 @@ def as_integer(name: str, value: Any, least: int) -> int:
 
 
 def as_number(name: str, value: Any) -> float:
+    # First, because torch.compile cannot ask a symbolic number for an attribute.
+    if isinstance(value, (int, float)):
+        return float(value)
     if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
         raise TypeError(f"{name} gets no gradient, so it cannot be a tensor that requires one")
-    if not isinstance(value, (int, float)) and not hasattr(value, "__float__"):
+    if not hasattr(value, "__float__") or isinstance(value, str):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    return float(value)
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be one real number: {error}") from None
+
+
+def as_flag(name: str, value: Any) -> bool:
+    """Not by its truth, since the string "false" is true. None counts as False."""
+    if value is None or isinstance(value, int):
+        return bool(value)
+    is_scalar = hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1
+    if not is_scalar or isinstance(value, str):
+        raise TypeError(f"{name} must be True or False, not {reprlib.repr(value)}")
+    return bool(value)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
 def _check_dense(name: str, value: Tensor) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.arguments import as_integer, as_number, check_floats
+from rocm_accel.ops.arguments import as_flag, as_integer, as_number, check_choice, check_floats
 from rocm_accel.ops.attention import (
     cu_seqlens,
     custom_ops,  # noqa: F401
@@ -65,8 +65,7 @@ def attention(
     check_floats("q", q, may_be_nested=True)
     check_floats("k", k, q.device, may_be_nested=True)
     check_floats("v", v, q.device, may_be_nested=True)
-    if align not in _ALIGNMENTS:
-        raise ValueError(f"align must be one of {', '.join(_ALIGNMENTS)}, not {align!r}")
+    check_choice("align", align, _ALIGNMENTS)
     if not 0 <= as_number("dropout", dropout) < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
     nested = q if q.is_nested or k.is_nested or v.is_nested else None
@@ -94,7 +93,7 @@ def attention(
         k,
         v,
         q.shape[-1] ** -0.5 if scale is None else as_number("scale", scale),
-        _window(window, causal),
+        _window(window, as_flag("causal", causal)),
         bias=None if bias is None else _expanded_bias(bias, q, k),
         dropout=float(dropout),
     )

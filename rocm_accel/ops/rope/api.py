@@ -7,7 +7,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.arguments import as_integer, check_floats, check_index_vector
+from rocm_accel.ops.arguments import as_flag, as_integer, check_choice, check_floats, check_index_vector
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.precision import working_dtype
 from rocm_accel.ops.rope import runner
@@ -100,10 +100,9 @@ def rope(  # type: ignore[misc]
         first_table = first_table[..., start:, :]
         second_table = None if second_table is None else second_table[..., start:, :]
 
+    interleaved = as_flag("interleaved", interleaved)
     per_pair = first_table.shape[-1] != width
-    form = RopeForm(
-        layout, width, bool(interleaved), bool(interleaved), per_pair, cp_size=cp_size, cp_rank=cp_rank
-    )
+    form = RopeForm(layout, width, interleaved, interleaved, per_pair, cp_size=cp_size, cp_rank=cp_rank)
     results = _run(RopeCall(tensors, first_table, second_table, form, q.dtype, None, cu_seqlens, starts))
     return results[0] if k is None else (results[0], results[1])
 
@@ -121,8 +120,7 @@ def _run(call: RopeCall) -> tuple[Tensor, ...]:
 
 
 def _check_tensors(q: Tensor, k: Tensor | None, layout: str) -> tuple[Tensor, ...]:
-    if layout not in LAYOUT_AXES:
-        raise ValueError(f"layout must be one of {', '.join(LAYOUT_AXES)}, not {layout!r}")
+    check_choice("layout", layout, LAYOUT_AXES)
     check_floats("q", q)
     if q.ndim != len(layout):
         raise ValueError(f"q has shape {tuple(q.shape)}, but layout={layout!r} has {len(layout)} axes")
