@@ -45,6 +45,7 @@ def attend(q, k, v, seen=None, *, bias=None, sinks=None, scale=None, dropout=0, 
         seen, scores = seen & bias.isfinite(), scores + bias.nan_to_num(neginf=0.0)
     scores = scores.masked_fill(~seen, torch.finfo(scores.dtype).min)
     if sinks is not None:
+        sinks = sinks.clamp(min=torch.finfo(sinks.dtype).min)
         scores = torch.cat((scores, sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)), -1)
     weights = scores.softmax(-1)[..., : k.shape[1]] * seen
     return (weights @ v.transpose(1, 2)).transpose(1, 2)

@@ -106,13 +106,15 @@ def rope(draw):
 
 def attention(draw):
     key_heads, head_dim = draw.randint(1, 2), draw.choice([1, 8, 16, 20, 32])
-    heads, value_dim = key_heads * draw.choice([1, 1, 2, 3]), draw.choice([head_dim, head_dim, 8, 24])
+    heads, value_dim = key_heads * draw.choice([1, 1, 2, 3, 8]), draw.choice([head_dim, head_dim, 8, 24])
     bound = [None, 0, 1, 3, 2**63 - 1]
     options = {
         "causal": draw.chance(0.6),
         "window": (draw.choice(bound), draw.choice(bound)) if draw.chance(0.4) else None,
         "align": draw.choice(["bottom_right", "top_left"]),
-        "scale": draw.choice([None, 0.3]) if draw.chance(0.9) else draw.choice([0.0, -0.2]),
+        "scale": draw.choice([None, 0.3])
+        if draw.chance(0.9)
+        else draw.choice([0.0, -0.2, 1e-50, 1e-40, 1e-20]),
     }
     packed, count = draw.chance(0.4), draw.randint(1, 3)
 
@@ -131,6 +133,12 @@ def attention(draw):
     extras = {"sinks": draw.tensor(heads)} if draw.chance(0.3) else {}
     if not packed and draw.chance(0.25):
         extras["bias"] = draw.tensor(*(draw.choice([1, n, n]) for n in (count, heads, queries[-1], keys[-1])))
+    for extra in extras.values():
+        # Minus infinity switches a sink off, and hides a key. Some queries are then left with none.
+        if draw.chance(0.4) and 0 not in extra.stride():
+            extra.masked_fill_(
+                torch.rand(extra.shape, generator=draw.generator).to(extra.device) < 0.6, -torch.inf
+            )
     packing = (
         dict(zip(["cu_seqlens_q", "cu_seqlens_k"], map(draw.indices, bounds), strict=True)) if packed else {}
     )

@@ -5,7 +5,7 @@ import torch
 
 import rocm_accel
 from rocm_accel.ops.precision import UP_TO_DOUBLE
-from rocm_accel.routing import trials
+from rocm_accel.routing import samples
 from tests.integration import random_calls
 from tests.support import error, results_and_gradients
 
@@ -31,7 +31,7 @@ SAMPLES = [
 @pytest.mark.parametrize(("op", "name", "version", "count"), SAMPLES, ids=str)
 def test_a_back_end_refuses_or_is_right(device_of, unvetted, routes, monkeypatch, op, name, version, count):
     # Vetting would turn a missing guard into a refusal.
-    monkeypatch.setitem(trials._TRIALS, op, lambda *arguments: None)
+    monkeypatch.setattr(samples, "run_trial", lambda *arguments: None)
     device = device_of(op, name, version)
     for number in range(10 * count):
         draw = random_calls.Draw(f"{name} {version} {number}", device, DTYPES)

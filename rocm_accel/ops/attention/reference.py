@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rocm_accel import devices
 from rocm_accel.ops.attention.call import AttentionCall, Window
+from rocm_accel.ops.attention.sinks import sink_logits
 
 
 def reference_attention(
@@ -59,7 +60,7 @@ def _dense_attention(
 ) -> tuple[Tensor, Tensor]:
     scores = attention_scores(call, dtype, top_left)
     # One more column holds the sink. Without one it is as good as absent, yet keeps empty rows finite.
-    extra = scores.new_full((1,), torch.finfo(dtype).min) if sinks is None else sinks.to(dtype)
+    extra = scores.new_full((1,), torch.finfo(dtype).min) if sinks is None else sink_logits(sinks, dtype)
     scores = torch.cat((scores, extra[:, None, None].expand(*scores.shape[:-1], 1)), dim=-1)
     weights = scores.softmax(-1)[..., :-1]
     if kept is None:

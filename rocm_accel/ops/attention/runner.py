@@ -18,12 +18,15 @@ from rocm_accel.ops.attention.plain_gradients import (
 )
 from rocm_accel.ops.attention.schedules import Launch, Schedule
 from rocm_accel.ops.attention.sinks import add_sinks, sink_gradient
-from rocm_accel.ops.attention.tokens import assemble, take
+from rocm_accel.ops.attention.tokens import add_up, assemble, take
+from rocm_accel.ops.edit_watch import EditWatch
 from rocm_accel.ops.interception import is_batched
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
 
+#: Kernels hold the scale in fp32 and multiply it further, so one near that type's least would become zero.
+SMALLEST_SCALE = 1e-30
 #: Each launch's log-sum-exp and state.
 Statistics = Sequence[tuple[Tensor, tuple[Tensor, ...]]]
 
@@ -69,9 +72,10 @@ def choose(host: str, whole: AttentionCall, schedule: Schedule | str, baseline: 
         return router.decline(host, "attention", schedule)
     if not schedule.launches:
         return router.leave(host, "attention", "no query sees a key")
-    if not whole.scale > 0:
+    if not whole.scale > SMALLEST_SCALE:
         # Kernels hide a key by giving it -inf, and scale the scores afterwards.
-        return router.decline(host, "attention", "the scale is not positive")
+        fault = "all but zero" if whole.scale > 0 else "not positive"
+        return router.decline(host, "attention", f"the scale is {fault}")
     return router.choose(
         host, "attention", [outline(whole, launch) for launch in schedule.launches], baseline
     )
@@ -135,10 +139,13 @@ class _Attention(torch.autograd.Function):
         whole = AttentionCall(query, key, value, scale, bias=bias, dropout=dropout)
         out, results = forward(backend, schedule, whole, sinks)
         statistics = [x for result in results for x in (result.lse, *result.state)]
-        ctx.save_for_backward(query, key, value, bias, sinks, out, *statistics)
+        # A hook may edit the output in place. The backward then computes it again, which dropout rules out.
+        returned = out.clone() if dropout else out.detach()
+        ctx.edits = EditWatch(returned)
+        ctx.save_for_backward(query, key, value, bias, sinks, out.data, *statistics)
         ctx.backend, ctx.schedule, ctx.scale, ctx.dropout = backend, schedule, scale, dropout
         ctx.state_sizes = [len(result.state) for result in results]
-        return out
+        return returned
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -148,10 +155,13 @@ class _Attention(torch.autograd.Function):
         for state_size in ctx.state_sizes:
             lse, *state = (next(statistics) for _ in range(1 + state_size))
             results.append((lse, tuple(state)))
+        whole = AttentionCall(query, key, value, ctx.scale, bias=bias, dropout=ctx.dropout)
+        if not ctx.dropout and ctx.edits.any():
+            with torch.no_grad():
+                out, _ = forward(ctx.backend, ctx.schedule, whole, sinks)
         if torch.is_grad_enabled() or is_batched(grad_out):
             plain = _plain_backward(ctx, (query, key, value, bias, sinks), out, results, grad_out)
             return *plain, *(None,) * 4
-        whole = AttentionCall(query, key, value, ctx.scale, bias=bias, dropout=ctx.dropout)
         bias_learns, sinks_learn = ctx.needs_input_grad[3:5]
         learning_sinks = sinks if sinks_learn else None
         gradients = backward(
@@ -189,8 +199,8 @@ def backward(
 
     return (
         assemble(query_parts, query, query.shape[-1], overlap=False),
-        assemble(key_parts, key, key.shape[-1], overlap=True),
-        assemble(value_parts, value, value.shape[-1], overlap=True),
+        add_up(key_parts, key, schedule.repeats_keys),
+        add_up(value_parts, value, schedule.repeats_keys),
         grad_bias,
         None if sinks is None else sum(sink_parts, torch.zeros_like(sinks)),
     )

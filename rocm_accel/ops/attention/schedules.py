@@ -36,6 +36,8 @@ class Schedule(NamedTuple):
     launches: tuple[Launch, ...]
     #: Token numbers run through the whole batch, not along one row.
     packed: bool
+    #: A key may be given to any number of sequences, as where padding has holes.
+    repeats_keys: bool = False
 
 
 def cached(build: Callable[..., Any], device: torch.device, *arguments: Hashable) -> Any:
@@ -131,7 +133,7 @@ def padded_schedule(
                 )
     if sum(len(span.keys) for span in spans) > _MAX_KEY_COPIES * batch * keys:
         return "the padding has too many holes"
-    return packed_schedule(spans, window, device, np.flatnonzero(keep))
+    return packed_schedule(spans, window, device, np.flatnonzero(keep))._replace(repeats_keys=has_holes)
 
 
 def _tightest(window: Window, pieces: Sequence[Piece]) -> Window:

@@ -12,8 +12,13 @@ from torch import Tensor
 from rocm_accel.ops.attention.call import AttentionResult
 
 
+def sink_logits(sinks: Tensor, dtype: torch.dtype) -> Tensor:
+    """Finite, since minus infinity switches a sink off but gives NaN for a query that sees no key."""
+    return sinks.to(dtype).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+
+
 def add_sinks(result: AttentionResult, sinks: Tensor) -> AttentionResult:
-    logits = sinks.to(result.lse.dtype)[:, None]
+    logits = sink_logits(sinks, result.lse.dtype)[:, None]
     # Equal to exp(lse - new lse), but finite for the infinite lse that some kernels give an empty row.
     share = torch.sigmoid(result.lse - logits).transpose(-1, -2)[..., None]
     # Not in place: a selective checkpoint may have kept the kernel's output.
@@ -23,6 +28,6 @@ def add_sinks(result: AttentionResult, sinks: Tensor) -> AttentionResult:
 
 def sink_gradient(result: AttentionResult, sinks: Tensor, grad_out: Tensor) -> Tensor:
     lse = result.lse
-    weight = torch.exp(sinks.to(lse.dtype)[:, None] - lse)
+    weight = torch.exp(sink_logits(sinks, lse.dtype)[:, None] - lse)
     alignment = (grad_out.to(lse.dtype) * result.out).sum(-1).transpose(-1, -2)
     return -(weight * alignment).sum(-1).reshape(-1, sinks.shape[0]).sum(0)

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rocm_accel.ops.precision import working_dtype
+
 #: Token numbers: a range of step 1 or -1, or an index.
 Tokens = range | Tensor
 #: Counted from the end, the token axis is the same with and without a batch axis.
@@ -39,11 +41,22 @@ def assemble(parts: Sequence[tuple[Tokens, Tensor]], like: Tensor, channels: int
         elif overlap:
             whole.index_add_(_AXIS, tokens, part)
         else:
-            _wide(whole, part).index_copy_(_AXIS, tokens, _wide(part, whole))
+            _as_int64(whole, part).index_copy_(_AXIS, tokens, _as_int64(part, whole))
     return whole
 
 
-def _wide(tensor: Tensor, partner: Tensor) -> Tensor:
+def add_up(parts: Sequence[tuple[Tokens, Tensor]], like: Tensor, has_many_terms: bool) -> Tensor:
+    """The gradient of keys or values. A long sum in 16 bits would be rounded after every term."""
+    dtype = working_dtype(like.dtype)
+    if not has_many_terms or dtype == like.dtype:
+        return assemble(parts, like, like.shape[-1], overlap=True)
+    exact = [(tokens, part.to(dtype)) for tokens, part in parts]
+    return assemble(exact, like.new_empty((), dtype=dtype).expand_as(like), like.shape[-1], True).to(
+        like.dtype
+    )
+
+
+def _as_int64(tensor: Tensor, partner: Tensor) -> Tensor:
     """An indexed copy does index arithmetic for each element, so fewer and wider elements are faster."""
     for x in (tensor, partner):
         if not x.is_contiguous() or (x.shape[-1] * x.element_size()) % 8 or x.data_ptr() % 8:

@@ -29,12 +29,16 @@ class CpuKernel(TiledKernel):
     def backward_tile(
         self, tile: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool
     ) -> AttentionGradients:
+        # The op sums over a group's heads in its inputs' dtype, which is too coarse in 16 bits.
+        is_grouped = tile.query.shape[2] != tile.key.shape[2]
+        dtype = result.lse.dtype if is_grouped else tile.query.dtype
+        tensors = (x.to(dtype) for x in (grad_out, tile.query, tile.key, tile.value, result.out))
         gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            *_heads_first(grad_out, tile.query, tile.key, tile.value, result.out),
+            *_heads_first(*tensors),
             result.lse,
             0.0,
             tile.window == CAUSAL,
-            attn_mask=tile.bias,
+            attn_mask=None if tile.bias is None else tile.bias.to(dtype),
             scale=tile.scale,
         )
         query, key, value = _heads_first(*gradients)
