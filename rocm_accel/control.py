@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rocm_accel import registry, torch_internals
 from rocm_accel.adapters.base import Adapter
+from rocm_accel.adapters.checkpointing import checkpoints
 from rocm_accel.process_hooks import at_exit
 from rocm_accel.reporting import Report, save_for_rank
 from rocm_accel.routing import counts, router
@@ -53,8 +54,7 @@ def enable(
 
 def disable() -> None:
     """Restore everything that is still ours. Other libraries' patches stay, and so do the counts."""
-    _restore("disable() was called")
-    router.configure(None)
+    apply(None)
 
 
 def report() -> Report:
@@ -63,8 +63,12 @@ def report() -> Report:
     return Report(hosts, counts.snapshot(), counts.remedies(), torch_internals.notes())
 
 
-def apply(settings: Settings) -> None:
+def apply(settings: Settings | None) -> None:
     router.configure(settings)
+    checkpoints.follow(settings, apply)
+    if settings is None:
+        _restore("disable() was called")
+        return
     for adapter in ADAPTERS.values():
         adapter.apply(settings)
 

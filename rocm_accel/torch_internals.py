@@ -11,7 +11,9 @@ import pkgutil
 from typing import Any
 
 _ROUTING = "routing"
-_STAND_INS = "lazy attention masks"
+_STAND_INS = "lazy attention masks and logits"
+_LAZY_MASKS = "lazy attention masks"
+_CHECKPOINTS = "keeping a recomputation on its forward's route"
 _COMPILED = "routing attention under torch.compile"
 
 #: By our name: where torch keeps it, and the feature. A path that ends in ``!attribute`` gives a function
@@ -27,16 +29,35 @@ NAMES = {
     "native_sdpa": ("torch._C:_nn.scaled_dot_product_attention", "routing attention in transformers"),
     "version_of": ("torch:Tensor!_version", "noticing edits of masks and lengths"),
     "schema_of": ("torch:ops.aten.add.Tensor!_schema", "reading the signatures of torch ops"),
+    "function_stack_length": ("torch._C:_len_torch_function_stack", _ROUTING),
+    "function_stack_at": ("torch._C:_get_function_stack_at", _ROUTING),
+    "CheckpointFrame": ("torch.utils.checkpoint:_CheckpointFrame", _CHECKPOINTS),
+    "context_class_of": ("torch.utils.checkpoint:CheckpointFunction!_backward_cls", _CHECKPOINTS),
+    "make_wrapper_subclass": ("torch:Tensor._make_wrapper_subclass", _STAND_INS),
+    "forbid_data_pointer": ("torch._C:_set_throw_on_mutable_data_ptr", _STAND_INS),
+    "DisableTorchFunction": ("torch._C:DisableTorchFunctionSubclass", _STAND_INS),
+    "tree_map_only": ("torch.utils._pytree:tree_map_only", _STAND_INS),
+    "is_view": ("torch:Tensor._is_view", _STAND_INS),
+    "base_of": ("torch:Tensor._base.__get__", _STAND_INS),
+    "no_torch_function": ("torch._C:_disabled_torch_function_impl", _LAZY_MASKS),
+    "tracing_context": ("torch._guards:TracingContext.try_get", _LAZY_MASKS),
+    "UnsupportedOperator": ("torch._subclasses.fake_tensor:UnsupportedOperatorException", _LAZY_MASKS),
+    "RestartAnalysis": ("torch._dynamo.exc:RestartAnalysis", _LAZY_MASKS),
+    "tracer_of_thread": ("torch._dynamo.symbolic_convert:tls", _LAZY_MASKS),
     "DispatchKey": ("torch._C:DispatchKey", _COMPILED),
     "ExcludeDispatchKeyGuard": ("torch._C:_SetExcludeDispatchKeyGuard", _COMPILED),
     "comptime": ("torch._dynamo.comptime:comptime", _COMPILED),
-    "FakeTensor": ("torch._subclasses:FakeTensor", _STAND_INS),
+    "FakeTensor": ("torch._subclasses:FakeTensor", _COMPILED),
     "TorchDispatchMode": ("torch.utils._python_dispatch:TorchDispatchMode", "the commands' --model"),
     "default_store": ("torch.distributed.distributed_c10d:_get_default_store", "comparing ranks' routes"),
     "current_raw_stream": ("torch._C:_cuda_getCurrentRawStream", "the quickest Triton launch"),
     "current_device": ("torch._C:_cuda_getDevice", "the quickest Triton launch"),
     "gpu_sleep": ("torch.cuda:_sleep", "timing kernels in bench"),
 }
+#: Where a module keeps its hooks, and where ``torch.nn.modules.module`` keeps those for all modules.
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_MODULE_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)
+MODULE_CHILDREN = "_modules"
 
 _missing: dict[str, None] = {}
 

@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import operator
+import os
 import sys
 import weakref
 from collections.abc import Callable, Collection
@@ -19,27 +21,37 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from rocm_accel.adapters.checkpointing import checkpoints
+from rocm_accel.torch_internals import (
+    GLOBAL_MODULE_HOOKS,
+    MODULE_CHILDREN,
+    MODULE_HOOKS,
+    function_stack_at,
+    function_stack_length,
+)
+
 _ABSENT: Any = object()
 _OURS = __name__.partition(".")[0]
 #: Their functions are taken at their word, so only their replacement is noticed.
 _TRUSTED = {"torch", "numpy", *sys.stdlib_module_names} - {"unittest"}
 _TENSOR_NAMESPACE = vars(Tensor)
-_OPERATORS = ("__add__", "__sub__", "__mul__", "__truediv__", "__neg__", "__matmul__", "__getitem__")
+_OPERATORS = (
+    *("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__pow__", "__neg__", "__getitem__"),
+    *("__radd__", "__rsub__", "__rmul__", "__iadd__", "__imul__"),
+)
+_GLOBAL_HOOKS = [getattr(torch_module, name) for name in GLOBAL_MODULE_HOOKS]
+_own_hooks = operator.itemgetter(*MODULE_HOOKS)
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """Those that a call of the module runs, the global ones included."""
+    return [hook for hooks in (*_own_hooks(module.__dict__), *_GLOBAL_HOOKS) for hook in hooks.values()]
 
 
 def is_intercepted(module: nn.Module) -> bool:
     """Whether calling the module does more than run its class's ``forward``."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+    state = module.__dict__
+    return "forward" in state or any(_own_hooks(state)) or any(_GLOBAL_HOOKS)
 
 
 class _ModuleState(NamedTuple):
@@ -62,7 +74,7 @@ class _ModuleState(NamedTuple):
             if state.get(name, _ABSENT) is not value:
                 return False
         for name, child in children:
-            if state["_modules"].get(name) is not child():
+            if state[MODULE_CHILDREN].get(name) is not child():
                 return False
         return was_intercepted is None or is_intercepted(module) is was_intercepted
 
@@ -85,17 +97,33 @@ class Definition:
         self._modules: list[_ModuleState] = []
         self._seen: set[tuple[Any, ...]] = set()
         self._ignore = ignore
+        self._last_checkpoint = checkpoints.count
+        self._mode = _foreign_mode()
+        if self._mode:
+            self.obstacle = f"{self._mode} is active, and may redefine any torch function"
         if module is not None:
             self._add_module(module, target)
         else:
             self._add_value(target, (), _package(target))
         for name in _OPERATORS:
+            if name in _TENSOR_NAMESPACE:
+                self._add_attribute(Tensor, name)
             self._add_value(getattr(Tensor, name), (), "torch")
-        # Tensor inherits its operators from C++, so replacing one adds an entry.
+        # Tensor inherits most methods from C++, and replacing one of those adds an entry.
         self._tensor_entries = len(_TENSOR_NAMESPACE)
 
     def holds(self) -> bool:
         """If not, make a new definition and probe again."""
+        if self._is_unchanged():
+            self._last_checkpoint = checkpoints.count
+            return True
+        # A hook may be gone by the time of the backward, but a recomputation must take its forward's route.
+        recomputing = checkpoints.recomputing.number
+        return recomputing is not None and recomputing <= self._last_checkpoint
+
+    def _is_unchanged(self) -> bool:
+        if (_foreign_mode() if function_stack_length() else None) != self._mode:
+            return False
         for mapping, key, value in self._items:
             if mapping.get(key, _ABSENT) is not value:
                 return False
@@ -186,7 +214,11 @@ class Definition:
         return value
 
     def _add_function(self, function: FunctionType) -> list[str]:
-        home, names = _package(function), _names_in(self._add_attribute(function, "__code__"))
+        code = self._add_attribute(function, "__code__")
+        home, names = _package(function), _names_in(code)
+        file = function.__globals__.get("__file__")
+        if file and os.path.basename(file) != os.path.basename(code.co_filename):
+            self._note_obstacle(f"the code of {function.__name__} was replaced")
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self._add_value(self._add_attribute(function, name), names, home)
@@ -208,7 +240,7 @@ class Definition:
         if state.is_intercepted:
             self._note_obstacle(f"{kind.__name__} has a hook, or a forward of its own")
             return
-        if "parametrizations" in module._modules:
+        if nn.utils.parametrize.is_parametrized(module):
             self._note_obstacle(f"{kind.__name__} is parametrized")
             return
         if method is None:
@@ -238,7 +270,7 @@ class Definition:
 
     def _add_member(self, state: _ModuleState, module: nn.Module, name: str, names: list[str]) -> None:
         home, value = _package(state.kind), vars(module).get(name, _ABSENT)
-        if (child := module._modules.get(name)) is not None:
+        if (child := vars(module)[MODULE_CHILDREN].get(name)) is not None:
             state.children.append((name, weakref.ref(child)))
             self._add_value(child, (), home)
         elif value is not _ABSENT and not isinstance(value, Tensor):
@@ -250,6 +282,26 @@ class Definition:
                 self._add_method(state, module, state.kind, name)
             else:
                 self._add_attributes(state.kind, (name,), home)
+
+
+class WatchedFunction:
+    """Keeps a function's definition up to date. ``forget`` drops what was learned from the previous one."""
+
+    def __init__(self, function: Callable[..., Any], forget: Callable[[], None] = lambda: None) -> None:
+        self._function, self._forget = function, forget
+        self._definition: Definition | None = None
+
+    def obstacle(self) -> str | None:
+        if self._definition is None or not self._definition.holds():
+            self._forget()
+            self._definition = Definition(self._function)
+        return self._definition.obstacle
+
+
+def _foreign_mode() -> str | None:
+    """The name of an active ``TorchFunctionMode``. torch's own change no formula."""
+    modes = map(function_stack_at, range(function_stack_length()))
+    return next((type(mode).__name__ for mode in modes if _package(mode) not in ("torch", _OURS)), None)
 
 
 def _function_in(member: Any) -> Any:

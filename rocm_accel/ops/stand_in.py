@@ -12,22 +12,32 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from rocm_accel import torch_internals
 from rocm_accel.ops.stand_in_recipe import Recipe, attach_to_graph, follow_edits
 
+_INTERNALS = (
+    "make_wrapper_subclass",
+    "forbid_data_pointer",
+    "DisableTorchFunction",
+    "tree_map_only",
+    "version_of",
+)
+#: If not, make the real tensor at once.
+IS_SUPPORTED = all(map(torch_internals.find, _INTERNALS))
 _S = TypeVar("_S", bound="StandIn")
 _PROPERTIES = (
     *("shape", "ndim", "dtype", "itemsize", "nbytes", "device", "layout", "requires_grad", "is_leaf"),
-    *("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_quantized", "is_mkldnn", "_base"),
+    *("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_quantized", "is_mkldnn"),
 )
 _QUESTIONS = frozenset(
     (
         *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
         *(Tensor.size, Tensor.dim, Tensor.ndimension, Tensor.numel, Tensor.nelement, Tensor.__len__),
-        *(Tensor.element_size, Tensor.get_device, Tensor.stride, Tensor.is_contiguous, Tensor._is_view),
+        *(Tensor.element_size, Tensor.get_device, Tensor.stride, Tensor.is_contiguous),
         *(Tensor.is_floating_point, Tensor.is_complex, torch.is_floating_point, torch.is_complex),
         *(Tensor.is_inference, Tensor.is_neg, Tensor.is_conj),
+        *map(torch_internals.find, ("is_view", "base_of")),
     )
 )
 _CONVERSIONS = frozenset(
@@ -68,11 +78,11 @@ class StandIn(Tensor):
         storage_offset: int | None = None,
     ) -> _S:
         """Stand-ins that share a recipe become the same real tensor."""
-        stand_in = Tensor._make_wrapper_subclass(
+        stand_in: _S = torch_internals.make_wrapper_subclass(
             cls, shape, strides, storage_offset, dtype=dtype, device=device
         )
         # C code that takes the memory without asking would otherwise read from a null pointer.
-        torch._C._set_throw_on_mutable_data_ptr(stand_in)
+        torch_internals.forbid_data_pointer(stand_in)
         stand_in.recipe = recipe
         return stand_in
 
@@ -105,7 +115,7 @@ class StandIn(Tensor):
         first = args[0] if args else None
         if isinstance(first, StandIn) and not first.is_materialized:
             if func in _QUESTIONS:
-                with torch._C.DisableTorchFunctionSubclass():
+                with torch_internals.DisableTorchFunction():
                     return func(*args, **kwargs)
             if (result := first._without_values(func, args[1:], kwargs)) is not NotImplemented:
                 return result
@@ -116,7 +126,9 @@ class StandIn(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         """For calls from C++, such as ``torch.tensor``, which autograd has already recorded."""
-        args, kwargs = tree_map_only(StandIn, lambda x: x.materialize().detach(), (args, kwargs or {}))
+        args, kwargs = torch_internals.tree_map_only(
+            StandIn, lambda x: x.materialize().detach(), (args, kwargs or {})
+        )
         return func(*args, **kwargs)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
@@ -146,10 +158,10 @@ def _on_real_tensors(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         histories.append((stand_in, tensor, tensor.grad_fn))
         return tensor
 
-    args, kwargs = tree_map_only(StandIn, real, (args, kwargs))
+    args, kwargs = torch_internals.tree_map_only(StandIn, real, (args, kwargs))
     # A stand-in inside a container that was not searched would come back here for ever.
     if not histories:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.DisableTorchFunction():
             return func(*args, **kwargs)
     result = func(*args, **kwargs)
     for stand_in, tensor, grad_fn in histories:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from rocm_accel import torch_internals
+
 _T = TypeVar("_T", bound=Tensor)
 _Hook = Callable[[Tensor], Tensor | None]
 
@@ -61,12 +63,12 @@ def _run_hooks(hooks: OrderedDict[int, _Hook], grad: Tensor) -> Tensor:
 
 
 def _pack(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), tensor._version
+    return tensor.detach(), torch_internals.version_of(tensor)
 
 
 def _unpack(packed: tuple[Tensor, int]) -> Tensor:
     tensor, version = packed
-    if tensor._version != version:
+    if torch_internals.version_of(tensor) != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation"
         )
@@ -106,7 +108,7 @@ class _Deferred(torch.autograd.Function):
 
 def follow_edits(stand_in: Tensor, real: Tensor) -> None:
     """After an edit in place, send the stand-in's gradient through the real tensor's new history."""
-    with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
+    with torch_internals.DisableTorchFunction(), torch.enable_grad():
         _Edited.apply(stand_in, real)
 
 

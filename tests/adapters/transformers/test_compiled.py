@@ -10,6 +10,7 @@ import torch._inductor.config
 from rocm_accel import devices
 from rocm_accel.adapters.transformers.attention import break_even
 from rocm_accel.ops.attention.backends.pytorch import TorchAttention
+from rocm_accel.reasons import unsupported
 from tests.adapters.transformers import models
 from tests.adapters.transformers.models import IS_V5, LENGTH, batch, build
 from tests.compile_fixtures import Recorder
@@ -126,7 +127,7 @@ def test_a_mask_without_a_plan_or_a_back_end_falls_back_inside_the_op(
     fast = compiled(model, recorder)
     assert_near(models.logits_and_gradients(fast, batch("holes", device)), stock["holes"], 1e-4)
     assert "padding with holes" in routes.reasons("attention")
-    monkeypatch.setattr(TorchAttention, "check_call", lambda self, call: "not today")
+    monkeypatch.setattr(TorchAttention, "check_call", lambda self, call: unsupported("not today"))
     assert_near(models.logits_and_gradients(fast, batch("left", device)), stock["left"], 1e-4)
     assert (routes.calls("attention"), len(recorder.forward)) == ({"host": 2}, 1)
 

@@ -131,7 +131,7 @@ def test_an_edit_in_place_is_honoured(routes, edit, mode):
     rocm_accel.enable(anywhere=True, rope="host")
     assert_near([run()], [stock], 1e-5)
     assert routes.calls("attention") == {"torch": 1, "host": 1}
-    assert "read or edited the mask" in routes.reasons("attention")
+    assert "edited the mask in place" in routes.reasons("attention")
 
 
 def test_an_idle_move_keeps_it_lazy_and_numpy_does_not():
@@ -141,7 +141,7 @@ def test_an_idle_move_keeps_it_lazy_and_numpy_does_not():
         assert mask.to("cpu").contiguous() is mask
     assert mask.built is None
     mask.detach().numpy()
-    assert "made it dense" in mask.schedule()
+    assert mask.built is not None
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -1,5 +1,6 @@
 """Recognising RoPE functions by what they do."""
 
+import functools
 import importlib
 import inspect
 from itertools import product
@@ -121,7 +122,7 @@ def test_the_layout_follows_each_call(routes):
 
 
 def test_llama_s_name_on_another_formula_is_left_alone(routes, monkeypatch):
-    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+    monkeypatch.setattr(modeling_llama, "rotate_half", functools.partial(torch.flip, dims=[-1]))
     inputs = arguments()
     stock = modeling_llama.apply_rotary_pos_emb(*inputs)
     rocm_accel.enable(anywhere=True)

@@ -1,6 +1,6 @@
 """Routing masked attention while ``torch.compile`` traces a model.
 
-The host builds its dense mask as always, and we pin a description to it. Where attention then becomes our
+The host builds its dense mask as always, and we attach a description to it. Where attention then becomes our
 op, nothing reads the dense mask, and the compiler drops it. Anywhere else the graph is the host's own.
 """
 
@@ -10,22 +10,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
 
-from rocm_accel import devices
+from rocm_accel import devices, torch_internals
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention import mask_builder, translation
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader
-from rocm_accel.adapters.transformers.attention.traced_choice import judge_call, judge_mask, last_verdict
+from rocm_accel.adapters.transformers.attention.traced_choice import check_call, check_mask, take_reason
 from rocm_accel.ops.attention import runner as attention_op
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 
 #: Earlier compilers cannot follow an attribute that is set on a function or a tensor.
 _OLDEST_TORCH = (2, 8)
-_IS_SUPPORTED = devices.torch_release() >= _OLDEST_TORCH
+_INTERNALS = ("comptime", "FakeTensor", "version_of", "DispatchKey", "ExcludeDispatchKeyGuard")
+_IS_SUPPORTED = devices.torch_release() >= _OLDEST_TORCH and all(map(torch_internals.find, _INTERNALS))
+_comptime = torch_internals.find("comptime")
 
 
 def is_tracing() -> bool:
@@ -44,15 +45,15 @@ def _are_ops_ready() -> bool:
     return True
 
 
-def pin_description(dense: Any, reader: MaskReader, arguments: dict[str, Any], eager: bool) -> None:
-    """Or the reason why there is none. Unasked for, a description would still cost guards and a wait."""
+def attach_description(dense: Any, reader: MaskReader, arguments: dict[str, Any], eager: bool) -> None:
+    """Or the reason why the host keeps attention: an unused description would cost guards and a transfer."""
     if dense is None:
         return
     if reason := _why_not_described(dense, (arguments.get("attention_mask") is not None, eager)):
         dense.described = reason
     elif (mask := mask_builder.describe(reader, arguments)) is not None:
-        on_host = torch.ops.rocm_accel.read_mask(mask.positions, mask.keep, mask.documents)
-        dense.described = (*mask.window, mask.positions, mask.keep, mask.documents, on_host)
+        on_cpu = torch.ops.rocm_accel.read_mask(mask.positions, mask.keep, mask.documents)
+        dense.described = (*mask.window, mask.positions, mask.keep, mask.documents, on_cpu)
 
 
 def run(
@@ -72,16 +73,16 @@ def run(
     if mask.shape != (query.shape[0], 1, query.shape[2], key.shape[2]):
         return _leave("the mask was made for tensors of another shape")
     scale, dropout = translation.scale_and_dropout(module, query, options, eager)
-    if dropout or not scale > 0:
-        return _leave("it has dropout, or a scale that is not positive")
+    if dropout or not scale > attention_op.SMALLEST_SCALE:
+        return _leave("it has dropout, or a scale that is negative or all but zero")
     query, key, value = attention_op.autocast(query, key, value)
     left, right, positions, keep, documents = described[:5]
     # A branch, because a window from outside the graph may be symbolic.
     is_causal = True if right == 0 else False  # noqa: SIM210
-    facts = (left is not None, right is None, is_causal, keep is not None, documents is not None, eager)
-    if reason := _why_not_taken(query, key, value, sinks, mask, facts):
+    flags = (left is not None, right is None, is_causal, keep is not None, documents is not None, eager)
+    if reason := _why_not_taken(query, key, value, sinks, mask, flags):
         return _leave(reason)
-    on_host = torch.ops.rocm_accel.read_mask(positions, keep, documents) if is_lazy else described[5]
+    on_cpu = torch.ops.rocm_accel.read_mask(positions, keep, documents) if is_lazy else described[5]
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     baseline = int(Baseline.UNFUSED if eager else Baseline.MASKED)
     return torch.ops.rocm_accel.masked_attention(
@@ -96,7 +97,7 @@ def run(
         positions,
         keep,
         documents,
-        on_host,
+        on_cpu,
         HOST,
         baseline,
     )[0]
@@ -106,14 +107,14 @@ def _leave(reason: str) -> Any:
     count_trace(HOST, "attention", reason)
 
 
-def _why_not_described(mask: Tensor, facts: tuple[bool, ...]) -> str:
-    comptime(judge_mask)
+def _why_not_described(mask: Tensor, flags: tuple[bool, ...]) -> str:
+    _comptime(check_mask)
     # The settings are an argument only so that other settings trace anew.
-    return last_verdict(router.settings_token)
+    return take_reason(router.settings_token)
 
 
 def _why_not_taken(
-    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, mask: Tensor, facts: tuple[bool, ...]
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, mask: Tensor, flags: tuple[bool, ...]
 ) -> str:
-    comptime(judge_call)
-    return last_verdict(router.settings_token)
+    _comptime(check_call)
+    return take_reason(router.settings_token)

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from rocm_accel import devices
+from rocm_accel import devices, torch_internals
 from rocm_accel.adapters.transformers.attention import traced_edits
 from rocm_accel.ops.attention.call import Window
 from rocm_accel.ops.attention.mask import UNREADABLE, Mask
@@ -23,7 +22,6 @@ from rocm_accel.ops.stand_in_recipe import Recipe
 
 _PARTS = ("positions", "keep", "documents", "built")
 _ALIASING_OPS = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
-_BUILT = "the model read or edited the mask, which made it dense"
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,6 +29,9 @@ class _Shared:
     """What a mask has in common with its detached aliases."""
 
     recipe: Recipe
+    #: Also here, because asking a tensor subclass for them takes microseconds.
+    shape: tuple[int, ...]
+    dtype: torch.dtype
     schedule: Schedule | str | None = None
     #: The first query's position, where it is known without asking the device.
     first_position: int | None = None
@@ -56,12 +57,12 @@ class LazyMask(StandIn):
         recipe = Recipe(functools.partial(_dense, mask, shape, dtype), (), device)
         lazy = cls.from_recipe(recipe, shape, dtype, device)
         lazy.window, lazy.positions, lazy.keep, lazy.documents = mask
-        lazy.shared = _Shared(recipe)
+        lazy.shared = _Shared(recipe, shape, dtype)
         return lazy
 
     @property
     def built(self) -> Tensor | None:
-        """The dense mask, once there is one. It may have been edited, so the description no longer counts."""
+        """The dense mask, once there is one. Whoever has it may have edited it."""
         return self.shared.recipe.result
 
     def description(self) -> Mask:
@@ -80,10 +81,13 @@ class LazyMask(StandIn):
     def schedule(self) -> Schedule | str:
         """How to run this mask without building it, or why that cannot be done."""
         shared = self.shared
-        if self.built is not None:
-            return shared.schedule if isinstance(shared.schedule, str) else _BUILT
+        if (built := self.built) is not None and not isinstance(shared.schedule, str):
+            if shared.schedule is None:
+                shared.schedule = "the model read, copied or edited the mask, which made it dense"
+            elif not self._is_as_described(built):
+                shared.schedule = "the model edited the mask in place"
         if shared.schedule is None:
-            _, _, queries, keys = self.shape
+            _, _, queries, keys = shared.shape
             if (first := shared.first_position) is not None and self.keep is self.documents is None:
                 shared.schedule = dense_schedule(Span(range(queries), range(keys), first), self.window)
             elif devices.is_capturing(self.device):
@@ -92,6 +96,12 @@ class LazyMask(StandIn):
                 readback = shared.readback or Readback(self.positions, self.keep, self.documents)
                 shared.schedule = self.description().schedule(keys, readback.values())
         return shared.schedule
+
+    def _is_as_described(self, built: Tensor) -> bool:
+        """Earlier layers ran without it, so their recomputation must too. Only values show every edit."""
+        if built.requires_grad or built.dtype != self.shared.dtype or devices.is_capturing(built.device):
+            return False
+        return torch.equal(built, self.shared.recipe.run(()))
 
     def understand(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Checkpointing does both to its inputs, and must find the same route when it recomputes."""
@@ -121,10 +131,10 @@ class LazyMask(StandIn):
     ) -> Any:
         if args and isinstance(mask := args[0], cls):
             if type(mask.positions) is not Tensor:
-                traced_edits.check(op, mask)
+                traced_edits.keep_edit_out_of_graph(op, mask)
             if op in _ALIASING_OPS:
                 return mask._alias()
-        args, kwargs = tree_map_only(cls, cls._values, (args, kwargs or {}))
+        args, kwargs = torch_internals.tree_map_only(cls, cls._values, (args, kwargs or {}))
         return op(*args, **kwargs)
 
     def _values(self) -> Tensor:
@@ -135,7 +145,7 @@ class LazyMask(StandIn):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if type(self.positions) is not Tensor:
-            traced_edits.check(torch.ops.aten.index_put_.default, self)
+            traced_edits.keep_edit_out_of_graph(torch.ops.aten.index_put_.default, self)
         super().__setitem__(index, value)
 
     def __repr__(self) -> str:  # type: ignore[override]

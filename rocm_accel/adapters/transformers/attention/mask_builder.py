@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from rocm_accel.adapters.definitions import WatchedFunction
+from rocm_accel.adapters.transformers.attention import traced_edits
 from rocm_accel.adapters.transformers.attention.break_even import why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader, MaskRule
@@ -23,17 +25,25 @@ _KNOWN_ARGUMENTS = {
 }
 
 
-def build(original: Callable[..., Any], reader: MaskReader, arguments: dict[str, Any], eager: bool) -> Any:
+def build(
+    original: Callable[..., Any],
+    watched: WatchedFunction,
+    reader: MaskReader,
+    arguments: dict[str, Any],
+    eager: bool,
+) -> Any:
     """A ``LazyMask`` where we understand the mask. Otherwise what the host would have returned."""
     if (found := _shape_and_device(arguments)) is None:
         return original(**arguments)
     (batch, _, queries, keys), device = found
     padding = arguments.get("attention_mask")
     if (
-        router.why_unrouted(device)
+        not traced_edits.IS_SUPPORTED
+        or router.why_unrouted(device)
         or why_no_gain(batch, queries, keys, device, padding is not None, eager)
         or why_intercepted((padding, arguments.get("cache_position")))
         or (rule := _rule(reader, arguments, found[0])) is None
+        or watched.obstacle()
     ):
         return original(**arguments)
     if _host_needs_no_mask(original, arguments):
@@ -47,7 +57,7 @@ def build(original: Callable[..., Any], reader: MaskReader, arguments: dict[str,
 
 
 def describe(reader: MaskReader, arguments: dict[str, Any]) -> Mask | None:
-    """Whether or not it is worth routing. ``torch.compile`` traces this."""
+    """The description, whatever the mask's size, or None if it is not one that we know. This gets traced."""
     if (found := _shape_and_device(arguments)) is None or (
         rule := _rule(reader, arguments, found[0])
     ) is None:
@@ -84,7 +94,7 @@ def _rule(reader: MaskReader, arguments: dict[str, Any], shape: tuple[int, ...])
 def _described(
     rule: MaskRule, arguments: dict[str, Any], shape: tuple[int, ...], device: torch.device
 ) -> Mask:
-    """New tensors throughout: a static cache moves its offset on as soon as the first layer has run."""
+    """It shares no memory with the arguments: a static cache advances its offset in place."""
     key_offset, keys, keep = arguments.get("kv_offset", 0), shape[-1], arguments.get("attention_mask")
     if arguments.get("q_length") is None:
         positions = arguments["cache_position"]

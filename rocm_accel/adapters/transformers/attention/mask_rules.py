@@ -36,10 +36,13 @@ class MaskReader:
 
     def __init__(self, masking_utils: ModuleType) -> None:
         self._names: dict[int, str] = {}
+        #: Kept alive, so that no other code can get their ids.
+        self._codes: list[CodeType] = []
         for name in (_CAUSAL, _BIDIRECTIONAL, *_FACTORIES):
             function = getattr(masking_utils, name, None)
-            if getattr(function, "__globals__", None) is vars(masking_utils):
-                code = function.__code__  # type: ignore[union-attr]
+            code = getattr(function, "__code__", None)
+            if code is not None and code.co_filename == masking_utils.__file__:
+                self._codes.append(code)
                 closures = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
                 self._names.update({id(node): name for node in closures or [code]})
 

@@ -1,7 +1,7 @@
 """Deciding on a call that is being traced, from outside the trace.
 
-There, looking at a length adds no guard, and so no recompilation. Each judge is given the traced frame,
-reads its local variables, and leaves its verdict for ``last_verdict``.
+There, looking at a length adds no guard, and so no recompilation. Dynamo's ``comptime`` hands the traced
+frame to ``check_mask`` or ``check_call``. They cannot return a value, so ``take_reason`` fetches it.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
+from rocm_accel import torch_internals
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.break_even import is_small, why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
@@ -23,30 +23,32 @@ from rocm_accel.routing.op import Baseline
 from rocm_accel.threads import on_fresh_thread
 
 _UNKNOWN_SIZES = "its sizes are not known while tracing"
-_verdicts = threading.local()
+_last_check = threading.local()
 
 
 @torch.compiler.assume_constant_result
-def last_verdict(settings_token: str) -> str:
+def take_reason(settings_token: str) -> str:
     """Why the host keeps the call, or the empty string."""
-    return vars(_verdicts).pop("reason", "the compiler did not show its tensors") or ""
+    return vars(_last_check).pop("reason", "the compiler did not show its tensors") or ""
 
 
-def judge_mask(frame: Any) -> None:
-    """From ``mask`` and ``facts``."""
-    mask, (padded, eager) = frame.get_local("mask").as_fake(), frame.get_local("facts").as_python_constant()
+def check_mask(frame: Any) -> None:
+    """Reads the frame's ``mask`` and ``flags``."""
+    mask, (padded, eager) = frame.get_local("mask").as_fake(), frame.get_local("flags").as_python_constant()
     sizes = _traced_sizes(mask)
-    _verdicts.reason = _UNKNOWN_SIZES if sizes is None else _why_left(mask.device, sizes, padded, eager)
+    _last_check.reason = (
+        _UNKNOWN_SIZES if sizes is None else _why_host_by_design(mask.device, sizes, padded, eager)
+    )
 
 
-def judge_call(frame: Any) -> None:
-    """From ``query``, ``key``, ``value``, ``sinks``, ``mask`` and ``facts``."""
+def check_call(frame: Any) -> None:
+    """Reads the frame's ``query``, ``key``, ``value``, ``sinks``, ``mask`` and ``flags``."""
     local = frame.get_local
     sinks = [] if local("sinks").is_python_constant() else [local("sinks").as_fake()]
     query, key, value, mask = (local(name).as_fake() for name in ("query", "key", "value", "mask"))
     node, shapes = local("mask").as_proxy().node, [_traced_sizes(x) or [] for x in (query, key, value)]
     kinds = {type(x) for x in (query, key, value, *sinks)}
-    if torch._C._are_functorch_transforms_active() or kinds != {FakeTensor}:
+    if torch_internals.are_functorch_transforms_active() or kinds != {torch_internals.FakeTensor}:
         reason: str | None = "a torch.func transform is active, or an argument is no plain tensor"
     elif not query.dtype == key.dtype == value.dtype or mask.device != query.device:
         reason = "the tensors differ in dtype or device"
@@ -57,26 +59,26 @@ def judge_call(frame: Any) -> None:
     elif not all(shapes):
         reason = _UNKNOWN_SIZES
     else:
-        device, dtype, facts = query.device, query.dtype, local("facts").as_python_constant()
+        device, dtype, flags = query.device, query.dtype, local("flags").as_python_constant()
         # The back ends make real tensors to ask torch about, which the tracing thread cannot.
-        reason = on_fresh_thread(lambda: _why_no_backend(device, dtype, shapes, *facts))
-    _verdicts.reason = reason
+        reason = on_fresh_thread(lambda: _why_no_backend(device, dtype, shapes, *flags))
+    _last_check.reason = reason
 
 
 def _may_be_edited(mask: Tensor, node: torch.fx.Node) -> bool:
     """Older compilers leave the version alone on an assignment, so any use of its values counts too."""
     uses = {user.target for user in node.users} - {"size", "dim", getattr}
-    is_edited = not mask.is_inference() and mask._version > 0
+    is_edited = not mask.is_inference() and torch_internals.version_of(mask) > 0
     return bool(uses) or mask.is_inference() or is_edited or getattr(mask, "built", None) is not None
 
 
 def _traced_sizes(tensor: Any) -> list[int] | None:
-    """In the call that is being traced. Later calls follow the choice that is made for it."""
+    """Those of the call that is being traced. Later calls follow the choice that is made for it."""
     sizes = [size if isinstance(size, int) else size.node.hint for size in tensor.shape]
     return None if None in sizes else [int(size) for size in sizes]
 
 
-def _why_left(device: torch.device, mask_shape: list[int], padded: bool, eager: bool) -> str | None:
+def _why_host_by_design(device: torch.device, mask_shape: list[int], padded: bool, eager: bool) -> str | None:
     batch, *_, queries, keys = mask_shape
     return (
         router.why_unrouted(device)
@@ -86,11 +88,11 @@ def _why_left(device: torch.device, mask_shape: list[int], padded: bool, eager: 
 
 
 def _why_no_backend(
-    device: torch.device, dtype: torch.dtype, shapes: list[list[int]], *facts: bool
+    device: torch.device, dtype: torch.dtype, shapes: list[list[int]], *flags: bool
 ) -> str | None:
-    has_left, is_open, is_causal, padded, packed, eager = facts
+    has_left, is_open, is_causal, padded, packed, eager = flags
     (batch, heads, queries, head_dim), (_, key_heads, keys, _), (*_, value_dim) = shapes
-    if reason := _why_left(device, [batch, queries, keys], padded, eager):
+    if reason := _why_host_by_design(device, [batch, queries, keys], padded, eager):
         return reason
     window = Window(1 if has_left else None, None if is_open else 0 if is_causal else 1)
     pattern = Pattern.of(window, queries == 1, queries == keys, padded or packed)

@@ -1,6 +1,7 @@
-"""Keeping edits of a ``LazyMask`` out of compiled graphs, where they would go to a copy and be lost.
+"""A ``LazyMask`` as an input of a compiled graph.
 
-``UnsupportedOperatorException`` has the compiler break its graph and run the op eagerly.
+The graph builds its own dense copy of the mask, so an edit there would be lost to later layers. Raising
+``UnsupportedOperator`` has the compiler break its graph and run the edit eagerly.
 """
 
 from __future__ import annotations
@@ -9,9 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import UnsupportedOperatorException
 
-from rocm_accel.ops.stand_in import StandIn
+from rocm_accel import torch_internals
+from rocm_accel.ops import stand_in
+
+_INTERNALS = (
+    *("no_torch_function", "tracing_context", "UnsupportedOperator", "RestartAnalysis", "tracer_of_thread"),
+    *("schema_of", "base_of"),
+)
+#: If not, masks stay dense.
+IS_SUPPORTED = stand_in.IS_SUPPORTED and all(map(torch_internals.find, _INTERNALS))
 
 
 class HiddenFromCompiler:
@@ -22,41 +30,40 @@ class HiddenFromCompiler:
 
     @torch.compiler.disable
     def __get__(self, mask: Tensor | None, kind: type) -> Any:
-        if torch._guards.TracingContext.try_get() is not None:
-            return torch._C._disabled_torch_function_impl
-        return StandIn.__torch_function__
+        # torch reads this when the class is created, and crashes if that raises.
+        if IS_SUPPORTED and torch_internals.tracing_context() is not None:
+            return torch_internals.no_torch_function
+        return stand_in.StandIn.__torch_function__
 
 
-def check(op: Any, mask: Tensor) -> None:
+def keep_edit_out_of_graph(op: Any, mask: Tensor) -> None:
     """For an op on a mask that is being traced."""
-    if op._schema.is_mutable:
-        raise UnsupportedOperatorException(op)
+    if torch_internals.schema_of(op).is_mutable:
+        raise torch_internals.UnsupportedOperator(op)
     if op.is_view:
         _watch_view(op, mask)
 
 
 def _watch_view(op: Any, mask: Tensor) -> None:
-    """Most views are only read, and must break no graph. Which are edited shows at the end of the trace."""
-    from torch._dynamo.exc import RestartAnalysis
-    from torch._dynamo.symbolic_convert import tls
-
-    if (trace := getattr(tls, "current_tx", None)) is None:
+    """Most views are only read, and must break no graph. If one was edited, we trace again and break here."""
+    if (tracer := getattr(torch_internals.tracer_of_thread, "current_tx", None)) is None:
         return
-    # The log alone outlives a restart of this one compilation.
-    log, version = trace.speculation_log, mask._version
+    # The first trace leaves its finding on Dynamo's speculation log, which is all that a restart keeps.
+    log, version = tracer.speculation_log, torch_internals.version_of(mask)
     if getattr(log, "edits_a_mask", False):
-        raise UnsupportedOperatorException(op)
+        raise torch_internals.UnsupportedOperator(op)
 
     def trace_again_if_edited(module: torch.fx.GraphModule) -> None:
-        if mask._version != version or _lets_a_view_out(module.graph, type(mask)):
+        if torch_internals.version_of(mask) != version or _returns_a_view(module.graph, type(mask)):
             log.clear()
             log.edits_a_mask = True
-            raise RestartAnalysis(restart_reason="a view of an attention mask may be edited")
+            raise torch_internals.RestartAnalysis(restart_reason="a view of an attention mask may be edited")
 
-    trace.output.add_graph_finalizer(trace_again_if_edited)
+    tracer.output.add_graph_finalizer(trace_again_if_edited)
 
 
-def _lets_a_view_out(graph: torch.fx.Graph, mask_type: type) -> bool:
+def _returns_a_view(graph: torch.fx.Graph, mask_type: type) -> bool:
     outputs = (node for end in graph.find_nodes(op="output") for node in end.all_input_nodes)
     values = (node.meta.get("example_value") for node in outputs if node.op != "placeholder")
-    return any(isinstance(x, mask_type) or isinstance(getattr(x, "_base", None), mask_type) for x in values)
+    tensors = (value for value in values if isinstance(value, Tensor))
+    return any(isinstance(x, mask_type) or isinstance(torch_internals.base_of(x), mask_type) for x in tensors)

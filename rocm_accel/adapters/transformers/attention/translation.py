@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel import devices
+from rocm_accel.adapters.definitions import WatchedFunction
 from rocm_accel.adapters.guards import route_to_host
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.break_even import is_small, why_no_gain
@@ -37,7 +38,14 @@ SINKS = "s_aux"
 
 
 def run(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any], eager: bool
+    watched: WatchedFunction,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    options: dict[str, Any],
+    eager: bool,
 ) -> Tensor | Route:
     """The [batch, queries, heads, channels] output, or the route to the host's own code."""
     sinks = options.get(SINKS)
@@ -48,13 +56,15 @@ def run(
     batch, _, queries, _ = query.shape
     if queries > 1:
         leak_check.in_attention(query, key, mask, options)
-    undescribed = (queries == 1 or mask is not None) and type(mask) is not LazyMask
-    if undescribed and (reason := why_no_gain(batch, queries, key.shape[2], query.device, True, eager)):
+    cannot_save_work = (queries == 1 or mask is not None) and type(mask) is not LazyMask
+    if cannot_save_work and (reason := why_no_gain(batch, queries, key.shape[2], query.device, True, eager)):
         return router.leave(HOST, "attention", reason, is_stable=True)
     if reason := why_not_flash(eager):
         return router.leave(HOST, "attention", reason)
     if reason := why_unfit(module, query, key, value, options, eager):
         return _decline(reason)
+    if reason := watched.obstacle():
+        return router.leave(HOST, "attention", f"the attention function is not the stock one: {reason}")
     schedule = _schedule(module, query, key, mask, options, eager)
     if isinstance(schedule, Route):
         return schedule
@@ -135,9 +145,9 @@ def _schedule(
         )
     if not isinstance(mask, LazyMask):
         return _decline(
-            "the mask is dense: the caller's own, an overlay that we do not know, or derived by the model"
+            "the mask is dense: the caller's own, an unknown overlay or patch, or derived by the model"
         )
-    if mask.shape != (batch, 1, queries, keys) or mask.device != query.device:
+    if mask.shared.shape != (batch, 1, queries, keys) or mask.positions.device != query.device:
         return _decline("the mask was made for tensors of another shape or device")
     if options.get("dropout") and not torch.is_grad_enabled():
         # If its inputs are offloaded, the second pass gets a dense copy, and would drop other weights.

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rocm_accel.adapters.base import Unsupported, foreign_note, owner_of, require_parameters
+from rocm_accel.adapters.definitions import WatchedFunction
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.transformers import HOST
@@ -76,7 +77,16 @@ def _entry(module: ModuleType, registry_name: str, name: str) -> Slot:
     raise Unsupported(f"{registry_name} has no {name!r} entry")
 
 
+class _Watched(WatchedFunction):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        #: For traced code. The compiler calls it once, outside the trace.
+        self.is_stock = torch.compiler.assume_constant_result(lambda: not self.obstacle())
+
+
 def _routed_attention(original: Callable[..., Any], patches: Patches, eager: bool) -> Callable[..., Any]:
+    watched = _Watched(original)
+
     def routed_attention(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> Any:
@@ -87,7 +97,9 @@ def _routed_attention(original: Callable[..., Any], patches: Patches, eager: boo
             or type(query) is not Tensor
             or not fallback_cache.count(module, query, key, value, attention_mask, kwargs)
         ):
-            if (out := _route(module, query, key, value, attention_mask, args, kwargs, eager)) is not None:
+            if (
+                out := _route(watched, module, query, key, value, attention_mask, args, kwargs, eager)
+            ) is not None:
                 return out, None
             if isinstance(attention_mask, LazyMask) and not torch.compiler.is_compiling():
                 attention_mask = attention_mask.materialize()
@@ -97,11 +109,19 @@ def _routed_attention(original: Callable[..., Any], patches: Patches, eager: boo
 
 
 def _route(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, args: Any, options: Any, eager: bool
+    watched: _Watched,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    args: Any,
+    options: Any,
+    eager: bool,
 ) -> Tensor | None:
     is_by_choice = eager and not is_eager_by_default(getattr(module, "config", None))
     if torch.compiler.is_compiling():
-        if not args and not is_by_choice and compiled.is_tracing():
+        if not args and not is_by_choice and compiled.is_tracing() and watched.is_stock():
             return compiled.run(module, query, key, value, mask, options, eager)
         count_trace(HOST, "attention", "")
     elif is_by_choice:
@@ -109,7 +129,7 @@ def _route(
     elif args:
         router.decline(HOST, "attention", "its options were passed by position")
     else:
-        out = translation.run(module, query, key, value, mask, options, eager)
+        out = translation.run(watched, module, query, key, value, mask, options, eager)
         if not isinstance(out, Route):
             return out
         if not eager and type(query) is Tensor:
@@ -123,17 +143,19 @@ def _described_mask(
     readers: tuple[MaskReader, TracedMaskReader],
     eager: bool,
 ) -> Callable[..., Any]:
+    watched = _Watched(original)
+
     def described_mask(*args: Any, **kwargs: Any) -> Any:
         if not patches.active or args:
             return original(*args, **kwargs)
         is_ours = not eager or is_eager_by_default(kwargs.get("config"))
         if not torch.compiler.is_compiling():
             if is_ours:
-                return mask_builder.build(original, readers[0], kwargs, eager)
+                return mask_builder.build(original, watched, readers[0], kwargs, eager)
             patches.note(host_choice_note("eager"))
         dense = original(**kwargs)
-        if is_ours and compiled.is_tracing():
-            compiled.pin_description(dense, readers[1], kwargs, eager)
+        if is_ours and compiled.is_tracing() and watched.is_stock():
+            compiled.attach_description(dense, readers[1], kwargs, eager)
         return dense
 
     return described_mask

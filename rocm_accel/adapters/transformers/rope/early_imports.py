@@ -7,13 +7,13 @@ from types import ModuleType
 
 
 class EarlyImports:
-    """For one installation. Each name is looked for once: a later import gets the replacement."""
+    """Each name is looked for once after each ``enable()``, since a later import gets the replacement."""
 
     def __init__(self) -> None:
         self._holders: dict[str, list[tuple[str, object]]] = {}
 
     def holders(self, name: str, function: object) -> list[str]:
-        """Those outside transformers, whose own modules are patched one by one."""
+        """The modules that hold the function under that name, but for transformers' own, which we patch."""
         if name not in self._holders:
             self._holders[name] = [
                 (path, held)
@@ -23,7 +23,7 @@ class EarlyImports:
                 and (held := module.__dict__.get(name)) is not None
                 and not path.startswith("transformers.")
             ]
-        # The replacement of an earlier installation is as idle as the original.
+        # A replacement from before the last disable() routes nothing either.
         return [
             path
             for path, held in self._holders[name]

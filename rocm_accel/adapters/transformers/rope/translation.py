@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from rocm_accel.adapters.definitions import WatchedFunction
 from rocm_accel.adapters.guards import is_compiling, route_to_host
 from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.transformers import HOST
@@ -42,17 +44,28 @@ class Translator:
         self._parameters = parameters
         self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
         self._behaviours: dict[tuple[Any, ...], Behaviour | None] = {}
+        self._watched = WatchedFunction(function, self._forget)
+
+    def _forget(self) -> None:
+        self._behaviours.clear()
+        self._parameters = Parameters.of(self._function) or self._parameters
 
     def wrap_function(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def routed_rope(*args: Any, **kwargs: Any) -> Any:
+            if not is_dynamo_compiling() and routed_rope.__defaults__:
+                # Whoever set these on the module's function meant the original.
+                original.__defaults__, routed_rope.__defaults__ = routed_rope.__defaults__, None
             result = self._run(args, kwargs)
             return original(*args, **kwargs) if result is None else result
 
         return routed_rope
 
     def wrap_layer(self, layer: object) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-        """The object is pickled by name, so it stays. Its forward picks the function or a Hub kernel, which
-        5.27 loads unasked, so we go in front of that choice. Copies of it, which it calls, pass through."""
+        """For a function that the kernels library has turned into a module.
+
+        That module is pickled by name, so we wrap its class's ``forward`` and do not replace it. This puts us
+        ahead of its choice between the function and a Hub kernel, which 5.27 loads unasked.
+        """
 
         def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             def routed_forward(instance: object, *args: Any, **kwargs: Any) -> Any:
@@ -74,6 +87,9 @@ class Translator:
 
     def _translate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RopeCall | None:
         """The neutral call, or None after counting why there is none."""
+        if reason := self._watched.obstacle():
+            router.leave(HOST, "rope", f"{self._name} is not the stock function: {reason}")
+            return None
         names, tensor_names, defaults = self._parameters
         options = defaults.copy()
         options.update(zip(names, args, strict=False), **kwargs)

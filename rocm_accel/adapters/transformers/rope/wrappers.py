@@ -41,7 +41,7 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
         if owner_of(function) != HOST:
             patches.note(foreign_note(slot.describe(), function))
         elif value is function:
-            patches.wrap(slot, _RememberingTranslator(function, parameters, patches).wrap_function)
+            patches.wrap(slot, _CachingTranslator(function, parameters, patches).wrap_function)
             for holder in _early_imports(patches).holders(name, function):
                 patches.note(
                     f"{holder} imported {slot.describe()} before enable(), and its calls are not routed"
@@ -49,17 +49,21 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
         else:
             patches.wrap(
                 Slot(type(value), "forward"),
-                _RememberingTranslator(function, parameters, patches).wrap_layer(value),
+                _CachingTranslator(function, parameters, patches).wrap_layer(value),
             )
             patches.rely_on(slot)
 
 
-class _RememberingTranslator(Translator):
+class _CachingTranslator(Translator):
     """Every layer repeats the first one's call, and translating it again would cost more than its kernel."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._calls = RouteCache()
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._calls.clear()
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, ...] | None:
         if is_compiling() or not (self._patches.active and args and type(args[0]) is Tensor):
@@ -67,12 +71,14 @@ class _RememberingTranslator(Translator):
         if unrouted := self._calls.get(args[0].device):
             unrouted.counter.calls += 1
             return None
-        looks = [(x.shape, x.stride(), x.dtype, x.device) if type(x) is Tensor else x for x in args]
-        key = *looks, *kwargs.items()
+        if self._watched.obstacle():
+            return super()._run(args, kwargs)
+        layouts = [(x.shape, x.stride(), x.dtype, x.device) if type(x) is Tensor else x for x in args]
+        key = *layouts, *kwargs.items()
         try:
             route, behaviour, count, cos_at, sin_at, repeat = self._calls[key]
         except (KeyError, TypeError):
-            return self._run_and_remember(args, kwargs, key)
+            return self._run_and_cache(args, kwargs, key)
         if route.backend is None:
             route.counter.calls += 1
             return None
@@ -84,7 +90,7 @@ class _RememberingTranslator(Translator):
         results = results or rotate_on(route.backend, RopeCall(tensors, cos, sin, *behaviour))
         return results[0] if count == 1 else results
 
-    def _run_and_remember(
+    def _run_and_cache(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable
     ) -> Tensor | tuple[Tensor, ...] | None:
         device = args[0].device
@@ -96,8 +102,10 @@ class _RememberingTranslator(Translator):
         route, count = router.find(HOST, "rope", (call,)), len(call.tensors)
         backend: Any = route.backend
         cos, sin = map(self._parameters.names.index, ("cos", "sin"))
-        come_first = max(cos, sin) == count + 1 and [*map(type, args[: count + 2])] == [Tensor] * (count + 2)
-        if come_first and route.is_stable:
+        are_positional = max(cos, sin) == count + 1 and [*map(type, args[: count + 2])] == [Tensor] * (
+            count + 2
+        )
+        if are_positional and route.is_stable:
             behaviour = call.form, call.out_dtype, call.out_order
             self._calls.keep(key, (route, behaviour, count, cos, sin, backend and backend.repeater(call)))
         route.counter.calls += 1

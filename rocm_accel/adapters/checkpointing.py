@@ -1,0 +1,141 @@
+"""Making a checkpoint's recomputation run what its forward ran.
+
+Every checkpoint stores the function that it will call again. While we are enabled, that function is stored
+together with the settings in force, and puts them back for as long as it runs. This holds for every op,
+and outlasts ``disable()``. A function that was stored without settings dates from before ``enable()``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from rocm_accel import torch_internals
+from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.settings import Settings
+
+_TORCH, _TE = "torch.utils.checkpoint", "transformer_engine.pytorch.distributed"
+_ADVICE = (
+    "\n\nrocm_accel: if this step works without rocm_accel, an op took another route in the recomputation "
+    "than in the forward. That happens when an attention mask is edited after an earlier layer has used it, "
+    "or when a context such as sdpa_kernel covers only one of the two passes. Edit a copy of the mask, "
+    'extend the context, or leave the op alone, as with enable(attention="host").'
+)
+
+
+class _Recomputing(threading.local):
+    #: The number of the checkpoint that this thread is recomputing.
+    number: int | None = None
+
+
+class Checkpoints:
+    def __init__(self) -> None:
+        #: How many have begun their forward.
+        self.count = 0
+        self.recomputing = _Recomputing()
+        self._settings: Settings | None = None
+        self._switch: Callable[[Settings | None], None] = lambda settings: None
+        self._patches: Patches | None = None
+        self._patched: set[str] = set()
+        self._awaited: set[str] = set()
+        self._lock = threading.RLock()
+        self._borrowers = 0
+        self._to_restore: Settings | None = None
+
+    def follow(self, settings: Settings | None, switch: Callable[[Settings | None], None]) -> None:
+        """Note the settings that ``switch`` has just put in force. None stands for ``disable()``."""
+        self._settings, self._switch = settings, switch
+        if settings is None and self._patches is not None:
+            self._patches.restore()
+            self._patches = None
+            self._patched.clear()
+        elif settings is not None and self._patches is None:
+            import wrapt
+
+            self._patches = Patches()
+            for name in (_TORCH, _TE):
+                if name not in self._awaited or name in sys.modules:
+                    self._awaited.add(name)
+                    wrapt.register_post_import_hook(self._patch, name)
+
+    def _patch(self, module: ModuleType) -> None:
+        if self._patches is None or module.__name__ in self._patched:
+            return
+        self._patched.add(module.__name__)
+        # The classes of the non-reentrant and the reentrant kind.
+        if module.__name__ == _TORCH:
+            frame, function = torch_internals.find("CheckpointFrame"), module.CheckpointFunction
+        else:
+            frame, function = (
+                getattr(module, name, None) for name in ("_CheckpointFrame", "_CheckpointFunction")
+            )
+        context_of = torch_internals.find("context_class_of")
+        context = function and context_of and context_of(function)
+        for holder, attribute in ((frame, "recompute_fn"), (context, "run_function")):
+            if holder is not None:
+                setattr(holder, attribute, self._stored_function(attribute))
+                self._patches.on_restore(functools.partial(delattr, holder, attribute))
+        if (slot := Slot(frame, "check_recomputed_tensors_match")).get():
+            self._patches.wrap(slot, _with_advice)
+
+    def _stored_function(self, attribute: str) -> property:
+        def store(holder: Any, function: Callable[..., Any]) -> None:
+            self.count += 1
+            vars(holder)[attribute] = _Recomputation(function, self._settings, self.count)
+
+        def load(holder: Any) -> Any:
+            function = vars(holder)[attribute]
+            return function if isinstance(function, _Recomputation) else _Recomputation(function, None, None)
+
+        return property(load, store)
+
+    @contextlib.contextmanager
+    def as_in_forward(self, settings: Settings | None, number: int | None) -> Iterator[None]:
+        with self._lock:
+            # Each GPU has its own backward thread. The last one to finish switches back.
+            if not self._borrowers:
+                self._to_restore = self._settings
+            self._borrowers += 1
+        outer, self.recomputing.number = self.recomputing.number, number
+        try:
+            self._put_in_force(settings)
+            yield
+        finally:
+            self.recomputing.number = outer
+            with self._lock:
+                self._borrowers -= 1
+                if not self._borrowers:
+                    self._put_in_force(self._to_restore)
+
+    def _put_in_force(self, settings: Settings | None) -> None:
+        with self._lock:
+            if settings != self._settings:
+                self._switch(settings)
+
+
+checkpoints = Checkpoints()
+
+
+class _Recomputation:
+    def __init__(self, function: Callable[..., Any], settings: Settings | None, number: int | None) -> None:
+        self._function, self._settings, self._number = function, settings, number
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with checkpoints.as_in_forward(self._settings, self._number):
+            return self._function(*args, **kwargs)
+
+
+def _with_advice(original: Callable[..., Any]) -> Callable[..., Any]:
+    def check(*args: Any) -> Any:
+        try:
+            return original(*args)
+        except RuntimeError as error:
+            error.args = (f"{error}{_ADVICE}",)
+            raise
+
+    return check
