@@ -83,11 +83,16 @@ class Definition:
     """What ``target(...)`` means now, or ``target(module, ...)`` for a method. Make it before the probe.
 
     Parameters and buffers are not recorded: the caller reads them on every call. Nor are the attributes of
-    ``module`` that are named in ``ignore``, such as layers that the caller still calls.
+    ``module`` that are named in ``ignore``, such as layers that the caller still calls. On another thread than
+    the call's, pass the ``foreign_mode()`` of the call's as ``mode``.
     """
 
     def __init__(
-        self, target: Callable[..., Any], module: nn.Module | None = None, ignore: Collection[str] = ()
+        self,
+        target: Callable[..., Any],
+        module: nn.Module | None = None,
+        ignore: Collection[str] = (),
+        mode: str | None = None,
     ) -> None:
         #: Why no probe can vouch for the target: a hook or a patch may count calls, or depend on the data.
         self.obstacle: str | None = None
@@ -98,7 +103,7 @@ class Definition:
         self._seen: set[tuple[Any, ...]] = set()
         self._ignore = ignore
         self._last_checkpoint = checkpoints.count
-        self._mode = _foreign_mode()
+        self._mode = mode or foreign_mode()
         if self._mode:
             self.obstacle = f"{self._mode} is active, and may redefine any torch function"
         if module is not None:
@@ -122,7 +127,7 @@ class Definition:
         return recomputing is not None and recomputing <= self._last_checkpoint
 
     def _is_unchanged(self) -> bool:
-        if (_foreign_mode() if function_stack_length() else None) != self._mode:
+        if (foreign_mode() if function_stack_length() else None) != self._mode:
             return False
         for mapping, key, value in self._items:
             if mapping.get(key, _ABSENT) is not value:
@@ -298,7 +303,7 @@ class WatchedFunction:
         return self._definition.obstacle
 
 
-def _foreign_mode() -> str | None:
+def foreign_mode() -> str | None:
     """The name of an active ``TorchFunctionMode``. torch's own change no formula."""
     modes = map(function_stack_at, range(function_stack_length()))
     return next((type(mode).__name__ for mode in modes if _package(mode) not in ("torch", _OURS)), None)
