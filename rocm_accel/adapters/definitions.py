@@ -83,8 +83,8 @@ class Definition:
     """What ``target(...)`` means now, or ``target(module, ...)`` for a method. Make it before the probe.
 
     Parameters and buffers are not recorded: the caller reads them on every call. Nor are the attributes of
-    ``module`` that are named in ``ignore``, such as layers that the caller still calls. On another thread than
-    the call's, pass the ``foreign_mode()`` of the call's as ``mode``.
+    ``module`` that are named in ``ignore``, such as layers that the caller still calls. Modes belong to a
+    thread, so on a probe's thread pass the caller's ``foreign_mode()`` as ``mode``.
     """
 
     def __init__(

@@ -122,7 +122,7 @@ class StandIn(Tensor):
         return _on_real_tensors(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         """For calls from C++, such as ``torch.tensor``, which autograd has already recorded."""

@@ -97,7 +97,7 @@ class _Deferred(torch.autograd.Function):
             # Through views, so that the hooks of the sources themselves run only once.
             views = [None if x is None else x.view_as(x) for x in ctx.recipe.sources]
         needs = ctx.needs_input_grad[2:]
-        wanted = [view for view, needed in zip(views, needs, strict=True) if needed]
+        wanted: list[Any] = [view for view, needed in zip(views, needs, strict=True) if needed]
         grads = iter(
             torch.autograd.grad(
                 ctx.recipe.run(views), wanted, grad, create_graph=torch.is_grad_enabled(), allow_unused=True

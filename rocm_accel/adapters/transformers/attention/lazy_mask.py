@@ -121,7 +121,7 @@ class LazyMask(StandIn):
 
     # The rest lets torch.compile take the mask as an input.
 
-    __torch_function__ = traced_edits.HiddenFromCompiler()  # type: ignore[assignment]
+    __torch_function__ = traced_edits.HiddenFromCompiler()
 
     @classmethod
     # Between two graphs the compiler would trace this too, and the dense mask would not be kept.

@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
@@ -100,7 +100,7 @@ class LeakCheck:
         if implementation != "sdpa" and not (implementation == "eager" and is_eager_by_default(config)):
             self._warn_if_leaking()
 
-    def _is_new(self, name: str, values: object) -> TypeGuard[Tensor]:
+    def _is_new(self, name: str, values: object) -> bool:
         """Every layer is given the same tensor, and reading it waits for the device."""
         if type(values) is not Tensor or self.warned:
             return False
