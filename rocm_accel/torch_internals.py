@@ -58,6 +58,7 @@ NAMES = {
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_MODULE_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)
 MODULE_CHILDREN = "_modules"
+MODULE_PARAMETERS, MODULE_BUFFERS, MODULE_IS_REPLICA = "_parameters", "_buffers", "_is_replica"
 
 _missing: dict[str, None] = {}
 

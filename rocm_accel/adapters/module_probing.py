@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rocm_accel.child_process import is_out_of_memory
-from rocm_accel.torch_internals import TorchDispatchMode
+from rocm_accel.torch_internals import MODULE_BUFFERS, MODULE_CHILDREN, MODULE_PARAMETERS, TorchDispatchMode
 
 _OUT_OF_REACH = object()
 
@@ -48,9 +48,8 @@ def isolated_forward(
     state = {name: value.copy() if type(value) is dict else value for name, value in vars(module).items()}
     tensors = (name for name, value in vars(module).items() if isinstance(value, Tensor))
     # Entries of the instance hide those that nn.Module keeps in its own tables.
-    state |= dict.fromkeys(
-        chain(tensors, module._parameters, module._buffers, module._modules), _OUT_OF_REACH
-    )
+    tables = (state[table] for table in (MODULE_PARAMETERS, MODULE_BUFFERS, MODULE_CHILDREN))
+    state |= dict.fromkeys(chain(tensors, *tables), _OUT_OF_REACH)
     state |= members
     copy = object.__new__(type(module))
     vars(copy).update(state)

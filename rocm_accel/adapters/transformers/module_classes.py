@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rocm_accel import devices
 from rocm_accel.adapters.base import foreign_note, owner_of
-from rocm_accel.adapters.definitions import Definition
+from rocm_accel.adapters.definitions import Definition, foreign_mode
 from rocm_accel.adapters.guards import is_compiling
 from rocm_accel.adapters.module_probing import Unrecognized
 from rocm_accel.adapters.patching import Patches, Slot
@@ -23,6 +23,7 @@ from rocm_accel.adapters.transformers import HOST
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.routing import router
 from rocm_accel.threads import on_fresh_thread
+from rocm_accel.torch_internals import MODULE_IS_REPLICA
 
 Behaviour = TypeVar("Behaviour")
 #: Takes the ``ignore`` of a ``Definition`` of the module's forward.
@@ -118,14 +119,15 @@ class ClassRouter(ABC, Generic[Behaviour]):
             return "was given no rows of floats"
         if devices.is_capturing(x.device):
             return "has not been probed yet, and a probe cannot run during graph capture"
-        if getattr(module, "_is_replica", False):
+        if getattr(module, MODULE_IS_REPLICA, False):
             return "is a replica, which DataParallel makes anew at each step: use DistributedDataParallel"
         device_type = x.device.type
         autocast = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
+        mode = foreign_mode()
         definitions: list[Definition] = []
 
         def define(ignore: Collection[str] = ()) -> None:
-            definitions.append(Definition(self.original, module, ignore))
+            definitions.append(Definition(self.original, module, ignore, mode))
             if obstacle := definitions[-1].obstacle:
                 raise Unrecognized(f"cannot be probed: {obstacle}")
 

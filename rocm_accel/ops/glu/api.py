@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from rocm_accel.ops.arguments import check_floats
+from rocm_accel.ops.arguments import check_choice, check_floats
 from rocm_accel.ops.glu.call import GluCall, GluForm
 from rocm_accel.ops.glu.reference import ACTIVATIONS, reference_glu
 from rocm_accel.ops.rowwise import Runner
@@ -26,8 +26,7 @@ def glu(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu") -> 
         A new tensor of ``up``'s shape and dtype.
     """
     check_floats("gate", gate)
-    if not (isinstance(activation, str) and activation in ACTIVATIONS):
-        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+    check_choice("activation", activation, ACTIVATIONS)
     if not gate.ndim:
         raise ValueError("gate must have at least one axis, but it is a scalar")
     if up is not None:

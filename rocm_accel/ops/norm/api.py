@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.arguments import as_number, check_floats
+from rocm_accel.ops.arguments import as_flag, as_number, check_floats
 from rocm_accel.ops.norm.call import NormCall, NormForm
 from rocm_accel.ops.norm.reference import reference_norm
 from rocm_accel.ops.rowwise import Runner
@@ -42,6 +42,7 @@ def rms_norm(
         raise ValueError("x must have an axis to normalise, but it is a scalar")
     if not 0 <= (eps := as_number("eps", eps)) < math.inf:
         raise ValueError(f"eps must be finite and not negative, not {eps}")
+    zero_centered, cast_first = as_flag("zero_centered", zero_centered), as_flag("cast_first", cast_first)
     out_dtype, round_to = x.dtype, None
     if weight is not None:
         check_floats("weight", weight, x.device)
@@ -54,6 +55,6 @@ def rms_norm(
             round_to = x.dtype if x.element_size() == 2 else None
     elif zero_centered:
         raise ValueError("zero_centered needs a weight")
-    form = NormForm(eps, out_dtype, bool(zero_centered), round_to)
+    form = NormForm(eps, out_dtype, zero_centered, round_to)
     out = _runner.run_if_plain(x, weight, form)
     return reference_norm(NormCall(x, weight, form)) if out is None else out

@@ -318,9 +318,18 @@ def test_the_compiler_gets_the_hosts_own_graph(device, routes, recorder):
     assert "torch.compile traced" in routes.reasons("glu")
 
 
+@pytest.mark.skipif(not IS_V5, reason="Liger needs transformers 5")
 @pytest.mark.parametrize("liger_first", [True, False])
 def test_ligers_classes_are_left_alone_and_named(device, routes, monkeypatch, liger_first):
     liger = pytest.importorskip("liger_kernel.transformers", exc_type=ImportError)
+    if device.type == "cpu":
+        # Its norm's kernel does not run in Triton's interpreter.
+        monkeypatch.setattr(
+            "liger_kernel.ops.LigerRMSNormFunction.apply",
+            lambda x, weight, eps, *_: nn.functional.rms_norm(x, weight.shape, weight, eps),
+        )
+    earlier, tokens = build("llama", device, num_hidden_layers=1), torch.arange(3, device=device)[None]
+    stock = earlier(tokens).logits.detach()
     if not liger_first:
         enable()
     for name in ("LlamaRMSNorm", "LlamaMLP"):
@@ -329,9 +338,12 @@ def test_ligers_classes_are_left_alone_and_named(device, routes, monkeypatch, li
     notes = "\n".join(enable().to_dict()["hosts"]["transformers"]["notes"])
     assert "modeling_llama.LlamaRMSNorm is owned by liger_kernel" in notes
     assert "modeling_llama.LlamaMLP is owned by liger_kernel" in notes
-    assert liger.LigerRMSNorm.forward.__module__.startswith("liger_kernel")
-    assert not hasattr(liger.LigerRMSNorm.forward, "__wrapped__")
-    assert not hasattr(liger.LigerSwiGLUMLP.forward, "__wrapped__")
+    model = build("llama", device, num_hidden_layers=1)
+    # Trainer has Liger replace the forward of each module of a model that is built already.
+    liger.apply_liger_kernel_to_llama(rope=False, fused_linear_cross_entropy=False, model=earlier)
+    for patched in (model, earlier):
+        assert_near([patched(tokens).logits.detach()], [stock], 1e-4)
+    assert routes.calls("norm") == routes.calls("glu") == {}
 
 
 @pytest.mark.skipif(not IS_V5, reason="4.57 loads Hub kernels only when asked")

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from rocm_accel.adapters.module_probing import Unrecognized, isolated_forward, without_surprises
 from rocm_accel.ops.glu.reference import ACTIVATIONS
+from rocm_accel.torch_internals import MODULE_CHILDREN
 
 Layer = Callable[[Tensor], Tensor]
 _WIDTH = 96
@@ -54,7 +55,7 @@ def callables_of(module: nn.Module) -> list[str]:
         for name, value in vars(module).items()
         if (inspect.isroutine(value) or isinstance(value, functools.partial)) and not name.startswith("_")
     ]
-    return [*module._modules, *functions]
+    return [*vars(module)[MODULE_CHILDREN], *functions]
 
 
 def probe_structure(forward: Callable[..., Any], module: nn.Module, rank: int) -> Structure:

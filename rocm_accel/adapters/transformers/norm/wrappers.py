@@ -12,6 +12,7 @@ from rocm_accel.adapters.transformers.norm.probing import Behaviour
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.norm.call import NormCall
 from rocm_accel.ops.rowwise import Runner
+from rocm_accel.torch_internals import MODULE_PARAMETERS
 
 _runner = Runner(HOST, "norm", NormCall)
 
@@ -52,5 +53,6 @@ patch_model = NormRouter.patch
 
 def _weight_of(module: nn.Module) -> Tensor | None:
     """Without running a parametrisation. FSDP's first version holds the weight as a plain attribute."""
-    weight = module._parameters.get("weight")
-    return module.__dict__.get("weight") if weight is None else weight
+    state = module.__dict__
+    weight = state[MODULE_PARAMETERS].get("weight")
+    return state.get("weight") if weight is None else weight
