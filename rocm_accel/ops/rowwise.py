@@ -128,7 +128,7 @@ def _plain_gradients(
             for x in call[:2]
         )
         out = backend.reference(type(call)(first, second, call.form))
-    inputs = [first] if second is None else [first, second]
+    inputs = [x for x in (first, second) if x is not None]
     gradients = torch.autograd.grad(out, inputs, grad, create_graph=create_graph)
     return gradients[0], None if second is None else gradients[1]
 

@@ -24,7 +24,8 @@ class GluCase(Case):
     def call(self, inputs: Inputs, tokens: int) -> GluCall:
         if self.halves:
             return GluCall(inputs.random(_BATCH, tokens, 2 * self.width), None, self.form)
-        return GluCall(*(inputs.random(_BATCH, tokens, self.width) for _ in range(2)), form=self.form)
+        gate, up = (inputs.random(_BATCH, tokens, self.width) for _ in range(2))
+        return GluCall(gate, up, self.form)
 
     def sample(self, inputs: Inputs, tokens: int) -> Sample:
         call = self.call(inputs, tokens)

@@ -323,7 +323,10 @@ def test_the_compiler_gets_the_hosts_own_graph(device, routes, recorder):
 def test_ligers_classes_are_left_alone_and_named(device, routes, monkeypatch, liger_first):
     liger = pytest.importorskip("liger_kernel.transformers", exc_type=ImportError)
     if device.type == "cpu":
-        # Its norm's kernel does not run in Triton's interpreter.
+        # Its kernels do not run in Triton's interpreter.
+        monkeypatch.setattr(
+            "liger_kernel.ops.LigerSiLUMulFunction.apply", lambda gate, up, *_: nn.functional.silu(gate) * up
+        )
         monkeypatch.setattr(
             "liger_kernel.ops.LigerRMSNormFunction.apply",
             lambda x, weight, eps, *_: nn.functional.rms_norm(x, weight.shape, weight, eps),

@@ -19,7 +19,7 @@ from rocm_accel.ops.norm.backends.triton_kernel import norm_backward, norm_forwa
 from rocm_accel.ops.norm.call import NormCall
 from rocm_accel.ops.rowwise import Backward, Forward
 
-_ROUNDINGS = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+_ROUNDINGS = {None: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _FORWARD = 2048, 16
 _BACKWARD = 2048, 16
 _THREADS_PER_UNIT = 1024
@@ -37,7 +37,7 @@ def bind_forward(call: NormCall) -> Forward:
 
     out = torch.empty_like(x, dtype=dtype)
     arguments, warps = _describe(call, triton_runtime.target(x.device), *_FORWARD, out=out)
-    arguments["ROUND_TO"] = _ROUNDINGS.get(form.round_to, tl.float32)
+    arguments["ROUND_TO"] = _ROUNDINGS[form.round_to]
     tiles = math.ceil(arguments["rows"] / arguments["BLOCK_ROWS"])
     launcher = triton_runtime.bind(norm_forward, tiles, warps, (x, weight, out), arguments)
     return forward
