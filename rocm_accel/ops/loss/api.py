@@ -10,7 +10,7 @@ from torch import Tensor
 from rocm_accel import devices
 from rocm_accel.ops.arguments import as_integer, as_number, check_floats
 from rocm_accel.ops.interception import why_intercepted
-from rocm_accel.ops.loss import runner
+from rocm_accel.ops.loss import compiled, runner
 from rocm_accel.ops.loss.call import REDUCTIONS, LossCall
 from rocm_accel.ops.loss.reference import reference_loss
 from rocm_accel.routing import router
@@ -80,13 +80,15 @@ def autocast_operands(
 
 
 def _run(call: LossCall) -> Tensor:
-    if not torch.compiler.is_compiling():
-        if reason := why_intercepted((call.hidden, call.weight, call.bias, call.labels)):
-            router.decline(DIRECT, "loss", reason)
-        elif call.hidden.is_meta or not call.hidden.numel():
-            router.leave(DIRECT, "loss", "there is nothing to compute")
-        elif backend := router.choose(DIRECT, "loss", (call,), runner.baseline_of(call)).backend:
-            return runner.run(backend, call)
+    is_empty = call.hidden.is_meta or not call.hidden.numel()
+    if torch.compiler.is_compiling():
+        return reference_loss(call) if is_empty else compiled.run(call)
+    if reason := why_intercepted((call.hidden, call.weight, call.bias, call.labels)):
+        router.decline(DIRECT, "loss", reason)
+    elif is_empty:
+        router.leave(DIRECT, "loss", "there is nothing to compute")
+    elif backend := router.choose(DIRECT, "loss", (call,), runner.baseline_of(call)).backend:
+        return runner.run(backend, call)
     return reference_loss(call)
 
 

@@ -29,15 +29,24 @@ def baseline_of(call: LossCall) -> Baseline:
 
 def run(backend: LossBackend, call: LossCall) -> Tensor:
     """The loss in fp32 or better. It waits for the device once, to learn which tokens have labels."""
-    if (rows := _labelled_rows(call)) is None:
-        return _run_all(backend, call)
-    loss = _run_all(
-        backend, call._replace(hidden=call.hidden.index_select(0, rows), labels=call.labels[rows])
+    rows = labelled_rows(call)
+    loss = _run_all(backend, select_rows(call, rows))
+    return scatter_rows(loss, rows, call.labels.shape[0]) if loss.ndim else loss
+
+
+def select_rows(call: LossCall, rows: Tensor | None) -> LossCall:
+    if rows is None:
+        return call
+    return call._replace(hidden=call.hidden.index_select(0, rows), labels=call.labels[rows])
+
+
+def scatter_rows(values: Tensor, rows: Tensor | None, tokens: int) -> Tensor:
+    return (
+        values if rows is None else values.new_zeros(tokens, *values.shape[1:]).index_copy_(0, rows, values)
     )
-    return loss.new_zeros(call.labels.shape).index_copy(0, rows, loss) if call.reduction == "none" else loss
 
 
-def _labelled_rows(call: LossCall) -> Tensor | None:
+def labelled_rows(call: LossCall) -> Tensor | None:
     """None stands for all of them."""
     if call.labels.is_meta or devices.is_capturing(call.labels.device):
         return None

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import rocm_accel
-from tests.adapters.transformers.loss.support import enable, labelled, loss_and_gradients, tiny
+from tests.adapters.transformers.loss.support import BACKEND, enable, labelled, loss_and_gradients, tiny
 from tests.support import assert_near
 
 NOTE = "LlamaForCausalLM.forward is owned by {}, and a loss that it computes itself is left alone"
@@ -62,3 +62,14 @@ def test_the_compiler_traces_stocks_code_without_a_graph_break(device, routes):
     )
     assert routes.calls("loss") == {"host": 1}
     assert routes.reasons("loss").endswith("for each trace): LlamaForCausalLM")
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiling_the_layers_alone_keeps_the_loss_fused(device, routes, products):
+    model, inputs = tiny(device=device), labelled(device) | {"use_cache": False}
+    stock = loss_and_gradients(model, inputs)
+    enable()
+    model.model.layers[0].compile(fullgraph=True, backend="eager")
+    assert_near(loss_and_gradients(model, inputs), stock, 1e-5)
+    assert routes.calls("loss") == {BACKEND: 1}
+    assert not products
