@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 from rocm_accel import devices
 from rocm_accel.adapters.base import owner_of
+from rocm_accel.adapters.definitions import foreign_mode, hooks_of
 from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.loss.deferred_logits import DeferredLogits, is_from_fsdp
+from rocm_accel.adapters.transformers.loss.deferred_logits import FSDP, DeferredLogits, module_of
 from rocm_accel.adapters.transformers.loss.head_call import HeadCall
+from rocm_accel.ops import stand_in
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.loss.api import autocast_operands
 from rocm_accel.ops.loss.call import LossCall
@@ -34,7 +36,7 @@ def deferring_head(model: Any) -> Iterator[None]:
         _report(model, obstacle)
         yield
     else:
-        forward = vars(head)["forward"] = _DeferringForward(head)
+        forward = vars(head)["forward"] = _DeferringForward(type(model).__name__, head)
         try:
             yield
         finally:
@@ -47,8 +49,8 @@ def deferring_head(model: Any) -> Iterator[None]:
 
 
 class _DeferringForward:
-    def __init__(self, head: nn.Module) -> None:
-        self._head, self._thread = head, threading.get_ident()
+    def __init__(self, model_name: str, head: nn.Module) -> None:
+        self._model_name, self._head, self._thread = model_name, head, threading.get_ident()
         self.calls: list[HeadCall] = []
         self._outcome = "it computes its logits without calling its head", False
 
@@ -85,7 +87,7 @@ class _DeferringForward:
             route = router.find(HOST, "loss", (call,), baseline_of(call))
             if route.backend is not None:
                 is_private = tuple(x is not original for x, original in zip(operands, given, strict=True))
-                head_call = HeadCall(operands, is_private)
+                head_call = HeadCall(self._model_name, operands, is_private)
                 if hooks_of(self._head):
                     # They are FSDP's, which may free the weight as soon as the head returns.
                     head_call.copy_operands()
@@ -100,13 +102,6 @@ def _fit_together(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return all(x is None or (x.dtype, x.device) == (hidden.dtype, hidden.device) for x in (weight, bias))
 
 
-def hooks_of(module: nn.Module) -> list[Any]:
-    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
-    tables = [getattr(module, f"_{kind}") for kind in kinds]
-    tables += [getattr(nn.modules.module, f"_global_{kind}") for kind in kinds]
-    return [hook for table in tables for hook in table.values()]
-
-
 def _head_of(model: Any) -> nn.Module | None:
     try:
         head = model.get_output_embeddings()
@@ -116,9 +111,13 @@ def _head_of(model: Any) -> nn.Module | None:
 
 
 def _obstacle(model: nn.Module, head: nn.Module) -> str | None:
+    if not stand_in.IS_SUPPORTED:
+        return "this torch lacks a private name that deferred logits need"
+    if mode := foreign_mode():
+        return f"{mode} is active, and may redefine any torch function"
     if type(head).forward is not nn.Linear.forward or nn.utils.parametrize.is_parametrized(head):
         return f"its head is {owner_of(type(head))}'s {type(head).__name__}, not a plain linear layer"
-    if "forward" in vars(head) or not all(map(is_from_fsdp, hooks_of(head))):
+    if "forward" in vars(head) or not all(module_of(hook).startswith(FSDP) for hook in hooks_of(head)):
         return "its head has a hook, or a forward of its own"
     if owner_of(nn.Linear.forward) != "torch" or not isinstance(F.linear, BuiltinFunctionType):
         return "torch's linear layer has been replaced"

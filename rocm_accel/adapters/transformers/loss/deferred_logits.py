@@ -11,14 +11,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass
-from torch.utils._pytree import tree_map_only
 
 from rocm_accel.adapters.transformers.loss.formula import Formula, as_selection, aten
 from rocm_accel.adapters.transformers.loss.head_call import HeadCall, Linear
 from rocm_accel.ops.stand_in import StandIn
 from rocm_accel.ops.stand_in_recipe import Recipe
+from rocm_accel.torch_internals import DisableTorchFunction, base_of, tree_map_only
 
+FSDP = "torch.distributed.fsdp."
 #: accelerate and FSDP cast a model's outputs.
 _CASTS = frozenset((Tensor.float, Tensor.to))
 _STEPS = _CASTS | {
@@ -53,7 +53,7 @@ class DeferredLogits(StandIn):
     def materialize(self) -> Tensor:
         """The real tensor's gradient flows through this one's node, which is where hooks are."""
         if self._real is None:
-            with DisableTorchFunctionSubclass():
+            with DisableTorchFunction():
                 self._real = self._make_real()
         return self._real
 
@@ -62,7 +62,7 @@ class DeferredLogits(StandIn):
         if not self.requires_grad:
             return values
         with torch.inference_mode(False), torch.enable_grad():
-            if isinstance(base := self._base, DeferredLogits):
+            if isinstance(base := base_of(self), DeferredLogits):
                 return base.materialize().as_strided(values.shape, values.stride(), values.storage_offset())
             return _WithValues.apply(self, self.recipe)
 
@@ -77,7 +77,7 @@ class DeferredLogits(StandIn):
     ) -> Any:
         kwargs, found = kwargs or {}, list[DeferredLogits]()
         tree_map_only(cls, found.append, (args, kwargs))
-        with DisableTorchFunctionSubclass():
+        with DisableTorchFunction():
             result = cls._without_reading(func, args, kwargs, found)
         if result is NotImplemented:
             result = super().__torch_function__(func, types, args, kwargs)
@@ -113,7 +113,7 @@ class DeferredLogits(StandIn):
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        with DisableTorchFunctionSubclass():
+        with DisableTorchFunction():
             is_deferred = args and isinstance(args[0], cls) and not args[0].is_materialized
             if is_deferred and (result := args[0]._record(op, args[1:], kwargs)) is not NotImplemented:
                 return result
@@ -156,13 +156,13 @@ class DeferredLogits(StandIn):
 
 def _asks_for_gradient(func: Any, args: tuple[Any, ...]) -> bool:
     if func is Tensor.register_hook:
-        # FSDP hooks every output, but only to learn that the backward pass has begun.
-        return not is_from_fsdp(args[-1])
+        # These hook every output of a model, but only to learn that the backward pass has begun.
+        return not module_of(args[-1]).startswith((FSDP, "deepspeed."))
     return func in (Tensor.retain_grad, torch.autograd.grad)
 
 
-def is_from_fsdp(hook: Any) -> bool:
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed.fsdp.")
+def module_of(hook: Any) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
 
 
 class _WithValues(torch.autograd.Function):

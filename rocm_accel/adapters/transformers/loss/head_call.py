@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,20 +27,22 @@ Operands = tuple[Tensor, Tensor, Tensor | None]
 _DEFAULTS = {"label_smoothing": 0.0}
 
 
+@dataclass
 class GradientRequest:
     """Whether anyone has asked for the gradient of the logits, which the fused loss does not produce."""
 
-    is_made = False
+    model_name: str
+    is_made: bool = False
 
 
 class HeadCall:
     """Shared by the head's output and by all the deferred tensors that are derived from it."""
 
-    def __init__(self, operands: Operands, is_private: tuple[bool, ...]) -> None:
+    def __init__(self, model_name: str, operands: Operands, is_private: tuple[bool, ...]) -> None:
         """``is_private`` says of each operand whether it is a copy that nothing else can change."""
         self.operands: tuple[Any, ...] = operands
         self._is_private = is_private
-        self.gradient_request = GradientRequest()
+        self.gradient_request = GradientRequest(model_name)
         self.is_grad_enabled = torch.is_grad_enabled()
         #: Until the model's forward returns.
         self.is_open = True
@@ -156,6 +159,8 @@ class _ThroughLogits(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None or not ctx.request.is_made:
             return grad, None, None, None
+        reason = "a backward pass computed all of its logits, because their gradient was asked for"
+        router.leave(HOST, "loss", f"{ctx.request.model_name}: {reason}")
         call, create_graph = LossCall(*ctx.saved_tensors, *ctx.options), torch.is_grad_enabled()
         logits = reference_logits(call).requires_grad_()
         with torch.enable_grad():

@@ -34,14 +34,15 @@ def model(request, device):
 
 @pytest.fixture
 def compare(model, device, routes):
-    def run(use, **options):
+    def run(use, host=None, **options):
         def step():
             model.zero_grad()
             return [*use(model(**labelled(device), **options)), *gradients(model)]
 
         stock, ours = before_and_after(step)
         assert_near([x.detach() for x in ours], [x.detach() for x in stock], TOLERANCE)
-        assert routes.calls("loss") == {BACKEND: 1}
+        assert routes.calls("loss") == {BACKEND: 1} | ({"host": 1} if host else {})
+        assert (host or "") in routes.reasons("loss")
 
     return run
 
@@ -64,11 +65,13 @@ def test_the_losses_gradient_reaches_hooks_on_the_logits(compare):
         outputs.loss.backward()
         return [outputs.logits.grad]
 
-    compare(use)
+    compare(use, host="their gradient was asked for")
 
 
 def test_the_losses_gradient_with_respect_to_the_logits(compare):
-    compare(lambda outputs: torch.autograd.grad(outputs.loss, outputs.logits))
+    compare(
+        lambda outputs: torch.autograd.grad(outputs.loss, outputs.logits), host="their gradient was asked for"
+    )
 
 
 def test_an_edit_reaches_later_uses_but_not_earlier_copies(compare):
@@ -132,7 +135,7 @@ def test_every_method_of_a_tensor_gives_the_real_logits_result():
     operands = torch.randn(1, 2, 8), torch.randn(4, 8, requires_grad=True), None
 
     def deferred():
-        logits = DeferredLogits.of(call := HeadCall(operands, (False, False, False)))
+        logits = DeferredLogits.of(call := HeadCall("", operands, (False, False, False)))
         call.close()
         return logits
 
