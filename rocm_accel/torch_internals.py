@@ -48,7 +48,7 @@ NAMES = {
     "ExcludeDispatchKeyGuard": ("torch._C:_SetExcludeDispatchKeyGuard", _COMPILED),
     "comptime": ("torch._dynamo.comptime:comptime", _COMPILED),
     "FakeTensor": ("torch._subclasses:FakeTensor", _COMPILED),
-    "TorchDispatchMode": ("torch.utils._python_dispatch:TorchDispatchMode", "the commands' --model"),
+    "TorchDispatchMode": ("torch.utils._python_dispatch:TorchDispatchMode", "warmup, and --model"),
     "default_store": ("torch.distributed.distributed_c10d:_get_default_store", "comparing ranks' routes"),
     "current_raw_stream": ("torch._C:_cuda_getCurrentRawStream", "the quickest Triton launch"),
     "current_device": ("torch._C:_cuda_getDevice", "the quickest Triton launch"),

@@ -14,14 +14,18 @@ import torch
 import rocm_accel
 from rocm_accel import devices, registry
 from rocm_accel.libraries import aotriton_install
+from rocm_accel.libraries.aiter import builds
 from rocm_accel.routing import child_trial
 from tests import real_aiter
 from tests.doubles import pyaotriton
+from tests.doubles.aiter_machine import Machine, loading, modules
 from tests.doubles.rocm import RELEASES, Rocm
 
-#: Each back end's fixture, and the versions to run it at.
+#: Modules with stubs of further compiled functions of AITER's.
+STUBS = []
+#: Each back end's fixture, and the versions to run it at. A key (op, name) comes before the name alone.
 SETUPS = {
-    "aiter": ("aiter_double", ["0.1.5", "0.1.9", "0.1.12", "0.1.20", "0.2.0"]),
+    "aiter": ("aiter", ["0.1.7", "0.1.12", "0.1.20"]),
     "aotriton": ("rocm", ["2.6", "2.13"]),
     "aotriton-v3": ("pyaotriton_double", [(0, 11, 2), (0, 13)]),
     "aiter-triton": ("aiter_triton", [None]),
@@ -47,6 +51,9 @@ def fresh_backends(unvetted, monkeypatch, tmp_path):
 def no_child_trial(monkeypatch):
     """A child costs seconds. Its own tests show what it does."""
     monkeypatch.setattr(child_trial, "why_failed", lambda *args, **kwargs: None)
+    # AITER then builds in this process, which must ask for rounding as the child would have.
+    for name, value in builds._ROUNDING.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture
@@ -70,30 +77,22 @@ def rocm(monkeypatch, tmp_path, fresh_backends):
 
 
 @pytest.fixture
-def aiter_double(monkeypatch, tmp_path, amd_gpu):
-    """Installs the double at a version, without importing it. Its builds go to ``jit``."""
+def aiter(monkeypatch, tmp_path_factory, amd_gpu):
+    """Installs AITER's real Python over stubs of its compiled modules, without importing it."""
+    if not real_aiter.FOLDER.is_dir():
+        pytest.skip("AITER_FOLDER does not name a real AITER")
+    monkeypatch.setattr(builds, "failures", {})
+    builds.guard.cache_clear()
+    modules.calls.clear()
+    with contextlib.ExitStack() as stack:
 
-    def install(version="0.1.20", built=()):
-        folder, jit = tmp_path / "site/aiter", tmp_path / "jit"
-        shutil.copytree(Path(__file__).parent / "doubles/aiter", folder)
-        (folder / "_version.py").write_text(f"__version__ = {version!r}\n")
-        jit.mkdir()
-        for name in built:
-            (jit / f"{name}.so").touch()
-        monkeypatch.syspath_prepend(folder.parent)
-        monkeypatch.setenv("AITER_JIT_DIR", str(jit))
-        log = jit / "builds.log"
-        return SimpleNamespace(
-            folder=folder,
-            jit=jit,
-            calls=lambda: sys.modules["aiter.jit.core"].calls,
-            builds=lambda: [line.split() for line in log.read_text().splitlines()] if log.exists() else [],
-        )
+        def install(version=None, **settings):
+            folder = tmp_path_factory.getbasetemp() / "aiter-machine"
+            machine = Machine.create(folder, version, **{"stubs": STUBS, **settings})
+            monkeypatch.setattr(devices, "architecture", lambda device: machine.settings["architecture"])
+            return stack.enter_context(loading.in_this_process(machine))
 
-    yield install
-    if "aiter.jit.core" in sys.modules:
-        sys.modules["aiter.jit.core"].library._destroy()
-    _forget("aiter")
+        yield install
 
 
 @pytest.fixture
@@ -168,18 +167,18 @@ def hub(monkeypatch, tmp_path, aiter_triton):
     return kernels
 
 
+def _setup(op, name):
+    return SETUPS.get((op, name)) or SETUPS.get(name) or (None, [None])
+
+
 def setups(op):
-    return [
-        (name, version)
-        for name in registry.op(op).backends
-        for version in SETUPS.get(name, (None, [None]))[1]
-    ]
+    return [(name, version) for name in registry.op(op).backends for version in _setup(op, name)[1]]
 
 
 @pytest.fixture
 def device_of(request, device, no_child_trial):
     def set_up(op, name, version):
-        fixture = request.getfixturevalue(SETUPS[name][0]) if name in SETUPS else None
+        fixture = _setup(op, name)[0] and request.getfixturevalue(_setup(op, name)[0])
         if version is not None:
             fixture(version)
         rocm_accel.enable(hosts=[], **{op: name})

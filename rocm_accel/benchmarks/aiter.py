@@ -13,7 +13,8 @@ from rocm_accel.benchmarks import session
 from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.benchmarks.peers import OURS, has_aiter
 from rocm_accel.benchmarks.rope import BATCH, SHAPES, TOKENS, Pass, rotary_angles
-from rocm_accel.libraries.aiter.sources import Installed
+from rocm_accel.ops.attention.backends import aiter_triton as aiter_attention
+from rocm_accel.ops.rope.backends import aiter_triton as aiter_rope
 from rocm_accel.ops.rope.call import RopeCall, RopeForm
 
 _DIRECT = "direct call"
@@ -25,7 +26,7 @@ def _rope_case(setup: Setup, heads: int, head_dim: int, backward: bool) -> Compa
     timed = Pass(RopeCall((x,), angles, None, RopeForm("sbhd", head_dim), x.dtype), backward)
 
     def direct() -> Work:
-        kernel = getattr(Installed().load("rope"), "rope_bwd" if backward else "rope_fwd")
+        kernel = getattr(aiter_rope.installed().load(), "rope_bwd" if backward else "rope_fwd")
         return lambda: [kernel(timed.operand, angles[:, None, None], 0, False, False)]
 
     ours = timed.contender(
@@ -50,7 +51,7 @@ def _attention_case(setup: Setup) -> Comparison:
     exact = causal(lambda *tensors, causal: attention(*(x.float() for x in tensors), causal=causal))()
 
     contenders = [
-        Contender.of(_DIRECT, lambda: causal(Installed().load("attention").flash_attn_func)),
+        Contender.of(_DIRECT, lambda: causal(aiter_attention.installed().load().flash_attn_func)),
         Contender.of(
             OURS,
             lambda: causal(attention),

@@ -14,7 +14,7 @@ from rocm_accel import rope
 from rocm_accel.benchmarks import session
 from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.benchmarks.peers import OURS, OURS_IN_TE, first_module, has_aiter, is_installed
-from rocm_accel.libraries.aiter.sources import Installed
+from rocm_accel.ops.rope.backends import aiter_triton as aiter_rope
 from rocm_accel.ops.rope.call import RopeCall, RopeForm
 from rocm_accel.ops.rope.reference import reference_rope
 
@@ -75,7 +75,7 @@ def _megatron_case(setup: Setup, heads: int, head_dim: int, sequences: int, back
         return lambda x: [apply(x, freqs, tensor_format=layout, fused=True, cu_seqlens=bounds)]
 
     def aiter() -> Work:
-        module = Installed().load("rope")
+        module = aiter_rope.installed().load()
         kernel = getattr(module, f"rope{'_thd' * packed}_{'bwd' if backward else 'fwd'}")
         arguments = (timed.operand, *([bounds] if packed else []), freqs)
         return lambda: [kernel(*arguments, rotate_style=0, reuse_freqs_front_part=False, nope_first=False)]

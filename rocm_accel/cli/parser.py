@@ -11,6 +11,15 @@ from rocm_accel import __version__, registry
 _MODEL = "this transformers model, on the Hub or in a folder, from its config alone"
 Parser = argparse.ArgumentParser
 
+#: By architecture, the names that its GPUs are sold under.
+_GPUS = {
+    "gfx90a": ("mi200", "mi210", "mi250", "mi250x"),
+    "gfx942": ("mi300", "mi300a", "mi300x", "mi308x", "mi325", "mi325x"),
+    "gfx950": ("mi350", "mi350x", "mi355", "mi355x"),
+    "gfx1100": ("rx7900xt", "rx7900xtx", "w7800", "w7900"),
+    "gfx1201": ("rx9070", "rx9070xt", "r9700"),
+}
+
 
 def make_parser() -> Parser:
     parser = Parser(
@@ -54,7 +63,7 @@ def _warmup(parser: Parser) -> None:
         "A first build can take hours. ROCM_ACCEL_BUILD_TIMEOUT bounds each step. Exits with 1 if one fails."
     )
     parser.add_argument(
-        "--arch", type=_architecture, help="only build, for this architecture (gfx942, say); needs no GPU"
+        "--arch", type=_architecture, help="only build, for this GPU (mi300x or gfx942, say); needs no GPU"
     )
     parser.add_argument(
         "--skip",
@@ -166,8 +175,10 @@ def _add_out(parser: Parser, default: str, what: str) -> None:
 
 
 def _architecture(text: str) -> str:
-    if not re.fullmatch("gfx[0-9a-f]{3,4}", name := text.strip().lower()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not one AMD architecture, such as gfx942")
+    name = re.sub(r"amd|instinct|radeon|\bpro\b|\bai\b|[\s_-]", "", text.lower())
+    name = next((architecture for architecture, gpus in _GPUS.items() if name in gpus), name)
+    if not re.fullmatch("gfx[0-9a-f]{3,4}", name):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one AMD GPU, such as mi300x or gfx942")
     return name
 
 

@@ -35,6 +35,8 @@ class Backend(ABC, Generic[Kind, Call]):
     """Refuse before the call: kernels ignore options, write out of bounds and abort."""
 
     limits: Limits
+    #: What the user can do if its kernels truncate where they should round.
+    truncation_remedy = ""
 
     def limits_on(self, device: torch.device) -> Limits:
         return self.limits

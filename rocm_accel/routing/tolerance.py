@@ -20,6 +20,10 @@ class WrongResult(Exception):
     pass
 
 
+class Truncated(WrongResult):
+    pass
+
+
 def epsilon(*dtypes: torch.dtype) -> float:
     return max(torch.finfo(dtype).eps for dtype in dtypes)
 
@@ -69,4 +73,5 @@ def expect_unbiased(what: str, actual: Tensor, expected: Tensor) -> None:
     mean, noise = float(growth.mean()), float(growth.std()) / growth.numel() ** 0.5
     if abs(mean) > max(_MOST_BIAS * epsilon(actual.dtype), _STANDARD_ERRORS * noise):
         direction = "small, as if it were truncated and not rounded" if mean < 0 else "large"
-        raise WrongResult(f"{what} is on average {abs(mean):.2%} too {direction}")
+        fault = Truncated if mean < 0 else WrongResult
+        raise fault(f"{what} is on average {abs(mean):.2%} too {direction}")

@@ -10,7 +10,7 @@ from rocm_accel import devices, registry
 from rocm_accel.child_process import is_out_of_memory, summary
 from rocm_accel.reasons import Code, Reason, Unusable, unsupported
 from rocm_accel.routing import child_trial, samples, verdicts
-from rocm_accel.routing.tolerance import WrongResult
+from rocm_accel.routing.tolerance import Truncated, WrongResult
 from rocm_accel.settings import Settings
 from rocm_accel.threads import on_fresh_thread
 
@@ -52,7 +52,8 @@ def _try(op: str, name: str, kind: Any, may_build: bool, is_disposable: bool) ->
     except Unusable as error:
         return error.reason
     except WrongResult as error:
-        return Reason(Code.FAILED, f"failed vetting: {error}")
+        remedy = registry.backend(op, name).truncation_remedy if isinstance(error, Truncated) else ""
+        return Reason(Code.FAILED, f"failed vetting: {error}", remedy)
     except Exception as error:
         if is_out_of_memory(error):
             raise

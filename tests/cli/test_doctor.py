@@ -6,12 +6,12 @@ from unittest import mock
 import pytest
 import torch
 
-from rocm_accel.cli.doctor import display, system
+from rocm_accel.child_process import Child
+from rocm_accel.cli.doctor import display, probing, system
 from rocm_accel.cli.main import main
 from tests.doubles.rocm import Build
 from tests.support import run_python
 
-BUILT = ("module_aiter_core", "module_rope_fwd", "module_rope_bwd", "mha_fwd_bf16", "mha_bwd_bf16")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="plays machines on the CPU")
 
 
@@ -47,6 +47,7 @@ def test_a_healthy_machine(doctor, rocm, driver_knows, capsys):
     results = doctor()
     assert (results["code"], list(results["findings"])) == (0, ["no-aiter"])
     assert "git clone --recursive https://github.com/ROCm/aiter" in results["findings"]["no-aiter"]
+    assert "AITER_USE_SYSTEM_TRITON=1 pip install" in results["findings"]["no-aiter"]
     assert results["gpu"]["architecture"] == "gfx942"
     assert [results["versions"][name] for name in ("rocm", "hip", "aotriton")] == ["7.0.2", "7.0", "0.12.0"]
     assert results["hosts"]["transformers"]["state"] == "usable"
@@ -106,17 +107,17 @@ def test_the_wrong_packages(doctor, monkeypatch, tmp_path):
     assert "-> pip uninstall apex" in findings["wrong-apex"]
 
 
-def test_unbuilt_modules_are_not_built_by_looking(doctor, aiter_double):
-    double = aiter_double(built=BUILT[:2])
+def test_unbuilt_modules_are_not_built_by_looking(doctor, aiter):
+    machine = aiter()
+    machine.place("module_aiter_core", "module_rope_general_fwd")
     results = doctor()
     assert results["findings"]["aiter-unbuilt"].endswith("-> run rocm-accel warmup")
     assert "run rocm-accel warmup" in results["backends"]["rope", "aiter"]["reason"]
-    assert double.builds() == []
+    assert machine.builds() == []
 
 
-def test_a_stale_lock_but_not_a_live_one(doctor, aiter_double):
-    folder = aiter_double("0.1.9", built=BUILT[:1]).jit / "build"
-    folder.mkdir()
+def test_a_stale_lock_but_not_a_live_one(doctor, aiter):
+    folder = aiter("0.1.9").jit / "build"
     (folder / "lock_module_rope_bwd").touch()
     assert "stale-lock" not in doctor()["findings"]
     os.utime(folder / "lock_module_rope_bwd", (time.time() - 3600,) * 2)
@@ -124,12 +125,44 @@ def test_a_stale_lock_but_not_a_live_one(doctor, aiter_double):
     assert (folder / "lock_module_rope_bwd").exists()
 
 
-def test_a_missing_attention_config(doctor, aiter_double):
-    configs = aiter_double().folder / "ops/triton/configs"
-    assert "configs/gfx942-MHA-DEFAULT.json is missing" in doctor()["findings"]["no-attention-config"]
-    configs.mkdir(parents=True)
-    (configs / "MI300X-MHA-DEFAULT.json").touch()
-    assert "no-attention-config" not in doctor()["findings"]
+@pytest.mark.parametrize(("architecture", "is_missing"), [("gfx942", False), ("gfx90a", True)])
+def test_a_missing_attention_config(doctor, aiter, architecture, is_missing):
+    aiter(architecture=architecture)
+    finding = doctor()["findings"].get("no-attention-config", "")
+    assert (f"configs/{architecture}-MHA-DEFAULT.json is missing" in finding) == is_missing
+
+
+def test_what_cannot_be_read_is_unknown(in_process, aiter, monkeypatch, tmp_path, capsys):
+    (aiter().package / "_version.py").write_text("")
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    main(["doctor"])
+    output = capsys.readouterr().out
+    lines = [line.split() for line in output.splitlines()]
+    assert all([name, "unknown"] in lines for name in ("aiter", "rocm", "aotriton"))
+    assert "None" not in output
+
+
+@pytest.mark.parametrize(
+    ("host_source", "reason"),
+    [
+        ("import broken_vision", "(RuntimeError: no such operator): reinstall broken_vision"),
+        (
+            "try: import broken_vision\nexcept Exception as error: raise ImportError('a model') from error",
+            "inside broken_vision (RuntimeError: no such operator)",
+        ),
+        ("import absent_helper", "install the version of absent_helper that it needs"),
+        ("raise ValueError('its own')", "importing it failed (ValueError: its own): reinstall it"),
+    ],
+)
+def test_the_package_that_broke_a_host_is_named(in_process, monkeypatch, tmp_path, host_source, reason):
+    (tmp_path / "some_host.py").write_text(host_source)
+    (tmp_path / "broken_vision.py").write_text("raise RuntimeError('no such operator')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(probing._ENTRIES, "some_host", "some_host")
+    row = probing.host_row(Child(), "some_host", {"state": "waiting"})
+    assert row["state"] == "broken"
+    assert reason in row["reason"]
 
 
 def test_images_for_another_architecture_then_none(doctor, rocm):

@@ -83,10 +83,10 @@ def test_with_nothing_to_time_the_old_plan_stays(command, in_process, config_fol
 
 @pytest.mark.filterwarnings("ignore:.*is barred")
 def test_dtype_and_dropout_are_the_job_s_and_an_unbuilt_aiter_is_named(
-    in_process, clock, config_folder, rocm, aiter_double, capsys
+    in_process, clock, config_folder, rocm, aiter, capsys
 ):
     rocm("2.13")
-    aiter_double()
+    aiter()
     arguments = ["--dtype", "float16", "--backend", "aiter", "--backend", "aotriton"]
     assert main(["tune", "--model", str(config_folder(attention_dropout=0.1)), *arguments]) == 0
     kinds = [choice["kind"] for choice in json.loads(Path("rocm-accel-plan.json").read_text())["choices"]]

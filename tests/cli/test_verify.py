@@ -42,7 +42,7 @@ def test_the_whole_grid_on_doubles(command, in_process, request, monkeypatch, ba
     monkeypatch.setattr(verify, "DTYPES", ("bfloat16",))
     monkeypatch.setattr(AiterAttention, "picks_kernels_by_length", False)
     if backend == "aiter":
-        request.getfixturevalue("aiter_double")()
+        request.getfixturevalue("aiter")()
         assert main(["warmup", "--arch", "gfx942", "--skip", "float16"]) == 0
     else:
         request.getfixturevalue("rocm")("2.11")
@@ -181,13 +181,13 @@ def test_the_first_rows_of_a_causal_bias_are_not_judged_by_themselves():
         expect_close_throughout("it", actual, expected, tolerance)
 
 
-def test_it_builds_nothing_and_fails_if_nothing_ran(command, in_process, typical_cases_only, aiter_double):
-    double = aiter_double()
+def test_it_builds_nothing_and_fails_if_nothing_ran(command, in_process, typical_cases_only, aiter):
+    machine = aiter()
     code, results = command("verify", "--backend", "aiter")
     assert {row["detail"] for row in results["rows"] if row["status"] == "skipped"} == {
         "its kernels are not built: run rocm-accel warmup"
     }
-    assert (code, double.builds()) == (1, [])
+    assert (code, machine.builds()) == (1, [])
 
 
 def test_the_report_names_nobody(monkeypatch):

@@ -1,62 +1,114 @@
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import rocm_accel
+from rocm_accel import registry
+from rocm_accel.cli import parser
 from rocm_accel.cli.main import main
-from rocm_accel.routing import child_trial, verdicts
+from rocm_accel.routing import child_trial, samples, verdicts
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="plays machines on the CPU")
 
 
-def test_after_it_no_call_builds(command, in_process, aiter_double, no_child_trial, routes):
-    double = aiter_double()
-    code, results = command("warmup", "--arch", "gfx942")
-    assert (code, results["built"]) == (0, sorted(name for name, _ in double.builds()))
+def only(op):
+    return [word for other in registry.OPS if other != op for word in ("--skip", other)]
+
+
+def test_after_it_no_call_builds(command, in_process, aiter, no_child_trial, routes):
+    machine = aiter()
+    code, results = command("warmup", "--arch", "gfx942", "--skip", "float16")
+    assert (code, results["built"], machine.launches()) == (0, sorted(machine.builds()), [])
     assert not torch.are_deterministic_algorithms_enabled()
+    assert not [name for name in results["built"] if "fp16" in name]
 
-    for dtype, length, packed in product((torch.bfloat16, torch.float16), (9, 200), (False, True)):
-        x = torch.randn(1, length, 2, 128, dtype=dtype, requires_grad=True)
-        q = rocm_accel.rope(x, x, angles=torch.randn(length, 128))[0]
-        q, bounds = (q[0], torch.tensor([0, 4, length])) if packed else (q, None)
-        rocm_accel.attention(q, q, q, causal=True, cu_seqlens_q=bounds).sum().backward()
-    assert routes.calls("rope") == routes.calls("attention") == {"aiter": 8}
-    assert len(double.builds()) == len(results["built"])
-    assert command("warmup", "--arch", "gfx942")[1]["built"] == []
+    machine.set(broken_builds="*")
+    # Vetting would only repeat these calls.
+    with mock.patch.object(
+        samples, "run_trial", lambda op, name, kind: registry.backend(op, name).prepare(kind)
+    ):
+        for length, packed, width, causal, dropout, deterministic in product(
+            (9, 200), (False, True), (128, 256), (False, True), (0.0, 0.1), (False, True)
+        ):
+            x = torch.randn(1, length, 1, width, dtype=torch.bfloat16, requires_grad=True)
+            q = rocm_accel.rope(x, x, angles=torch.randn(length, width))[0]
+            q, bounds = (q[0], torch.tensor([0, 4, length])) if packed else (q, None)
+            torch.use_deterministic_algorithms(deterministic)
+            try:
+                rocm_accel.attention(
+                    q, q, q, causal=causal, dropout=dropout, cu_seqlens_q=bounds
+                ).sum().backward()
+            finally:
+                torch.use_deterministic_algorithms(False)
+    assert routes.calls("rope") == routes.calls("attention") == {"aiter": 64}
+    assert command("warmup", "--arch", "gfx942", *only("rope"))[1]["built"] == []
 
 
-def test_two_at_once_build_each_module_once_for_the_named_architecture(aiter_double, monkeypatch, capsys):
-    double, codes = aiter_double(), []
-    # Without a GPU, a launch would end the process.
-    monkeypatch.setenv("AITER_DOUBLE_KERNEL", "aborts")
-    monkeypatch.setenv("AITER_DOUBLE_IMPORT", "asks for the GPU")
-    monkeypatch.setenv("AITER_DOUBLE_BUILD_SECONDS", "0.1")
-    arguments = ["warmup", "--arch", "GFX950", "--skip", "attention"]
-    ranks = [threading.Thread(target=lambda: codes.append(main(arguments))) for _ in range(2)]
-    for step, rank in product((threading.Thread.start, threading.Thread.join), ranks):
-        step(rank)
-    names = [name for name, _ in double.builds()]
-    assert (codes, len(names), len(set(names))) == ([0, 0], 13, 13)
-    assert {module.read_text() for module in double.jit.glob("*.so")} == {"amdhsa--gfx950"}
+def test_two_at_once_build_each_module_once_for_the_named_gpu(aiter, capsys):
+    machine = aiter(build_seconds=0.3)
+    with ThreadPoolExecutor() as ranks:
+        codes = list(
+            ranks.map(main, [["warmup", "--arch", "Mi355X", "--skip", "float16", *only("rope")]] * 2)
+        )
+    names = machine.builds()
+    assert (codes, len(names)) == ([0, 0], len(set(names)))
+    assert {module.read_text().split()[-1] for module in machine.jit.glob("*.so")} == {"amdhsa--gfx950"}
     assert main(["warmup", "--arch", "gfx942"]) == 1
     assert "was built for gfx950" in capsys.readouterr().out
 
 
-def test_a_failed_build_is_named_and_the_rest_go_on(command, in_process, aiter_double, monkeypatch):
-    aiter_double()
-    monkeypatch.setenv("AITER_DOUBLE_KERNEL", "backward-does-not-build")
-    code, results = command("warmup", "--arch", "gfx942", "--skip", "attention")
-    assert (code, len(results["failed"]), len(results["built"])) == (1, 6, 7)
-    assert results["failed"][0] == {
-        "step": "rope backward: angles",
-        "failure": "RuntimeError: [aiter] build [module_rope_bwd] failed",
-    }
+@pytest.fixture
+def imported_once(aiter):
+    """AITER with its core module built, as in most images."""
+    machine = aiter()
+    machine.place("module_aiter_enum", "module_aiter_core")
+    return machine
 
 
-def test_on_a_gpu_it_leaves_the_verdicts_too(command, in_process, aiter_double, config_folder, monkeypatch):
-    aiter_double()
+def test_a_failed_build_shows_its_error_and_log_and_the_rest_go_on(command, in_process, imported_once):
+    imported_once.set(broken_builds="*bwd")
+    code, results = command("warmup", "--arch", "gfx942", "--skip", "float16", *only("rope"))
+    (row,) = results["failed"]
+    error, log = row["failure"].split("\nfull log: ")
+    assert (code, error) == (1, "fatal error: 'hip/hip_runtime.h' file not found")
+    assert "1 error generated when compiling for gfx942" in Path(log).read_text()
+    assert sorted([*results["built"], *row["step"].split()]) == sorted(imported_once.builds())
+    assert {name[-3:] for name in results["built"]} == {"fwd"}
+
+
+def test_when_every_build_fails_it_says_so_once_and_stops(in_process, imported_once, capsys):
+    imported_once.set(broken_builds="*")
+    assert main(["warmup", "--arch", "gfx942"]) == 1
+    output = capsys.readouterr().out
+    assert (output.count("hip_runtime.h"), output.count("every build, so warmup stopped")) == (1, 1)
+    assert len(imported_once.builds()) < 10
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [
+        ("MI300X", "gfx942"),
+        ("AMD Instinct MI250X", "gfx90a"),
+        ("RX 7900 XTX", "gfx1100"),
+        (" GFX950", "gfx950"),
+    ],
+)
+def test_the_names_of_gpus(name, architecture):
+    assert parser._architecture(name) == architecture
+
+
+def test_an_unknown_gpu(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["warmup", "--arch", "h100"])
+    assert "'h100' is not one AMD GPU, such as mi300x or gfx942" in capsys.readouterr().err
+
+
+def test_on_a_gpu_it_leaves_the_verdicts_too(command, in_process, aiter, config_folder, monkeypatch):
+    aiter()
     monkeypatch.setattr("rocm_accel.cli.warmup._amd_architecture", lambda: "gfx942")
     monkeypatch.setattr(child_trial, "_run_child", lambda *arguments: None)
     code, results = command("warmup", "--skip", "attention", "--model", config_folder())
@@ -78,9 +130,9 @@ def test_on_a_gpu_it_leaves_the_verdicts_too(command, in_process, aiter_double, 
     ],
 )
 def test_a_dockerfile_cannot_pass_with_nothing_built(
-    in_process, aiter_double, capsys, version, arguments, code, message
+    in_process, aiter, capsys, version, arguments, code, message
 ):
     if version:
-        aiter_double(version)
+        aiter(version)
     assert main(["warmup", *arguments]) == code
     assert message in "".join(capsys.readouterr())

@@ -31,8 +31,8 @@ def check_attention():
 
 
 @pytest.mark.parametrize("kernel", ["rope_fwd_impl", "rope_bwd_impl"])
-def test_a_kernel_that_lacks_a_file(aiter_double, no_child_trial, routes, monkeypatch, kernel):
-    aiter_double()
+def test_a_kernel_that_lacks_a_file(aiter, no_child_trial, routes, monkeypatch, kernel):
+    aiter()
     attempts = []
 
     def broken(*arguments):
@@ -51,8 +51,8 @@ def test_a_kernel_that_lacks_a_file(aiter_double, no_child_trial, routes, monkey
 
 @pytest.mark.parametrize("error", ["RuntimeError", "KeyError"])
 @pytest.mark.filterwarnings("ignore:.*is barred")
-def test_an_import_that_raises_is_a_fallback_or_a_strict_error(aiter_double, no_child_trial, routes, error):
-    (aiter_double().folder / "__init__.py").write_text(f"raise {error}('gfx000')")
+def test_an_import_that_raises_is_a_fallback_or_a_strict_error(aiter, no_child_trial, routes, error):
+    aiter().break_import(f"raise {error}('gfx000')")
     rocm_accel.enable(hosts=[], rope="aiter")
     check_rope()
     assert routes.calls("rope") == {"host": 1}

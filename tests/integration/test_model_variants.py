@@ -8,6 +8,7 @@ import torch
 from transformers.models.phi3 import modeling_phi3
 
 import rocm_accel
+from rocm_accel import registry
 from rocm_accel.adapters.transformers.attention import break_even
 from tests.adapters.transformers.models import batch, build, logits_and_gradients
 from tests.support import ATTENTION, assert_near
@@ -41,15 +42,15 @@ def test_strong_sinks_learn_as_with_eager_attention(device, routes, enable):
     assert routes.calls("attention") == {ATTENTION: 4}
 
 
-def test_a_soft_cap_never_reaches_aiter(aiter_double, no_child_trial, routes):
+def test_a_soft_cap_never_reaches_aiter(aiter, no_child_trial, routes):
     def run():
         model = build("gpt_oss", dtype=torch.bfloat16, head_dim=128)
         return model(**batch("left"), softcap=30.0).logits
 
-    stock, double = run(), aiter_double()
-    rocm_accel.enable(rope="host", attention="aiter")
+    stock, machine = run(), aiter()
+    rocm_accel.enable(**dict.fromkeys(registry.OPS, "host") | {"attention": "aiter"})
     assert torch.equal(run(), stock)
-    assert (routes.calls("attention"), double.builds()) == ({"host": 2}, [])
+    assert (routes.calls("attention"), machine.builds()) == ({"host": 2}, [])
     assert "'softcap'" in routes.reasons("attention")
 
 

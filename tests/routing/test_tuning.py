@@ -68,13 +68,13 @@ def test_a_planned_back_end_that_cannot_serve_is_passed_over(use, backend_at, ro
     assert "aiter: needs an AMD GPU" in routes.reasons("rope")
 
 
-def test_a_plan_starts_no_build(aiter_double, use, backend_at, routes):
-    double = aiter_double()
+def test_a_plan_starts_no_build(aiter, use, backend_at, routes):
+    machine = aiter()
     use(plan({**ROPE, "size": 8, "backend": "aiter"}))
     # Only Triton's interpreter takes CPU tensors, and a machine with a GPU does not run it.
     next_best = "triton" if triton_runtime.is_interpreted() else "host"
     with pytest.warns(RuntimeWarning, match="is not built"):
-        assert (backend_at(8), double.builds()) == (next_best, [])
+        assert (backend_at(8), machine.builds()) == (next_best, [])
     assert "is not built" in routes.reasons("rope")
 
 

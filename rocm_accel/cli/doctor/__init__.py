@@ -14,7 +14,7 @@ from rocm_accel import __version__, control, registry
 from rocm_accel.adapters.base import installed_version
 from rocm_accel.child_process import START_SECONDS, Child, ChildFailed
 from rocm_accel.cli.doctor import diagnosis, display, system
-from rocm_accel.cli.doctor.diagnosis import Finding
+from rocm_accel.findings import Finding
 from rocm_accel.libraries.aiter import installation
 from rocm_accel.reasons import Reason
 from rocm_accel.settings import Settings, read_switch, resolve_strictly
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
             **{"rocm": system.rocm_version(), "hip": None, "torch": installed_version("torch")},
             **{
                 "triton": None,
-                "aiter": None if isinstance(aiter, Reason) else str(aiter.version),
+                "aiter": None if isinstance(aiter, Reason) else str(aiter.version or "unknown"),
                 "aotriton": None,
             },
         },
@@ -100,12 +100,15 @@ def _examine(
         except ChildFailed as failure:
             yield diagnosis.about_kernel_failure(machine["architecture"], str(failure))
         yield from diagnosis.about_the_gpu(torch, amd_gpus, settings.anywhere)
-        yield from diagnosis.about_aotriton(torch)
+        yield from torch["findings"]
         yield from diagnosis.about_backends(results["backends"], torch["bars"])
         yield from diagnosis.about_the_plan(settings, machine)
     architectures, versions = [*amd_gpus, results["gpu"]["architecture"]], results["versions"]
     yield from diagnosis.about_firmware(architectures, versions["rocm"], versions["torch"] or "")
-    yield from diagnosis.about_aiter(torch)
+    if torch.get("build") == "rocm":
+        # These are there, even where their versions cannot be read.
+        versions |= {name: versions[name] or "unknown" for name in ("rocm", "aotriton")}
+    yield from diagnosis.about_aiter()
     yield from diagnosis.about_hosts(results["hosts"])
 
 

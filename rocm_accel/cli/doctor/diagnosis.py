@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-from rocm_accel import control, registry
+from rocm_accel import control
 from rocm_accel.cli.doctor import system
+from rocm_accel.findings import Finding
 from rocm_accel.libraries.aiter import builds, installation
 from rocm_accel.reasons import Code, Reason
 from rocm_accel.routing.tuning import why_foreign
@@ -16,20 +17,11 @@ from rocm_accel.settings import Settings
 
 _GET_TORCH = "install the ROCm build of torch, from https://pytorch.org/get-started/locally/"
 _GET_AITER = (
-    "AITER is optional, and often the fastest. Never pip install aiter: that is an unrelated package. Use an "
-    "image of AMD's that has it, or: git clone --recursive https://github.com/ROCm/aiter && pip install "
-    "--no-build-isolation ./aiter"
+    "AITER is optional, and often the fastest. Never pip install aiter: that is an unrelated package. "
+    f"Instead, {installation.INSTALL_REMEDY}"
 )
 _FIRMWARE_FIXED_IN = (6, 2, 4)
 _VISIBILITY = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
-
-
-class Finding(NamedTuple):
-    #: Advice costs speed at most, and leaves the exit code alone.
-    severity: Literal["problem", "advice"]
-    code: str
-    message: str
-    remedy: str
 
 
 def about_torch_failure(failure: str) -> Finding:
@@ -71,46 +63,18 @@ def about_firmware(architectures: list[str], rocm: str | None, torch_version: st
         yield Finding("problem", "old-firmware", message, "upgrade ROCm and its amdgpu driver on the host")
 
 
-def about_aotriton(torch: dict[str, Any]) -> Iterator[Finding]:
-    architecture = torch["machine"]["architecture"]
-    if switch := torch.get("switch_needed"):
-        if os.environ.get(switch, "").strip() != "1":
-            message = f"torch does not offer AOTriton on {architecture}, which may count as experimental"
-            remedy = f"if you accept that, set {switch}=1, then run rocm-accel verify"
-        else:
-            message, remedy = f"this torch has no AOTriton for {architecture}", "upgrade torch"
-        yield Finding("advice", "experimental-architecture", message, remedy)
-    if folder := torch.get("images_missing_from"):
-        lack = f"has no kernels for {architecture}" if os.path.isdir(folder) else "is missing"
-        message = f"{folder} {lack}; torch's own attention can then return zeros with no error"
-        yield Finding("problem", "aotriton-images", message, f"reinstall a torch built for {architecture}")
-    if torch.get("prefers_ck"):
-        remedy = "unset TORCH_ROCM_FA_PREFER_CK, and do not call preferred_rocm_fa_library('ck')"
-        yield Finding(
-            "advice", "prefers-ck", "torch prefers CK, so the aotriton back end is not used", remedy
-        )
-
-
-def about_aiter(torch: dict[str, Any]) -> Iterator[Finding]:
+def about_aiter() -> Iterator[Finding]:
     install = installation.find()
     if isinstance(install, Reason):
         code = {Code.WRONG_PACKAGE: "wrong-aiter", Code.TOO_OLD: "old-aiter"}.get(install.code, "no-aiter")
         first_step = "pip uninstall aiter. " * (code == "wrong-aiter")
         yield Finding("advice", code, install.text, first_step + _GET_AITER)
         return
-    if missing := [
-        op for op in registry.OPS if "aiter" in registry.op(op).backends and not install.has_built(op)
-    ]:
-        message = f"AITER's modules for {' and '.join(missing)} are not built, so they are not used"
-        yield Finding("advice", "aiter-unbuilt", message, builds.BUILD_REMEDY)
     for lock in install.build_locks():
         module = lock.parents[1].name if lock.name == "lock" else lock.name.removeprefix("lock_")
         if builds.is_stale(install, module, [lock], builds.STALE_SECONDS):
             message = f"the build lock {lock} looks stale, and AITER may wait on it for ever"
             yield Finding("problem", "stale-lock", message, "if no job is building, delete it")
-    if reason := torch.get("no_attention_config"):
-        remedy = "other back ends serve attention; a newer AITER may have one"
-        yield Finding("advice", "no-attention-config", f"AITER's Triton attention: {reason}", remedy)
 
 
 def about_hosts(hosts: dict[str, dict[str, Any]]) -> Iterator[Finding]:

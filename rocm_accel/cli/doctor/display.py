@@ -20,7 +20,7 @@ def format_results(results: dict[str, Any]) -> str:
         (
             name,
             host["state"],
-            host["version"] or "-",
+            host["version"] or ("-" if host["state"] in ("absent", "off") else "unknown"),
             "\n".join(filter(None, (host["reason"], *host["notes"]))),
         )
         for name, host in results["hosts"].items()

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import importlib
+import sys
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from rocm_accel import devices, registry, report
 from rocm_accel.benchmarks import session
-from rocm_accel.child_process import Child, ChildFailed
+from rocm_accel.child_process import Child, ChildFailed, summary
+from rocm_accel.cli.aiter_ops import compiled_kernels
 from rocm_accel.cli.verify import checks
-from rocm_accel.libraries import aotriton_install
-from rocm_accel.libraries.aiter import installation
-from rocm_accel.ops.attention.backends.aiter_triton import why_no_config
-from rocm_accel.ops.attention.backends.aotriton import ALWAYS_SUPPORTED, EXPERIMENTAL_SWITCH, torch_prefers_ck
-from rocm_accel.ops.attention.backends.aten import torch_accepts
-from rocm_accel.ops.attention.call import AttentionCall
+from rocm_accel.findings import Finding
+from rocm_accel.libraries.aiter import builds, installation
 from rocm_accel.reasons import Reason
 from rocm_accel.routing import verdicts
 
@@ -28,7 +28,7 @@ _ENTRIES = {"transformers": "transformers.modeling_utils", "transformer_engine":
 def torch_facts() -> dict[str, Any]:
     device = session.best_device()
     name, machine = session.machine()
-    facts: dict[str, Any] = {
+    return {
         "device": name,
         "gpus": torch.cuda.device_count(),
         "platform": devices.platform(device),
@@ -36,19 +36,21 @@ def torch_facts() -> dict[str, Any]:
         "dtype": str(session.best_dtype(device)).removeprefix("torch."),
         "machine": machine,
         "bars": verdicts.verify_failures(machine),
+        "findings": list(_findings(device)),
     }
-    if facts["platform"] == "rocm":
-        architecture, aotriton = devices.architecture(device), aotriton_install.find()
-        x = torch.empty(1, 8, 1, 64, dtype=torch.float16, device=device)
-        is_offered = torch_accepts(AttentionCall(x, x, x, 1.0).kind(), flash=True)
-        facts["prefers_ck"] = torch_prefers_ck()
-        if aotriton and not aotriton.has_images(architecture):
-            facts["images_missing_from"] = str(aotriton.folder / "aotriton.images")
-        if aotriton and not is_offered and architecture not in ALWAYS_SUPPORTED:
-            facts["switch_needed"] = EXPERIMENTAL_SWITCH
-        if not isinstance(aiter := installation.find(), Reason):
-            facts["no_attention_config"] = why_no_config(aiter.folder / "ops/triton/configs", architecture)
-    return facts
+
+
+def _findings(device: torch.device) -> Iterator[Finding]:
+    if devices.platform(device) == "rocm":
+        for op in registry.OPS:
+            for name in registry.op(op).backends:
+                if findings := getattr(registry.backend(op, name), "findings", None):
+                    yield from findings(device)
+    if isinstance(installation.find(), Reason):
+        return
+    if missing := [op for op, kernels in compiled_kernels().items() if not kernels.is_built()]:
+        message = f"AITER's modules for {', '.join(missing)} are not built, so they are not used"
+        yield Finding("advice", "aiter-unbuilt", message, builds.BUILD_REMEDY)
 
 
 def host_row(child: Child, name: str, row: dict[str, Any]) -> dict[str, Any]:
@@ -56,15 +58,37 @@ def host_row(child: Child, name: str, row: dict[str, Any]) -> dict[str, Any]:
     if name not in _ENTRIES or row["state"] != "waiting":
         return row
     try:
-        return child.call(_SECONDS, _imported, name)
+        answer = child.call(_SECONDS, _imported, name)
     except ChildFailed as failure:
-        return {**row, "state": "broken", "reason": f"importing it failed ({failure}): reinstall it"}
+        answer = f"importing it failed ({failure}): reinstall it"
+    return {**row, "state": "broken", "reason": answer} if isinstance(answer, str) else answer
 
 
-def _imported(host: str) -> dict[str, Any]:
+def _imported(host: str) -> dict[str, Any] | str:
+    """The host's row, or why its import failed and what to do."""
     with session.enabled():
-        importlib.import_module(_ENTRIES[host])
+        try:
+            importlib.import_module(_ENTRIES[host])
+        except Exception as error:
+            return _blame(host, error)
         return report().to_dict()["hosts"][host]
+
+
+def _blame(host: str, error: BaseException) -> str:
+    """transformers, for one, hides the first error behind its own."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    # A package's own code is at its top level. Functions of torch, say, may only have been given bad input.
+    modules = [frame.f_globals.get("__name__", "") for frame in frames if frame.f_code.co_name == "<module>"]
+    packages = [name.partition(".")[0] for name in modules]
+    culprit = next((name for name in reversed(packages) if name not in sys.stdlib_module_names), host)
+    if culprit != host:
+        remedy = f"reinstall {culprit} to match this torch, or uninstall it if you do not use it"
+        return f"importing it failed inside {culprit} ({summary(error)}): {remedy}"
+    needed = (error.name or host).partition(".")[0] if isinstance(error, ImportError) else host
+    remedy = "reinstall it" if needed == host else f"install the version of {needed} that it needs"
+    return f"importing it failed ({summary(error)}): {remedy}"
 
 
 def backend_rows(child: Child, dtype: str) -> list[dict[str, Any]]:

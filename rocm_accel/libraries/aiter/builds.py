@@ -4,19 +4,45 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import time
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from rocm_accel.libraries.aiter.installation import Install
 from rocm_accel.libraries.hazard import Hazard
 from rocm_accel.reasons import Code, Reason, Unusable, opt_in
 
 BUILD_REMEDY = "run rocm-accel warmup"
+TRUNCATION_REMEDY = (
+    "AITER's own builds truncate bf16; set AITER_JIT_DIR to an empty folder, for your jobs too, "
+    "and run rocm-accel warmup, whose builds round"
+)
+#: AITER passes these on to the compiler. Its default, 2, truncates fp32 to bf16, and 0 rounds.
+_ROUNDING = {"CK_TILE_FLOAT_TO_BFLOAT16_DEFAULT": "0", "OPUS_FP32_to_BF16_DEFAULT": "0"}
 #: One CK source file can take minutes, during which a live build writes nothing.
 STALE_SECONDS = 900.0
 _POLL_SECONDS = 0.5
+
+
+class Failure(NamedTuple):
+    #: The compiler's first error, without its place in the source.
+    cause: str
+    log: Path
+
+
+class BuildFailed(Unusable):
+    pass
+
+
+#: By module, the builds that have failed in this process. None is tried twice.
+failures: dict[str, Failure] = {}
+
+
+def error_of(module: str) -> BuildFailed:
+    cause, log = failures[module]
+    return BuildFailed(f"{module} did not build ({cause})", f"see the full log, {log}")
 
 
 def hazard(install: Install, scope: str, runs_kernels: bool) -> Hazard:
@@ -35,19 +61,40 @@ def hazard(install: Install, scope: str, runs_kernels: bool) -> Hazard:
 def guard(install: Install, stale_seconds: float, may_build: bool) -> None:
     import wrapt
 
+    os.environ.update(_ROUNDING)
+    install.find_builds_at_import()
+
     def patch(core: ModuleType) -> None:
         build = core.build_module
 
         def guarded_build(md_name: str, *args: Any, **kwargs: Any) -> Any:
             if not may_build:
                 raise Unusable(f"{md_name} is not built", BUILD_REMEDY, Code.NOT_BUILT)
+            if md_name in failures:
+                raise error_of(md_name)
             if _waited_for_another_build(install, md_name, stale_seconds):
                 return None
-            return build(md_name, *args, **kwargs)
+            try:
+                return build(md_name, *args, **kwargs)
+            # Older releases exit. An exit with no cause is this process being told to stop.
+            except (Exception, SystemExit) as error:
+                if isinstance(error, SystemExit) and error.__cause__ is None:
+                    raise
+                failures[md_name] = _logged(install, md_name, error.__cause__ or error)
+                raise error_of(md_name) from error
 
         core.build_module = guarded_build  # type: ignore[attr-defined]
 
     wrapt.register_post_import_hook(patch, "aiter.jit.core")
+
+
+def _logged(install: Install, module: str, error: BaseException) -> Failure:
+    """The compiler's output is the error's text, and AITER keeps no copy."""
+    output = f"{type(error).__name__}: {error}"
+    log = install.jit_folder() / "build" / f"{module}.log"
+    log.write_text(f"{output}\n")
+    first_error = re.search(r"(fatal )?error: .*", output)
+    return Failure(first_error[0] if first_error else output.partition("\n")[0], log)
 
 
 def _waited_for_another_build(install: Install, module: str, stale_seconds: float) -> bool:

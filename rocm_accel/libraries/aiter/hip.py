@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import importlib
 from types import ModuleType
 
@@ -13,12 +14,13 @@ from rocm_accel.libraries.aiter.installation import Install
 from rocm_accel.libraries.hazard import Hazard
 from rocm_accel.reasons import NEEDS_AMD_GPU, Code, Reason, Unusable
 
-_PYTHON_MODULES = {"rope": "aiter.ops.rope", "attention": "aiter.ops.mha"}
-
 
 class HipKernels:
-    def __init__(self, op: str) -> None:
-        self._op, self._module = op, _PYTHON_MODULES[op]
+    """A back end named ``aiter`` keeps this as ``kernels``, where ``warmup`` and ``doctor`` look for it."""
+
+    def __init__(self, module: str, built_as: tuple[str, ...]) -> None:
+        """``module`` is AITER's Python module, and ``built_as`` has patterns for its compiled ones."""
+        self._module, self._built_as = module, built_as
         self._install: Install | None = None
 
     @property
@@ -37,8 +39,13 @@ class HipKernels:
             return [reason]
         return [*filter(None, [self.install.why_not_for(devices.architecture(device))])]
 
+    def is_built(self) -> bool:
+        """A quick look. Only a trial can tell whether the modules that a call needs are there."""
+        built = self.install.built_modules()
+        return all(fnmatch.filter(built, pattern) for pattern in self._built_as)
+
     def why_not_built(self) -> list[Reason]:
-        if self.install.has_built(self._op):
+        if self.is_built():
             return [*filter(None, [builds.why_it_would_rebuild()])]
         return [Reason(Code.NOT_BUILT, "its kernels are not built", builds.BUILD_REMEDY)]
 
@@ -46,9 +53,14 @@ class HipKernels:
         return builds.hazard(self.install, f"{self._module} {scope}", runs_kernels=True)
 
     def load(self) -> ModuleType:
-        # Some releases swallow the errors of their own import, and come up without any HIP op.
-        if not hasattr(importlib.import_module("aiter"), "rope_fwd"):
-            raise Unusable(
-                f"{self.install} came up without its HIP ops: check that ROCm and hipcc are installed"
-            )
+        import_aiter(self.install)
         return importlib.import_module(self._module)
+
+
+def import_aiter(install: Install) -> None:
+    install.find_builds_at_import()
+    # Some releases swallow the errors of their own import, and come up without any HIP op.
+    if not hasattr(importlib.import_module("aiter"), "compile_ops"):
+        if builds.failures:
+            raise builds.error_of(next(iter(builds.failures)))
+        raise Unusable(f"{install} came up without its HIP ops", "check that ROCm and hipcc are installed")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import importlib.metadata
 import importlib.util
 import os
@@ -10,6 +9,7 @@ import re
 import sys
 from fnmatch import fnmatch
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
@@ -21,21 +21,23 @@ OLDEST = (0, 1, 5)
 NEWEST_KNOWN = (0, 1, 21)
 #: How the names of the modules start that importing AITER builds.
 CORE_PREFIX = "module_aiter_"
-_MODULES = {"rope": ("module_rope*fwd", "module_rope*bwd"), "attention": ("*mha*fwd*", "*mha*bwd*")}
 #: Those that the build of the newest known release accepts.
 _ARCHITECTURES = ("gfx90a", "gfx94[012]", "gfx950", "gfx110[0-3]", "gfx115[0-3]", "gfx120[01]", "gfx1250")
-_INSTALL = "install AMD's AITER (the distribution amd-aiter, or https://github.com/ROCm/aiter)"
+#: Without the variable, AITER's setup.py uninstalls every Triton (from 0.1.14), and may install none.
+INSTALL_REMEDY = (
+    "use an image of AMD's that has AITER, or run git clone --recursive https://github.com/ROCm/aiter && "
+    "AITER_USE_SYSTEM_TRITON=1 pip install --no-build-isolation ./aiter"
+)
 
 
-class Trait(enum.Enum):
-    """Defects and limits, each with the first release that has it and the first that does not."""
+class Trait(NamedTuple):
+    """A defect or a limit: the first release that has it, and the first that does not."""
 
-    ROPE_NEEDS_UNIT_STRIDE = (0, 1, 12), None, "aborts on, or rejects, a last stride other than 1"
-    ROPE_OFFSETS_IN_BYTES = (0, 1, 12), None, "32-bit offsets count bytes, not elements"
-    ROPE_GRID_BY_TOKEN = OLDEST, (0, 1, 12), "one block for each token, so the batch is a 16-bit grid axis"
-    IMPORT_ALWAYS_BUILDS = OLDEST, (0, 1, 16), "AITER_TRITON_ONLY does not exist"
-    TRITON_NEEDS_POWER_OF_TWO = OLDEST, (0, 1, 12), "the attention backward raises on other head sizes"
-    TRITON_NEEDS_EQUAL_HEADS = OLDEST, (0, 1, 7), "values must be as wide as keys"
+    since: tuple[int, ...] = OLDEST
+    until: tuple[int, ...] | None = None
+
+    def is_in(self, release: tuple[int, ...]) -> bool:
+        return self.since <= release and (self.until is None or release < self.until)
 
 
 class Install(NamedTuple):
@@ -48,10 +50,7 @@ class Install(NamedTuple):
 
     def has(self, trait: Trait) -> bool:
         """An unknown version is taken to have them all."""
-        since, until, _ = trait.value
-        if self.version is None:
-            return True
-        return since <= self.version.release and (until is None or self.version.release < until)
+        return self.version is None or trait.is_in(self.version.release)
 
     def is_known(self) -> bool:
         return self.version is not None and self.version.release <= NEWEST_KNOWN
@@ -72,10 +71,19 @@ class Install(NamedTuple):
         folders = {self.jit_folder(), *([] if "AITER_JIT_DIR" in os.environ else [self.folder / "jit"])}
         return sorted({path.stem for folder in folders for path in folder.glob("*.so")})
 
-    def has_built(self, op: str) -> bool:
-        """A quick look, for both directions. Only a trial can tell whether those of a call are there."""
-        built = self.built_modules()
-        return all(any(fnmatch(name, pattern) for name in built) for pattern in _MODULES[op])
+    def find_builds_at_import(self) -> None:
+        """Call this before importing AITER.
+
+        Where its package is read-only, AITER builds in the user's home, but imports from the package alone.
+        """
+        import wrapt
+
+        def extend_path(jit: ModuleType) -> None:
+            if folder not in jit.__path__:
+                jit.__path__.append(folder)
+
+        folder = str(self.jit_folder())
+        wrapt.register_post_import_hook(extend_path, "aiter.jit")
 
     def build_locks(self, module: str = "*") -> list[Path]:
         """A build takes one of its own, one for its compiler, and some for third-party sources."""
@@ -91,7 +99,7 @@ def find() -> Install | Reason:
     elif (spec := importlib.util.find_spec("aiter")) is not None:
         locations = spec.submodule_search_locations or ()
     else:
-        return Reason(Code.NOT_INSTALLED, "AITER is not installed", _INSTALL)
+        return Reason(Code.NOT_INSTALLED, "AITER is not installed", INSTALL_REMEDY)
     for folder in map(Path, locations):
         if (folder / "ops/rope.py").is_file() and (folder / "jit/core.py").is_file():
             install = Install(folder, _version(folder))
@@ -101,7 +109,7 @@ def find() -> Install | Reason:
                 )
             return install
     text = "the installed package named aiter is an unrelated one"
-    return Reason(Code.WRONG_PACKAGE, text, f"pip uninstall aiter, then {_INSTALL}")
+    return Reason(Code.WRONG_PACKAGE, text, f"pip uninstall aiter, then {INSTALL_REMEDY}")
 
 
 def why_unusable() -> Reason | None:

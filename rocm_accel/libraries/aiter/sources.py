@@ -11,6 +11,7 @@ from types import ModuleType
 import torch
 
 from rocm_accel import devices
+from rocm_accel.child_process import summary
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.aiter import builds, installation
 from rocm_accel.libraries.aiter.installation import Install, Trait
@@ -18,8 +19,10 @@ from rocm_accel.libraries.binding import import_first
 from rocm_accel.libraries.hazard import Hazard
 from rocm_accel.reasons import Code, Reason, Unusable, opt_in, unavailable
 
-#: The function by which each op's module is known.
-_MARKS = {"rope": "_rope_fwd", "attention": "_flash_attn_forward"}
+#: Before, AITER_TRITON_ONLY does not exist.
+_IMPORT_ALWAYS_BUILDS = Trait(until=(0, 1, 16))
+#: The Hub's builds do not say which release they were cut from. They have this one's defects.
+_HUB_RELEASE = (0, 1, 11)
 
 
 class Source(ABC):
@@ -30,7 +33,7 @@ class Source(ABC):
     def why_absent(self) -> list[Reason]: ...
 
     @abstractmethod
-    def load(self, op: str) -> ModuleType: ...
+    def load(self) -> ModuleType: ...
 
     @abstractmethod
     def has(self, trait: Trait) -> bool: ...
@@ -43,14 +46,9 @@ class Source(ABC):
 
 
 class Installed(Source):
-    _PATHS = (
-        ("rope", "aiter.ops.triton.rope.rope"),
-        ("rope", "aiter.ops.triton.rope"),
-        ("attention", "aiter.ops.triton.attention.mha"),
-        ("attention", "aiter.ops.triton.mha"),
-    )
-
-    def __init__(self) -> None:
+    def __init__(self, *paths: str, having: str) -> None:
+        """``paths`` are where releases keep a module, and ``having`` is a function that it is known by."""
+        self._paths, self._having = paths, having
         self._found = installation.find()
 
     @property
@@ -62,8 +60,9 @@ class Installed(Source):
     def why_absent(self) -> list[Reason]:
         return [self._found] if isinstance(self._found, Reason) else []
 
-    def load(self, op: str) -> ModuleType:
-        return import_first(*(path for path_op, path in self._PATHS if path_op == op), having=_MARKS[op])
+    def load(self) -> ModuleType:
+        self._install.find_builds_at_import()
+        return import_first(*self._paths, having=self._having)
 
     def has(self, trait: Trait) -> bool:
         return self._install.has(trait)
@@ -73,7 +72,7 @@ class Installed(Source):
             return opt_in("needs an AMD GPU")
         if "aiter" in sys.modules:
             return None
-        if os.environ.get("AITER_TRITON_ONLY") == "1" and not self.has(Trait.IMPORT_ALWAYS_BUILDS):
+        if os.environ.get("AITER_TRITON_ONLY") == "1" and not self.has(_IMPORT_ALWAYS_BUILDS):
             return None
         if any(name.startswith(installation.CORE_PREFIX) for name in self._install.built_modules()):
             return builds.why_it_would_rebuild()
@@ -87,10 +86,10 @@ class Hub(Source):
     """Only the kernels' own modules are used. The entry points above them give every row the first row's
     positions, have no RoPE gradient, and call the sinks by a name that transformers does not pass."""
 
-    _KERNELS = (
-        ("rope", "kernels-community/aiter-rope", 2, "rope"),
-        ("attention", "kernels-community/aiter-flash-attn", 1, "mha"),
-    )
+    def __init__(self, name: str, versions: tuple[int, ...], submodule: str, having: str) -> None:
+        """The first of ``versions`` that can be had is used."""
+        self._repository, self._versions = f"kernels-community/{name}", versions
+        self._submodule, self._having = submodule, having
 
     def why_absent(self) -> list[Reason]:
         return (
@@ -99,20 +98,19 @@ class Hub(Source):
             else [unavailable("needs the kernels library", "pip install kernels")]
         )
 
-    def load(self, op: str) -> ModuleType:
+    def load(self) -> ModuleType:
         import kernels
 
-        repository, version, submodule = next(kernel[1:] for kernel in self._KERNELS if kernel[0] == op)
-        try:
-            package = kernels.get_kernel(repository, version=version)
-        except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            raise Unusable(
-                f"cannot get version {version} of {repository} ({cause}). Without access to the Hub, "
-                f"fill its cache elsewhere, or set LOCAL_KERNELS={repository}=FOLDER"
-            ) from error
-        return import_first(f"{package.__name__}.{submodule}", having=_MARKS[op])
+        for version in self._versions:
+            try:
+                package = kernels.get_kernel(self._repository, version=version)
+                return import_first(f"{package.__name__}.{self._submodule}", having=self._having)
+            except Exception as error:
+                cause = summary(error)
+        raise Unusable(
+            f"cannot get version {' or '.join(map(str, self._versions))} of {self._repository} ({cause})",
+            f"when offline, fill the cache elsewhere, or set LOCAL_KERNELS={self._repository}=FOLDER",
+        )
 
     def has(self, trait: Trait) -> bool:
-        # The published builds say nothing of the release that they were cut from.
-        return trait is Trait.TRITON_NEEDS_POWER_OF_TWO
+        return trait.is_in(_HUB_RELEASE)

@@ -118,11 +118,15 @@ CASES = {
     "causal": _CAUSAL,
     **{name: AttentionCase(window) for name, window in _MASKS.items()},
     **{f"{name}, packed": AttentionCase(window, packed=True) for name, window in _MASKS.items()},
+    # AITER's causal assembly kernel has another mode for these.
+    "causal, heads in eights": replace(_CAUSAL, heads=(8, 2)),
+    "causal, packed, heads in eights": replace(_CAUSAL, heads=(8, 2), packed=True),
     "causal, equal heads": replace(_CAUSAL, heads=(4, 4)),
     "causal, packed, equal heads": replace(_CAUSAL, heads=(4, 4), packed=True),
     "full, equal heads of 64": AttentionCase(FULL, heads=(4, 4), dims=(64, 64)),
     **{f"causal, heads of {n}": replace(_CAUSAL, dims=(n, n)) for n in (64, 80, 256, 512, 520)},
     **{f"causal, packed, heads of {n}": replace(_CAUSAL, dims=(n, n), packed=True) for n in (64, 256)},
+    "full, packed, heads of 256": AttentionCase(FULL, packed=True, dims=(256, 256)),
     "causal, keys of 192 and values of 128": replace(_CAUSAL, heads=(4, 4), dims=(192, 128)),
     "causal, one key head of 20": replace(_CAUSAL, heads=(3, 1), dims=(20, 12)),
     "causal, fewer queries": replace(_CAUSAL, queries=0.5),
@@ -153,9 +157,15 @@ _TRIAL_WINDOWS = {"full": FULL, "causal": CAUSAL, "window": Window(4, 0), "band"
 _TRIAL_LENGTHS = {"square": ((3, 37), (3, 37)), "single": ((1, 1), (3, 9)), "unequal": ((3, 5), (4, 9))}
 #: On either side of the lengths at which AITER changes kernels: 16 and 128 queries, and 256 keys.
 _OTHER_TRIAL_LENGTHS = {
-    "square": (((2, 9), (2, 9)), ((3, 512), (3, 512))),
-    "single": (((1, 1), (3, 260)),),
-    "unequal": (((3, 37), (4, 130)), ((3, 130), (4, 260))),
+    "square": (((2, 9), (2, 9)), ((3, 130), (3, 130))),
+    "single": (),
+    "unequal": (((3, 37), (4, 130)), ((3, 130), (4, 140))),
+}
+#: As in training, where whole tiles, matching strides and heads in eights each have code of their own.
+_TRAINING_LENGTHS = {
+    "square": ((3, 384), (3, 384)),
+    "single": ((1, 1), (3, 384)),
+    "unequal": ((3, 256), (4, 384)),
 }
 
 
@@ -163,9 +173,13 @@ def trial(backend: AttentionBackend, kind: AttentionKind, inputs: Inputs) -> Ite
     packed, mask, lengths = kind.pattern
     heads, dims = (4, 2 if kind.grouped else 4), (kind.head_dim, kind.value_dim)
     case = AttentionCase(FULL, packed, heads, dims, bias=kind.bias, memory="values apart")
-    others = _OTHER_TRIAL_LENGTHS[lengths] if backend.picks_kernels_by_length else ()
-    for queries, keys in (_TRIAL_LENGTHS[lengths], *others):
-        call = case.call(inputs, queries, keys, _TRIAL_WINDOWS[mask])
+    trials = [(case, _TRIAL_LENGTHS[lengths])]
+    if backend.picks_kernels_by_length:
+        as_in_training = replace(case, heads=(8, 2 if kind.grouped else 8), memory="plain")
+        trials += [(case, other) for other in _OTHER_TRIAL_LENGTHS[lengths]]
+        trials.append((as_in_training, _TRAINING_LENGTHS[lengths]))
+    for form, (queries, keys) in trials:
+        call = form.call(inputs, queries, keys, _TRIAL_WINDOWS[mask])
         # One launch as it stands: a schedule might cut or simplify it into another kind.
         launch = Launch(range(call.query.shape[-3]), range(call.key.shape[-3]), call.window, call.segments)
         extra_check = functools.partial(_check_statistics, call=call, dropout=kind.dropout)

@@ -136,3 +136,7 @@ def timed(model: ModelShape) -> dict[str, RopeCase]:
 def trial(backend: RopeBackend, kind: RopeKind, inputs: Inputs) -> Iterator[Sample]:
     options = kind.angles, kind.per_row, kind.offsets, kind.packed, kind.table_dtype, kind.out_dtype
     yield RopeCase(kind.form, kind.heads, kind.head_dim, *options).sample(inputs, _TRIAL_TOKENS)
+    sequences = len(_OFFSETS) if kind.packed else 1 if kind.form.layout == "thd" else _BATCH
+    for tokens, heads in backend.larger_trials(kind):
+        # A sample rounds its length down to a multiple of 4.
+        yield RopeCase(kind.form, heads, kind.head_dim, *options).sample(inputs, tokens // sequences + 4)

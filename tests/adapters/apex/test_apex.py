@@ -7,6 +7,7 @@ import torch
 
 import rocm_accel
 from tests.adapters.apex import double
+from tests.doubles.aiter_machine.modules import calls
 from tests.support import assert_near, results_and_gradients
 
 FORMULAS = {"": double.plain, "_cached": double.cached, "_thd": double.packed, "_2d": double.image}
@@ -77,13 +78,13 @@ def test_transposed_output_memory_holds_for_the_gradient_too(variant, apex, devi
 
 
 @pytest.mark.parametrize("variant", FORMULAS)
-def test_every_variant_on_aiter(variant, apex, aiter_double, no_child_trial, routes):
-    aiter = aiter_double()
+def test_every_variant_on_aiter(variant, apex, aiter, no_child_trial, routes):
+    aiter()
     t, *rest = arguments(variant, "cpu")
     rocm_accel.enable(rope="aiter", strict=True)
     ours = results_and_gradients(lambda t: function(apex, variant)(t, *rest), [t])
     assert_near(ours, results_and_gradients(lambda t: FORMULAS[variant](t, *rest), [t], torch.float64), 1e-6)
-    assert [name for name, _ in aiter.calls()[-2:]] == [f"rope{variant}_{way}_impl" for way in ("fwd", "bwd")]
+    assert [name for name, _ in calls[-2:]] == [f"rope{variant}_{way}_impl" for way in ("fwd", "bwd")]
     assert routes.calls("rope") == {"aiter": 1}
 
 

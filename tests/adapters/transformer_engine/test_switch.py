@@ -11,6 +11,7 @@ from transformer_engine.pytorch.cpp_extensions import fused_attn
 import rocm_accel
 from rocm_accel import devices
 from tests.adapters.transformer_engine import formulas
+from tests.doubles.aiter_machine.modules import calls
 from tests.support import assert_near, results_and_gradients, run_python
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the double runs on the CPU")
@@ -40,14 +41,15 @@ def check(format="sbhd", backward=True, **options):
     assert_near(results(apply_rotary_pos_emb, fused=True), results(formulas.rope), 1e-6)
 
 
-def test_on_sends_rope_alone_to_aiter_and_then_our_kernel(start, aiter_double, no_child_trial, routes):
-    aiter, attention = aiter_double(), fused_attn.fused_attn_fwd
+def test_on_sends_rope_alone_to_aiter_and_then_our_kernel(start, aiter, no_child_trial, routes):
+    aiter()
+    attention = fused_attn.fused_attn_fwd
     start(NVTE_USE_AITER_ROPE=" 'True' ")
     check("sbhd")
     check("bshd", interleaved=True)
     check("thd", cu_seqlens=formulas.bounds([2, 4], "cpu"))
     assert routes.calls("rope") == {"aiter": 3}
-    assert {"rope_fwd_impl", "rope_bwd_impl", "rope_thd_bwd_impl"} <= {name for name, _ in aiter.calls()}
+    assert {"rope_fwd_impl", "rope_bwd_impl", "rope_thd_bwd_impl"} <= {name for name, _ in calls}
     check("thd", cu_seqlens=formulas.bounds([4, 8], "cpu"), cp_size=2, cp_rank=1)
     assert routes.calls("rope") == {"aiter": 3, "triton": 1}
     assert fused_attn.fused_attn_fwd is attention
@@ -67,11 +69,11 @@ def test_a_missing_aiter_is_an_error_unless_other_back_ends_are_named(start, amd
 
 @pytest.mark.filterwarnings("ignore:rocm_accel")
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("raises", "rocminfo failed"), ("swallows", "without its HIP ops")]
+    ("fault", "cause"),
+    [("raise RuntimeError('rocminfo failed')", "rocminfo failed"), ("", "without its HIP ops")],
 )
-def test_a_broken_aiter_is_an_error(fault, cause, start, aiter_double, no_child_trial, monkeypatch):
-    aiter_double()
-    monkeypatch.setenv("AITER_DOUBLE_IMPORT", fault)
+def test_a_broken_aiter_is_an_error(fault, cause, start, aiter, no_child_trial):
+    aiter().break_import(fault)
     start()
     for _ in range(2):
         with pytest.raises(RuntimeError, match=f"NVTE_USE_AITER_ROPE is on, .*{cause}"):

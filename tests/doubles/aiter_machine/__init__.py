@@ -5,6 +5,7 @@ a ``_version.py``. ROCm's programs are the scripts in ``bin``, and what they "co
 in ``attention.py`` and ``rope.py``. Nothing here imports rocm_accel.
 """
 
+import filecmp
 import json
 import os
 import re
@@ -56,6 +57,9 @@ class Machine:
             for path in (REAL / inner).iterdir():
                 if path.name not in own and path.suffix != ".so":
                     (machine.site / inner / path.name).symlink_to(path)
+        # A copy, so that a test can write a broken one in its place.
+        (machine.package / "__init__.py").unlink()
+        shutil.copy(REAL / "aiter/__init__.py", machine.package)
         real_version = (REAL / "aiter/_version.py").read_text()
         (machine.package / "_version.py").write_text(
             f"__version__ = {version!r}\n" if version else real_version
@@ -115,6 +119,13 @@ class Machine:
             "CK_DIR": str(self.folder / "ck"),
             "HOME": str(self.home),
         }
+
+    def break_import(self, source):
+        (self.package / "__init__.py").write_text(source)
+
+    @property
+    def imports_the_real_one(self):
+        return filecmp.cmp(self.package / "__init__.py", REAL / "aiter/__init__.py", shallow=False)
 
     def builds(self):
         """The name of each module that was compiled, in order."""

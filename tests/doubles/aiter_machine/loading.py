@@ -1,10 +1,10 @@
 """Makes a process load a machine's stub modules where AITER imports compiled ones."""
 
 import contextlib
-import functools
 import importlib
 import importlib.machinery
 import os
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,11 +12,13 @@ from unittest import mock
 
 import wrapt
 
-from tests.doubles.aiter_machine import MARK, Machine
+from tests.doubles.aiter_machine import MARK, REAL, Machine
 
 _PREFIXES = ("module_", "mha_")
 #: AITER's modules between two tests. It registers torch ops, so a process can import it only once.
 _kept = {}
+#: Those that are patched when they are imported, here or by the code under test.
+_WATCHED = ("aiter.jit", "aiter.jit.core", "aiter")
 
 
 class _Finder:
@@ -46,12 +48,15 @@ class _Finder:
 
 
 def _adapt_core(core):
+    if core.PY == "true":
+        return
+    core.own_build_module = core.build_module
     # The interpreter that generates CK's sources, which takes seconds for each module.
     core.PY = "true"
     if hooks := getattr(core, "_pybind_develop_hooks", None):
         # The last two ask torch for the current stream and GPU.
         core._pybind_develop_hooks = lambda: (*hooks()[:2], lambda device: 0, lambda: 0)
-    if Machine(os.environ["AITER_MACHINE"]).release == (0, 1, 5):
+    if re.search(r"""0\.1\.5['"]""", (REAL / "aiter/_version.py").read_text()):
         import torch
 
         # Its builds ask for these, which torch has since dropped.
@@ -79,7 +84,6 @@ def _triton_driver(machine):
     return SimpleNamespace(get_current_target=lambda: target, get_benchmarker=lambda: None)
 
 
-@functools.cache
 def _watch_imports():
     wrapt.register_post_import_hook(_adapt_core, "aiter.jit.core")
     wrapt.register_post_import_hook(_tidy_up, "aiter")
@@ -125,20 +129,24 @@ def in_this_process(machine):
     ):
         importlib.invalidate_caches()
         _watch_imports()
-        sys.meta_path[:0] = finders = [_Revival(), _Finder(machine, is_child=False)]
+        sys.meta_path[:0] = finders = [_Revival(machine), _Finder(machine, is_child=False)]
         try:
             yield machine
         finally:
             sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in finders]
-            _kept.update({name: sys.modules.pop(name) for name in list(sys.modules) if is_aiters(name)})
+            imported = {name: sys.modules.pop(name) for name in list(sys.modules) if is_aiters(name)}
+            _kept.update(imported if machine.imports_the_real_one else {})
             _forget_what_was_loaded()
 
 
 class _Revival:
     """Answers ``import aiter`` with the modules that an earlier test imported."""
 
+    def __init__(self, machine):
+        self.machine = machine
+
     def find_spec(self, name, path, target=None):
-        if name != "aiter" or name not in _kept:
+        if name != "aiter" or name not in _kept or not self.machine.imports_the_real_one:
             return None
         spec = importlib.machinery.ModuleSpec(name, self, origin=_kept[name].__file__)
         spec.submodule_search_locations = _kept[name].__path__
@@ -149,13 +157,18 @@ class _Revival:
 
     def exec_module(self, module):
         sys.modules.update(_kept)
+        for name in _WATCHED:
+            wrapt.notify_module_loaded(_kept[name])
 
 
 def _forget_what_was_loaded():
     for modules in (_kept, sys.modules):
         for name in [name for name in modules if name.removeprefix("aiter.jit.").startswith(_PREFIXES)]:
             del modules[name]
+    for name in _WATCHED:
+        wrapt.importer._post_import_hooks.pop(name, None)
     if core := _kept.get("aiter.jit.core"):
+        core.build_module = core.own_build_module
         core.get_module.cache_clear()
         vars(core)["__mds"].clear()
         sys.modules["cpp_extension"].JIT_EXTENSION_VERSIONER.entries.clear()

@@ -71,9 +71,10 @@ def _check(call, tensors):
 
 def _pairs_per_thread(call, x):
     """main rope_common.h:4472-4495"""
-    if call.release < (0, 1, 12) or "2d" in call.name:
+    if call.release < (0, 1, 12):
         return 1
-    pairs = _width(call, call.arguments.get("freqs", call.arguments.get("cos"))) // 2
+    table = next(call.arguments[name] for name in ("freqs", "cos", "cos_h") if name in call.arguments)
+    pairs = _width(call, table) // 2
     tokens = len(call.freqs) * (len(call.cu_seqlens) - 1) if "thd" in call.name else x.shape[0] * x.shape[1]
     wide = (4, 2) if call.rotate_style == 1 else (2,)
     return next((n for n in wide if pairs % n == 0 and tokens * (pairs // n) // 64 >= _WAVES_TO_FILL), 1)

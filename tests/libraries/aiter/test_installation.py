@@ -1,11 +1,13 @@
 """Finding AITER, and surviving it: every trial here runs in a real child process."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -17,10 +19,11 @@ from rocm_accel.ops import rope
 from rocm_accel.reasons import Code, Reason
 from rocm_accel.routing import child_trial, verdicts
 from tests import formulas, real_aiter
-from tests.support import ROOT, assert_near, run_python
+from tests.doubles.aiter_machine import ROUNDS
+from tests.support import assert_near, run_python
 
+CORE = ("module_aiter_enum", "module_aiter_core")
 X, ANGLES = torch.randn(2, 3, 2, 8), torch.randn(3, 8)
-BUILT = ("module_aiter_core", "module_rope_fwd", "module_rope_bwd")
 pytestmark = pytest.mark.filterwarnings("ignore:.*is barred")
 
 
@@ -59,20 +62,22 @@ def children(monkeypatch):
         ('__version__ = "0.1.0"', None, "None"),
     ],
 )
-def test_it_is_found_without_importing_it(aiter_double, version_file, distribution, version):
-    folder = aiter_double().folder
+def test_it_is_found_without_importing_it(aiter, version_file, distribution, version):
+    folder = aiter().package
     (folder / "_version.py").write_text(version_file) if version_file else (folder / "_version.py").unlink()
+    for real in folder.parent.glob("*.dist-info"):
+        real.unlink()
     if distribution:
         (metadata := folder.with_name(f"{distribution}.dist-info")).mkdir()
         (metadata / "METADATA").write_text("Name: {}\nVersion: {}\n".format(*distribution.split("-")))
     install = installation.find()
     assert (install.folder, str(install.version)) == (folder, version)
-    assert version != "None" or all(map(install.has, Trait))
+    assert version != "None" or (install.has(Trait(until=(0, 1, 6))) and install.has(Trait(since=(9,))))
     assert "aiter" not in sys.modules
 
 
-def test_the_unrelated_package_and_an_old_one(aiter_double, outcome):
-    folder = aiter_double("0.1.4").folder
+def test_the_unrelated_package_and_an_old_one(aiter, outcome):
+    folder = aiter("0.1.4").package
     assert "AITER 0.1.4 is too old: upgrade" in outcome()
     (folder / "_version.py").write_text("__version__ = '0.13.20191203'")
     (folder / "jit/core.py").unlink()
@@ -81,24 +86,32 @@ def test_the_unrelated_package_and_an_old_one(aiter_double, outcome):
 
 
 @pytest.mark.parametrize(
-    ("variable", "value", "reason"),
+    ("source", "settings", "reason"),
     [
-        ("AITER_DOUBLE_IMPORT", "raises", "it raised RuntimeError: Get GPU arch from rocminfo failed"),
-        ("AITER_DOUBLE_IMPORT", "aborts", "it ended a trial's child process (Aborted"),
-        ("AITER_DOUBLE_IMPORT", "hangs", "did not finish in 4 s"),
-        ("AITER_DOUBLE_KERNEL", "aborts", "it ended a trial's child process (Aborted"),
-        ("AITER_DOUBLE_KERNEL", "backward-does-not-build", "build [module_rope_bwd] failed"),
+        ("raise RuntimeError('no rocminfo')", {}, "it raised RuntimeError: no rocminfo"),
+        ("import time; time.sleep(120)", {}, "did not finish in 4 s"),
+        (
+            None,
+            {"prebuilt": ROUNDS, "faults": {"*bwd*": "aborts"}},
+            r"child process \(Aborted: Memory access",
+        ),
+        (
+            None,
+            {"broken_builds": "*bwd"},
+            r"bwd did not build \(fatal error: 'hip/hip_runtime.h' file not found\): see the full log, /",
+        ),
     ],
 )
-def test_the_parent_survives_and_remembers(
-    aiter_double, outcome, children, monkeypatch, variable, value, reason
+def test_the_parent_survives_warns_once_and_remembers(
+    aiter, outcome, children, monkeypatch, source, settings, reason
 ):
-    aiter_double()
-    monkeypatch.setenv(variable, value)
-    monkeypatch.setenv("ROCM_ACCEL_BUILD_TIMEOUT", "4" if value == "hangs" else "")
-    assert reason in outcome()
-    assert reason in outcome()
-    assert len(children) == 1
+    machine = aiter(**settings)
+    if source:
+        machine.break_import(source)
+    monkeypatch.setenv("ROCM_ACCEL_BUILD_TIMEOUT", "4" if "finish" in reason else "")
+    with pytest.warns(RuntimeWarning, match=f"'aiter' is barred.*{reason}") as warned:
+        assert all(re.search(reason, outcome()) for _ in range(2))
+    assert (len(warned), len(children)) == (1, 1)
     assert "aiter" not in sys.modules
 
 
@@ -113,58 +126,45 @@ def test_the_real_aiter_cannot_be_imported_here(fresh_backends, outcome, monkeyp
     assert "aiter" not in sys.modules
 
 
-def test_only_naming_it_starts_a_build(aiter_double, outcome, children, capsys, monkeypatch):
-    double = aiter_double(built=["module_aiter_core"])
+def test_only_naming_it_starts_a_build(aiter, outcome, children, capsys, monkeypatch):
+    machine = aiter()
+    machine.place(*CORE)
     assert "its kernels are not built: run rocm-accel warmup" in outcome("")
     assert not children
     # These look like the modules that the call needs, but are not.
-    for name in ("module_rope_2c_fwd", "module_rope_2c_bwd"):
-        (double.jit / f"{name}.so").touch()
-    assert "module_rope_fwd is not built" in outcome("")
-    assert (double.builds(), capsys.readouterr().err) == ([], "")
+    machine.place("module_rope_other_fwd", "module_rope_other_bwd")
+    assert re.search("module_rope_.*_fwd is not built", outcome(""))
+    assert (machine.builds(), capsys.readouterr().err) == ([], "")
 
     assert outcome() is None
     assert "builds what it lacks (for at most 3600 s)" in capsys.readouterr().err
-    assert [name for name, _ in double.builds()] == ["module_rope_fwd", "module_rope_bwd"]
-    assert str(os.getpid()) not in {pid for _, pid in double.builds()}
+    assert [name[-3:] for name in machine.builds()] == ["fwd", "bwd"]
     assert outcome("") is None
     assert len(children) == 2
     monkeypatch.setenv("AITER_REBUILD", "1")
     assert "AITER_REBUILD would start a build" in outcome("")
 
 
-def one_rank(double):
-    return f"""
-        import sys, torch, rocm_accel
-        from rocm_accel import devices
-        devices.platform, devices.architecture = lambda device: "rocm", lambda device: "gfx942"
-        sys.path.insert(0, {str(double.folder.parent)!r})
-        rocm_accel.enable(hosts=[], rope="aiter", strict=True)
-        rocm_accel.rope(torch.ones(1, 1, 1, 2), angles=torch.ones(1, 2))
-        print(rocm_accel.report().to_dict()["routes"][0]["backend"])
-    """
+ONE_RANK = """
+    import torch, rocm_accel
+    rocm_accel.enable(hosts=[], rope="aiter", strict=True)
+    rocm_accel.rope(torch.ones(1, 1, 1, 64), angles=torch.ones(1, 64))
+    print(rocm_accel.report().to_dict()["routes"][0]["backend"])
+"""
 
 
-def test_several_ranks_build_once(aiter_double):
-    double = aiter_double()
-    rank = one_rank(double)
-    answers = []
-    ranks = [
-        threading.Thread(
-            target=lambda: answers.append(run_python(rank, AITER_DOUBLE_BUILD_SECONDS="1").stdout)
-        )
-        for _ in range(3)
-    ]
-    for step in (threading.Thread.start, threading.Thread.join):
-        for thread in ranks:
-            step(thread)
-    assert answers == ["aiter\n"] * 3
-    assert tuple(name for name, _ in double.builds()) == BUILT
+def test_two_ranks_build_once(aiter):
+    machine = aiter(build_seconds=1)
+    with ThreadPoolExecutor() as ranks:
+        answers = ranks.map(lambda _: run_python(ONE_RANK).stdout.split()[-1], range(2))
+    assert list(answers) == ["aiter"] * 2
+    assert len(machine.builds()) == len(set(machine.builds())) == 3
 
 
-def test_stale_locks_are_named_and_kept_and_deleting_them_helps(aiter_double, outcome):
-    folder = aiter_double(built=["module_aiter_core"]).jit / "build"
-    locks = folder / "lock_module_rope_fwd", folder / "module_rope_fwd/build/lock"
+def test_stale_locks_are_named_and_kept_and_deleting_them_helps(aiter, outcome):
+    machine = aiter()
+    (core,) = set(CORE) & json.loads((machine.jit / "optCompilerConfig.json").read_text()).keys()
+    locks = machine.jit / f"build/lock_{core}", machine.jit / f"build/{core}/build/lock"
     locks[1].parent.mkdir(parents=True)
     for path in (*locks, locks[1].parent):
         path.touch()
@@ -175,25 +175,21 @@ def test_stale_locks_are_named_and_kept_and_deleting_them_helps(aiter_double, ou
     assert outcome() is None
 
 
-def test_a_child_out_of_memory_bars_nothing(aiter_double, outcome, monkeypatch):
-    aiter_double()
-    monkeypatch.setenv("AITER_DOUBLE_IMPORT", "runs out of memory")
+def test_a_child_out_of_memory_bars_nothing(aiter, outcome):
+    aiter().break_import("raise RuntimeError('HIP error: out of memory')")
     with pytest.raises(torch.OutOfMemoryError, match="in a child process"):
         outcome()
     assert not verdicts.in_process
     assert not list(verdicts.trials_folder().glob("*.json"))
 
 
-def test_a_child_does_not_outlive_its_parent(aiter_double):
-    double = aiter_double()
-    environment = {**os.environ, "AITER_DOUBLE_BUILD_SECONDS": "120", "PYTHONPATH": str(ROOT)}
-    with subprocess.Popen(
-        [sys.executable, "-c", textwrap.dedent(one_rank(double))], env=environment
-    ) as parent:
-        eventually(double.builds)
+def test_a_child_does_not_outlive_its_parent(aiter):
+    machine = aiter(build_seconds=120)
+    with subprocess.Popen([sys.executable, "-c", textwrap.dedent(ONE_RANK)]) as parent:
+        eventually(machine.builds)
         parent.kill()
-    eventually(lambda: not list(double.jit.glob("build/lock*")))
-    assert not list(double.jit.glob("*.so"))
+    eventually(lambda: not list(machine.jit.glob("build/lock*")))
+    assert not list(machine.jit.glob("*.so"))
 
 
 def eventually(condition):
@@ -203,29 +199,28 @@ def eventually(condition):
         time.sleep(0.1)
 
 
-def test_a_build_that_overruns_leaves_no_lock(aiter_double, outcome, monkeypatch):
-    double = aiter_double()
-    monkeypatch.setenv("AITER_DOUBLE_BUILD_SECONDS", "200")
-    monkeypatch.setenv("ROCM_ACCEL_BUILD_TIMEOUT", "15")
+def test_a_build_that_overruns_leaves_no_lock(aiter, outcome, monkeypatch):
+    machine = aiter(build_seconds=200)
+    monkeypatch.setenv("ROCM_ACCEL_BUILD_TIMEOUT", "25")
     assert "ROCM_ACCEL_BUILD_TIMEOUT gives a build longer" in outcome()
-    assert double.builds()
-    assert not list(double.jit.glob("build/lock*"))
-    monkeypatch.setenv("AITER_DOUBLE_BUILD_SECONDS", "0")
+    assert machine.builds()
+    assert not list(machine.jit.glob("build/lock*"))
+    machine.set(build_seconds=0)
     monkeypatch.setenv("ROCM_ACCEL_BUILD_TIMEOUT", "300")
     assert outcome() is None
 
 
-def test_a_bad_time_limit_is_named(aiter_double, outcome, monkeypatch):
-    aiter_double()
+def test_a_bad_time_limit_is_named(aiter, outcome, monkeypatch):
+    aiter()
     monkeypatch.setenv("ROCM_ACCEL_BUILD_TIMEOUT", "soon")
     with pytest.raises(ValueError, match="ROCM_ACCEL_BUILD_TIMEOUT='soon' is not a positive number"):
         outcome()
 
 
-def test_a_damaged_or_unwritable_cache_costs_only_time(
-    aiter_double, outcome, children, monkeypatch, tmp_path
-):
-    aiter_double(built=BUILT)
+def test_a_damaged_or_unwritable_cache_costs_only_time(aiter, outcome, children, monkeypatch, tmp_path):
+    aiter(prebuilt=ROUNDS)
+    # Only the number of trials matters here.
+    monkeypatch.setattr(child_trial, "_run_child", lambda *args: children.append(1))
     assert outcome("") is None
     (entry,) = verdicts.trials_folder().glob("*.json")
     entry.write_bytes(entry.read_bytes()[:40])

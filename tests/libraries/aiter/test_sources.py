@@ -11,7 +11,11 @@ import torch
 import transformers
 
 import rocm_accel
+from rocm_accel import devices, registry
+from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.binding import import_first
+from rocm_accel.ops.attention.call import AttentionCall
+from rocm_accel.routing.op import Baseline
 from tests import formulas
 from tests.adapters.transformers.models import IS_V5, batch, build, logits_and_gradients
 from tests.ops.attention.cases import CAUSAL, Case
@@ -103,10 +107,11 @@ def test_no_input_is_copied(aiter_triton, device, monkeypatch):
 
         return recording
 
-    for module in ("_aiter_triton_rope", "_aiter_triton_attention"):
+    for op in ("rope", "attention"):
         bind = sys.modules["rocm_accel.libraries.binding"].bind
         monkeypatch.setattr(
-            f"rocm_accel.backends.{module}.bind", lambda *a, bind=bind, **k: record(bind(*a, **k))
+            f"rocm_accel.ops.{op}.backends.aiter_triton.bind",
+            lambda *a, bind=bind, **k: record(bind(*a, **k)),
         )
     rocm_accel.enable(hosts=[], rope="aiter-triton", attention="aiter-triton", strict=True)
     q, k, v = (x.requires_grad_() for x in torch.randn(2, 5, 3, 2, 16, device=device).half().unbind(2))
@@ -166,6 +171,44 @@ def test_a_model_trains_in_bf16_like_stock(aiter_triton, device, routes):
         curve.append(ours[0])
     assert curve[-1] < curve[0] / 2
     assert routes.calls("rope") == routes.calls("attention") == {"aiter-triton": 60}
+
+
+def test_fp32_heads_too_wide_for_shared_memory(aiter_triton, amd_gpu, monkeypatch):
+    def reasons(dtype, width):
+        x = torch.empty(1, 8, 2, width, dtype=dtype)
+        backend = registry.backend("attention", "aiter-triton")
+        return [
+            reason.text for reason in backend.refusals(AttentionCall(x, x, x, 1.0).kind(), Baseline.UNFUSED)
+        ]
+
+    assert reasons(torch.float32, 192) == ["fp32 heads of 192 exceed this GPU's shared memory"]
+    assert reasons(torch.float32, 128) == reasons(torch.float16, 256) == []
+    monkeypatch.setattr(devices, "architecture", lambda device: "gfx950")
+    assert reasons(torch.float32, 256) == []
+
+
+@pytest.mark.parametrize(("triton", "dims"), [((3, 5), (256, 256)), ((3, 6), (192, 128))])
+def test_unequal_heads_are_padded_for_a_triton_that_cannot_compile_them(
+    aiter_triton, monkeypatch, triton, dims
+):
+    monkeypatch.setattr(triton_runtime, "release", lambda: triton)
+    assert registry.backend("attention", "hub")._head_dims(192, 128) == dims
+
+
+@pytest.mark.parametrize(("cached", "asked"), [(3, [3]), (2, [3, 2])])
+def test_either_version_of_the_hub_s_rope(hub, device, routes, monkeypatch, cached, asked):
+    versions, get_kernel = [], hub.get_kernel
+
+    def offline(repository, version):
+        versions.append(version)
+        if version != cached:
+            raise OSError("not in the cache")
+        return get_kernel(repository, version=version)
+
+    monkeypatch.setattr(hub, "get_kernel", offline)
+    rocm_accel.enable(hosts=[], rope="hub")
+    rocm_accel.rope(torch.ones(1, 2, 1, 8, device=device), angles=torch.ones(2, 8, device=device))
+    assert (routes.calls("rope"), versions) == ({"hub": 1}, asked)
 
 
 def test_the_hub_out_of_reach(hub, device, routes, monkeypatch):

@@ -6,13 +6,16 @@ Sinks never reach it, because the assembly forward ignores them: the op adds the
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rocm_accel import devices
+from rocm_accel.libraries.aiter import builds
 from rocm_accel.libraries.aiter.hip import HipKernels
+from rocm_accel.libraries.aiter.installation import Trait
 from rocm_accel.libraries.binding import bind
 from rocm_accel.libraries.hazard import Hazard
 from rocm_accel.libraries.offsets import MAX_OFFSET, extent
@@ -39,22 +42,46 @@ _FIXED: dict[str, Any] = {
 }
 #: Unequal head sizes that have kernels of their own.
 _UNEQUAL_HEADS = (192, 128)
+_ASSEMBLY_ARCHITECTURES = ("gfx942", "gfx950")
+#: The assembly backward counts 32-bit offsets in bytes, and its query gradient is fp32.
+_OFFSETS_IN_BYTES = Trait(until=(0, 1, 12))
+#: On gfx950, the packed causal backward faults or is wrong with grouped heads.
+_BROKEN_PACKED_BACKWARD = Trait((0, 1, 12), (0, 1, 14))
+#: The assembly forward is picked, and then raises, on GPUs that it was not written for.
+_ASSEMBLY_ON_ANY_GPU = Trait(until=(0, 1, 16))
 
 
 class AiterAttention(AttentionBackend):
     limits = Limits(HALVES, OP.select("heads over 256", "bias"))
     picks_kernels_by_length = True
+    truncation_remedy = builds.TRUNCATION_REMEDY
 
     def __init__(self) -> None:
-        self._kernels = HipKernels("attention")
+        self.kernels = HipKernels("aiter.ops.mha", built_as=("*mha*fwd*", "*mha*bwd*"))
         self._functions: dict[bool, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
     def refusals(self, kind: AttentionKind, baseline: Baseline) -> list[Reason]:
-        if reasons := self._kernels.refusals(kind.device) or self.limits.broken_by(kind):
+        if reasons := self.kernels.refusals(kind.device) or self.limits.broken_by(kind):
             return reasons
         if os.environ.get("ENABLE_CK") == "0":
             return [unavailable("ENABLE_CK=0 turns AITER's CK kernels off")]
-        return self._kernels.why_not_built()
+        return [*self._defects(kind)] or self.kernels.why_not_built()
+
+    def _defects(self, kind: AttentionKind) -> Iterator[Reason]:
+        install, architecture = self.kernels.install, devices.architecture(kind.device)
+        packed, mask, lengths = kind.pattern
+        dims = _kernel_dims(kind.head_dim, kind.value_dim)
+        if lengths == "single" and kind.grouped and dims == _UNEQUAL_HEADS and not packed:
+            yield unsupported("it raises on one query with grouped heads, keys of 192 and values of 128")
+        is_at_risk = architecture == "gfx950" and packed and mask == "causal" and kind.grouped
+        if is_at_risk and install.has(_BROKEN_PACKED_BACKWARD):
+            text = f"{install} has a faulty packed, causal backward for grouped heads on gfx950"
+            yield unsupported(text, "upgrade it to 0.1.14 or later")
+        fits_assembly = kind.dtype == torch.bfloat16 and dims[1] == 128 and mask in ("full", "causal")
+        lacks_assembly = architecture not in _ASSEMBLY_ARCHITECTURES and install.has(_ASSEMBLY_ON_ANY_GPU)
+        if fits_assembly and lacks_assembly and not kind.dropout:
+            text = f"{install} picks an assembly kernel that {architecture} does not have"
+            yield unsupported(text, "upgrade it to 0.1.16 or later")
 
     def check_call(self, call: AttentionCall) -> Reason | None:
         if call.window.left == 0:
@@ -64,15 +91,16 @@ class AiterAttention(AttentionBackend):
         # The backward keeps a key gradient for every query head.
         *_, heads, key_dim = call.query.shape
         tokens = max(call.query.shape[:-2].numel(), call.key.shape[:-2].numel())
-        if tokens * heads * padded_head_dim(key_dim, call.value.shape[-1]) > MAX_OFFSET:
+        most = MAX_OFFSET // 2 if self.kernels.install.has(_OFFSETS_IN_BYTES) else MAX_OFFSET
+        if tokens * heads * padded_head_dim(key_dim, call.value.shape[-1]) > most:
             return unsupported("a tensor is too large for its 32-bit offsets")
         return None
 
     def hazard(self, kind: AttentionKind) -> Hazard:
-        return self._kernels.hazard(kind[1:])
+        return self.kernels.hazard(kind[1:])
 
     def prepare(self, kind: AttentionKind) -> None:
-        module, packed = self._kernels.load(), kind.pattern.packed
+        module, packed = self.kernels.load(), kind.pattern.packed
         prefix, shared = ("_flash_attn_varlen", (*_SHARED, *_PACKED)) if packed else ("_flash_attn", _SHARED)
         self._functions[packed] = (
             bind(module, f"{prefix}_forward", (*shared, "return_lse"), **_FIXED),
@@ -101,7 +129,8 @@ class AiterAttention(AttentionBackend):
                 out=conform(result.out, v.shape[-1]).contiguous(),
                 softmax_lse=result.lse.contiguous(),
                 deterministic=torch.are_deterministic_algorithms_enabled(),
-                rng_state=next(iter(result.state), None),
+                # Its C++ takes this tensor's address even without dropout, and raises on None.
+                rng_state=result.state[0] if call.dropout else q.new_empty(2, dtype=torch.int64),
             )
         return unpad_gradients(gradients, call)
 
@@ -114,9 +143,12 @@ def _fitted(tensor: Tensor, channels: int) -> Tensor:
     return tensor
 
 
+def _kernel_dims(*dims: int) -> tuple[int, ...]:
+    return dims if dims == _UNEQUAL_HEADS else (padded_head_dim(*dims),) * 2
+
+
 def _arguments(call: AttentionCall) -> dict[str, Any]:
-    dims = call.query.shape[-1], call.value.shape[-1]
-    key_dim, value_dim = dims if dims == _UNEQUAL_HEADS else (padded_head_dim(*dims),) * 2
+    key_dim, value_dim = _kernel_dims(call.query.shape[-1], call.value.shape[-1])
     tensors = _fitted(call.query, key_dim), _fitted(call.key, key_dim), _fitted(call.value, value_dim)
     left, right = call.window
     # A causal call without a left bound must say (-1, -1) to qualify for the assembly kernels.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 
 from rocm_accel import devices
+from rocm_accel.findings import Finding
+from rocm_accel.libraries import triton_runtime
+from rocm_accel.libraries.aiter import installation
 from rocm_accel.libraries.aiter.installation import Trait
 from rocm_accel.libraries.aiter.sources import Hub, Installed, Source
 from rocm_accel.libraries.binding import bind
@@ -35,15 +38,26 @@ _FIXED: dict[str, Any] = {
 #: What releases up to 0.1.7.post2 call the architectures in their config files' names.
 _PRODUCT_NAMES = {"gfx942": "MI300X", "gfx950": "MI350X"}
 _SMALLEST_BLOCK = 16
+#: The backward raises on other head sizes.
+_NEEDS_POWER_OF_TWO = Trait(until=(0, 1, 12))
+_NEEDS_EQUAL_HEADS = Trait(until=(0, 1, 7))
+#: With an older Triton, the backward for unequal heads does not compile for AMD GPUs.
+_TRITON_FOR_UNEQUAL_HEADS = (3, 6)
+#: Wider fp32 heads need 128 KiB of shared memory. These GPUs have that much, and the others 64.
+_WIDEST_FP32_HEAD, _LARGE_SHARED_MEMORY = 128, ("gfx950", "gfx1250")
+
+
+def installed() -> Source:
+    return Installed("aiter.ops.triton.attention.mha", "aiter.ops.triton.mha", having="_flash_attn_forward")
 
 
 class AiterTritonAttention(AttentionBackend):
     # Its dropout allocates two fp32 matrices of all queries by all keys.
     limits = Limits(UP_TO_SINGLE, OP.select("heads over 256", "band", "bias", "dropout"))
-    source_class: type[Source] = Installed
+    source: Callable[[], Source] = staticmethod(installed)
 
     def __init__(self) -> None:
-        self._source = self.source_class()
+        self._source = self.source()
         self._module: ModuleType | None = None
         self._forward: Callable[..., Any]
         self._backward: Callable[..., Any]
@@ -56,6 +70,10 @@ class AiterTritonAttention(AttentionBackend):
         limits = self.limits_on(kind.device)
         if reasons := self._source.refusals(kind.device, (kind.dtype,)) or limits.broken_by(kind):
             return reasons
+        is_wide = kind.dtype == torch.float32 and kind.widest_head > _WIDEST_FP32_HEAD
+        is_amd = devices.platform(kind.device) == "rocm"
+        if is_wide and is_amd and devices.architecture(kind.device) not in _LARGE_SHARED_MEMORY:
+            return [unsupported(f"fp32 heads of {kind.widest_head} exceed this GPU's shared memory")]
         if reason := self._source.needs_naming(kind.device):
             return [reason]
         if baseline is Baseline.FUSED or (baseline is Baseline.MASKED and kind.dtype == torch.float32):
@@ -69,11 +87,18 @@ class AiterTritonAttention(AttentionBackend):
             return unsupported("mha_set_impl has chosen other kernels")
         return None
 
+    def findings(self, device: torch.device) -> Iterator[Finding]:
+        if not isinstance(self._source, Installed) or isinstance(install := installation.find(), Reason):
+            return
+        if reason := why_no_config(install.folder / "ops/triton/configs", devices.architecture(device)):
+            remedy = "other back ends serve attention; a newer AITER may have one"
+            yield Finding("advice", "no-attention-config", f"AITER's Triton attention: {reason}", remedy)
+
     def hazard(self, kind: AttentionKind) -> Hazard | None:
         return self._source.hazard()
 
     def prepare(self, kind: AttentionKind) -> None:
-        module = self._source.load("attention")
+        module = self._source.load()
         _require_config(module)
         self._forward = bind(module, "_flash_attn_forward", _FORWARD, **_FIXED)
         self._backward = bind(module, "flash_attn_onekernel_backward", _BACKWARD, **_FIXED)
@@ -119,16 +144,17 @@ class AiterTritonAttention(AttentionBackend):
 
     def _head_dims(self, key_dim: int, value_dim: int) -> tuple[int, int]:
         splits = all(n >= _SMALLEST_BLOCK and n.bit_count() == 1 for n in (value_dim, key_dim - value_dim))
-        if splits and not self._source.has(Trait.TRITON_NEEDS_EQUAL_HEADS):
+        compiles = triton_runtime.release() >= _TRITON_FOR_UNEQUAL_HEADS
+        if splits and compiles and not self._source.has(_NEEDS_EQUAL_HEADS):
             return key_dim, value_dim
         padded = padded_head_dim(key_dim, value_dim)
-        if self._source.has(Trait.TRITON_NEEDS_POWER_OF_TWO):
+        if self._source.has(_NEEDS_POWER_OF_TWO):
             padded = max(1 << (padded - 1).bit_length(), _SMALLEST_BLOCK)
         return padded, padded
 
 
 class HubAttention(AiterTritonAttention):
-    source_class = Hub
+    source = staticmethod(lambda: Hub("aiter-flash-attn", (1,), "mha", having="_flash_attn_forward"))
 
 
 def _padded(tensor: Tensor, channels: int) -> Tensor:

@@ -8,11 +8,14 @@ The worst fault, a fully masked row that corrupts others, cannot arise: no ``Att
 from __future__ import annotations
 
 import math
+import os
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from rocm_accel import devices
+from rocm_accel.findings import Finding
 from rocm_accel.libraries import aotriton_install
 from rocm_accel.ops.attention import OP
 from rocm_accel.ops.attention.backends import aten_efficient, aten_flash
@@ -89,6 +92,30 @@ class AotritonAttention(AtenBackend):
                 "torch is set to prefer CK (preferred_rocm_fa_library, TORCH_ROCM_FA_PREFER_CK)"
             )
         return super().check_call(call)
+
+    def findings(self, device: torch.device) -> Iterator[Finding]:
+        architecture = devices.architecture(device)
+        if torch_prefers_ck():
+            message = "torch prefers CK, so the aotriton back end is not used"
+            remedy = "unset TORCH_ROCM_FA_PREFER_CK, and do not call preferred_rocm_fa_library('ck')"
+            yield Finding("advice", "prefers-ck", message, remedy)
+        if (install := aotriton_install.find()) is None:
+            return
+        if not install.has_images(architecture):
+            folder = install.folder / "aotriton.images"
+            lack = f"has no kernels for {architecture}" if folder.is_dir() else "is missing"
+            message = f"{folder} {lack}; torch's own attention can then return zeros with no error"
+            yield Finding(
+                "problem", "aotriton-images", message, f"reinstall a torch built for {architecture}"
+            )
+        x = torch.empty(1, 8, 1, 64, dtype=torch.float16, device=device)
+        if architecture in ALWAYS_SUPPORTED or torch_accepts(AttentionCall(x, x, x, 1.0).kind(), flash=True):
+            return
+        message = f"torch does not offer AOTriton on {architecture}, which may count as experimental"
+        remedy = f"if you accept that, set {EXPERIMENTAL_SWITCH}=1, then run rocm-accel verify"
+        if os.environ.get(EXPERIMENTAL_SWITCH, "").strip() == "1":
+            message, remedy = f"this torch has no AOTriton for {architecture}", "upgrade torch"
+        yield Finding("advice", "experimental-architecture", message, remedy)
 
     def forward(self, call: AttentionCall) -> AttentionResult:
         result = super().forward(self._with_matching_strides(call))

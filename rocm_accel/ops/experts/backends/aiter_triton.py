@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.aiter.sources import Installed
-from rocm_accel.libraries.binding import bind, import_first
+from rocm_accel.libraries.binding import bind
 from rocm_accel.libraries.hazard import Hazard
 from rocm_accel.ops.experts import OP
 from rocm_accel.ops.experts.backends.pytorch import gathered, unsorted
@@ -45,7 +45,7 @@ class AiterTritonExperts(TritonExperts):
 
     def __init__(self) -> None:
         super().__init__()
-        self._source = Installed()
+        self._source = Installed("aiter.ops.triton.gmm", having="ptgmm")
 
     def refusals(self, kind: ExpertsKind, baseline: Baseline) -> list[Reason]:
         return self._source.refusals(kind.device, (kind.dtype,)) or self.limits.broken_by(kind)
@@ -54,7 +54,7 @@ class AiterTritonExperts(TritonExperts):
         return self._source.hazard()
 
     def prepare(self, kind: ExpertsKind) -> None:
-        module = import_first("aiter.ops.triton.gmm", having="ptgmm")
+        module = self._source.load()
         self._gmm = bind(SimpleNamespace(gmm=_gmm_without_waits(module)), "gmm", (*_PASSED, "existing_out"))
         self._ptgmm, self._get_config = bind(module, "ptgmm", _PASSED), module.get_config
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rocm_accel.libraries.aiter.hip import HipKernels
@@ -29,6 +30,15 @@ _TABLES = {
     "rope_thd": ("cu_seqlens", "freqs"),
     "rope_2d": ("cos_h", "sin_h", "cos_w", "sin_w", "img_height", "img_width"),
 }
+#: One block for each token, so the batch is a 16-bit grid axis.
+_GRID_BY_TOKEN = Trait(until=(0, 1, 12))
+#: These kernels need a last stride of 1, count their 32-bit offsets in bytes, and widen with the call.
+_VECTORISED = Trait(since=(0, 1, 12))
+#: A thread takes several pairs only if that leaves this many threads for each compute unit.
+_THREADS_TO_FILL = 4 * 64
+_MI300X_COMPUTE_UNITS = 304
+#: Up to this many heads in the smaller of two tensors, the kernel loads a head ahead.
+_MOST_PREFETCHED_HEADS = 32
 _MAX_GRID_BATCH = 65535
 #: HIP counts a grid axis's threads in 32 bits, and a block has up to 512.
 _MAX_GRID_TOKENS = 2**23 - 1
@@ -38,21 +48,21 @@ class AiterRope(RopeBackend):
     limits = Limits(UP_TO_SINGLE, aiter_call.LACKS)
 
     def __init__(self) -> None:
-        self._kernels = HipKernels("rope")
+        self.kernels = HipKernels("aiter.ops.rope", built_as=("module_rope*fwd", "module_rope*bwd"))
         self._functions: dict[tuple[str, bool], Callable[..., Any]] = {}
 
     def refusals(self, kind: RopeKind, baseline: Baseline) -> list[Reason]:
-        if reasons := self._kernels.refusals(kind.device) or self.limits.broken_by(kind):
+        if reasons := self.kernels.refusals(kind.device) or self.limits.broken_by(kind):
             return reasons
         if kind.form.image_width and (kind.angles or kind.form.per_pair or kind.form.interleaved):
             return [unsupported("its 2D kernel takes only cos and sin for each channel, paired by halves")]
         if kind.packed:
             return [opt_in("checking packed bounds for it would wait for the device")]
-        return self._kernels.why_not_built()
+        return self.kernels.why_not_built()
 
     def check_call(self, call: RopeCall) -> Reason | None:
         x = call.tensors[0]
-        if self._kernels.install.has(Trait.ROPE_GRID_BY_TOKEN):
+        if self.kernels.install.has(_GRID_BY_TOKEN):
             batch_axis, _, head_axis = LAYOUT_AXES[call.form.layout]
             batch = 1 if batch_axis is None else x.shape[batch_axis]
             batch = batch if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1
@@ -60,19 +70,31 @@ class AiterRope(RopeBackend):
                 return unsupported("too many sequences or tokens for its launch grid")
         return aiter_call.check_call(call, self._offset_unit(x))
 
+    def larger_trials(self, kind: RopeKind) -> list[tuple[int, tuple[int, ...]]]:
+        if not self.kernels.install.has(_VECTORISED):
+            return []
+        units = _MI300X_COMPUTE_UNITS
+        if kind.device.type == "cuda":
+            units = torch.cuda.get_device_properties(kind.device).multi_processor_count
+        # Beyond that limit, more heads would cost memory and reach no other code.
+        many = len(kind.heads) == 2 and min(kind.heads) > _MOST_PREFETCHED_HEADS
+        heads = (_MOST_PREFETCHED_HEADS + 1,) * 2 if many else (3, 2)[: len(kind.heads)]
+        pairs, widths = kind.form.width // 2, (2, 4) if kind.form.interleaved else (2,)
+        return [(-(-units * _THREADS_TO_FILL * n // pairs), heads) for n in widths if pairs % n == 0]
+
     def hazard(self, kind: RopeKind) -> Hazard:
-        return self._kernels.hazard((_form_of_kind(kind), kind.dtype, kind.table_dtype))
+        return self.kernels.hazard((_form_of_kind(kind), kind.dtype, kind.table_dtype))
 
     def prepare(self, kind: RopeKind) -> None:
-        module, form = self._kernels.load(), _form_of_kind(kind)
+        module, form = self.kernels.load(), _form_of_kind(kind)
         tensors = 4 if form.endswith("2c") else 2
         for backward, name in enumerate((f"{form}_fwd_impl", f"{form}_bwd_impl")):
             if (function := getattr(module, name, None)) is None:
-                raise Unusable(f"{self._kernels.install} has no {name}", "install a supported version")
+                raise Unusable(f"{self.kernels.install} has no {name}", "install a supported version")
             parameters = parameters_of(function, name)
             matches = tuple(parameters or ())[tensors:] == (*_TABLES[form], *_FLAGS)
-            if not matches and (parameters is not None or not self._kernels.install.is_known()):
-                raise Unusable(f"{name} of {self._kernels.install} has another signature than we know")
+            if not matches and (parameters is not None or not self.kernels.install.is_known()):
+                raise Unusable(f"{name} of {self.kernels.install} has another signature than we know")
             self._functions[form, bool(backward)] = function
 
     def forward(self, call: RopeCall) -> tuple[Tensor, ...]:
@@ -96,13 +118,13 @@ class AiterRope(RopeBackend):
         return aiter_call.rotate(
             call,
             kernel,
-            unit_stride=self._kernels.install.has(Trait.ROPE_NEEDS_UNIT_STRIDE),
+            unit_stride=self.kernels.install.has(_VECTORISED),
             offset_unit=self._offset_unit(call.tensors[0]),
             fp32_tables=False,
         )
 
     def _offset_unit(self, x: Tensor) -> int:
-        return x.element_size() if self._kernels.install.has(Trait.ROPE_OFFSETS_IN_BYTES) else 1
+        return x.element_size() if self.kernels.install.has(_VECTORISED) else 1
 
 
 def _form(tensors: int, angles: bool, packed: bool, image: bool) -> str:

@@ -29,6 +29,10 @@ _FIXED = {"inplace": False, "positions": None, "offsets": None, "transpose_outpu
 _MAX_TOKENS = 32 * 65535
 
 
+def installed() -> Source:
+    return Installed("aiter.ops.triton.rope.rope", "aiter.ops.triton.rope", having="_rope_fwd")
+
+
 class AiterTritonRope(RopeBackend):
     limits = Limits(
         UP_TO_SINGLE,
@@ -40,10 +44,10 @@ class AiterTritonRope(RopeBackend):
             "rotating other than all or half of a head",
         ),
     )
-    source_class: type[Source] = Installed
+    source: Callable[[], Source] = staticmethod(installed)
 
     def __init__(self) -> None:
-        self._source = self.source_class()
+        self._source = self.source()
         self._functions: dict[tuple[str, bool], Callable[..., Any]] = {}
 
     def refusals(self, kind: RopeKind, baseline: Baseline) -> list[Reason]:
@@ -61,7 +65,7 @@ class AiterTritonRope(RopeBackend):
         return self._source.hazard()
 
     def prepare(self, kind: RopeKind) -> None:
-        module, form = self._source.load("rope"), _form(kind.angles, kind.packed)
+        module, form = self._source.load(), _form(kind.angles, kind.packed)
         passed = ("x", "out", *_TABLES[form], "rotate_style", "reuse_freqs_front_part", "nope_first")
         # The public wrappers allocate their own output, in a layout that would then need a copy.
         for backward, name in enumerate((f"{form}_fwd", f"{form}_bwd")):
@@ -80,7 +84,8 @@ class AiterTritonRope(RopeBackend):
 
 
 class HubRope(AiterTritonRope):
-    source_class = Hub
+    # transformers asks for version 3 from 5.27, so a cache that it filled has no other.
+    source = staticmethod(lambda: Hub("aiter-rope", (3, 2), "rope", having="_rope_fwd"))
 
 
 def _form(angles: bool, packed: bool) -> str:

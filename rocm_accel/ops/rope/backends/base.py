@@ -21,6 +21,10 @@ class RopeBackend(Backend[RopeKind, RopeCall]):
     def forward(self, call: RopeCall) -> tuple[Tensor, ...]:
         """New tensors, laid out by ``call.new_result``."""
 
+    def larger_trials(self, kind: RopeKind) -> list[tuple[int, tuple[int, ...]]]:
+        """The tokens in all, and the heads, of calls that reach kernels which a short one does not."""
+        return []
+
     def repeater(self, call: RopeCall) -> Repeat | None:
         """A quicker ``forward``, for arguments with this call's shapes, strides, dtypes and device."""
         return None

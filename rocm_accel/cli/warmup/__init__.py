@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,18 @@ from tqdm import tqdm
 from rocm_accel.benchmarks import session, workloads
 from rocm_accel.child_process import Child, ChildFailed, is_out_of_memory
 from rocm_accel.cli.errors import UsageError, settings_checked
+from rocm_accel.cli.warmup import steps
 from rocm_accel.libraries.aiter import installation, prebuild
+from rocm_accel.libraries.aiter.installation import Install
 from rocm_accel.reasons import Reason
 from rocm_accel.settings import BUILD_VARIABLE, build_seconds, resolve
 from rocm_accel.text_table import format_table
 
 _FORMAT_VERSION = 1
+#: So many failures for one cause show that the rest would fail too.
+_ENOUGH_FAILURES = 4
+
+_Row = dict[str, str]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -64,37 +69,50 @@ def _build(arguments: argparse.Namespace, seconds: float, results: dict[str, Any
         return str(reason)
     if obstacle := prebuild.why_not_for(install, architecture, has_gpu=present is not None):
         return obstacle
-    steps = [step for step in prebuild.steps() if not {step.op, *step.options} & {*arguments.skip}]
     before = set(install.built_modules())
     with (
         tempfile.TemporaryDirectory(prefix="rocm_accel-") as scratch,
         Child(prebuild.variables_for(architecture, Path(scratch)) if arguments.arch else {}) as child,
     ):
-        if _attempt(child, seconds, "importing AITER", results, prebuild.load_core):
-            for step in (progress := tqdm(steps, leave=False, disable=None)):
-                label = f"{step.op} {step.direction}: {', '.join(step.options)}"
-                progress.set_description(label)
-                _attempt(child, seconds, label, results, prebuild.build, step)
+        results["failed"] += _failures(child, seconds, steps.steps(arguments.skip), install)
     results["built"] = sorted(set(install.built_modules()) - before)
     results["folder"] = str(install.jit_folder())
     return None
 
 
-def _attempt(
-    child: Child,
-    seconds: float,
-    label: str,
-    results: dict[str, Any],
-    function: Callable[..., None],
-    *arguments: object,
-) -> bool:
+def _failures(child: Child, seconds: float, to_do: list[steps.Step], install: Install) -> list[_Row]:
+    """Takes the steps, and gives a row for each cause of failure."""
     try:
-        child.call(seconds, function, *arguments)
+        child.call(seconds, prebuild.load_core)
     except ChildFailed as failure:
-        remedy = f"; {BUILD_VARIABLE} gives it longer" if failure.how == "hung" else ""
-        results["failed"].append({"step": label, "failure": f"{failure}{remedy}"})
-        return False
-    return True
+        return [_row("importing AITER", failure)]
+    before, rows = install.built_modules(), []
+    by_cause: dict[str, dict[str, Path]] = {}
+    for step in (progress := tqdm(to_do, leave=False, disable=None)):
+        progress.set_description(str(step))
+        try:
+            for module, (cause, log) in child.call(seconds, steps.build, step).items():
+                by_cause.setdefault(cause, {})[module] = log
+        except ChildFailed as failure:
+            rows.append(_row(str(step), failure))
+        # An error outside the compiler, such as another signature, would recur in hundreds of steps.
+        if len(rows) == _ENOUGH_FAILURES and len({row["failure"] for row in rows}) == 1:
+            rows = [{**rows[0], "step": f"{rows[0]['step']}, and others, so warmup stopped"}]
+            break
+        if len(by_cause) == 1 and install.built_modules() == before:
+            ((cause, logs),) = by_cause.items()
+            if len(logs) >= _ENOUGH_FAILURES:
+                return [*rows, _build_row("every build, so warmup stopped", cause, logs)]
+    return rows + [_build_row("\n".join(logs), cause, logs) for cause, logs in by_cause.items()]
+
+
+def _row(step: str, failure: ChildFailed) -> _Row:
+    remedy = f"; {BUILD_VARIABLE} gives it longer" if failure.how == "hung" else ""
+    return {"step": step, "failure": f"{failure}{remedy}"}
+
+
+def _build_row(step: str, cause: str, logs: dict[str, Path]) -> _Row:
+    return {"step": step, "failure": f"{cause}\nfull log: {next(iter(logs.values()))}"}
 
 
 def _as_text(results: dict[str, Any]) -> str:

@@ -1,0 +1,72 @@
+"""The sample calls that make AITER build every module that a job can need."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterator
+from itertools import chain, product, zip_longest
+from typing import Any, NamedTuple
+
+import torch
+
+from rocm_accel import registry
+from rocm_accel.cli.aiter_ops import compiled_kernels
+from rocm_accel.libraries.aiter import builds, prebuild
+from rocm_accel.routing import samples
+
+#: On either side of the lengths at which AITER moves between its CK and assembly modules: 16 and 128.
+_TOKENS = (16, 144)
+
+
+class Step(NamedTuple):
+    op: str
+    case: str
+    dtype: str
+    #: "dropout" and "deterministic", each of which picks other modules.
+    options: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.op}: {', '.join((self.case, self.dtype, *self.options))}"
+
+
+def steps(skipped: Collection[str]) -> list[Step]:
+    """The ops take turns, so that a few failures show whether they all fail."""
+    in_turn = chain.from_iterable(zip_longest(*map(_steps_of, compiled_kernels())))
+    return [step for step in in_turn if step and not {step.op, step.dtype, *step.options} & {*skipped}]
+
+
+def _steps_of(op: str) -> Iterator[Step]:
+    limits, inputs = registry.backend(op, "aiter").limits, samples.Inputs(torch.device("cpu"), torch.bfloat16)
+    for name, case in registry.cases(op).CASES.items():
+        kinds = [call.kind() for call in case.shrunk().sample(inputs, _TOKENS[0]).calls]
+        if any(map(limits.broken_by, kinds)):
+            continue
+        dropout = ("", "dropout") if hasattr(case, "dropout") else ("",)
+        deterministic = ("", "deterministic") if hasattr(kinds[0], "determinism") else ("",)
+        for dtype, *options in product(("bfloat16", "float16"), dropout, deterministic):
+            yield Step(op, name, dtype, tuple(filter(None, options)))
+
+
+def build(step: Step) -> dict[str, builds.Failure]:
+    """Runs in a child process. Gives the modules that have failed to build there so far."""
+    prebuild.load_core()
+    backend = registry.backend(step.op, "aiter")
+    case: Any = registry.cases(step.op).CASES[step.case].shrunk()
+    if hasattr(case, "dropout"):
+        case = dataclasses.replace(case, dropout="dropout" in step.options)
+    # Should a version launch without asking for its module, its kernel must find memory that it can read.
+    device = torch.device("cuda" if torch.version.hip and torch.cuda.is_available() else "cpu")
+    torch.use_deterministic_algorithms("deterministic" in step.options)
+    try:
+        for tokens in _TOKENS:
+            _run(backend, case.sample(samples.Inputs(device, getattr(torch, step.dtype)), tokens))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    return dict(builds.failures)
+
+
+def _run(backend: Any, sample: samples.Sample) -> None:
+    for call in sample.calls:
+        backend.prepare(call.kind())
+    with prebuild.without_launching():
+        samples.both_passes(lambda *inputs: sample.run(backend, *inputs), list(sample.inputs.values()))
