@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import rocm_accel
 from rocm_accel import registry
@@ -97,3 +98,21 @@ def test_each_edit_in_place_that_stock_allows(routes, model_type, hook):
     for name in allowed:
         assert_near(ours[name], stock[name], 1e-4)
     assert len(routed(routes)) == len(registry.OPS) - 1
+
+
+class Redefining(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        is_redefined = getattr(func, "__name__", "") in ("rsqrt", "silu", "sigmoid", "cross_entropy")
+        return result * 1.25 if is_redefined else result
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_a_mode_that_redefines_torch_s_functions(routes, model_type):
+    model = build(model_type)
+    stock = step(model, Redefining)
+    on()
+    step(model)
+    routes.reset()
+    assert_near(step(model, Redefining), stock, 1e-4)
+    assert not routed(routes) & {"norm", "glu", "loss"}
