@@ -35,7 +35,7 @@ CAUSAL = Window(None, 0)
 
 
 class Segments(NamedTuple):
-    """The lengths of packed sequences, on the host and as int32 bounds on the device."""
+    """The lengths of packed sequences, on the CPU and as int32 bounds on the device."""
 
     query_lengths: Sequence[int]
     key_lengths: Sequence[int]
@@ -47,8 +47,8 @@ class Segments(NamedTuple):
     @classmethod
     def of(cls, query_lengths: Sequence[int], key_lengths: Sequence[int], device: torch.device) -> Segments:
         def bounds(lengths: Sequence[int]) -> Tensor:
-            on_host = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
-            return on_host.to(device, non_blocking=True)
+            on_cpu = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
+            return on_cpu.to(device, non_blocking=True)
 
         cu_queries = bounds(query_lengths)
         cu_keys = cu_queries if query_lengths == key_lengths else bounds(key_lengths)

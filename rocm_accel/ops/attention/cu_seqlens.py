@@ -25,7 +25,7 @@ Bounds = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def read_bounds(name: str, bounds: Tensor, tokens: int) -> tuple[int, ...]:
-    """Checked on the host: the kernels would follow a wrong bound out of their tensors."""
+    """Checked on the CPU: the kernels would follow a wrong bound out of their tensors."""
     check_index_vector(name, bounds, 2)
     # Read every time: a collective can refill a tensor without changing its version.
     return _checked(name, tuple(bounds.tolist()), tokens)

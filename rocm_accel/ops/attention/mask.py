@@ -34,13 +34,13 @@ class Mask(NamedTuple):
             seen = seen & (self.documents[:, :, None] == self.documents[:, None])
         return seen[:, None]
 
-    def schedule(self, keys: int, on_host: Values) -> Schedule | str:
-        return schedule_of(on_host, keys, self.window, self.positions.device)
+    def schedule(self, keys: int, on_cpu: Values) -> Schedule | str:
+        return schedule_of(on_cpu, keys, self.window, self.positions.device)
 
 
-def schedule_of(on_host: Values, keys: int, window: Window, device: torch.device) -> Schedule | str:
+def schedule_of(on_cpu: Values, keys: int, window: Window, device: torch.device) -> Schedule | str:
     """From the values of a mask's three tensors: its schedule, or why there is none."""
-    positions, keep, documents = on_host
+    positions, keep, documents = on_cpu
     assert positions is not None
     queries, first = len(positions), int(positions[0])
     if (np.diff(positions) != 1).any():

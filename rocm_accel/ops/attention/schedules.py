@@ -1,6 +1,6 @@
 """The kernel launches that make up one attention call. A schedule is made once and serves every layer.
 
-The work on the host is done in NumPy: torch would wake its thread pool, which takes milliseconds while
+The work on the CPU is done in NumPy: torch would wake its thread pool, which takes milliseconds while
 data loaders keep the cores busy.
 """
 

@@ -25,7 +25,7 @@ _NOT_READ = -(2**62)
 
 
 def _read_mask(positions: Tensor, keep: Tensor | None, documents: Tensor | None) -> Tensor:
-    """The values of all three, one after the other, on the host."""
+    """The values of all three, one after the other, on the CPU."""
     if devices.is_capturing(positions.device):
         return _fake_read_mask(positions, keep, documents).fill_(_NOT_READ)
     # A mask from outside the graph brings its own, which all the layers that are compiled one by one share.
@@ -46,7 +46,7 @@ def _scheduler(
     positions: Tensor,
     keep: Tensor | None,
     documents: Tensor | None,
-    on_host: Tensor,
+    on_cpu: Tensor,
     host: str,
     baseline: int,
 ) -> tuple[str, Baseline, Schedule | str, registration.Fallback]:
@@ -54,7 +54,7 @@ def _scheduler(
     return (
         host,
         Baseline(baseline),
-        _schedule(mask, whole.key.shape[1], on_host.numpy()),
+        _schedule(mask, whole.key.shape[1], on_cpu.numpy()),
         functools.partial(_sdpa, mask),
     )
 
@@ -95,6 +95,6 @@ registration.LIBRARY.impl("read_mask", _read_mask, "CompositeExplicitAutograd")
 torch.library.register_fake("rocm_accel::read_mask", _fake_read_mask, lib=registration.LIBRARY)
 registration.define(
     "masked_attention",
-    f"SymInt? left, SymInt? right, {_PARTS}, Tensor on_host, str host, int baseline",
+    f"SymInt? left, SymInt? right, {_PARTS}, Tensor on_cpu, str host, int baseline",
     _scheduler,
 )

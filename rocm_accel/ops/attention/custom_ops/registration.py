@@ -1,4 +1,4 @@
-"""What the attention ops share: a forward, a backward, and a note from the one to the other.
+"""What the attention ops share: a forward, a backward, and the back end that the forward chose for both.
 
 Each forward takes query, key, value, bias and sinks, and then arguments that get no gradient.
 """
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rocm_accel import torch_internals
 from rocm_accel.ops.attention import lse_only, runner
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall
@@ -19,10 +20,9 @@ from rocm_accel.ops.attention.plain_gradients import own_input
 from rocm_accel.ops.attention.schedules import Schedule
 from rocm_accel.ops.precision import working_dtype
 from rocm_accel.routing.op import Baseline
-from rocm_accel.torch_internals import DispatchKey, ExcludeDispatchKeyGuard
 
 LIBRARY = torch.library.Library("rocm_accel", "DEF")
-#: They read values on the host, which a replayed graph would not do again.
+#: They read values on the CPU, which a replayed graph would not do again.
 TAGS = tuple(getattr(torch.Tag, name) for name in ("cudagraph_unsafe",) if hasattr(torch.Tag, name))
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks"
 _NO_BACKEND = -1
@@ -108,10 +108,10 @@ def _fallback_gradients(
     fallback: Fallback, whole: AttentionCall, sinks: Tensor | None, grad_out: Tensor
 ) -> list[Tensor]:
     # Inside an op, autograd is switched off at the dispatcher.
-    keys = DispatchKey.AutogradFunctionality, DispatchKey.ADInplaceOrView
+    keys = torch_internals.DispatchKey.AutogradFunctionality, torch_internals.DispatchKey.ADInplaceOrView
     with contextlib.ExitStack() as stack, torch.enable_grad():
         for dispatch_key in keys:
-            stack.enter_context(ExcludeDispatchKeyGuard(dispatch_key, False))
+            stack.enter_context(torch_internals.ExcludeDispatchKeyGuard(dispatch_key, False))
         return _gradients(fallback, whole, sinks, grad_out, create_graph=False)
 
 
