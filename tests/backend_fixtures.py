@@ -22,7 +22,7 @@ from tests.doubles.aiter_machine import Machine, loading, modules
 from tests.doubles.rocm import RELEASES, Rocm
 
 #: Modules with stubs of further compiled functions of AITER's.
-STUBS = []
+STUBS = ["tests.doubles.aiter_machine.rowwise"]
 #: Each back end's fixture, and the versions to run it at. A key (op, name) comes before the name alone.
 SETUPS = {
     "aiter": ("aiter", ["0.1.7", "0.1.12", "0.1.20"]),
@@ -30,6 +30,9 @@ SETUPS = {
     "aotriton-v3": ("pyaotriton_double", [(0, 11, 2), (0, 13)]),
     "aiter-triton": ("aiter_triton", [None]),
     "hub": ("hub", [None]),
+    ("norm", "aiter-triton"): ("aiter_triton_rows", [None]),
+    # The AITER that the tests install is too old for it.
+    ("glu", "aiter-triton"): (None, []),
 }
 _HUB_KERNELS = {"aiter-rope": ("rope", "rope.rope"), "aiter-flash-attn": ("mha", "attention.mha")}
 
@@ -129,6 +132,29 @@ def aiter_triton(fresh_backends):
     register()
     yield register
     _forget("aiter")
+
+
+@pytest.fixture
+def aiter_triton_rows(aiter_triton, monkeypatch):
+    """Its norm asks for a GPU's compute units, puts a buffer on "cuda", and gives a list as a grid."""
+    if torch.cuda.is_available():
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    run, empty = InterpretedFunction.run, torch.empty
+
+    def run_with_a_tuple(*args, grid, **options):
+        return run(*args, grid=lambda meta: tuple(grid(meta) if callable(grid) else grid), **options)
+
+    def empty_on_the_cpu(*shape, device=None, **options):
+        return empty(*shape, device="cpu" if device == "cuda" else device, **options)
+
+    monkeypatch.setattr(InterpretedFunction, "run", run_with_a_tuple)
+    monkeypatch.setattr(torch, "empty", empty_on_the_cpu)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=2)
+    )
 
 
 @pytest.fixture

@@ -11,7 +11,13 @@ def _activation(name: str) -> Feature:
 
 OP = Op(
     function="glu",
-    backends={"triton": "triton_backend:TritonGlu", "torch": "pytorch:TorchGlu"},
+    backends={
+        "triton": "triton_backend:TritonGlu",
+        "aiter": "aiter_kernels:AiterGlu",
+        "aiter-triton": "aiter_kernels:AiterTritonGlu",
+        "torch": "pytorch:TorchGlu",
+    },
+    only_when_named=("aiter", "aiter-triton"),
     features={
         **DTYPE_FEATURES,
         **{name: _activation(name) for name in ("silu", "gelu", "gelu_tanh")},

@@ -9,7 +9,13 @@ WIDEST_HEAD = 512
 
 OP = Op(
     function="rms_norm",
-    backends={"triton": "triton_backend:TritonNorm", "torch": "pytorch:TorchNorm"},
+    backends={
+        "triton": "triton_backend:TritonNorm",
+        "aiter": "aiter_kernels:AiterNorm",
+        "aiter-triton": "aiter_kernels:AiterTritonNorm",
+        "torch": "pytorch:TorchNorm",
+    },
+    only_when_named=("aiter", "aiter-triton"),
     features={
         **DTYPE_FEATURES,
         "heads": Feature(lambda kind: kind.width <= WIDEST_HEAD),

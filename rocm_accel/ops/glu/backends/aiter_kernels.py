@@ -1,0 +1,77 @@
+"""AITER's gated activations. They take the halves of one dense tensor, and never read its strides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rocm_accel.libraries.aiter.hip import HipKernels
+from rocm_accel.libraries.aiter.installation import Trait
+from rocm_accel.libraries.aiter.sources import Installed
+from rocm_accel.libraries.binding import bind
+from rocm_accel.ops.glu import OP
+from rocm_accel.ops.glu.call import GluCall, GluKind
+from rocm_accel.ops.glu.reference import reference_glu
+from rocm_accel.ops.precision import HALVES, UP_TO_SINGLE
+from rocm_accel.ops.rowwise import Forward
+from rocm_accel.ops.rowwise_aiter import AiterHipBackend, AiterTritonBackend, RowOrder
+from rocm_accel.reasons import Code, Reason
+from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.op import Baseline
+
+_NO_TRITON_ACTIVATION = Trait(until=(0, 1, 15))
+
+
+class AiterGlu(AiterHipBackend[GluKind, GluCall]):
+    op = "glu"
+    # A thread writes up to 8 elements without looking for the row's end.
+    limits = Limits(HALVES, OP.select("two tensors", "up first", "unaligned"))
+    reference = staticmethod(reference_glu)
+
+    def __init__(self) -> None:
+        self.kernels = HipKernels("aiter.ops.activation", built_as=("module_activation",))
+        self._functions: dict[str, Callable[..., None]] = {}
+
+    def prepare(self, kind: GluKind) -> None:
+        activation = kind.form.activation
+        self._functions[activation] = bind(self.kernels.load(), f"{activation}_and_mul", ("out", "input"))
+
+    def bind_forward(self, call: GluCall) -> Forward:
+        order, width, function = RowOrder.of(call.gate), call.width(), self._functions[call.form.activation]
+
+        def forward(halves: Tensor, _: None) -> tuple[Tensor, None]:
+            rows = order.to_matrix(halves)
+            out = rows.new_empty(len(rows), width)
+            function(out=out, input=rows)
+            return order.from_matrix(out), None
+
+        return forward
+
+
+class AiterTritonGlu(AiterTritonBackend[GluKind, GluCall]):
+    op = "glu"
+    limits = Limits(UP_TO_SINGLE, OP.select("two tensors", "up first", "gelu", "gelu_tanh"))
+    reference = staticmethod(reference_glu)
+
+    def __init__(self) -> None:
+        self.source = Installed("aiter.ops.triton.activation", having="fused_silu_mul")
+
+    def refusals(self, kind: GluKind, baseline: Baseline) -> list[Reason]:
+        if reasons := super().refusals(kind, baseline):
+            return reasons
+        too_old = Reason(Code.TOO_OLD, "this AITER has no such Triton kernel", "upgrade to 0.1.15 or later")
+        return [too_old] if self.source.has(_NO_TRITON_ACTIVATION) else []
+
+    def prepare(self, kind: GluKind) -> None:
+        self._function = bind(self.source.load(), "fused_silu_mul", ("x",))
+
+    def bind_forward(self, call: GluCall) -> Forward:
+        order = RowOrder.of(call.gate)
+
+        def forward(halves: Tensor, _: None) -> tuple[Tensor, None]:
+            with torch.cuda.device(halves.get_device()):
+                return order.from_matrix(self._function(x=order.to_matrix(halves))), None
+
+        return forward

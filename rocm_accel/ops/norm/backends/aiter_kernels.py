@@ -1,0 +1,80 @@
+"""AITER's RMSNorm kernels. They check neither the last stride nor the weight's dtype."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rocm_accel.libraries.aiter.hip import HipKernels
+from rocm_accel.libraries.aiter.sources import Installed
+from rocm_accel.libraries.binding import bind
+from rocm_accel.ops.norm import OP
+from rocm_accel.ops.norm.call import NormCall, NormKind
+from rocm_accel.ops.norm.reference import reference_norm
+from rocm_accel.ops.precision import HALVES, UP_TO_SINGLE
+from rocm_accel.ops.rowwise import Backward, Forward
+from rocm_accel.ops.rowwise_aiter import AiterHipBackend, AiterTritonBackend, RowOrder, dense
+from rocm_accel.routing.backend import Limits
+
+#: The HIP kernel writes past a row of odd width, and the Triton one takes rows to be aligned.
+_LACKS = ("no weight", "1 + weight", "mixed dtypes", "unaligned")
+
+
+class AiterNorm(AiterHipBackend[NormKind, NormCall]):
+    op = "norm"
+    limits = Limits(HALVES, OP.select(*_LACKS))
+    reference = staticmethod(reference_norm)
+
+    def __init__(self) -> None:
+        self.kernels = HipKernels("aiter.ops.rmsnorm", built_as=("module_rmsnorm*",))
+
+    def prepare(self, kind: NormKind) -> None:
+        passed = ("input", "weight", "epsilon", "use_model_sensitive_rmsnorm")
+        self._forward = bind(self.kernels.load(), "rmsnorm2d_fwd", passed)
+
+    def bind_forward(self, call: NormCall) -> Forward:
+        order, form = RowOrder.of(call.x), call.form
+        options = {"epsilon": form.eps, "use_model_sensitive_rmsnorm": int(form.round_to is not None)}
+
+        def forward(x: Tensor, weight: Tensor) -> tuple[Tensor, None]:
+            out = self._forward(input=order.to_matrix(x), weight=dense(weight), **options)
+            return order.from_matrix(out), None
+
+        return forward
+
+
+class AiterTritonNorm(AiterTritonBackend[NormKind, NormCall]):
+    op = "norm"
+    limits = Limits(UP_TO_SINGLE, OP.select(*_LACKS, "cast first"))
+    reference = staticmethod(reference_norm)
+
+    def __init__(self) -> None:
+        paths = ("aiter.ops.triton.normalization.rmsnorm", "aiter.ops.triton.rmsnorm")
+        self.source = Installed(*paths, having="_rmsnorm_forward")
+
+    def prepare(self, kind: NormKind) -> None:
+        module = self.source.load()
+        self._forward = bind(module, "_rmsnorm_forward", ("x", "weight", "epsilon"))
+        self._backward = bind(module, "_rmsnorm_backward", ("dz", "x", "gamma", "rsigma"))
+
+    def bind_forward(self, call: NormCall) -> Forward:
+        order, eps = RowOrder.of(call.x), call.form.eps
+
+        def forward(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+            with torch.cuda.device(x.get_device()):
+                out, scales = self._forward(x=order.to_matrix(x), weight=dense(weight), epsilon=eps)
+            # Kept in the input's shape, since the input may come back from offloading in another order.
+            return order.from_matrix(out), order.from_matrix(scales)
+
+        return forward
+
+    def bind_backward(self, call: NormCall, grad: Tensor, second_learns: bool) -> Backward:
+        order = RowOrder.of(call.x)
+
+        def backward(x: Tensor, weight: Tensor, scales: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+            dz, rows, rsigma = map(order.to_matrix, (grad, x, scales))
+            with torch.cuda.device(x.get_device()):
+                grad_x, grad_weight = self._backward(dz=dz, x=rows, gamma=dense(weight), rsigma=rsigma)
+            return order.from_matrix(grad_x), grad_weight
+
+        return backward
