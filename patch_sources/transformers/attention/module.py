@@ -110,9 +110,9 @@ def _read_mask(mask: torch.Tensor) -> list[_Sequences] | None:
         return None
 
     # Each query sees one range of keys. From here on, tokens are numbered through the batch.
-    row_starts = torch.arange(batch_size).repeat_interleave(seq_len) * seq_len
+    row_starts = torch.arange(batch_size, device="cpu").repeat_interleave(seq_len) * seq_len
     first, last = (x.flatten().cpu() + row_starts for x in (first, last))
-    tokens = torch.arange(batch_size * seq_len)
+    tokens = torch.arange(batch_size * seq_len, device="cpu")
     calls, remaining = [], first <= last
     if causal := _find_causal_sequences(tokens[last == tokens], first[last == tokens], mask.device):
         calls.append(causal._replace(indices_q=None, indices_k=None) if torch.equal(last, tokens) else causal)
