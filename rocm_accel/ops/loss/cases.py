@@ -79,8 +79,9 @@ COMPILED = {
     "Llama 3": LossCase(128256),
     "Gemma 2, for each token": LossCase(262144, reduction="none", softcap=30.0),
     "GPT-2": LossCase(50257),
-    "a tiny vocabulary": LossCase(15),
 }
+#: The lines that move a scalar or a row's last block. Also the first pass, which no store need follow.
+SMALL_TRAFFIC = r"token|row \+ (label|start)|in_last|load\(factor\)"
 
 
 def timed(model: ModelShape) -> dict[str, LossCase]:

@@ -27,13 +27,13 @@ from rocm_accel.routing import counts, router
 
 
 @contextlib.contextmanager
-def deferring_head(model: Any) -> Iterator[None]:
+def deferring_head(model: Any, device: torch.device) -> Iterator[None]:
     head = _head_of(model)
     # A model that is part of another may find the head deferred already.
     if head is None or isinstance(vars(head).get("forward"), _DeferringForward):
         yield
     elif obstacle := _obstacle(model, head):
-        _report(model, obstacle)
+        _report(model, device, obstacle)
         yield
     else:
         forward = vars(head)["forward"] = _DeferringForward(type(model).__name__, head)
@@ -45,7 +45,7 @@ def deferring_head(model: Any) -> Iterator[None]:
         for call in forward.calls:
             call.close()
         if not any(call.is_fused for call in forward.calls):
-            _report(model, *forward.why_not_fused())
+            _report(model, device, *forward.why_not_fused())
 
 
 class _DeferringForward:
@@ -128,8 +128,8 @@ def _obstacle(model: nn.Module, head: nn.Module) -> str | None:
     return None
 
 
-def _report(model: Any, reason: str, is_by_design: bool = False) -> None:
-    if is_by_design or router.why_unrouted(model.device):
+def _report(model: Any, device: torch.device, reason: str, is_by_design: bool = False) -> None:
+    if is_by_design or router.why_unrouted(device):
         router.leave(HOST, "loss", f"{type(model).__name__}: {reason}")
     else:
         router.decline(HOST, "loss", f"{type(model).__name__}: {reason}")

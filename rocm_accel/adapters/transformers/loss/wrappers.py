@@ -50,13 +50,13 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
 def _fusing(patches: Patches, position: int, original: Method) -> Method:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         labels = args[position] if len(args) > position else kwargs.get("labels")
-        if labels is None or not patches.active:
+        if not isinstance(labels, torch.Tensor) or not patches.active:
             return original(self, *args, **kwargs)
         if torch.compiler.is_compiling():
             # The logits are an output of the graph, so it has to compute them.
             count_trace(HOST, "loss", type(self).__name__)
             return original(self, *args, **kwargs)
-        with deferring_head(self):
+        with deferring_head(self, labels.device):
             return original(self, *args, **kwargs)
 
     return forward
