@@ -25,6 +25,7 @@ def enable(
     *,
     anywhere: bool | None = None,
     strict: bool | None = None,
+    unpad: bool | None = None,
     **backends: str | None,
 ) -> Report:
     """Move the hosts' hot operations onto the fastest kernels that are right on this GPU.
@@ -36,6 +37,8 @@ def enable(
         hosts: The libraries to patch. Default: all of them.
         anywhere: Route NVIDIA and CPU tensors too. Default: AMD GPUs only.
         strict: Raise ``RuntimeError`` where no back end can serve a call. Default: run the host's code.
+        unpad: Run a transformers model on the real tokens of a padded batch only. Outputs at padded
+            positions are then not the host's. Default: off.
         **backends: For an op, such as ``rope`` or ``attention``: the back ends to try, in order and
             comma-separated, or ``"host"`` to leave the op alone.
 
@@ -45,7 +48,7 @@ def enable(
     if read_switch("ROCM_ACCEL") is False:
         _restore("ROCM_ACCEL is off")
         return report()
-    settings = resolve(hosts, anywhere=anywhere, strict=strict, **backends)
+    settings = resolve(hosts, anywhere=anywhere, strict=strict, unpad=unpad, **backends)
     destination = report_destination()
     apply(settings)
     at_exit("report", functools.partial(_report_at_exit, destination, os.getpid()) if destination else None)

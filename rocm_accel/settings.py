@@ -42,6 +42,7 @@ class Settings(NamedTuple):
     disposable: bool = False
     #: Off in ``verify``, which has to find out whether a stored failure still holds.
     heeds_verify: bool = True
+    unpad: bool = False
 
     def leaves_alone(self, op: str) -> bool:
         return self.named.get(op) == (HOST,)
@@ -52,6 +53,7 @@ def resolve(
     *,
     anywhere: bool | None = None,
     strict: bool | None = None,
+    unpad: bool | None = None,
     **backends: str | None,
 ) -> Settings:
     """What ``enable`` would put in force."""
@@ -62,6 +64,7 @@ def resolve(
     chosen = tuple(registry.HOSTS) if not chosen and isinstance(value, str) else chosen
     return _resolve_routing(anywhere, strict, backends)._replace(
         hosts=chosen,
+        unpad=bool(_parse_switch(*_argument_or_variable("unpad", unpad))),
         te_switch=read_switch(TE_SWITCH),
         apex_switch=read_switch(APEX_SWITCH) if "apex" in chosen else None,
     )

@@ -29,6 +29,14 @@ class Slot(NamedTuple):
             setattr(self.owner, self.name, value)
 
 
+def _leads_to(function: Any, replacement: Any) -> bool:
+    """Two of our ops may wrap the same function."""
+    if function is replacement:
+        return True
+    is_ours = getattr(function, "__globals__", {}).get("__name__", "").startswith("rocm_accel.")
+    return is_ours and _leads_to(getattr(function, "__wrapped__", None), replacement)
+
+
 class Patches:
     """The replacements that one op has made in one host, and its notes for the report.
 
@@ -62,7 +70,7 @@ class Patches:
 
     def displaced(self) -> list[tuple[Slot, Any]]:
         """The slots that someone else has filled since, and with what."""
-        return [(slot, slot.get()) for slot, _, replacement in self._made if slot.get() is not replacement]
+        return [(slot, slot.get()) for slot, _, ours in self._made if not _leads_to(slot.get(), ours)]
 
     def restore(self) -> None:
         self.active = False

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from rocm_accel.process_hooks import after_fork
 from rocm_accel.reasons import Reason
 from rocm_accel.reporting import RouteCount
@@ -40,6 +43,17 @@ def remedies() -> dict[str, str]:
     """By the text of each reason that some call has met and that a user can act on."""
     met = [reasons for (*_, reasons), count in _counters.copy().items() if count.calls]
     return {as_texts((pair,))[0]: pair[1].remedy for reasons in met for pair in reasons if pair[1].remedy}
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """The calls made meanwhile are a trial of ours, and no part of the user's report."""
+    before = {key: count.calls for key, count in _counters.copy().items()}
+    try:
+        yield
+    finally:
+        for key, count in _counters.copy().items():
+            count.calls = before.get(key, 0)
 
 
 def _start_from_zero() -> None:

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Collection
 from types import ModuleType
 from typing import ClassVar
 
 from rocm_accel.adapters.base import Adapter
+from rocm_accel.settings import Settings
 
 HOST = "transformers"
 #: Their layers replace a model's experts when a quantised checkpoint is loaded.
@@ -32,7 +34,13 @@ class TransformersAdapter(Adapter):
         "glu": "glu.wrappers",
         "experts": "experts.wrappers",
         "loss": "loss.wrappers",
+        # No op either. It comes last, so that its trial passes go through the others.
+        "unpad": "unpad.wrappers",
     }
+
+    def wanted_ops(self, settings: Settings) -> Collection[str] | str:
+        wanted = super().wanted_ops(settings)
+        return wanted if isinstance(wanted, str) or settings.unpad else [op for op in wanted if op != "unpad"]
 
     def watch_modules(self, entry: ModuleType) -> None:
         self.watch("transformers.modeling_utils", functools.partial(self.patch_ops, "patch_core"))

@@ -18,7 +18,7 @@ from rocm_accel.cli.errors import UsageError
 from rocm_accel.cli.run import supervisor
 from rocm_accel.reporting import Report
 
-_OPTIONS = ("anywhere", "strict", "hosts")
+_OPTIONS = ("anywhere", "strict", "unpad", "hosts")
 _NO_REPORT = (
     "no process left a report. A process must run a Python that has rocm_accel, on this machine, "
     "and must not be killed by a signal."

@@ -36,6 +36,8 @@ class _Shared:
     #: The first query's position, where it is known without asking the device.
     first_position: int | None = None
     readback: Readback | None = None
+    #: Its documents are the rows of a padded batch, whose schedule was made along with it.
+    is_unpadded: bool = False
 
 
 class LazyMask(StandIn):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import torch
@@ -23,6 +24,10 @@ _KNOWN_ARGUMENTS = {
     *("mask_function", "attention_mask", "local_size", "dtype", "device", "config", "use_vmap"),
     *_SKIP_FLAGS,
 }
+#: Set while ``unpad`` runs a batch as one row. It is given the rule (None if unknown), shape and dtype.
+unpadded_mask: ContextVar[Callable[[MaskRule | None, tuple[int, ...], torch.dtype], LazyMask] | None] = (
+    ContextVar("unpadded_mask", default=None)
+)
 
 
 def build(
@@ -36,6 +41,9 @@ def build(
     if (found := _shape_and_device(arguments)) is None:
         return original(**arguments)
     (batch, _, queries, keys), device = found
+    dtype = arguments.get("dtype", torch.float32) if eager else torch.bool
+    if traced_edits.IS_SUPPORTED and (make_mask := unpadded_mask.get()) is not None:
+        return make_mask(None if watched.obstacle() else _rule(reader, arguments, found[0]), found[0], dtype)
     padding = arguments.get("attention_mask")
     if (
         not traced_edits.IS_SUPPORTED
@@ -48,7 +56,6 @@ def build(
         return original(**arguments)
     if _host_needs_no_mask(original, arguments):
         return None
-    dtype = arguments.get("dtype", torch.float32) if eager else torch.bool
     mask = LazyMask.of(_described(rule, arguments, *found), found[0], dtype)
     if arguments.get("q_length") is not None and type(offset := arguments.get("q_offset", 0)) is int:
         mask.shared.first_position = offset - arguments.get("kv_offset", 0)

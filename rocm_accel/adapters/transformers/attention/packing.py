@@ -19,6 +19,7 @@ from rocm_accel import devices
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.loading import is_eager_by_default
+from rocm_accel.adapters.transformers.attention.mask_builder import unpadded_mask
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.readback import Readback
 from rocm_accel.routing import router
@@ -55,7 +56,7 @@ class LeakCheck:
                 result = original(*args, **kwargs)
                 if patches.active and not self.warned and not torch.compiler.is_compiling():
                     is_ready_made, padding, documents = result[:3]
-                    if not is_ready_made and documents is None:
+                    if not is_ready_made and documents is None and unpadded_mask.get() is None:
                         self._in_mask(dict(zip(names, args, strict=False), **kwargs), padding)
                 return result
 

@@ -54,7 +54,8 @@ def run(
     if not query.ndim == key.ndim == value.ndim == 4:
         return _decline("the tensors are not [batch, heads, length, channels]")
     batch, _, queries, _ = query.shape
-    if queries > 1:
+    is_unpadded = type(mask) is LazyMask and mask.shared.is_unpadded
+    if queries > 1 and not is_unpadded:
         leak_check.in_attention(query, key, mask, options)
     cannot_save_work = (queries == 1 or mask is not None) and type(mask) is not LazyMask
     if cannot_save_work and (reason := why_no_gain(batch, queries, key.shape[2], query.device, True, eager)):
@@ -77,8 +78,11 @@ def run(
         query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale, dropout=dropout
     )
     baseline = Baseline.UNFUSED if eager else _sdpa_baseline(module, query, key, value, mask, dropout)
-    if baseline is Baseline.MASKED and is_small(
-        batch, queries, key.shape[2], query.device, mask.keep is not None
+    # The dense mask of an unpadded batch would span all of its rows.
+    if (
+        baseline is Baseline.MASKED
+        and not is_unpadded
+        and is_small(batch, queries, key.shape[2], query.device, mask.keep is not None)
     ):
         baseline = Baseline.SMALL
     out = runner.run(HOST, whole, schedule, sinks, baseline)

@@ -1,0 +1,1 @@
+"""Running a padded batch as one row of its real tokens."""

@@ -1,0 +1,116 @@
+"""What keeps the padding in place, as far as can be told without running the model."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rocm_accel import devices
+from rocm_accel.adapters.base import owner_of
+from rocm_accel.adapters.definitions import hooks_of, is_intercepted
+from rocm_accel.adapters.transformers.loss.deferred_logits import FSDP, module_of
+from rocm_accel.adapters.transformers.unpad.packed_batch import PaddingStays
+from rocm_accel.adapters.transformers.unpad.packed_pass import (
+    HEAD_OPTIONS,
+    LABELS,
+    PER_TOKEN_INPUTS,
+    Arguments,
+    is_plain_option,
+    positional_names,
+)
+from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.routing import router
+
+#: The hooks with which transformers and PEFT collect outputs, and let checkpointing work on frozen weights.
+_HOST_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad")
+
+
+def tokens_of(arguments: Arguments) -> Any:
+    return arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
+
+
+def check_call(model: nn.Module, backbone: nn.Module, arguments: Arguments) -> None:
+    """Asks nothing that differs between the ranks of a job, so that all of them go on to the probe."""
+    tokens = tokens_of(arguments)
+    if not isinstance(tokens, Tensor) or tokens.ndim != (2 if tokens is arguments.get("input_ids") else 3):
+        raise PaddingStays("its input is not a batch of token sequences")
+    if reason := router.why_unrouted(tokens.device) or why_intercepted((tokens,)):
+        raise PaddingStays(reason)
+    if devices.is_capturing(tokens.device):
+        raise PaddingStays("lengths cannot be read during graph capture")
+    _check_callers(model)
+    if getattr(model.config, "is_encoder_decoder", False):
+        raise PaddingStays("it has an encoder and a decoder")
+    if router.settings().leaves_alone("attention"):
+        raise PaddingStays("attention is left to the host", 'leave out attention="host"')
+    for name, value in arguments.items():
+        if name in (*PER_TOKEN_INPUTS, *LABELS, "attention_mask") and value is not None:
+            if not _has_one_for_each_token(name, value, tokens):
+                raise PaddingStays(f"its {name} is not a plain tensor with one entry for each token")
+        elif name not in HEAD_OPTIONS and not is_plain_option(value):
+            raise PaddingStays(f"it was given {name}, which cannot be packed")
+    if "position_ids" not in positional_names(type(backbone).forward):
+        raise PaddingStays("it takes no position_ids")
+
+
+def _has_one_for_each_token(name: str, value: Any, tokens: Tensor) -> bool:
+    if not isinstance(value, Tensor) or why_intercepted((value,)) or value.device != tokens.device:
+        return False
+    if name != "attention_mask" and value.is_floating_point() != (name == "inputs_embeds"):
+        return False
+    is_shared_row = name == "position_ids" and value.shape == (1, tokens.shape[1])
+    return value is tokens or value.shape == tokens.shape[:2] or is_shared_row
+
+
+def _check_callers(model: nn.Module) -> None:
+    """Another library's forward, or ``generate``, may read padded positions where we cannot see it."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        if code.co_varnames[:1] != ("self",) or not ("forward" in code.co_name or code.co_name == "generate"):
+            continue
+        if isinstance(caller := frame.f_locals.get("self"), PreTrainedModel):
+            if code.co_name == "generate":
+                raise PaddingStays("it is generating")
+            if caller is not model:
+                raise PaddingStays(
+                    f"it is called by a {type(caller).__name__}.forward that is not the host's"
+                )
+
+
+def foreign_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
+    for hook in hooks_of(module):
+        is_hosts = getattr(hook, "__name__", "") in _HOST_HOOKS and owner_of(hook) in ("transformers", "peft")
+        # FLOP counters only note which module is running.
+        if not is_hosts and not module_of(hook).startswith((FSDP, "torch.utils.module_tracker")):
+            yield hook
+
+
+def why_observed(layers: Sequence[nn.Module]) -> str | None:
+    """Whether someone's code would see the packed shapes."""
+    for layer in filter(is_intercepted, layers):
+        name = type(layer).__name__
+        if next(foreign_hooks(layer), None):
+            return f"a hook on {name} would see other shapes"
+        # transformers 4.57 collects outputs by replacing a forward, and leaves the class's own behind.
+        if "forward" in vars(layer) and getattr(layer.forward, "__func__", None) is not type(layer).forward:
+            return f"the replaced forward of a {name} would see other shapes"
+    return None
+
+
+def check_wrappers(modules: Sequence[nn.Module]) -> None:
+    for module in modules:
+        package = type(module).__module__
+        if package.startswith("torch._dynamo") or getattr(module, "_compiled_call_impl", None):
+            raise PaddingStays("its layers are compiled, and every batch would have another length")
+        if package == "torch.distributed.fsdp.fully_sharded_data_parallel":
+            raise PaddingStays("FSDP1 does not allow a trial pass within a step", "use FSDP2 (fully_shard)")
+
+
+def is_sharded(modules: Sequence[nn.Module]) -> bool:
+    hooks = (hook for module in filter(is_intercepted, modules) for hook in hooks_of(module))
+    return any(module_of(hook).startswith(FSDP) for hook in hooks)

@@ -1,0 +1,90 @@
+"""Where each token of a padded batch lies in the one packed row, and the way there and back."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
+from rocm_accel.adapters.transformers.attention.mask_rules import MaskRule
+from rocm_accel.ops.attention.mask import Mask
+from rocm_accel.ops.attention.pieces import Span
+from rocm_accel.ops.attention.schedules import packed_schedule
+
+
+class PaddingStays(Exception):
+    """Its arguments are the reason and, where the user can act, a remedy."""
+
+
+class PackedBatch:
+    """The row holds the real tokens, and two kinds of padding:
+
+    - the position before a left-padded row's first token, because a shifted loss scores its prediction;
+    - the padding with the batch's highest position, if no other token has it, because dynamic and long RoPE
+      choose their frequencies by it. It comes last, and its results are dropped.
+    """
+
+    def __init__(self, real: NDArray[np.bool_], positions: NDArray[Any] | None, device: torch.device) -> None:
+        self.shape = batch, length = real.shape
+        if (np.diff(real, prepend=False, append=False).sum(1) > 2).any():
+            raise PaddingStays("a row has padding between its tokens")
+        #: [batch, length]: the positions whose results are the host's.
+        self.computed = real.copy()
+        self.computed[:, :-1] |= real[:, 1:]
+        tokens = np.flatnonzero(self.computed)
+        self._computed_count = len(tokens)
+        ends = accumulate(counts := self.computed.sum(1).tolist())
+        self._spans = [
+            Span(range(end - count, end), range(end - keys, end), keys - count)
+            for end, count, keys in zip(ends, counts, real.sum(1).tolist(), strict=True)
+        ]
+        documents, is_key = tokens // length, real.ravel()[tokens]
+
+        positions = np.broadcast_to(np.arange(length) if positions is None else positions, real.shape).ravel()
+        if positions[tokens].max() < positions.max():
+            alone = range(len(tokens), len(tokens) + 1)
+            self._spans.append(Span(alone, alone, 0))
+            tokens = np.append(tokens, positions.argmax())
+            documents, is_key = np.append(documents, batch), np.append(is_key, True)
+
+        self.length = len(tokens)
+        table = tokens, tokens % length, positions[tokens], documents, is_key, np.arange(self.length)
+        on_device = torch.from_numpy(np.stack(table).astype(np.int64)).to(device, non_blocking=True)
+        self._tokens, columns, positions_row, self.documents, keep, self._order = on_device
+        self._places = self.documents[: self._computed_count], columns[: self._computed_count]
+        self.position_ids, self._keep = positions_row[None], keep[None].bool()
+        self.masks: list[LazyMask] = []
+
+    def pack(self, padded: Tensor) -> Tensor:
+        """From [batch or 1, length, ...] to [1, tokens, ...]."""
+        rows = padded.expand(self.shape[0], *padded.shape[1:]).flatten(0, 1)
+        return rows.index_select(0, self._tokens.to(rows.device))[None]
+
+    def pad(self, packed: Tensor, fill: Tensor | None = None) -> Tensor:
+        """From [1, tokens, ...] to [batch, length, ...], with zeros or ``fill`` for the padding."""
+        values = packed.squeeze(0)
+        if self._computed_count < self.length:
+            values = values[:-1]
+        shape = *self.shape, *values.shape[1:]
+        padded = values.new_zeros(shape) if fill is None else fill.to(values).expand(shape).clone()
+        return padded.index_put_(self._places, values)
+
+    def is_padding(self) -> Tensor:
+        """[batch x length]: where ``pad`` puts its fill."""
+        everywhere = self._keep.new_ones(self.computed.size)
+        return everywhere.index_fill_(0, self._tokens[: self._computed_count], False)
+
+    def make_mask(self, rule: MaskRule | None, shape: tuple[int, ...], dtype: torch.dtype) -> LazyMask:
+        """The model's mask for the packed row. Its schedule needs nothing from the device."""
+        if rule is None or rule.documents is not None or shape != (1, 1, self.length, self.length):
+            raise PaddingStays("its attention mask is more than causality, a window and padding")
+        mask = LazyMask.of(Mask(rule.window, self._order, self._keep, self.documents[None]), shape, dtype)
+        mask.shared.schedule = packed_schedule(self._spans, rule.window, self._order.device)
+        mask.shared.is_unpadded = True
+        self.masks.append(mask)
+        return mask

@@ -1,0 +1,128 @@
+"""One forward pass of a model, in which its backbone runs on the packed row.
+
+The head, the loss and the caller get the padded shapes back, so none of them has to be understood.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
+
+from rocm_accel.adapters.transformers.attention.mask_builder import unpadded_mask
+from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
+
+_T = TypeVar("_T")
+Forward = Callable[..., Any]
+Arguments = dict[str, Any]
+#: Is given the backbone's own forward, and its arguments.
+BackboneRunner = Callable[[Forward, Arguments], Any]
+
+PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
+LABELS = ("labels", "shift_labels")
+#: These are the head's, though some models hand them on to the backbone.
+HEAD_OPTIONS = (*LABELS, "num_items_in_batch", "logits_to_keep")
+
+#: Inside a model's forward: its backbone and what runs it, or None twice if there is nothing to do.
+current_pass: ContextVar[tuple[nn.Module | None, BackboneRunner | None] | None] = ContextVar(
+    "current_pass", default=None
+)
+current_batch: ContextVar[PackedBatch | None] = ContextVar("current_batch", default=None)
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[_T], value: _T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def backbone_of(model: nn.Module) -> nn.Module:
+    inner = [child for child in model.children() if isinstance(child, PreTrainedModel)]
+    return backbone_of(inner[0]) if len(inner) == 1 else model
+
+
+def by_name(names: tuple[str, ...], args: tuple[Any, ...], kwargs: Arguments) -> Arguments | None:
+    """None if the call is malformed, which is for the host to say."""
+    named = dict(zip(names, args, strict=False))
+    return {**named, **kwargs} if len(named) == len(args) and not named.keys() & kwargs.keys() else None
+
+
+def positional_names(forward: Forward) -> tuple[str, ...]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+
+
+def run_model(model: nn.Module, forward: Forward, arguments: Arguments, run_backbone: BackboneRunner) -> Any:
+    if (backbone := backbone_of(model)) is model:
+        with setting(current_pass, (None, None)):
+            return run_backbone(forward, arguments)
+    with setting(current_pass, (backbone, run_backbone)):
+        return forward(**arguments)
+
+
+def run_packed(batch: PackedBatch, given: Arguments, forward: Forward, arguments: Arguments) -> Any:
+    """The backbone's packed output. ``given`` are the whole model's arguments, which ``batch`` describes."""
+    packed = dict(arguments)
+    for name, value in arguments.items():
+        if name in ("attention_mask", "position_ids"):
+            if value is not given.get(name):
+                raise PaddingStays(f"it gives its backbone {name} of its own making")
+        elif name in PER_TOKEN_INPUTS and isinstance(value, Tensor) and value.shape[:2] == batch.shape:
+            packed[name] = batch.pack(value)
+        elif name not in HEAD_OPTIONS and not is_plain_option(value):
+            raise PaddingStays(f"it gives its backbone {name}, which cannot be packed")
+    packed["position_ids"] = batch.position_ids
+    # Without a mask, the host would read the positions from the device to look for documents.
+    packed["attention_mask"] = torch.ones_like(batch.position_ids, dtype=given["attention_mask"].dtype)
+    with setting(current_batch, batch), setting(unpadded_mask, batch.make_mask):
+        return forward(**packed)
+
+
+def is_plain_option(value: object) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(map(is_plain_option, value))
+    return value is None or isinstance(value, (int, float, str, torch.dtype))
+
+
+def pad_output(batch: PackedBatch, output: Any, pad: Callable[[Tensor], Tensor]) -> Any:
+    """The backbone's output in the host's shapes. ``pad`` is ``batch.pad``, or does more."""
+    done: dict[int, Tensor] = {}
+
+    def restore(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return type(value)(**{name: restore(item) for name, item in value.items()})
+        if isinstance(value, (tuple, list)):
+            return type(value)(map(restore, value))
+        if value is None or isinstance(value, Cache):
+            return value
+        if id(value) not in done:
+            shape = tuple(value.shape) if isinstance(value, Tensor) else ()
+            if shape[:2] == (1, batch.length):
+                done[id(value)] = pad(value)
+            elif shape[:1] == (batch.length,):
+                # Routers flatten the batch.
+                done[id(value)] = pad(value[None]).flatten(0, 1)
+            else:
+                raise PaddingStays("its backbone returns something that is not one value for each token")
+        return done[id(value)]
+
+    return restore(output)
+
+
+def update_cache(
+    batch: PackedBatch, update: Forward, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
+    """The cache, which began empty, gets the padded shapes, so that generation can go on from it."""
+    if any(x.ndim != 4 or (x.shape[0], x.shape[2]) != (1, batch.length) for x in (keys, values)):
+        raise PaddingStays("it caches something other than a key and a value for each token")
+    update(*(batch.pad(x.transpose(1, 2)).transpose(1, 2) for x in (keys, values)), *args, **kwargs)
+    return keys, values

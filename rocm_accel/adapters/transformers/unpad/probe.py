@@ -1,0 +1,190 @@
+"""Finding out, on a small batch, whether a model gives the same results without its padding."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rocm_accel import devices
+from rocm_accel.adapters.transformers.unpad.obstacles import tokens_of
+from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
+from rocm_accel.adapters.transformers.unpad.packed_pass import (
+    LABELS,
+    Arguments,
+    BackboneRunner,
+    Forward,
+    pad_output,
+    run_model,
+    run_packed,
+)
+from rocm_accel.adapters.transformers.unpad.token_flow import TokenFlow
+from rocm_accel.adapters.transformers.unpad.trial_state import leaving_no_trace
+
+#: Padding on the left, on both sides and on the right. The packed row has 43 tokens, which no width equals.
+_LENGTH, _ROWS = 21, ((9, 21), (3, 14), (0, 18))
+_CLEAN_ROW = 1
+
+
+class Verdict(NamedTuple):
+    #: The arguments of ``PaddingStays``; empty if the padding can go.
+    against: tuple[str, ...] = ()
+    #: Whether the position before a left-padded row comes out as the host's. In a causal model it sees no
+    #: key, and attention kernels differ in what they make of that.
+    matches_before_rows: bool = False
+
+
+def probe(model: nn.Module, forward: Forward, arguments: Arguments) -> Verdict:
+    """For calls with the same options as ``arguments``."""
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            return _Probe(model, forward, arguments).verdict()
+    except PaddingStays as reason:
+        return Verdict(reason.args)
+    except Exception as error:
+        message = str(error).partition("\n")[0]
+        return Verdict((f"a trial pass raised {type(error).__name__}: {message}",))
+
+
+class _Probe:
+    def __init__(self, model: nn.Module, forward: Forward, arguments: Arguments) -> None:
+        self._model, self._forward = model, forward
+        self._device = tokens_of(arguments).device
+        self._generator = torch.Generator().manual_seed(0)
+        columns = np.arange(_LENGTH)
+        real = np.stack([(start <= columns) & (columns < stop) for start, stop in _ROWS])
+        self._batch = PackedBatch(real, None, self._device)
+        self._real = torch.from_numpy(real).to(self._device)
+        self._computed = torch.from_numpy(self._batch.computed).to(self._device)
+        self._arguments = {name: self._small(name, value) for name, value in arguments.items()}
+        self._arguments["attention_mask"] = self._real.long()
+        self._obstacle: str | None = None
+
+    def verdict(self) -> Verdict:
+        # Dropout is off wherever two passes are compared.
+        stock = self._backbone_output(lambda forward, arguments: forward(**arguments), evaluate=True)
+        packed = self._backbone_output(functools.partial(self._run_packed, None), evaluate=True)
+        self._check_rows_are_apart()
+        if self._obstacle:
+            raise PaddingStays(self._obstacle)
+        errors = self._errors(stock, pad_output(self._batch, packed, self._batch.pad))
+        # By the median, since rounding sends the odd token to another expert.
+        if not all(row[real].median() <= 1 for row, real in zip(errors, self._real, strict=True)):
+            raise PaddingStays("a trial batch gave other results without its padding")
+        self._check_head(packed)
+        return Verdict(matches_before_rows=bool((errors[self._computed & ~self._real] <= 1).all()))
+
+    def _small(self, name: str, value: Any) -> Any:
+        if name == "logits_to_keep":
+            return 0
+        if not isinstance(value, Tensor) or name == "num_items_in_batch":
+            return value
+        shape = self._real.shape
+        if name == "input_ids":
+            vocabulary = self._model.config.get_text_config().vocab_size  # type: ignore[union-attr,operator]
+            ids = torch.randint(vocabulary // 4, vocabulary // 2 + 1, shape, generator=self._generator)
+            padding = getattr(self._model.config, "pad_token_id", None)
+            return ids.to(value).masked_fill(~self._computed, padding if padding in range(vocabulary) else 0)
+        if name == "inputs_embeds":
+            return torch.randn(*shape, value.shape[-1], generator=self._generator).to(value)
+        if name == "position_ids":
+            return torch.arange(_LENGTH).expand(shape).to(value)
+        return torch.where(self._real, 0, -100 if name in LABELS else 0).to(value)
+
+    def _run(self, run_backbone: BackboneRunner, evaluate: bool) -> Any:
+        with leaving_no_trace(self._model, self._device, evaluate):
+            return run_model(self._model, self._forward, self._arguments, run_backbone)
+
+    def _backbone_output(self, run_backbone: BackboneRunner, evaluate: bool) -> Any:
+        outputs = []
+
+        def run_and_keep(forward: Forward, arguments: Arguments) -> Any:
+            outputs.append(output := run_backbone(forward, arguments))
+            is_packed = next(_tensors(output)).shape[:2] != self._real.shape
+            return pad_output(self._batch, output, self._batch.pad) if is_packed else output
+
+        self._run(run_and_keep, evaluate)
+        if len(outputs) != 1:
+            raise PaddingStays("it does not call its backbone exactly once")
+        return outputs[0]
+
+    def _run_packed(self, is_poisoned: Tensor | None, forward: Forward, arguments: Arguments) -> Any:
+        flow = TokenFlow(self._model, self._batch.length, is_poisoned)
+
+        def watched(**packed: Any) -> Any:
+            if packed.get("inputs_embeds") is not None:
+                packed["inputs_embeds"] = flow.poison(packed["inputs_embeds"])
+            with flow:
+                return forward(**packed)
+
+        output = run_packed(self._batch, self._arguments, watched, arguments)
+        if not self._batch.masks:
+            raise PaddingStays(
+                "its attention is not routed, or makes its own masks",
+                'attn_implementation="rocm_accel" routes it wherever that is possible',
+            )
+        if any(mask.built is not None for mask in self._batch.masks):
+            raise PaddingStays("it needs a dense attention mask, which would span the whole batch")
+        self._obstacle = self._obstacle or flow.obstacle
+        return output
+
+    def _check_rows_are_apart(self) -> None:
+        """NaN shows every path between rows, however small its weights are today, and needs no tolerance."""
+        is_poisoned = self._batch.documents != _CLEAN_ROW
+        output = self._backbone_output(functools.partial(self._run_packed, is_poisoned), evaluate=False)
+        is_finite = next(_tensors(output)).reshape(self._batch.length, -1).isfinite().all(1)
+        if not torch.equal(is_finite, ~is_poisoned):
+            raise PaddingStays("it mixes tokens outside attention")
+
+    def _errors(self, stock: Any, ours: Any) -> Tensor:
+        """[batch, length]: the error of the first output, as a multiple of what rounding explains."""
+        if [x.shape for x in _tensors(stock)] != [x.shape for x in _tensors(ours)]:
+            raise PaddingStays("its backbone returns something that is not one value for each token")
+        expected, actual = next(_tensors(stock)), next(_tensors(ours))
+        dtypes = [expected.dtype]
+        if devices.is_autocasting(self._device):
+            dtypes.append(torch.get_autocast_dtype(self._device.type))
+        if self._device.type != "cpu":
+            # Products may run in TF32, which is as precise as this.
+            dtypes.append(torch.float16)
+        tolerance = max(torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes)) ** 0.5
+        expected, actual = (x.float().reshape(*self._real.shape, -1) for x in (expected, actual))
+        return (expected - actual).norm(dim=-1) / expected.norm(dim=-1) / tolerance
+
+    def _check_head(self, packed: Any) -> None:
+        """The results must not move when the backbone's padding holds noise in the place of zeros."""
+
+        def pad_with_noise(x: Tensor) -> Tensor:
+            return self._batch.pad(x, 30 * torch.randn(x.shape[2:], generator=self._generator))
+
+        def results(pad: Any) -> list[Tensor]:
+            output = self._run(lambda *_: pad_output(self._batch, packed, pad), evaluate=False)
+            return [self._without_padding(x) for x in _tensors(output)]
+
+        for plain, noisy in zip(results(self._batch.pad), results(pad_with_noise), strict=True):
+            if not torch.allclose(plain, noisy, rtol=1e-6, atol=0):
+                raise PaddingStays("its head or its loss reads padded positions")
+
+    def _without_padding(self, output: Tensor) -> Tensor:
+        if output.shape[:2] == self._real.shape:
+            return output[self._computed].float()
+        if output.shape[:1] == (self._real.numel(),):
+            return output[self._computed.flatten()].float()
+        if output.ndim:
+            # Which position a classifier reads can depend on the tokens, so no trial can vouch for it.
+            raise PaddingStays("its head pools each row, and may read a padded position")
+        return output.float()
+
+
+def _tensors(output: Any) -> Iterator[Tensor]:
+    if isinstance(output, Tensor):
+        yield output
+    elif isinstance(output, (Mapping, tuple, list)):
+        for item in output.values() if isinstance(output, Mapping) else output:
+            yield from _tensors(item)

@@ -1,0 +1,60 @@
+"""Watching the ops of a trial pass, for uses of the row's length that a short trial would not show."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rocm_accel.torch_internals import TorchDispatchMode
+
+aten = torch.ops.aten
+
+
+class TokenFlow(TorchDispatchMode):  # type: ignore[misc]
+    """It also turns the embeddings of the tokens in ``is_poisoned`` into NaN."""
+
+    def __init__(self, model: nn.Module, length: int, is_poisoned: Tensor | None = None) -> None:
+        super().__init__()
+        self.obstacle: str | None = None
+        self._length, self._is_poisoned = length, is_poisoned
+        self._tables = {id(table) for table in (*model.buffers(), *model.parameters())}
+        #: By id, the tensors that derive from counting along the row. Held, so that no id is reused.
+        self._counts: dict[int, Tensor] = {}
+
+    def poison(self, embeddings: Tensor) -> Tensor:
+        if self._is_poisoned is None or embeddings.shape[:-1] != (1, self._length):
+            return embeddings
+        return embeddings.masked_fill(self._is_poisoned[:, None], torch.nan)
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if not isinstance(result, Tensor):
+            return result
+        name = op.overloadpacket
+        if name is aten.embedding:
+            return self.poison(result)
+        if name is aten.slice and id(args[0]) in self._tables and result.shape != args[0].shape:
+            if self._length in result.shape:
+                self._note("it cuts a table to the row's length, and a packed row may be longer")
+        elif name is aten.cumsum and result.ndim and result.shape[args[1]] == self._length:
+            self._note("it counts along the row, as experts with a capacity do")
+        # A count that only serves as an index, as it does for experts, changes no value.
+        operands = args if torch.Tag.pointwise in op.tags else args[:1]
+        if (name is aten.arange and len(result) == self._length) or any(
+            id(operand) in self._counts for operand in operands
+        ):
+            self._counts[id(result)] = result
+            if result.is_floating_point():
+                self._note("it uses a token's place in the row, and not only its position_ids")
+        return result
+
+    def _note(self, obstacle: str) -> None:
+        """The plain PyTorch back ends of our own ops count tokens too, to no such effect."""
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        if not any(caller.startswith("rocm_accel.ops.") for caller in callers):
+            self.obstacle = obstacle

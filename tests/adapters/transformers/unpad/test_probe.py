@@ -1,0 +1,107 @@
+"""What only a model's behaviour shows."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from tests.adapters.transformers.models import build
+from tests.adapters.transformers.unpad.support import compare, enable, padded
+from tests.support import Routes
+
+HYBRIDS = {
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_next": {
+        **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 16, "mlp_only_layers": [0, 1]},
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+        **{"linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    },
+}
+
+
+@pytest.mark.parametrize("model_type", HYBRIDS)
+def test_a_hybrids_rows_stay_apart(model_type):
+    model, inputs = build(model_type, **HYBRIDS[model_type]), padded("left")
+    _, before = compare(model, inputs, stays="it mixes tokens outside attention")
+    inputs["input_ids"][0] = 5
+    assert torch.equal(model(**inputs).logits[1], before.logits[1])
+
+
+class After(nn.Module):
+    """An MLP, and then something that packing would change."""
+
+    def __init__(self, mlp, change):
+        super().__init__()
+        self.mlp, self.change = mlp, change
+        self.register_buffer("table", torch.zeros(64, 1))
+
+    def forward(self, x):
+        return self.change(self, self.mlp(x))
+
+
+def _keep_statistics(self, x):
+    self.table.add_(1)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda self, x: x + 0 * x.roll(1, 1), "mixes tokens outside attention"),
+        (lambda self, x: x + x.mean(1, keepdim=True) if self.training else x, "mixes tokens outside"),
+        (lambda self, x: x * (1 + torch.arange(x.shape[1]) // 8192)[:, None], "a token's place in the row"),
+        (lambda self, x: x * ((x > 0).cumsum(1) < 512), "counts along the row"),
+        (lambda self, x: x + self.table[: x.shape[1]], "cuts a table"),
+        (lambda self, x: x * x.shape[1] / 14, "other results"),
+        (_keep_statistics, "keeps statistics"),
+    ],
+)
+def test_a_layer_that_is_added_later(change, reason):
+    model = build("llama")
+    enable()
+    model(**padded())
+    layer = model.model.layers[0]
+    layer.mlp = After(layer.mlp, change)
+    model(**padded())
+    assert layer.mlp.table.max() == (change is _keep_statistics)
+    compare(model, padded(), stays=reason)
+
+
+def test_positions_that_the_model_derives_from_its_mask():
+    model = build("opt", ffn_dim=32, word_embed_proj_dim=64).eval()
+    compare(model, padded("left"), stays="other results")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU's kernels take dropout")
+def test_attention_that_no_back_end_takes_in_training():
+    model = build("llama", attention_dropout=0.5)
+    compare(model.eval(), padded())
+    routes = Routes()
+    model.train()(**padded())
+    assert "it needs a dense attention mask" in routes.reasons("unpad")
+
+
+def test_classifiers():
+    config, inputs = build("llama").config, padded(labels=False)
+    pooling = transformers.AutoModelForSequenceClassification.from_config(config)
+    compare(pooling, inputs, stays="pools each row", loss_of=lambda output: output.logits.square().sum())
+    compare(pooling, {**inputs, "labels": torch.tensor([0, 1, 1])}, stays="one entry for each token")
+    tagging = transformers.AutoModelForTokenClassification.from_config(config).eval()
+    compare(tagging, {**inputs, "labels": torch.where(inputs["attention_mask"] == 1, 1, -100)})
+
+
+def test_a_loss_function_that_reads_all_logits():
+    model = build("llama")
+    model.loss_function = lambda logits, **_: logits.logsumexp(-1).square().mean()
+    compare(model, padded(), stays="its head or its loss reads padded positions")
+
+
+def test_the_trial_draws_no_random_numbers_and_keeps_the_mode(routes):
+    model, states = build("gpt2", attn_pdrop=0.0), []
+    enable()
+    for _ in range(2):
+        torch.manual_seed(0)
+        states.append((model(**padded()).loss, torch.get_rng_state()))
+    assert routes.calls("unpad") == {"packed": 2}
+    assert all(map(torch.equal, *states))
+    assert all(module.training for module in model.modules())
