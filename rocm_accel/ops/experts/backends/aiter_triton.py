@@ -55,7 +55,7 @@ class AiterTritonExperts(TritonExperts):
 
     def prepare(self, kind: ExpertsKind) -> None:
         module = self._source.load()
-        self._gmm = bind(SimpleNamespace(gmm=_gmm_without_waits(module)), "gmm", (*_PASSED, "existing_out"))
+        self._gmm = bind(SimpleNamespace(gmm=_mended_gmm(module)), "gmm", (*_PASSED, "existing_out"))
         self._ptgmm, self._get_config = bind(module, "ptgmm", _PASSED), module.get_config
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
@@ -96,16 +96,18 @@ class AiterTritonExperts(TritonExperts):
         }
 
 
-def _gmm_without_waits(module: ModuleType) -> FunctionType:
-    """A copy of ``gmm`` that always launches its whole grid, as AITER's own does from v0.1.16.
-
-    Before that, it waits for the GPU three times to count its tiles, and raises if all tokens are skipped.
-    """
+def _mended_gmm(module: ModuleType) -> FunctionType:
+    """A copy of ``gmm`` with two of its helpers replaced. AITER's module stays as it is."""
 
     def whole_grid(n: int, block_m: int, block_n: int, group_sizes: Tensor, grid_dim: int) -> tuple[int]:
+        # Before v0.1.16 it waits for the GPU to count its tiles, and raises if all tokens are skipped.
         return (grid_dim,)
 
-    namespace = {**vars(module), "_gmm_grid": whole_grid}
+    def transposition(lhs: Tensor, rhs: Tensor, out: Tensor) -> tuple[bool, int]:
+        # Newer releases refuse a square row-major weight, such as gpt-oss's down projection, as ambiguous.
+        return rhs.stride(1) == 1, max(rhs.stride()[1:])
+
+    namespace = {**vars(module), "_gmm_grid": whole_grid, "get_gmm_transposition": transposition}
     return FunctionType(module.gmm.__code__, namespace, argdefs=module.gmm.__defaults__)
 
 

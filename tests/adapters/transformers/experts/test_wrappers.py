@@ -22,20 +22,19 @@ def experts_of(model_type, device, dtype=torch.float32, **changes):
     return model.model.layers[0].mlp.experts
 
 
-def step(module, index, dtype=None):
-    """The output and every gradient."""
+def step(module, index, is_routed, dtype=None):
+    """The output and every gradient. As under expert parallelism, slots that are not routed weigh nothing."""
     module, generator = copy.deepcopy(module).to(dtype), torch.Generator().manual_seed(3)
     x, weights = (
         torch.randn(len(index), 64, generator=generator),
         torch.rand(index.shape, generator=generator),
     )
-    inputs = [t.half().to(module.down_proj) for t in (x, weights * (index < module.num_experts).cpu())]
+    inputs = [tensor.half().to(module.down_proj) for tensor in (x, weights)]
     parameters = dict(module.named_parameters())
 
     def function(x, weights, *values):
-        return torch.func.functional_call(
-            module, dict(zip(parameters, values, strict=True)), (x, index, weights)
-        )
+        arguments = x, index, weights * is_routed
+        return torch.func.functional_call(module, dict(zip(parameters, values, strict=True)), arguments)
 
     return results_and_gradients(function, [*inputs, *parameters.values()])
 
@@ -80,12 +79,15 @@ def test_the_routers_loss_is_added_once(device, routes, by_config):
 def test_sentinels_of_expert_parallelism_in_half_precision(device, routes):
     module = experts_of("qwen3_moe", device, torch.float16)
     module._is_expert_parallel = True
-    index = torch.rand(20, 8, device=device).topk(2).indices.clamp(max=4)
+    index, is_routed = (
+        torch.rand(20, 4, device=device).topk(2).indices,
+        torch.rand(20, 2, device=device) < 0.5,
+    )
     module.config._experts_implementation = "eager"
-    host, exact = step(module, index), step(module, index, torch.float64)
+    host, exact = step(module, index, is_routed), step(module, index, is_routed, torch.float64)
     module.config._experts_implementation = "grouped_mm"
     enable("triton")
-    assert_as_accurate(step(module, index), host, exact)
+    assert_as_accurate(step(module, index.where(is_routed, 4), is_routed), host, exact)
     assert routes.calls("experts") == {"triton": 1}
 
 
