@@ -22,6 +22,7 @@ _PROJECTIONS = {f"{name}_proj{suffix}" for name in ("gate_up", "up", "down") for
 _HUGE = 2.0**20
 #: Below any clamp.
 _SMALL = 0.25
+_VALUES_AT_EACH_SCALE = 512
 _TOLERANCE = 1e-5
 
 
@@ -64,7 +65,8 @@ def _has_other_state(module: nn.Module) -> bool:
 
 def _recognise(own: Function, gated: bool, projected: int) -> Activation | None:
     generator = torch.Generator().manual_seed(0)
-    scales = torch.tensor([0.1, 1, 3, 10, 100, _HUGE], dtype=torch.float64, device="cpu").repeat(8)[:, None]
+    rows = [0.1, 1, 3, 10, 100, _HUGE] * math.ceil(_VALUES_AT_EACH_SCALE / projected)
+    scales = torch.tensor(rows, dtype=torch.float64, device="cpu")[:, None]
     x = scales * torch.randn(len(scales), projected, generator=generator, dtype=torch.float64, device="cpu")
     try:
         # A gate that draws random numbers must not advance the user's stream.
