@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel import devices
-from rocm_accel.ops.arguments import as_number, check_floats
+from rocm_accel.ops.arguments import as_flag, as_number, check_floats
 from rocm_accel.ops.experts import compiled, runner
 from rocm_accel.ops.experts.activation import FUNCTIONS, IDENTITY, Activation, Function
 from rocm_accel.ops.experts.call import ExpertsCall
@@ -58,7 +58,12 @@ def experts(
     parameters = up_weight, down_weight, up_bias, down_bias
     _check_tensors(ExpertsCall(x, expert_index, routing_weights, *parameters, IDENTITY))
     limit = None if limit is None else as_number("limit", limit)
-    options = bool(interleaved), limit, as_number("alpha", alpha), as_number("up_offset", up_offset)
+    options = (
+        as_flag("interleaved", interleaved),
+        limit,
+        as_number("alpha", alpha),
+        as_number("up_offset", up_offset),
+    )
     function = _activation(activation, up_weight.shape[1] != down_weight.shape[2], options)
     dtype = up_weight.dtype
     if dtype != torch.float64 and devices.is_autocasting(x.device):
@@ -111,6 +116,7 @@ def _activation(
         raise ValueError("interleaved, limit and up_offset need a gate, but up_weight has no rows for one")
     if alpha != 1 and activation != "silu":
         raise ValueError(f"alpha belongs to silu, not to {activation}")
-    if limit is not None and not limit > 0:
-        raise ValueError(f"limit must be positive, not {limit}")
+    for name, value in (("limit", limit), ("alpha", alpha)):
+        if value is not None and not value > 0:
+            raise ValueError(f"{name} must be positive, not {value}")
     return Activation(activation, gated, *options)

@@ -103,8 +103,8 @@ CASES = {
 }
 #: What scripts/cross_compile.py compiles. Between them they reach every kernel, and both heights of tile.
 COMPILED = {
-    "gpt-oss": replace(_GPT_OSS, experts=32, width=2880, intermediate=2880),
-    "Qwen3, few tokens for each expert": ExpertsCase(4096, 8, 2048, 768),
+    name: replace(_GPT_OSS, experts=experts, width=2880, intermediate=2880)
+    for name, experts in (("gpt-oss", 32), ("few tokens for each expert", 4096))
 }
 
 

@@ -105,7 +105,7 @@ def _candidates(own: Function, gated: bool, row: Tensor) -> Iterator[Activation]
         limit, up_offset = _rounded((at_huge - at_zero) / activated), _rounded(at_zero / activated)
         form = Activation("silu", True, interleaved, limit if limit < _HUGE / 2 else None, 1.0, up_offset)
         yield from (form._replace(function=name) for name in FUNCTIONS)
-        if 0 < activated < _SMALL:
+        if _SMALL / 2 < activated < _SMALL:
             yield form._replace(alpha=_rounded(math.log(activated / (_SMALL - activated)) / _SMALL))
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.transformers import HOST
@@ -54,8 +53,15 @@ def count_unregistered(module: ModuleType, has_registry: bool, patches: Patches)
         cause = "this transformers has no registry of expert functions, which version 5 added"
     for name, value in list(vars(module).items()):
         is_layer = _EXPERT_LAYER.search(name) and getattr(value, "__module__", None) == module.__name__
-        if is_layer and "forward" in vars(value) and owner_of(value.forward) != "rocm_accel":
+        if is_layer and "forward" in vars(value) and not _is_counted(value.forward):
             patches.wrap(Slot(value, "forward"), lambda forward: _counted(forward, cause, patches))
+
+
+def _is_counted(function: Any) -> bool:
+    """Also beneath another op's wrapper."""
+    if getattr(function, "__globals__", None) is globals():
+        return True
+    return hasattr(function, "__wrapped__") and _is_counted(function.__wrapped__)
 
 
 def _counted(function: Callable[..., Any], cause: str, patches: Patches) -> Callable[..., Any]:

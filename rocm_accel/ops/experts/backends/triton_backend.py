@@ -12,7 +12,7 @@ from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from rocm_accel.ops.experts.call import ExpertsCall, ExpertsKind
 from rocm_accel.ops.experts.groups import Groups
 from rocm_accel.ops.precision import UP_TO_SINGLE
-from rocm_accel.reasons import Reason, no_gain, unsupported
+from rocm_accel.reasons import Reason, no_gain, opt_in, unsupported
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
 
@@ -28,6 +28,8 @@ class TritonExperts(ExpertsBackend):
 
     def refusals(self, kind: ExpertsKind, baseline: Baseline) -> list[Reason]:
         slower = [no_gain("it multiplies in full fp32, and the host may use TF32")] if kind.tf32 else []
+        if triton_runtime.is_interpreted():
+            slower.append(opt_in("Triton's interpreter is slower than PyTorch"))
         return triton_runtime.refusals(kind.device, (kind.dtype,)) or self.limits.broken_by(kind) or slower
 
     def check_call(self, call: ExpertsCall) -> Reason | None:

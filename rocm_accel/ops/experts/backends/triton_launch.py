@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.triton_runtime import Launcher, Target
 from rocm_accel.ops.experts.activation import Activation
-from rocm_accel.ops.experts.backends import triton_products, triton_rows, triton_tiles
+from rocm_accel.ops.experts.backends import triton_tiles
 from rocm_accel.ops.experts.backends.triton_tiles import Tile
 
 _MAX_LAUNCHERS = 1024
@@ -20,7 +21,8 @@ _ROWS, _CHANNELS, _THREADS = 8, 256, 256
 
 
 class Launch(NamedTuple):
-    kernel: Any
+    #: As ``module:function`` in this folder. Importing it imports Triton, which may be missing.
+    kernel: str
     programs: int
     warps: int
     #: The kernel's arguments after its pointers, by name.
@@ -38,9 +40,10 @@ class Launchers:
         if (launcher := self._launchers.get(key)) is None:
             if len(self._launchers) >= _MAX_LAUNCHERS:
                 self._launchers.clear()
-            kernel, programs, warps, arguments = describe(triton_runtime.target(device), *pointers, *options)
+            name, programs, warps, arguments = describe(triton_runtime.target(device), *pointers, *options)
             if not programs:
                 return
+            kernel = pkgutil.resolve_name(f"{__package__}.{name}")
             launcher = triton_runtime.bind(kernel, programs, warps, pointers, arguments)
             self._launchers[key] = launcher
         launcher(pointers)
@@ -51,7 +54,7 @@ def sort(target: Target, index: Tensor, order: Tensor, bounds: Tensor, tiles: Te
     rows = triton_tiles.tile_rows(slots, experts)
     block, threads = (256, 128) if rows == triton_tiles.FEW_ROWS else (4096, 512)
     arguments = {"slots": slots, "experts": experts, "TILE_ROWS": rows, "BLOCK": block}
-    return Launch(triton_products.sort_kernel, experts + 1, threads // target.wave_size, arguments)
+    return Launch("triton_products:sort_kernel", experts + 1, threads // target.wave_size, arguments)
 
 
 def matmul(
@@ -75,7 +78,7 @@ def matmul(
         **{"TOP_K": order.shape[1], "GATHER": gather, "WHOLE_K": k % tile.k == 0},
         **_tile_arguments(tile),
     }
-    return Launch(triton_products.matmul_kernel, row_tiles * _blocks(n, tile.n), tile.warps, arguments)
+    return Launch("triton_products:matmul_kernel", row_tiles * _blocks(n, tile.n), tile.warps, arguments)
 
 
 def weight_gradient(
@@ -89,28 +92,28 @@ def weight_gradient(
         **_tile_arguments(tile),
     }
     programs = experts * _blocks(m, tile.m) * _blocks(n, tile.n)
-    return Launch(triton_products.weight_gradient_kernel, programs, tile.warps, arguments)
+    return Launch("triton_products:weight_gradient_kernel", programs, tile.warps, arguments)
 
 
 def activate(target: Target, projected: Tensor, hidden: Tensor, activation: Activation) -> Launch:
     slots, width = hidden.shape
     arguments = _activation_arguments(slots, width, activation)
     programs = _blocks(slots, _ROWS) * _blocks(width, _CHANNELS)
-    return Launch(triton_rows.activation_kernel, programs, _THREADS // target.wave_size, arguments)
+    return Launch("triton_rows:activation_kernel", programs, _THREADS // target.wave_size, arguments)
 
 
 def activate_backward(target: Target, projected: Tensor, grad_hidden: Tensor, *others: Any) -> Launch:
     (slots, width), activation = grad_hidden.shape, others[-1]
     arguments = _activation_arguments(slots, width, activation)
     programs = _blocks(slots, _ROWS)
-    return Launch(triton_rows.activation_backward_kernel, programs, _THREADS // target.wave_size, arguments)
+    return Launch("triton_rows:activation_backward_kernel", programs, _THREADS // target.wave_size, arguments)
 
 
 def combine(target: Target, rows: Tensor, routing_weights: Tensor | None, out: Tensor, top_k: int) -> Launch:
     tokens, width = out.shape
     arguments = {"tokens": tokens, "width": width, "TOP_K": top_k, "ROWS": _ROWS, "BLOCK": _CHANNELS}
     programs = _blocks(tokens, _ROWS) * _blocks(width, _CHANNELS)
-    return Launch(triton_rows.combine_kernel, programs, _THREADS // target.wave_size, arguments)
+    return Launch("triton_rows:combine_kernel", programs, _THREADS // target.wave_size, arguments)
 
 
 def bias_gradient(
@@ -120,7 +123,7 @@ def bias_gradient(
     (experts, width), block = out.shape, 64
     arguments = {"TOP_K": order.shape[1], "width": width, "ROWS": block, "BLOCK": block}
     programs = experts * _blocks(width, block)
-    return Launch(triton_rows.bias_gradient_kernel, programs, _THREADS // target.wave_size, arguments)
+    return Launch("triton_rows:bias_gradient_kernel", programs, _THREADS // target.wave_size, arguments)
 
 
 def _tile_arguments(tile: Tile) -> dict[str, int]:

@@ -8,18 +8,15 @@ All tensors are contiguous, addresses are 64-bit and arithmetic is fp32.
 import triton
 import triton.language as tl
 
+from rocm_accel.ops.glu.backends.triton_kernel import activate
+
 
 @triton.jit
 def _function_and_slope(x: tl.tensor, FUNCTION: tl.constexpr, ALPHA: tl.constexpr) -> tuple[tl.tensor, ...]:
-    if FUNCTION == "silu":
-        s = tl.sigmoid(ALPHA * x)
-        y, slope = x * s, s + ALPHA * x * s * (1 - s)
-    elif FUNCTION == "gelu":
-        s = 0.5 + 0.5 * tl.erf(0.7071067811865476 * x)
-        y, slope = x * s, s + 0.3989422804014327 * x * tl.exp(-0.5 * x * x)
-    elif FUNCTION == "gelu_tanh":
-        s = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
-        y, slope = x * s, s + 1.5957691216057308 * x * s * (1 - s) * (1 + 0.134145 * x * x)
+    if FUNCTION == "silu" or FUNCTION == "gelu" or FUNCTION == "gelu_tanh":
+        # x sigmoid(alpha x) is silu(alpha x) / alpha.
+        y, slope = activate(ALPHA * x, FUNCTION)
+        y *= 1 / ALPHA
     elif FUNCTION == "relu":
         y, slope = tl.where(x < 0, 0.0, x), tl.where(x > 0, 1.0, 0.0)
     elif FUNCTION == "relu2":

@@ -22,7 +22,7 @@ def _sigmoid(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The activation and its derivative. Each is ``x`` times a curve that rises from 0 to 1."""
     if ACTIVATION == "gelu":
         curve = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
@@ -62,7 +62,7 @@ def glu_forward(
     gates = tl.load(gate + at, mask)
     at = offsets(row, in_up, middle, inner, up_outer, up_middle, up_inner, up_column, FLAT, ALIGN)
     ups = tl.load(up + at, mask).to(tl.float32)
-    activated, _ = _activate(gates.to(tl.float32), ACTIVATION)
+    activated, _ = activate(gates.to(tl.float32), ACTIVATION)
     # Rounded where PyTorch's two operations round.
     result = activated.to(gates.dtype).to(tl.float32) * ups
     at = offsets(row, column, middle, inner, out_outer, out_middle, out_inner, out_column, FLAT, ALIGN)
@@ -89,7 +89,7 @@ def glu_backward(
     ups = tl.load(up + at, mask).to(tl.float32)
     at = offsets(row, column, middle, inner, grad_outer, grad_middle, grad_inner, grad_column, FLAT, ALIGN)
     grads = tl.load(grad + at, mask).to(tl.float32)
-    activated, derivative = _activate(gates.to(tl.float32), ACTIVATION)
+    activated, derivative = activate(gates.to(tl.float32), ACTIVATION)
     at = offsets(row, in_gate, middle, inner, out_outer, out_middle, out_inner, out_column, FLAT, ALIGN)
     tl.store(grad_gate + at, (grads * ups * derivative).to(gates.dtype), mask)
     at = offsets(row, in_up, middle, inner, out_outer, out_middle, out_inner, out_column, FLAT, ALIGN)

@@ -7,7 +7,7 @@ from rocm_accel.ops.experts.backends.pytorch import TorchExperts
 from rocm_accel.ops.experts.backends.triton_backend import TritonExperts
 from rocm_accel.ops.experts.backends.triton_tiles import tile_rows
 from tests.ops.experts.calls import assert_right, formula, ours, random_index, random_tensors
-from tests.support import assert_as_accurate, assert_near, needs_gpu, results_and_gradients
+from tests.support import assert_as_accurate, assert_near, needs_gpu, results_and_gradients, run_python
 
 
 @pytest.mark.parametrize(("slots", "experts"), [(1, 5), (7, 24), (300, 20), (256, 1), (9000, 3)])
@@ -63,6 +63,20 @@ def test_weights_past_32_bit_offsets(device, routes):
     tensors[2] = memory.as_strided((3, 32, 32), (2**30, 32, 1)).copy_(tensors[2])
     assert_right(index, tensors)
     assert routes.calls("experts") == {"triton": 1}
+
+
+@pytest.mark.once
+def test_without_triton_the_next_back_end_runs():
+    run_python("""
+        import sys
+        sys.modules["triton"] = None
+        import torch, rocm_accel
+        weight, index = torch.ones(1, 2, 2), torch.tensor([[0], [1]])
+        out = rocm_accel.experts(weight[0], index, torch.ones(2, 1), weight, weight, activation="relu")
+        assert out.tolist() == [[4, 4], [0, 0]]
+        [route] = rocm_accel.report().to_dict()["routes"]
+        assert route["backend"] == "torch" and "triton" in route["reasons"][0]
+    """)
 
 
 @needs_gpu
