@@ -63,6 +63,7 @@ def guard(install: Install, stale_seconds: float, may_build: bool) -> None:
 
     os.environ.update(_ROUNDING)
     install.find_builds_at_import()
+    built_before = install.built_modules()
 
     def patch(core: ModuleType) -> None:
         build = core.build_module
@@ -72,7 +73,9 @@ def guard(install: Install, stale_seconds: float, may_build: bool) -> None:
                 raise Unusable(f"{md_name} is not built", BUILD_REMEDY, Code.NOT_BUILT)
             if md_name in failures:
                 raise error_of(md_name)
-            if _waited_for_another_build(install, md_name, stale_seconds):
+            # Another rank may have finished the module since AITER looked for it.
+            has_waited = _wait_for_other_builds(install, md_name, stale_seconds)
+            if md_name in install.built_modules() and (has_waited or md_name not in built_before):
                 return None
             try:
                 return build(md_name, *args, **kwargs)
@@ -97,7 +100,7 @@ def _logged(install: Install, module: str, error: BaseException) -> Failure:
     return Failure(first_error[0] if first_error else output.partition("\n")[0], log)
 
 
-def _waited_for_another_build(install: Install, module: str, stale_seconds: float) -> bool:
+def _wait_for_other_builds(install: Install, module: str, stale_seconds: float) -> bool:
     """AITER would wait on a lock for ever, or delete it. It may be a live job's on another machine."""
     has_waited = False
     while locks := install.build_locks(module):
@@ -107,7 +110,7 @@ def _waited_for_another_build(install: Install, module: str, stale_seconds: floa
             )
         has_waited = True
         time.sleep(_POLL_SECONDS)
-    return has_waited and module in install.built_modules()
+    return has_waited
 
 
 def is_stale(install: Install, module: str, locks: list[Path], stale_seconds: float) -> bool:

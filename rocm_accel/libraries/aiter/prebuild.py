@@ -99,18 +99,22 @@ def without_launching() -> Iterator[None]:
             return module
         raise _Loaded
 
-    with mock.patch.object(core, "get_module", stop_after), _ZerosOnceLoaded():
+    with mock.patch.object(core, "get_module", stop_after), _ZerosOnceLoaded(), contextlib.suppress(_Loaded):
         yield
 
 
-class _ZerosOnceLoaded(TorchDispatchMode):
+class _ZerosOnceLoaded(TorchDispatchMode):  # type: ignore[misc]
     """Each of AITER's functions is a torch op, which gives its results' shapes on the meta device."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with contextlib.suppress(_Loaded, builds.BuildFailed):
             return func(*args, **kwargs or {})
         device = next(x.device for x in args if isinstance(x, torch.Tensor))
-        results = func(*map(_on_meta, args), **{name: _on_meta(x) for name, x in (kwargs or {}).items()})
+        try:
+            results = func(*map(_on_meta, args), **{name: _on_meta(x) for name, x in (kwargs or {}).items()})
+        except Exception as error:
+            # Early releases get this wrong for some backward ops, after which there is nothing more to build.
+            raise _Loaded from error
         if isinstance(results, torch.Tensor):
             return torch.zeros_like(results, device=device)
         return results and tuple(torch.zeros_like(x, device=device) for x in results)

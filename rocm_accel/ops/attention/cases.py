@@ -126,6 +126,7 @@ CASES = {
     "full, equal heads of 64": AttentionCase(FULL, heads=(4, 4), dims=(64, 64)),
     **{f"causal, heads of {n}": replace(_CAUSAL, dims=(n, n)) for n in (64, 80, 256, 512, 520)},
     **{f"causal, packed, heads of {n}": replace(_CAUSAL, dims=(n, n), packed=True) for n in (64, 256)},
+    "full, heads of 256": AttentionCase(FULL, dims=(256, 256)),
     "full, packed, heads of 256": AttentionCase(FULL, packed=True, dims=(256, 256)),
     "causal, keys of 192 and values of 128": replace(_CAUSAL, heads=(4, 4), dims=(192, 128)),
     "causal, one key head of 20": replace(_CAUSAL, heads=(3, 1), dims=(20, 12)),

@@ -1,5 +1,6 @@
 """Finding AITER, and surviving it: every trial here runs in a real child process."""
 
+import importlib
 import json
 import os
 import re
@@ -240,3 +241,13 @@ def test_any_damaged_entry_reads_as_absent(fresh_backends, damage):
     (entry,) = verdicts.trials_folder().iterdir()
     entry.write_bytes(damage)
     assert verdicts.read_trial(["key"]) == (False, None)
+
+
+def test_a_module_that_another_rank_has_just_finished_is_not_built_again(aiter):
+    machine = aiter()
+    machine.place(*CORE)
+    builds.guard(installation.find(), builds.STALE_SECONDS, True)
+    core = importlib.import_module("aiter").jit.core
+    machine.place("module_rope_general_fwd")
+    core.build_module("module_rope_general_fwd")
+    assert machine.builds() == []
