@@ -48,6 +48,11 @@ def test_arguments_settings_and_the_exit_code_pass_through(program):
     assert ["transformers", "rope", "host", "3", "1"] in [line.split() for line in err.splitlines()]
 
 
+def test_unpad_reaches_the_program():
+    Path("job.py").write_text("from rocm_accel.routing import router; print(router.settings().unpad)")
+    assert run("--unpad", "job.py")[:2] == (0, "True\n")
+
+
 def test_the_report_sums_every_kind_of_worker_once():
     workers = """
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from rocm_accel import devices
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.definitions import hooks_of, is_intercepted
+from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.loss.deferred_logits import FSDP, module_of
 from rocm_accel.adapters.transformers.unpad.packed_batch import PaddingStays
 from rocm_accel.adapters.transformers.unpad.packed_pass import (
@@ -97,7 +98,8 @@ def why_observed(layers: Sequence[nn.Module]) -> str | None:
         if next(foreign_hooks(layer), None):
             return f"a hook on {name} would see other shapes"
         # transformers 4.57 collects outputs by replacing a forward, and leaves the class's own behind.
-        if "forward" in vars(layer) and getattr(layer.forward, "__func__", None) is not type(layer).forward:
+        is_own = inspect.ismethod(layer.forward) and owner_of(layer.forward) in (HOST, "torch", "rocm_accel")
+        if "forward" in vars(layer) and not is_own:
             return f"the replaced forward of a {name} would see other shapes"
     return None
 

@@ -29,6 +29,8 @@ from rocm_accel.adapters.transformers.unpad.trial_state import leaving_no_trace
 #: Padding on the left, on both sides and on the right. The packed row has 43 tokens, which no width equals.
 _LENGTH, _ROWS = 21, ((9, 21), (3, 14), (0, 18))
 _CLEAN_ROW = 1
+#: One token's error may be this many tolerances, since rounding sends the odd token to another expert.
+_OUTLIER = 8
 
 
 class Verdict(NamedTuple):
@@ -74,8 +76,8 @@ class _Probe:
         if self._obstacle:
             raise PaddingStays(self._obstacle)
         errors = self._errors(stock, pad_output(self._batch, packed, self._batch.pad))
-        # By the median, since rounding sends the odd token to another expert.
-        if not all(row[real].median() <= 1 for row, real in zip(errors, self._real, strict=True)):
+        rows = [row[real] for row, real in zip(errors, self._real, strict=True)]
+        if not all(row.median() <= 1 and row.max() <= _OUTLIER for row in rows):
             raise PaddingStays("a trial batch gave other results without its padding")
         self._check_head(packed)
         return Verdict(matches_before_rows=bool((errors[self._computed & ~self._real] <= 1).all()))
@@ -89,7 +91,7 @@ class _Probe:
         if name == "input_ids":
             vocabulary = self._model.config.get_text_config().vocab_size  # type: ignore[union-attr,operator]
             ids = torch.randint(vocabulary // 4, vocabulary // 2 + 1, shape, generator=self._generator)
-            padding = getattr(self._model.config, "pad_token_id", None)
+            padding: Any = getattr(self._model.config, "pad_token_id", None)
             return ids.to(value).masked_fill(~self._computed, padding if padding in range(vocabulary) else 0)
         if name == "inputs_embeds":
             return torch.randn(*shape, value.shape[-1], generator=self._generator).to(value)

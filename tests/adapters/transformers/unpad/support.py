@@ -50,7 +50,7 @@ def compare(model, inputs, stays=None, settings=None, **options):
     routes = Routes()
     output, ours = step(model, inputs, **options)
     assert routes.calls("unpad") == {"host" if stays else "packed": 1}, routes.reasons("unpad")
-    assert (stays or "") in routes.reasons("unpad")
+    assert (stays or "") in routes.reasons("unpad"), routes.reasons("unpad")
     assert output.logits.shape == stock_output.logits.shape
     assert_near(ours, stock, 5e-5)
     return stock_output, output

@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch import nn
 
-from tests.adapters.transformers.models import build
+from tests.adapters.transformers.models import IS_V5, build
 from tests.adapters.transformers.unpad.support import compare, enable, padded
 from tests.support import Routes
 
@@ -22,7 +22,8 @@ HYBRIDS = {
 @pytest.mark.parametrize("model_type", HYBRIDS)
 def test_a_hybrids_rows_stay_apart(model_type):
     model, inputs = build(model_type, **HYBRIDS[model_type]), padded("left")
-    _, before = compare(model, inputs, stays="it mixes tokens outside attention")
+    # In 4.57, their cache is of a class that we do not know.
+    _, before = compare(model, inputs, stays="it mixes tokens outside attention", use_cache=IS_V5)
     inputs["input_ids"][0] = 5
     assert torch.equal(model(**inputs).logits[1], before.logits[1])
 
@@ -67,6 +68,7 @@ def test_a_layer_that_is_added_later(change, reason):
     compare(model, padded(), stays=reason)
 
 
+@pytest.mark.skipif(not IS_V5, reason="OPT makes its own masks in 4.57")
 def test_positions_that_the_model_derives_from_its_mask():
     model = build("opt", ffn_dim=32, word_embed_proj_dim=64).eval()
     compare(model, padded("left"), stays="other results")

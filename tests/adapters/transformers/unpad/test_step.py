@@ -83,13 +83,16 @@ def test_hidden_states_and_a_loss_of_ones_own(form):
     assert not any(x[~real & ~before_real].any() for x in (*ours.hidden_states, ours.logits))
 
 
-def test_router_logits_and_the_balancing_loss():
+def test_router_logits_and_the_balancing_loss(routes):
     model = build("mixtral", num_local_experts=4, router_aux_loss_coef=1.0, output_router_logits=True)
     inputs = padded("both")
     stock, ours = compare(model, inputs)
     real = inputs["attention_mask"].flatten().bool()
     assert [x.shape for x in ours.router_logits] == [x.shape for x in stock.router_logits]
     assert_near(*([o.aux_loss.detach(), o.router_logits[1].detach()[real]] for o in (ours, stock)), 2e-5)
+    # No gradient of that loss reached the padding.
+    model(**inputs)
+    assert routes.calls("unpad") == {"packed": 2}
 
 
 def test_decoding_goes_on_from_the_returned_cache():
