@@ -88,7 +88,7 @@ class _Binding:
 
     def run(self, first: Tensor, second: Tensor | None) -> Tensor:
         if torch.is_grad_enabled() and (first.requires_grad or (second is not None and second.requires_grad)):
-            return _WithGradients.apply(first, second, self)
+            return _apply(first, second, self)
         return self.forward(first, second)[0]
 
 
@@ -114,6 +114,10 @@ class _WithGradients(torch.autograd.Function):
             call = binding.make_call(first, second, binding.form)
             backward = binding.backwards[key] = binding.backend.bind_backward(call, grad, second_learns)
         return *backward(first, second, kept, grad), None
+
+
+# Function.apply spends microseconds on torch.func's transforms, which callers have already ruled out.
+_apply: Any = super(torch.autograd.Function, _WithGradients).apply  # type: ignore[misc]
 
 
 def _plain_gradients(

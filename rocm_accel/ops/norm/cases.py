@@ -80,6 +80,7 @@ CASES = {
 #: For scripts/cross_compile.py, with the lines of the kernels that move little data.
 COMPILED = {
     **{name: CASES[name] for name in ("Llama", "Gemma", "Gemma's heads")},
+    "Llama 70B": NormCase(8192, cast_first=True),
     "extreme width": NormCase(2**16),
 }
 SMALL_TRAFFIC = "_load_gain|partial_sums|total"

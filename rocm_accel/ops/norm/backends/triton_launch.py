@@ -15,15 +15,18 @@ from torch import Tensor
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.row_layout import describe_rows, power_of_two
 from rocm_accel.libraries.triton_runtime import Launcher, Target
+from rocm_accel.ops.norm import WIDEST_HEAD
 from rocm_accel.ops.norm.backends.triton_kernel import norm_backward, norm_forward, sum_rows
 from rocm_accel.ops.norm.call import NormCall
 from rocm_accel.ops.rowwise import Backward, Forward
 
 _ROUNDINGS = {None: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-_FORWARD = 2048, 16
-_BACKWARD = 2048, 16
-_THREADS_PER_UNIT = 1024
-_SUM = 256, 16, 256
+#: Timed on an H100. Sizes count elements and threads, so they carry over to waves of 64.
+_FORWARD_TILE, _BACKWARD_TILE, _WIDEST_PAIR = 2048, 4096, 8192
+_ELEMENTS_PER_THREAD = 32
+#: What the backward pass keeps in flight on a compute unit. More programs would only add partial sums.
+_ELEMENTS_PER_UNIT = 16384
+_SUM_ROWS, _SUM_COLUMNS, _SUM_THREADS = 256, 16, 256
 
 
 def bind_forward(call: NormCall) -> Forward:
@@ -36,7 +39,8 @@ def bind_forward(call: NormCall) -> Forward:
         return out, None
 
     out = torch.empty_like(x, dtype=dtype)
-    arguments, warps = _describe(call, triton_runtime.target(x.device), *_FORWARD, out=out)
+    arguments = _describe(call, _FORWARD_TILE, out=out)
+    warps = _warps(arguments, triton_runtime.target(x.device), _ELEMENTS_PER_THREAD)
     arguments["ROUND_TO"] = _ROUNDINGS[form.round_to]
     tiles = math.ceil(arguments["rows"] / arguments["BLOCK_ROWS"])
     launcher = triton_runtime.bind(norm_forward, tiles, warps, (x, weight, out), arguments)
@@ -46,7 +50,11 @@ def bind_forward(call: NormCall) -> Forward:
 def bind_backward(call: NormCall, grad: Tensor, weight_learns: bool) -> Backward:
     x, weight, _ = call
     target, out = triton_runtime.target(x.device), torch.empty_like(x)
-    arguments, warps = _describe(call, target, *_BACKWARD, grad=grad, out=out)
+    # A program waits for each tile before it asks for the next, so two rows at a time are a tenth faster.
+    least_tile = min(max(2 * power_of_two(x.shape[-1]), _BACKWARD_TILE), _WIDEST_PAIR)
+    arguments = _describe(call, least_tile, grad=grad, out=out)
+    # With many short rows in a tile, their scales and addresses take registers too.
+    warps = _warps(arguments, target, _ELEMENTS_PER_THREAD // (2 if x.shape[-1] <= WIDEST_HEAD else 1))
     programs = math.ceil(arguments["rows"] / arguments["BLOCK_ROWS"])
     if weight is None or not weight_learns:
         launcher = triton_runtime.bind(
@@ -60,7 +68,7 @@ def bind_backward(call: NormCall, grad: Tensor, weight_learns: bool) -> Backward
 
         return backward
 
-    programs = min(programs, target.compute_units * max(_THREADS_PER_UNIT // (warps * target.wave_size), 1))
+    programs = min(programs, target.compute_units * max(_ELEMENTS_PER_UNIT // _tile(arguments), 1))
     shape, device = (programs, x.shape[-1]), x.device
     sums = torch.empty(shape, dtype=torch.float32, device=device)
     launcher = triton_runtime.bind(norm_backward, programs, warps, (x, weight, grad, out, sums), arguments)
@@ -78,26 +86,29 @@ def bind_backward(call: NormCall, grad: Tensor, weight_learns: bool) -> Backward
 
 def _bind_sum(sums: Tensor, out: Tensor, target: Target) -> Launcher:
     rows, width = sums.shape
-    block_rows, block_columns, threads = _SUM
-    arguments = {"rows": rows, "WIDTH": width, "BLOCK_ROWS": block_rows, "BLOCK_COLUMNS": block_columns}
-    programs = math.ceil(width / block_columns)
-    return triton_runtime.bind(sum_rows, programs, threads // target.wave_size, (sums, out), arguments)
+    arguments = {"rows": rows, "WIDTH": width, "BLOCK_ROWS": _SUM_ROWS, "BLOCK_COLUMNS": _SUM_COLUMNS}
+    programs = math.ceil(width / _SUM_COLUMNS)
+    return triton_runtime.bind(sum_rows, programs, _SUM_THREADS // target.wave_size, (sums, out), arguments)
 
 
-def _describe(
-    call: NormCall, target: Target, least_tile: int, per_thread: int, **others: Tensor
-) -> tuple[dict[str, Any], int]:
-    """The arguments that both directions share, and the number of warps."""
+def _describe(call: NormCall, least_tile: int, **others: Tensor) -> dict[str, Any]:
+    """The arguments that both directions share."""
     x, weight, form = call
     block_columns = power_of_two(x.shape[-1])
-    tile = max(block_columns, least_tile)
-    arguments = {
+    return {
         **describe_rows(x=x, **others),
         "weight_column": 0 if weight is None else weight.stride(0),
         "eps": form.eps,
         "OFFSET": float(form.zero_centered),
         "WIDTH": x.shape[-1],
-        "BLOCK_ROWS": tile // block_columns,
+        "BLOCK_ROWS": max(least_tile // block_columns, 1),
         "BLOCK_COLUMNS": block_columns,
     }
-    return arguments, min(max(tile // (per_thread * target.wave_size), 1), target.max_warps)
+
+
+def _tile(arguments: dict[str, Any]) -> int:
+    return arguments["BLOCK_ROWS"] * arguments["BLOCK_COLUMNS"]
+
+
+def _warps(arguments: dict[str, Any], target: Target, elements_per_thread: int) -> int:
+    return min(_tile(arguments) // (elements_per_thread * target.wave_size), target.max_warps)
