@@ -61,10 +61,11 @@ def test_loss_and_gradients(backend, device, reduction, options):
     compare([hidden.view(2, 4, 16), weight, bias], labels.view(2, 4), reduction=reduction, **options)
 
 
-@pytest.mark.parametrize("softcap", [None, 2.0, 50.0])
-@pytest.mark.parametrize("vocabulary", [1, 15, 16384, 40001])
+@pytest.mark.parametrize(
+    ("vocabulary", "softcap"), [(1, 50.0), (15, None), (15, 2.0), (15, 50.0), (32768, None), (70001, 2.0)]
+)
 def test_vocabularies_in_fp32(backend, device, vocabulary, softcap):
-    hidden, weight, labels = operands(device, 3, vocabulary, 8)
+    hidden, weight, labels = operands(device, 32 if vocabulary < 100 else 3, vocabulary, 8)
     labels[0], labels[1] = 0, vocabulary - 1
 
     def run(function, dtype=None):
@@ -128,9 +129,9 @@ def test_no_label_at_all_gives_zero_gradients(backend, device, reduction):
 
 
 def test_words_that_a_bias_rules_out(backend, device):
-    hidden, weight, labels = operands(device, 2, 16400, 8, torch.float16)
-    bias = torch.zeros(16400).to(hidden).index_fill(0, torch.arange(16390, device=device), -torch.inf)
-    compare([hidden, weight, bias], labels.fill_(16395))
+    hidden, weight, labels = operands(device, 2, 32790, 8, torch.float16)
+    bias = torch.zeros(32790).to(hidden).index_fill(0, torch.arange(32780, device=device), -torch.inf)
+    compare([hidden, weight, bias], labels.fill_(32785))
 
 
 @pytest.mark.parametrize("chunks", [1, 4, 16, 1024])

@@ -73,9 +73,10 @@ def cross_entropy_kernel(
     in_last = column < VOCABULARY - whole
     peak, total = tl.full((), _LOWEST, tl.float32), tl.zeros((), tl.float32)
     for start in range(0, whole, BLOCK):
-        logits, _slope = _transform(tl.load(row + start + column), scale, softcap, CAPPED)
+        raw = tl.load(row + start + column, eviction_policy="evict_last")
+        logits, _slope = _transform(raw, scale, softcap, CAPPED)
         peak, total = _add_block(logits, peak, total)
-    last = tl.load(row + whole + column, in_last, other=0.0)
+    last = tl.load(row + whole + column, in_last, other=0.0, eviction_policy="evict_first")
     last_logits, _last_slope = _transform(last, scale, softcap, CAPPED)
     peak, total = _add_block(tl.where(in_last, last_logits, -float("inf")), peak, total)
 
@@ -89,13 +90,13 @@ def cross_entropy_kernel(
         # Every thread must have read the label's logit before one overwrites it.
         tl.debug_barrier()
         gradient = _gradient(last, column == place - whole, peak, share, factor, scale, softcap, CAPPED)
-        tl.store(row + whole + column, gradient, in_last)
+        tl.store(row + whole + column, gradient, in_last, eviction_policy="evict_first")
         # Backwards, since the end of the row is the likeliest part to be in the cache still.
         for done in range(0, whole, BLOCK):
             first = whole - BLOCK - done
-            raw = tl.load(row + first + column)
+            raw = tl.load(row + first + column, eviction_policy="evict_first")
             gradient = _gradient(raw, column == place - first, peak, share, factor, scale, softcap, CAPPED)
-            tl.store(row + first + column, gradient)
+            tl.store(row + first + column, gradient, eviction_policy="evict_first")
 
 
 @triton.jit
