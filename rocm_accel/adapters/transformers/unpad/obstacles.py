@@ -43,6 +43,8 @@ def check_call(model: nn.Module, backbone: nn.Module, arguments: Arguments) -> N
         raise PaddingStays(reason)
     if devices.is_capturing(tokens.device):
         raise PaddingStays("lengths cannot be read during graph capture")
+    if getattr(model, "_is_replica", False):
+        raise PaddingStays("DataParallel makes a new model for every step", "use DistributedDataParallel")
     _check_callers(model)
     if getattr(model.config, "is_encoder_decoder", False):
         raise PaddingStays("it has an encoder and a decoder")

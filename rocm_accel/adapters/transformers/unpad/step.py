@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import threading
 import warnings
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
@@ -57,8 +58,8 @@ def report_padding(model: nn.Module, reason: str, remedy: str = "") -> None:
 
 def plan(model: nn.Module, forward: Forward, arguments: Arguments, history: History) -> PackedBatch:
     """Raises ``PaddingStays``. Reading the mask waits for the device, so it comes last."""
-    backbone, modules = backbone_of(model), list(model.modules())
-    obstacles.check_call(model, backbone, arguments)
+    obstacles.check_call(model, backbone := backbone_of(model), arguments)
+    modules = list(model.modules())
     # The model's own hooks are outside its forward, and see the padded shapes.
     obstacle = obstacles.why_observed(
         [layer for layer in backbone.modules() if layer is not model and layer is not backbone]
@@ -166,14 +167,16 @@ def _note_gradient(history: History, is_padding: Tensor, grad: Tensor | None) ->
 @contextlib.contextmanager
 def _packing_head(model: Any, batch: PackedBatch, pad: Forward) -> Iterator[None]:
     """Where the fused loss has taken the head over, it computes logits only for scored tokens anyway."""
-    head = model.get_output_embeddings()
-    is_plain = isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward
-    if not is_plain or owner_of(head.forward) != "torch" or "forward" in vars(head):
+    head, thread = None, threading.get_ident()
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        head = model.get_output_embeddings()
+    if not isinstance(head, nn.Linear) or not _is_plain(head):
         yield
         return
 
     def forward(input: Tensor) -> Tensor:
-        if input.shape[:-1] != batch.shape or input.device != batch.documents.device:
+        is_the_batch = input.shape[:-1] == batch.shape and input.device == batch.documents.device
+        if not is_the_batch or threading.get_ident() != thread:
             return F.linear(input, head.weight, head.bias)
         return pad(F.linear(batch.pack(input), head.weight, head.bias), head.bias)
 
@@ -181,4 +184,9 @@ def _packing_head(model: Any, batch: PackedBatch, pad: Forward) -> Iterator[None
     try:
         yield
     finally:
-        del vars(head)["forward"]
+        vars(head).pop("forward", None)
+
+
+def _is_plain(head: nn.Linear) -> bool:
+    is_linear = type(head).forward is nn.Linear.forward and owner_of(head.forward) == "torch"
+    return is_linear and "forward" not in vars(head)

@@ -76,6 +76,13 @@ def test_a_head_from_elsewhere_may_score_anything():
     compare(Scorer(build("llama").config), padded(), stays="called by a Scorer.forward")
 
 
+def test_a_replica_of_data_parallel(routes):
+    replica = build("llama")._replicate_for_data_parallel()
+    enable()
+    replica(**padded())
+    assert "DataParallel" in routes.reasons("unpad")
+
+
 def test_a_compiled_model_has_no_graph_break(routes):
     model, inputs = build("llama", num_hidden_layers=1), padded(labels=False)
     stock = model(**inputs).logits.detach()
