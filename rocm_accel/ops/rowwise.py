@@ -117,7 +117,7 @@ class _WithGradients(torch.autograd.Function):
 
 
 # Function.apply spends microseconds on torch.func's transforms, which callers have already ruled out.
-_apply: Any = super(torch.autograd.Function, _WithGradients).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, _WithGradients).apply
 
 
 def _plain_gradients(
