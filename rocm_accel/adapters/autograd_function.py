@@ -18,6 +18,7 @@ from rocm_accel.ops.rope.call import RopeCall
 from rocm_accel.ops.rope.repeated import RepeatedRope, tables_of
 from rocm_accel.ops.rope.runner import rotate_on
 from rocm_accel.routing import router
+from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route, RouteCache
 
 _SCALARS = frozenset((type(None), bool, int, str))
@@ -31,6 +32,7 @@ class Translation(NamedTuple):
     order: tuple[str, ...] = ()
     #: From the rotated tensors, the host's result. None where that is the only rotated tensor.
     finish: Callable[[list[Tensor]], Any] | None = None
+    baseline: Baseline = Baseline.FUSED
 
 
 class _Known(NamedTuple):
@@ -58,6 +60,8 @@ def route_apply(
     previous = inspect.getattr_static(function, "apply")
     was_inherited = "apply" not in vars(function)
     known_calls = RouteCache()
+    # By the first argument's shape and dtype alone: for these even the full key would show in the time.
+    small_calls = RouteCache()
 
     # After a graph break the compiler would go on to trace our own code, frame by frame.
     @torch.compiler.disable
@@ -67,9 +71,12 @@ def route_apply(
         found = (
             router.decline(host, "rope", arguments) if isinstance(arguments, str) else translate(arguments)
         )
-        route = (
-            found if isinstance(found, Route) else router.choose(host, "rope", found.calls, order=found.order)
-        )
+        if isinstance(found, Route):
+            route = found
+        else:
+            route = router.choose(host, "rope", found.calls, found.baseline, found.order)
+            if found.baseline is Baseline.SMALL and route.backend is None and route.is_stable:
+                small_calls.keep((args[0].shape, args[0].dtype), route)
         if key is not None and route.is_stable and (known := _learn(route, found, args)):
             known_calls.keep(key, known)
         if isinstance(found, Route) or route.backend is None:
@@ -81,8 +88,9 @@ def route_apply(
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         # A subclass has a forward of its own.
         if patches.active and cls is function and not is_compiling(host, "rope"):
-            key = None if kwargs else _key(args)
-            if (known := known_calls.get(key)) is None:
+            if small_calls and (small := small_calls.get((args[0].shape, args[0].dtype))):
+                small.counter.calls += 1
+            elif (known := known_calls.get(key := None if kwargs else _key(args))) is None:
                 if (result := run(args, kwargs, key)) is not None:
                     return result
             else:

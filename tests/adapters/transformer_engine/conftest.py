@@ -24,6 +24,8 @@ def _host(monkeypatch):
     for name in ("NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
+    # On a GPU, calls as small as the tests' would stay with TE.
+    monkeypatch.setattr("rocm_accel.adapters.transformer_engine.rope.wrappers._BREAK_EVEN", {})
     with contextlib.nullcontext() if torch.cuda.is_available() else stand_in.cpu_as_gpu():
         yield
 

@@ -248,3 +248,22 @@ def test_a_repeated_call_skips_translation_and_sees_new_values(device, routes, m
             ours = results_and_gradients(functools.partial(function, fused=True), [x])
             assert_near(ours, results_and_gradients(functools.partial(function, fused=False), [x]), 1e-5)
     assert (routes.calls("rope"), len(translations)) == ({"triton": 6}, 1)
+
+
+def test_small_dense_calls_stay_with_te_unless_a_back_end_is_named(device, routes, kernel_calls, monkeypatch):
+    monkeypatch.setattr(adapter, "_BREAK_EVEN", {device.type: 256})
+    freqs, bounds = torch.randn(8, 1, 1, 8, device=device), formulas.bounds((2, 2), device)
+
+    def stays(*shape, **options):
+        routes.reset()
+        module.apply_rotary_pos_emb(torch.randn(shape, device=device), freqs, fused=True, **options)
+        return routes.backends("rope") == {"host"}
+
+    rocm_accel.enable(anywhere=True)
+    assert [stays(4, 2, 2, 8), stays(4, 2, 2, 8)] == [True, True]
+    assert "too small" in routes.reasons("rope")
+    assert not stays(8, 2, 2, 8)
+    assert not stays(4, 2, 8, tensor_format="thd", cu_seqlens=bounds)
+    rocm_accel.enable(anywhere=True, rope="triton")
+    assert not stays(4, 2, 2, 8)
+    assert kernel_calls["fused_rope_forward"] == 2

@@ -17,9 +17,12 @@ from rocm_accel.adapters.transformer_engine.locations import HOST, home_of
 from rocm_accel.adapters.transformer_engine.rope import aiter_switch
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeForm
 from rocm_accel.routing import router
+from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
+#: By the type of device, the elements from which our quicker kernel makes up for its slower launch.
+_BREAK_EVEN = {"cuda": 2**24}
 
 
 def patch(entry: ModuleType, patches: Patches) -> None:
@@ -63,7 +66,10 @@ def _single(fork_has_aiter: Callable[[], bool] | None, arguments: Arguments) -> 
         and fork_has_aiter()
     ):
         return router.leave(HOST, "rope", "the fork sends this call to AITER itself")
-    return _checked(Translation([call], order))
+    # TE's kernel is slow on packed sequences at any size, and older ones ignore offsets in the backward.
+    is_plain = call.cu_seqlens is None and call.offsets is None
+    is_small = is_plain and t.numel() < _BREAK_EVEN.get(t.device.type, 0)
+    return _checked(Translation([call], order, baseline=Baseline.SMALL if is_small else Baseline.FUSED))
 
 
 def _query_key_value(arguments: Arguments) -> Translation | Route:
