@@ -1,4 +1,4 @@
-"""Faster RoPE and attention for transformer models on AMD GPUs, with the same results.
+"""Faster transformer training and serving on AMD GPUs, in less memory, with the same results.
 
 The names in ``__all__`` are the whole public interface. Every submodule is private.
 """

@@ -33,11 +33,12 @@ class Reason(NamedTuple):
     code: Code
     #: Names the offending value, but never a length: the report keeps each distinct text.
     text: str
-    #: What the user can do about it, if anything.
+    #: What the user can do about it, if anything. It follows the text's own semicolon, or else a colon.
     remedy: str = ""
 
     def __str__(self) -> str:
-        return f"{self.text}: {self.remedy}" if self.remedy else self.text
+        separator = " " if self.text.endswith(";") else ": "
+        return f"{self.text}{separator}{self.remedy}" if self.remedy else self.text
 
 
 def unsupported(text: str, remedy: str = "") -> Reason:

@@ -23,7 +23,8 @@ def format_report(data: Mapping[str, Any]) -> str:
     advice, others = [], []
     for reason, number in numbers.items():
         if remedy := remedies.get(reason):
-            advice += [_wrap(f"{number:3}. ", reason.removesuffix(f": {remedy}")), _wrap("     -> ", remedy)]
+            cause = reason.removesuffix(remedy).rstrip(":; ")
+            advice += [_wrap(f"{number:3}. ", cause), _wrap("     -> ", remedy)]
         else:
             others.append(_wrap(f"{number:3}. ", reason))
     hosts = data["hosts"].items()

@@ -60,7 +60,7 @@ def test_a_remedy_reaches_the_json(amd_gpu):
     remedies = rocm_accel.report().to_dict()["remedies"]
     (reason,) = (reason for reason in remedies if reason.startswith("aiter: AITER is not installed"))
     assert reason.endswith(remedies[reason])
-    assert remedies[reason].startswith("install")
+    assert "pip install" in remedies[reason]
 
 
 def test_python_m_is_the_command():

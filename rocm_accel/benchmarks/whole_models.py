@@ -141,6 +141,10 @@ def _comparison(setup: Setup, name: str, form: str) -> Comparison:
                 Contender("Liger on our attention", functools.partial(_liger, model, batch, True))
             )
     contenders.append(Contender.of(OURS, work, session.enabled))
+    if form == "padded":
+        contenders.append(
+            Contender.of(f"{OURS}, unpad", work, functools.partial(session.enabled, unpad=True))
+        )
     return Comparison(contenders, "step", _in_fp32(model, given), rounds=2, samples=3)
 
 

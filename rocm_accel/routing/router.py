@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rocm_accel import registry
-from rocm_accel.reasons import Code, Reason, no_gain
+from rocm_accel.reasons import Code, Reason, no_gain, unavailable
 from rocm_accel.routing import counts, ranks, tuning
 from rocm_accel.routing.op import Baseline
 from rocm_accel.settings import HOST, Settings, settings_without_enable
@@ -117,24 +117,28 @@ def is_planned(host: str, op: str, device: torch.device, baseline: Baseline, siz
     return _plan is not None and _plan.takes_any(host, op, device, baseline, size)
 
 
-def why_unrouted(device: torch.device) -> str | None:
+def why_unrouted(device: torch.device) -> Reason | None:
     """Why a host's tensors on this device are not ours to route, or None if they are."""
     if device not in _devices:
         from rocm_accel import devices
 
         platform = devices.platform(device)
         if platform == "other":
-            _devices[device] = f"{device.type} tensors are never routed"
+            _devices[device] = unavailable(f"{device.type} tensors are never routed")
         elif platform == "rocm" or settings().anywhere:
             _devices[device] = None
         else:
-            _devices[device] = f"{platform} is not an AMD GPU; enable(anywhere=True) routes it too"
+            _devices[device] = unavailable(
+                f"{platform} is not an AMD GPU;", "enable(anywhere=True) routes it too"
+            )
     return _devices[device]
 
 
-def leave(host: str, op: str, text: str, remedy: str = "", *, is_stable: bool = False) -> Route:
+def leave(host: str, op: str, why: str | Reason, remedy: str = "", *, is_stable: bool = False) -> Route:
     """Count a call that is the host's by design."""
-    return _host_route(host, op, Code.NO_GAIN, text, remedy, is_stable).count()
+    if isinstance(why, Reason):
+        return _host_route(host, op, *why, is_stable).count()
+    return _host_route(host, op, Code.NO_GAIN, why, remedy, is_stable).count()
 
 
 def decline(host: str, op: str, text: str, remedy: str = "") -> Route:
@@ -177,9 +181,7 @@ def find(
     kinds = tuple([call.kind() for call in calls])
     named = (_settings or settings()).named.get(op, order)
     if (known := _routes.get(key := (host, op, kinds, baseline, order))) is None:
-        known = _routes[key] = _plan.choices_for(host, op, kinds, baseline) if _plan else (), {}
-    choices: Sequence[Any]
-    routes: dict[Hashable, Route]
+        known = _routes[key] = _new_entry(host, op, kinds, baseline)
     choices, routes = known
     planned = tuning.nearest(choices, max([call.size() for call in calls])) if choices else None
     turned_away: tuple[tuple[str, Reason], ...] = ()
@@ -201,11 +203,17 @@ def find(
         turned_away += ((route.name, reason),)
 
 
+def _new_entry(
+    host: str, op: str, kinds: tuple[Any, ...], baseline: Baseline
+) -> tuple[Sequence[Any], dict[Hashable, Route]]:
+    return _plan.choices_for(host, op, kinds, baseline) if _plan else (), {}
+
+
 def why_no_candidate(request: Request) -> str | None:
     """Ahead of a call, and without trying any kernel."""
     host, op, kinds, baseline, size = request
     named = settings().named.get(op, ())
-    planned = tuning.nearest(_plan.choices_for(host, op, kinds, baseline), size) if _plan else None
+    planned = tuning.nearest(_new_entry(host, op, kinds, baseline)[0], size)
     route = _first_candidate(request, named, planned, {})
     return None if route.backend else "; ".join(counts.as_texts(route.reasons))
 

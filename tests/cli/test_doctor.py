@@ -241,6 +241,8 @@ def test_a_model_from_its_config_alone(doctor, config_folder, model_type, change
     model = doctor("--model", config_folder(model_type, **changes))["model"]
     assert (model["type"], model["notes"]) == (model_type, [])
     assert {call["backend"] for call in model["calls"] if call["op"] == "rope"} == {"torch"}
+    assert {call["backend"] for call in model["calls"] if call["op"] in model["untraced"]} == {"torch"}
+    assert {"norm", "glu", "loss"} <= set(model["untraced"])
     calls = [call for call in model["calls"] if call["op"] == "attention"]
     assert {call["backend"] for call in calls} == {backend}
     assert all(reason in " ".join(call["reasons"]) for call in calls)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -71,6 +71,21 @@ def routes_of(job: Job, settings: Settings) -> list[tuple[str, tuple[str, ...]]]
 @functools.cache
 def trace_of(model: str | None) -> tracing.Trace:
     return tracing.of(model)
+
+
+def summary_of(model: str) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """What tracing the model showed, and the ops whose calls a trace records."""
+    trace, notes = trace_of(model), []
+    if trace.failure:
+        notes.append(
+            f"without weights its forward pass ended early, so calls may be missing: {trace.failure}"
+        )
+    if not trace.rope and not trace.failure:
+        notes.append("no RoPE is routed: it calls no function of its module that takes cos and sin")
+    if not trace.attention and not trace.failure:
+        notes.append("no attention is routed: it does not use transformers' attention registry")
+    attention = str(trace.config._attn_implementation)
+    return {"type": trace.config.model_type, "attention": attention, "notes": notes}, ("rope", "attention")
 
 
 def _jobs(model: str | None, small: bool, dtype_name: str | None = None) -> list[Job]:

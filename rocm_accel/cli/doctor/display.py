@@ -50,7 +50,11 @@ def _model(model: dict[str, Any], device: str) -> str:
         rows.append((op, form, ", ".join(sizes), backend, reasons))
     tables = ["", format_table(("op", "call", "tokens", "runs on", "passed over"), rows)] if rows else []
     title = f"{model['name']} ({model['type']}), with random tensors on {device}"
-    return "\n".join((title, *model["notes"], *tables))
+    untraced = (
+        f"{', '.join(model['untraced'])}: tried at the model's sizes. "
+        "A run's report says whether its own modules are routed."
+    )
+    return "\n".join((title, *model["notes"], *([untraced] if model["untraced"] else []), *tables))
 
 
 def _finding(finding: dict[str, str]) -> str:

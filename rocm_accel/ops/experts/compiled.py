@@ -68,7 +68,7 @@ def _find_route(
     settings_token: str, host: str, device: torch.device, dtype: torch.dtype, *fields: Any
 ) -> int:
     if host != DIRECT and (reason := router.why_unrouted(device)):
-        _leave(host, reason)
+        _leave(host, str(reason))
         return _NO_BACKEND
     kind = ExpertsKind._make((device, dtype, *fields, allows_tf32(device, dtype), None))
     # The tracing thread cannot make real tensors.

@@ -82,4 +82,4 @@ class _Repeated(torch.autograd.Function):
 
 
 # Function.apply spends microseconds on torch.func's transforms, which callers have already ruled out.
-_apply: Any = super(torch.autograd.Function, _Repeated).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, _Repeated).apply

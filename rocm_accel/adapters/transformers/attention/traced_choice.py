@@ -81,7 +81,7 @@ def _traced_sizes(tensor: Any) -> list[int] | None:
 def _why_host_by_design(device: torch.device, mask_shape: list[int], padded: bool, eager: bool) -> str | None:
     batch, *_, queries, keys = mask_shape
     return (
-        router.why_unrouted(device)
+        str(router.why_unrouted(device) or "")
         or why_no_gain(batch, queries, keys, device, padded, eager)
         or why_not_flash(eager)
     )

@@ -72,8 +72,8 @@ class _DeferringForward:
 
     def _defer(self, given: tuple[Tensor, Tensor, Tensor | None]) -> HeadCall | None:
         device = given[0].device
-        if reason := router.why_unrouted(device):
-            self._outcome = reason, True
+        if unrouted := router.why_unrouted(device):
+            self._outcome = str(unrouted), True
         elif reason := why_intercepted(given):
             self._outcome = reason, False
         elif devices.is_capturing(device):

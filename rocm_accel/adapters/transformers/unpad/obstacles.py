@@ -40,7 +40,7 @@ def check_call(model: nn.Module, backbone: nn.Module, arguments: Arguments) -> N
     if not isinstance(tokens, Tensor) or tokens.ndim != (2 if tokens is arguments.get("input_ids") else 3):
         raise PaddingStays("its input is not a batch of token sequences")
     if reason := router.why_unrouted(tokens.device) or why_intercepted((tokens,)):
-        raise PaddingStays(reason)
+        raise PaddingStays(str(reason))
     if devices.is_capturing(tokens.device):
         raise PaddingStays("lengths cannot be read during graph capture")
     if getattr(model, "_is_replica", False):

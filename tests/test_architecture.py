@@ -1,0 +1,58 @@
+"""The rules of docs/development.md that a reader could not check at a glance."""
+
+import ast
+import re
+
+import pytest
+
+from rocm_accel import registry
+from tests.support import ROOT
+
+PACKAGE = ROOT / "rocm_accel"
+SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+#: Each may import only from those after it.
+LAYERS = ("cli", "benchmarks", "adapters", "ops", "routing", "libraries")
+
+
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    above = tuple(f"rocm_accel.{name}." for name in LAYERS[: LAYERS.index(layer)])
+    found = [
+        (path, name) for path, tree in SOURCES.items() if path.parts[0] == layer for name in imports(tree)
+    ]
+    assert found
+    assert [(path, name) for path, name in found if name.startswith(above)] == []
+
+
+def test_routing_the_libraries_and_the_commands_name_no_op():
+    def names_an_op(tree):
+        texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+        folders = tuple(f"{folder}." for folder in registry.OPS.values())
+        return texts & set(registry.OPS) or any(name.startswith(folders) for name in imports(tree))
+
+    generic = {
+        path: tree for path, tree in SOURCES.items() if path.parts[0] in ("routing", "libraries", "cli")
+    }
+    assert [path for path, tree in generic.items() if names_an_op(tree)] == []
+
+
+def test_torch_s_private_names_are_in_one_module():
+    private = re.compile(r"^(torch|Tensor)(?!\.ops\.)(\.\w+)*\._(?!_)")
+    found = [
+        (path, name)
+        for path, tree in SOURCES.items()
+        for name in (
+            *imports(tree),
+            *(ast.unparse(n) for n in ast.walk(tree) if isinstance(n, ast.Attribute)),
+        )
+        if private.match(name)
+    ]
+    assert found == []
