@@ -18,7 +18,6 @@ from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import epsilon
 
 GPT_OSS = Activation("silu", interleaved=True, limit=7.0, alpha=1.702, up_offset=1.0)
-_TRIAL_EXPERTS = 3
 #: Widths that differ by a multiple of this get the same compiled kernels, and the same partial tiles.
 _WIDTH_PERIOD = 256
 #: Wide enough for a clamp at 7 to matter.
@@ -115,12 +114,15 @@ def timed(model: ModelShape) -> dict[str, ExpertsCase]:
 
 def trial(backend: ExpertsBackend, kind: ExpertsKind, inputs: Inputs) -> Iterator[Sample]:
     """With few experts and narrow weights, since a float64 copy of the real ones may not fit."""
+    # With too few distinct rows or channels, rounding errors would not average out, and would pass for bias.
+    experts = min(max(kind.top_k, 3), 8)
     width, intermediate = (
-        min(size, _WIDTH_PERIOD + size % _WIDTH_PERIOD) for size in (kind.width, kind.intermediate)
+        size if 16 <= size < _WIDTH_PERIOD else _WIDTH_PERIOD + size % _WIDTH_PERIOD
+        for size in (kind.width, kind.intermediate)
     )
     activation = kind.activation or Activation("silu", kind.gated)
     options = kind.up_bias, kind.down_bias, kind.transposed, kind.activation is None
-    case = ExpertsCase(_TRIAL_EXPERTS, kind.top_k, width, intermediate, activation, *options, skips=True)
-    most_for_short_tiles = FEW_ROWS * _TRIAL_EXPERTS // kind.top_k
-    for tokens in (max(most_for_short_tiles // 2, 1), most_for_short_tiles + 1):
+    case = ExpertsCase(experts, kind.top_k, width, intermediate, activation, *options, skips=True)
+    most_for_short_tiles = max(FEW_ROWS * experts // kind.top_k, 1)
+    for tokens in (most_for_short_tiles, most_for_short_tiles + 1):
         yield case.sample(inputs, tokens)
