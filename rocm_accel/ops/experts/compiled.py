@@ -34,8 +34,6 @@ _routes: list[router.Route] = []
 
 def run(host: str, call: ExpertsCall) -> Tensor | None:
     """None if no back end takes the call."""
-    if torch.compiler.is_exporting() or are_functorch_transforms_active():
-        return _leave(host, "the model is being exported, or a torch.func transform is active")
     experts, width, intermediate = (operator.index(size) for size in call.down_weight.shape)
     top_k, gated = operator.index(call.expert_index.shape[1]), bool(call.up_weight.shape[1] != intermediate)
     flags = gated, call.up_bias is not None, call.down_bias is not None, bool(is_transposed(call.up_weight))
@@ -44,11 +42,6 @@ def run(host: str, call: ExpertsCall) -> Tensor | None:
     if route == _NO_BACKEND:
         return None
     return runner.run(_Ops(route), call._replace(activation=call.activate))
-
-
-@torch.compiler.assume_constant_result
-def _leave(host: str, text: str) -> None:
-    router.leave(host, "experts", text)
 
 
 class _TracedCall(NamedTuple):
@@ -67,8 +60,12 @@ class _TracedCall(NamedTuple):
 def _find_route(
     settings_token: str, host: str, device: torch.device, dtype: torch.dtype, *fields: Any
 ) -> int:
+    # Not in traced code, where the compiler of torch 2.11 answers that it is always exporting.
+    if torch.compiler.is_exporting() or are_functorch_transforms_active():
+        router.leave(host, "experts", "the model is being exported, or a torch.func transform is active")
+        return _NO_BACKEND
     if host != DIRECT and (reason := router.why_unrouted(device)):
-        _leave(host, str(reason))
+        router.leave(host, "experts", reason.text, reason.remedy)
         return _NO_BACKEND
     kind = ExpertsKind._make((device, dtype, *fields, allows_tf32(device, dtype), None))
     # The tracing thread cannot make real tensors.
@@ -91,8 +88,8 @@ class _Ops(TorchExperts):
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
         return _matmul(self._route, x, weight, bias, list(groups), gather)
 
-    def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups, gather_left: bool) -> Tensor:
-        return _weight_gradient(self._route, left, right, list(groups), gather_left)
+    def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups) -> Tensor:
+        return _weight_gradient(self._route, left, right, list(groups))
 
     def bias_gradient(self, grad: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
         return _bias_gradient(self._route, grad, routing_weights, list(groups))
@@ -126,11 +123,9 @@ def _matmul(
 
 
 @torch.library.custom_op("rocm_accel::experts_weight_gradient", mutates_args=())
-def _weight_gradient(
-    route: int, left: Tensor, right: Tensor, groups: list[Tensor], gather_left: bool
-) -> Tensor:
+def _weight_gradient(route: int, left: Tensor, right: Tensor, groups: list[Tensor]) -> Tensor:
     backend = _backend(route)
-    return backend.weight_gradient(left.contiguous(), right.contiguous(), Groups(*groups), gather_left)
+    return backend.weight_gradient(left.contiguous(), right.contiguous(), Groups(*groups))
 
 
 @torch.library.custom_op("rocm_accel::experts_bias_gradient", mutates_args=())
@@ -162,7 +157,7 @@ def _(
 
 
 @_weight_gradient.register_fake
-def _(route: int, left: Tensor, right: Tensor, groups: list[Tensor], gather_left: bool) -> Tensor:
+def _(route: int, left: Tensor, right: Tensor, groups: list[Tensor]) -> Tensor:
     return left.new_empty((Groups(*groups).experts, left.shape[1], right.shape[1]))
 
 

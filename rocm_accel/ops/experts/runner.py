@@ -80,7 +80,7 @@ class _Up(torch.autograd.Function):
                 backend.matmul(grad, weight.mT, None, groups, gather=False), None, groups
             )
         if ctx.needs_input_grad[1]:
-            grad_weight = _weight_gradient(backend, weight, grad, x, groups, gather_grad=False)
+            grad_weight = _weight_gradient(backend, weight, grad, backend.gather(x, groups), groups)
         if ctx.needs_input_grad[2]:
             grad_bias = backend.bias_gradient(grad, None, groups)
         return grad_x, grad_weight, grad_bias, None, None
@@ -115,10 +115,12 @@ class _Down(torch.autograd.Function):
             ctx.activation,
         )
         grad_weight = grad_bias = None
+        if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
+            grad_rows = backend.gather(grad, groups)
         if ctx.needs_input_grad[1]:
-            grad_weight = _weight_gradient(backend, weight, grad, weighted_hidden, groups, gather_grad=True)
+            grad_weight = _weight_gradient(backend, weight, grad_rows, weighted_hidden, groups)
         if ctx.needs_input_grad[2]:
-            grad_bias = backend.bias_gradient(grad, routing_weights, groups)
+            grad_bias = backend.bias_gradient(grad_rows, routing_weights, groups)
         if bias is not None and ctx.needs_input_grad[3]:
             # The routing weight scales the bias too. The extra column is for skipped slots.
             by_expert = functional.pad(grad @ bias.T, (0, 1))
@@ -135,9 +137,9 @@ def _backend_for(ctx: Any, grad: Tensor) -> ExpertsBackend:
 
 
 def _weight_gradient(
-    backend: ExpertsBackend, weight: Tensor, grad: Tensor, x: Tensor, groups: Groups, gather_grad: bool
+    backend: ExpertsBackend, weight: Tensor, grad: Tensor, x: Tensor, groups: Groups
 ) -> Tensor:
     """Laid out like the weight, so that autograd keeps it without a copy."""
     if is_transposed(weight):
-        return backend.weight_gradient(x, grad, groups, gather_left=not gather_grad).mT
-    return backend.weight_gradient(grad, x, groups, gather_left=gather_grad)
+        return backend.weight_gradient(x, grad, groups).mT
+    return backend.weight_gradient(grad, x, groups)

@@ -30,6 +30,16 @@ def test_one_graph_serves_every_length_and_routing(backend, device, recorder, ro
     assert routes.calls("experts") == {backend: 2}
 
 
+def test_a_compiled_transform_gets_the_plain_formula(device, routes):
+    index = random_index(device)
+    x, *others = random_tensors(index)
+    actual, expected = (
+        torch.func.grad(lambda x, f=f: f(x, *others).square().sum()) for f in (ours(index), formula(index))
+    )
+    assert_near([torch.compile(actual, backend="eager", fullgraph=True)(x)], [expected(x)], 1e-5)
+    assert routes.calls("experts") == {"host": 1}
+
+
 def test_the_graph_follows_the_settings_and_stays_whole_without_a_back_end(device, recorder, routes):
     compiled = _compiled(recorder)
     for name in ("torch", "host"):

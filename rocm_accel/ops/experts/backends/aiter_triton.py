@@ -17,7 +17,7 @@ from rocm_accel.libraries.aiter.sources import Installed
 from rocm_accel.libraries.binding import bind
 from rocm_accel.libraries.hazard import Hazard
 from rocm_accel.ops.experts import OP
-from rocm_accel.ops.experts.backends.pytorch import gathered, unsorted
+from rocm_accel.ops.experts.backends.pytorch import unsorted
 from rocm_accel.ops.experts.backends.triton_backend import TritonExperts
 from rocm_accel.ops.experts.call import ExpertsKind, is_transposed
 from rocm_accel.ops.experts.groups import Groups
@@ -66,7 +66,7 @@ class AiterTritonExperts(TritonExperts):
             return out
         with torch.cuda.device(x.get_device()):
             self._gmm(
-                lhs=_row_major(gathered(x, groups) if gather else x),
+                lhs=_row_major(self.gather(x, groups) if gather else x),
                 rhs=_row_major(weight.mT) if is_transposed(weight) else _row_major(weight).mT,
                 existing_out=out,
                 **self._arguments("gmm", x, groups, (slots, k, n, experts)),
@@ -76,11 +76,10 @@ class AiterTritonExperts(TritonExperts):
             out += functional.pad(bias, (0, 0, 0, 1))[torch.bucketize(rows, groups.bounds[1:], right=True)]
         return out if gather else unsorted(out, groups)
 
-    def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups, gather_left: bool) -> Tensor:
+    def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups) -> Tensor:
         slots, experts, k, n = groups.order.numel(), groups.experts, left.shape[1], right.shape[1]
         if not slots:
             return left.new_zeros((experts, k, n))
-        left, right = (gathered(left, groups), right) if gather_left else (left, gathered(right, groups))
         arguments = self._arguments("ptgmm", left, groups, (slots, k, n, experts))
         with torch.cuda.device(left.get_device()):
             return self._ptgmm(lhs=_row_major(left).T, rhs=_row_major(right), **arguments)

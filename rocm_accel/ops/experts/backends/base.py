@@ -19,6 +19,10 @@ class ExpertsBackend(Backend[ExpertsKind, ExpertsCall]):
     def sort(self, expert_index: Tensor, experts: int) -> Groups: ...
 
     @abstractmethod
+    def gather(self, tokens: Tensor, groups: Groups) -> Tensor:
+        """From tokens to sorted rows."""
+
+    @abstractmethod
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
         """``x @ weight[expert].T + bias[expert]``, and zeros for skipped slots.
 
@@ -26,12 +30,12 @@ class ExpertsBackend(Backend[ExpertsKind, ExpertsCall]):
         """
 
     @abstractmethod
-    def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups, gather_left: bool) -> Tensor:
-        """``left.T @ right`` for each expert. One of the two holds tokens, and the other sorted rows."""
+    def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups) -> Tensor:
+        """``left.T @ right`` over each expert's sorted rows."""
 
     @abstractmethod
     def bias_gradient(self, grad: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
-        """Each expert's sum of its sorted rows or, given routing weights, its weighted sum of its tokens."""
+        """Each expert's sum over its sorted rows, weighted if there are weights."""
 
     @abstractmethod
     def activate(self, projected: Tensor, activation: Activation) -> Tensor: ...

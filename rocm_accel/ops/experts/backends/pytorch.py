@@ -30,8 +30,11 @@ class TorchExperts(ExpertsBackend):
         bounds = torch.searchsorted(group, torch.arange(experts + 1, device=group.device), out_int32=True)
         return Groups(order.int().view_as(expert_index), bounds, bounds.new_zeros((len(order), 3)))
 
+    def gather(self, tokens: Tensor, groups: Groups) -> Tensor:
+        return tokens.index_select(0, groups.order.flatten() // groups.order.shape[1])
+
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
-        rows = gathered(x, groups) if gather else x
+        rows = self.gather(x, groups) if gather else x
         with torch.autocast(x.device.type, enabled=False):
             products = [
                 functional.linear(part, weight[expert], None if bias is None else bias[expert])
@@ -41,16 +44,13 @@ class TorchExperts(ExpertsBackend):
         out = torch.cat([*products, x.new_zeros((len(rows) - sum(map(len, products)), weight.shape[1]))])
         return out if gather else unsorted(out, groups)
 
-    def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups, gather_left: bool) -> Tensor:
-        left, right = (gathered(left, groups), right) if gather_left else (left, gathered(right, groups))
+    def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups) -> Tensor:
         pairs = zip(_by_expert(left, groups), _by_expert(right, groups), strict=True)
         with torch.autocast(left.device.type, enabled=False):
             return torch.stack([a.T @ b for a, b in pairs])
 
     def bias_gradient(self, grad: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
-        rows = grad
-        if routing_weights is not None:
-            rows = gathered(grad, groups) * sorted_scales(routing_weights, groups)
+        rows = grad if routing_weights is None else grad * sorted_scales(routing_weights, groups)
         return torch.stack([part.sum(0) for part in _by_expert(rows, groups)]).to(grad.dtype)
 
     def activate(self, projected: Tensor, activation: Activation) -> Tensor:
@@ -81,10 +81,6 @@ def group_of(expert_index: Tensor, experts: int) -> Tensor:
     """The expert, or ``experts`` for a skipped slot."""
     index = expert_index.long()
     return index.where((index >= 0) & (index < experts), experts)
-
-
-def gathered(tokens: Tensor, groups: Groups) -> Tensor:
-    return tokens.index_select(0, groups.order.flatten() // groups.order.shape[1])
 
 
 def unsorted(rows: Tensor, groups: Groups) -> Tensor:

@@ -40,16 +40,20 @@ class TritonExperts(ExpertsBackend):
         self._launch(triton_launch.sort, (expert_index, *groups))
         return groups
 
+    def gather(self, tokens: Tensor, groups: Groups) -> Tensor:
+        out = tokens.new_empty((groups.order.numel(), tokens.shape[1]))
+        self._launch(triton_launch.gather, (tokens, groups.order, out))
+        return out
+
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
         out = x.new_empty((groups.order.numel(), weight.shape[1]))
         pointers = x, weight, bias, out, groups.order, groups.tiles
         self._launch(triton_launch.matmul, pointers, weight.stride(), gather)
         return out
 
-    def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups, gather_left: bool) -> Tensor:
+    def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups) -> Tensor:
         out = left.new_empty((groups.experts, left.shape[1], right.shape[1]))
-        pointers = left, right, out, groups.order, groups.bounds
-        self._launch(triton_launch.weight_gradient, pointers, gather_left)
+        self._launch(triton_launch.weight_gradient, (left, right, out, groups.bounds))
         return out
 
     def bias_gradient(self, grad: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:

@@ -81,16 +81,10 @@ def matmul(
     return Launch("triton_products:matmul_kernel", row_tiles * _blocks(n, tile.n), tile.warps, arguments)
 
 
-def weight_gradient(
-    target: Target, left: Tensor, right: Tensor, out: Tensor, order: Tensor, bounds: Tensor, gather_left: bool
-) -> Launch:
+def weight_gradient(target: Target, left: Tensor, right: Tensor, out: Tensor, bounds: Tensor) -> Launch:
     experts, m, n = out.shape
     tile = triton_tiles.weight_gradient_tile(target, left.element_size())
-    arguments = {
-        **{"TOP_K": order.shape[1], "M": m, "N": n},
-        **{"GATHER_LEFT": gather_left, "GATHER_RIGHT": not gather_left},
-        **_tile_arguments(tile),
-    }
+    arguments = {"M": m, "N": n, **_tile_arguments(tile)}
     programs = experts * _blocks(m, tile.m) * _blocks(n, tile.n)
     return Launch("triton_products:weight_gradient_kernel", programs, tile.warps, arguments)
 
@@ -109,6 +103,13 @@ def activate_backward(target: Target, projected: Tensor, grad_hidden: Tensor, *o
     return Launch("triton_rows:activation_backward_kernel", programs, _THREADS // target.wave_size, arguments)
 
 
+def gather(target: Target, tokens: Tensor, order: Tensor, out: Tensor) -> Launch:
+    slots, width = out.shape
+    arguments = {"slots": slots, "width": width, "TOP_K": order.shape[1], "ROWS": _ROWS, "BLOCK": _CHANNELS}
+    programs = _blocks(slots, _ROWS) * _blocks(width, _CHANNELS)
+    return Launch("triton_rows:gather_kernel", programs, _THREADS // target.wave_size, arguments)
+
+
 def combine(target: Target, rows: Tensor, routing_weights: Tensor | None, out: Tensor, top_k: int) -> Launch:
     tokens, width = out.shape
     arguments = {"tokens": tokens, "width": width, "TOP_K": top_k, "ROWS": _ROWS, "BLOCK": _CHANNELS}
@@ -121,7 +122,7 @@ def bias_gradient(
 ) -> Launch:
     # Experts can be few, so narrow blocks are what gives every compute unit a program.
     (experts, width), block = out.shape, 64
-    arguments = {"TOP_K": order.shape[1], "width": width, "ROWS": block, "BLOCK": block}
+    arguments = {"width": width, "ROWS": block, "BLOCK": block}
     programs = experts * _blocks(width, block)
     return Launch("triton_rows:bias_gradient_kernel", programs, _THREADS // target.wave_size, arguments)
 

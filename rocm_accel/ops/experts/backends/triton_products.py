@@ -98,12 +98,14 @@ def matmul_kernel(
 
 @triton.jit
 def weight_gradient_kernel(
-    left: tl.tensor, right: tl.tensor, out: tl.tensor, order: tl.tensor, bounds: tl.tensor,
+    left: tl.tensor, right: tl.tensor, out: tl.tensor, bounds: tl.tensor,
     M: tl.tensor, N: tl.tensor,
-    TOP_K: tl.constexpr, GATHER_LEFT: tl.constexpr, GATHER_RIGHT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
-    """``out[expert] = left.T @ right`` over the expert's rows. An operand that is gathered holds tokens."""
+    """``out[expert] = left.T @ right`` over the expert's sorted rows.
+
+    Gathering tokens in this loop would stall its pipeline. On an H100 that costs more than a sorted copy.
+    """
     m_blocks = tl.cdiv(M, BLOCK_M)
     n_blocks = tl.cdiv(N, BLOCK_N)
     expert = tl.program_id(0) // (m_blocks * n_blocks)
@@ -114,13 +116,9 @@ def weight_gradient_kernel(
 
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for first in tl.range(start, end, BLOCK_K, num_stages=STAGES):
-        row = first + tl.arange(0, BLOCK_K)
-        is_row = row < end
-        token = tl.load(order + row, is_row, 0) // TOP_K
-        left_row = (token if GATHER_LEFT else row).to(tl.int64)
-        right_row = (token if GATHER_RIGHT else row).to(tl.int64)
-        a = tl.load(left + left_row[:, None] * M + m[None, :], is_row[:, None] & is_m[None, :], 0)
-        b = tl.load(right + right_row[:, None] * N + n[None, :], is_row[:, None] & is_n[None, :], 0)
+        row = first + tl.arange(0, BLOCK_K)[:, None]
+        a = tl.load(left + row.to(tl.int64) * M + m[None, :], (row < end) & is_m[None, :], 0)
+        b = tl.load(right + row.to(tl.int64) * N + n[None, :], (row < end) & is_n[None, :], 0)
         total = tl.dot(tl.trans(a), b, total, input_precision="ieee")
     out += (expert.to(tl.int64) * M + m[:, None]) * N + n[None, :]
     tl.store(out, total.to(out.dtype.element_ty), is_m[:, None] & is_n[None, :])

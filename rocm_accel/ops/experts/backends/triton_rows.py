@@ -12,6 +12,14 @@ from rocm_accel.ops.glu.backends.triton_kernel import activate
 
 
 @triton.jit
+def _tile(width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows, and its first channel."""
+    blocks = tl.cdiv(width, BLOCK)
+    row = tl.program_id(0) // blocks * ROWS + tl.arange(0, ROWS)
+    return row.to(tl.int64)[:, None], tl.program_id(0) % blocks * BLOCK
+
+
+@triton.jit
 def _function_and_slope(x: tl.tensor, FUNCTION: tl.constexpr, ALPHA: tl.constexpr) -> tuple[tl.tensor, ...]:
     if FUNCTION == "silu" or FUNCTION == "gelu" or FUNCTION == "gelu_tanh":
         # x sigmoid(alpha x) is silu(alpha x) / alpha.
@@ -88,9 +96,7 @@ def activation_kernel(
     LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    blocks = tl.cdiv(width, BLOCK)
-    row = (tl.program_id(0) // blocks * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    first = tl.program_id(0) % blocks * BLOCK
+    row, first = _tile(width, ROWS, BLOCK)
     channel = first + tl.arange(0, BLOCK)[None, :]
     at, inside = row * width + channel, (row < slots) & (channel < width)
     if GATED:
@@ -135,6 +141,19 @@ def activation_backward_kernel(
     tl.store(grad_routing + slot, tl.sum(products, 1, keep_dims=True), is_row)
 
 
+@triton.jit(do_not_specialize=["slots"])
+def gather_kernel(
+    tokens: tl.tensor, order: tl.tensor, out: tl.tensor,
+    slots: tl.tensor, width: tl.tensor,
+    TOP_K: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    row, first = _tile(width, ROWS, BLOCK)
+    channel = first + tl.arange(0, BLOCK)[None, :]
+    inside = (row < slots) & (channel < width)
+    token = tl.load(order + row, row < slots, 0).to(tl.int64) // TOP_K
+    tl.store(out + row * width + channel, tl.load(tokens + token * width + channel, inside), inside)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def combine_kernel(
     rows: tl.tensor, routing_weights: tl.tensor, out: tl.tensor,
@@ -142,9 +161,8 @@ def combine_kernel(
     TOP_K: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """Each token's sum over its slots, weighted if there are weights."""
-    blocks = tl.cdiv(width, BLOCK)
-    token = (tl.program_id(0) // blocks * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    token, first = _tile(width, ROWS, BLOCK)
+    channel = first + tl.arange(0, BLOCK)[None, :]
     inside = (token < tokens) & (channel < width)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     for choice in tl.static_range(TOP_K):
@@ -160,9 +178,9 @@ def combine_kernel(
 def bias_gradient_kernel(
     grad: tl.tensor, routing_weights: tl.tensor, out: tl.tensor, order: tl.tensor, bounds: tl.tensor,
     width: tl.tensor,
-    TOP_K: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """Each expert's sum over its sorted rows or, given routing weights, its weighted sum over its tokens."""
+    """Each expert's sum over its sorted rows, weighted if there are weights."""
     blocks = tl.cdiv(width, BLOCK)
     expert = tl.program_id(0) // blocks
     channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -170,12 +188,10 @@ def bias_gradient_kernel(
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     for first in range(start, end, ROWS):
         row = first + tl.arange(0, ROWS)[:, None]
-        source, scale = row, 1.0
-        if routing_weights is not None:
-            slot = tl.load(order + row, row < end, 0)
-            source, scale = slot // TOP_K, tl.load(routing_weights + slot, row < end, 0).to(tl.float32)
         inside = (row < end) & (channel < width)[None, :]
-        at = source.to(tl.int64) * width + channel[None, :]
-        total += scale * tl.load(grad + at, inside, 0).to(tl.float32)
+        rows = tl.load(grad + row.to(tl.int64) * width + channel[None, :], inside, 0).to(tl.float32)
+        if routing_weights is not None:
+            rows *= tl.load(routing_weights + tl.load(order + row, row < end, 0), row < end, 0).to(tl.float32)
+        total += rows
     out += expert.to(tl.int64) * width + channel
     tl.store(out, tl.sum(total, 0).to(out.dtype.element_ty), channel < width)
