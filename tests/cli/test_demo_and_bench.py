@@ -1,9 +1,11 @@
 import json
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
+from rocm_accel.cli.bench.plot import Chart
 from rocm_accel.cli.main import main
 from rocm_accel.ops.rope.backends.pytorch import TorchRope
 from rocm_accel.ops.rope.backends.triton_backend import TritonRope
@@ -82,6 +84,17 @@ def test_the_chart_shows_each_contender_the_ceiling_and_the_device(command):
     assert {f"{kernel:.2f}  rocm_accel", f"{1 / step:.2f}  rocm_accel", "rope-sbhd-8x128-backward"} <= texts
     assert any(text.startswith(f"Measured on {results['device']}") for text in texts)
     assert any("device copy, which is the ceiling" in text for text in texts)
+
+
+def test_the_chart_shows_time_beside_memory_and_who_failed():
+    rows = [
+        {"name": "stock", "seconds": None, "peak_bytes": None, "time_over_baseline": None},
+        {"name": "rocm_accel", "seconds": 0.25, "peak_bytes": 3 * 2**30, "time_over_baseline": None},
+    ]
+    case = {"name": "model", "baseline": "stock", "results": rows}
+    Chart(Path("a.svg")).write({"cases": [case], "small": False, "device": "a GPU", "dtype": "bfloat16"})
+    texts = [text.text for text in ElementTree.parse("a.svg").iterfind(".//{*}text")]
+    assert {"250.0  rocm_accel", "3.0  rocm_accel", "failed  stock"} <= set(texts)
 
 
 @pytest.mark.parametrize("name", ["doctor", "warmup", "verify", "tune", "run", "demo", "bench", "patch"])

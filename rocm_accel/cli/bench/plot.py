@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import importlib.util
 import io
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rocm_accel.benchmarks.peers import OURS
 from rocm_accel.cli import errors
@@ -13,8 +14,19 @@ from rocm_accel.cli.errors import UsageError
 
 _FORMATS = ("svg", "png", "pdf")
 _OUR_COLOURS = ("#c4161c", "#f08a8d")
-_PEER_COLOURS = ("#4c78a8", "#72b7b2", "#9d755d", "#b279a2", "#eeca3b", "#54a24b", "#79706e")
+_PEER_COLOURS = ("#79706e", "#4c78a8", "#72b7b2", "#9d755d", "#b279a2", "#eeca3b", "#54a24b")
 _INCHES_A_BAR = 0.2
+
+
+class _Panel(NamedTuple):
+    label: str
+    #: By case and contender. None for a contender that gave no result.
+    bars: dict[str, dict[str, float | None]]
+    #: Ratios get a dashed line at 1.
+    is_ratio: bool
+
+    def height(self) -> int:
+        return sum(len(bars) + 1 for bars in self.bars.values()) + 1
 
 
 class Chart:
@@ -31,19 +43,19 @@ class Chart:
         import matplotlib
         from matplotlib.figure import Figure
 
-        groups = {is_copy: _bars(results["cases"], is_copy) for is_copy in (True, False)}
-        panels = {is_copy: cases for is_copy, cases in groups.items() if cases}
-        if not panels:
+        rows = _panels(results["cases"])
+        if not rows:
             raise UsageError(f"no case gave a time to compare, so {self._path} was not drawn")
-        heights = [sum(len(bars) + 1 for bars in cases.values()) + 1 for cases in panels.values()]
-        colours = _colours([name for cases in panels.values() for bars in cases.values() for name in bars])
+        heights = [row[0].height() for row in rows]
+        colours = _colours([name for row in rows for bars in row[0].bars.values() for name in bars])
         # Text stays text, and the same results give the same file.
         style = {"svg.fonttype": "none", "svg.hashsalt": OURS, "text.parse_math": False, "font.size": 9}
         with matplotlib.rc_context(style):
-            figure = Figure((8, _INCHES_A_BAR * sum(heights) + 0.7 * len(panels)), layout="constrained")
-            all_axes = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
-            for axes, (is_copy, cases) in zip(all_axes, panels.items(), strict=True):
-                _draw(axes, cases, colours, is_copy)
+            figure = Figure((10, _INCHES_A_BAR * sum(heights) + 0.7 * len(rows)), layout="constrained")
+            for place, row in zip(figure.add_gridspec(len(rows), height_ratios=heights), rows, strict=False):
+                all_axes = place.subgridspec(1, len(row)).subplots(squeeze=False, sharey=True)[0]
+                for axes, panel in zip(all_axes, row, strict=True):
+                    _draw(axes, panel, colours)
             sizes = ", tiny sizes" if results["small"] else ""
             figure.suptitle(f"Measured on {results['device']} ({results['dtype']}{sizes})", fontweight="bold")
             content = io.BytesIO()
@@ -52,17 +64,36 @@ class Chart:
         errors.write(self._path, content.getvalue())
 
 
-def _bars(cases: list[dict[str, Any]], is_copy: bool) -> dict[str, dict[str, float]]:
-    """By case and contender: the time over a copy's, or else the speed over the baseline's."""
-    by_case = {}
-    for case in cases:
-        if (case["baseline"] == "copy") == is_copy:
-            ratios = {row["name"]: row["time_over_baseline"] for row in case["results"][1:]}
-            label = case["name"] if is_copy else f"{case['name']}\nagainst {case['baseline']}"
-            by_case[label] = {
-                name: ratio if is_copy else 1 / ratio for name, ratio in ratios.items() if ratio
-            }
-    return {label: bars for label, bars in by_case.items() if bars}
+def _panels(cases: list[dict[str, Any]]) -> list[list[_Panel]]:
+    """Row by row. Cases whose memory was measured show it beside their time, and the others show ratios."""
+    steps = [case for case in cases if any(row["peak_bytes"] for row in case["results"])]
+    copies = [case for case in cases if case not in steps and case["baseline"] == "copy"]
+    others = [case for case in cases if case not in steps and case not in copies]
+
+    def absolute(label: str, key: str, unit: float) -> _Panel:
+        bars = {c["name"]: {r["name"]: r[key] and r[key] / unit for r in c["results"]} for c in steps}
+        return _Panel(label, bars, is_ratio=False)
+
+    def ratios(label: str, chosen: list[dict[str, Any]], convert: Callable[[float], float]) -> _Panel:
+        bars: dict[str, dict[str, float | None]] = {}
+        for case in chosen:
+            for row in case["results"][1:]:
+                if ratio := row["time_over_baseline"]:
+                    title = (
+                        case["name"] if chosen is copies else f"{case['name']}\nagainst {case['baseline']}"
+                    )
+                    bars.setdefault(title, {})[row["name"]] = convert(ratio)
+        return _Panel(label, bars, is_ratio=True)
+
+    rows = [
+        [
+            absolute("time in ms; lower is better", "seconds", 1e-3),
+            absolute("peak memory in GiB; lower is better", "peak_bytes", 2**30),
+        ],
+        [ratios("time over a device copy, which is the ceiling (dashed); lower is better", copies, float)],
+        [ratios("speed over the baseline (dashed); higher is better", others, lambda ratio: 1 / ratio)],
+    ]
+    return [row for row in rows if row[0].bars]
 
 
 def _colours(names: list[str]) -> dict[str, str]:
@@ -71,21 +102,20 @@ def _colours(names: list[str]) -> dict[str, str]:
     return {name: colours.get(name, _OUR_COLOURS[name != OURS]) for name in names}
 
 
-def _draw(axes: Any, cases: dict[str, dict[str, float]], colours: dict[str, str], is_copy: bool) -> None:
-    position, middles = 0, []
-    for bars in cases.values():
-        places = range(position, position + len(bars))
-        drawn = axes.barh(places, list(bars.values()), color=[colours[name] for name in bars])
-        axes.bar_label(drawn, [f"{value:.2f}  {name}" for name, value in bars.items()], padding=8, fontsize=8)
+def _draw(axes: Any, panel: _Panel, colours: dict[str, str]) -> None:
+    position, middles, longest = 0, [], 1.0
+    for bars in panel.bars.values():
+        places, lengths = range(position, position + len(bars)), [value or 0 for value in bars.values()]
+        drawn = axes.barh(places, lengths, color=[colours[name] for name in bars])
+        texts = [f"{value:.{2 if panel.is_ratio else 1}f}" if value else "failed" for value in bars.values()]
+        labels = [f"{text}  {name}" for text, name in zip(texts, bars, strict=True)]
+        axes.bar_label(drawn, labels, padding=8, fontsize=8)
         middles.append((places[0] + places[-1]) / 2)
-        position += len(bars) + 1
-    axes.axvline(1, color="black", linestyle="--", linewidth=0.8)
-    axes.set_yticks(middles, list(cases))
+        position, longest = position + len(bars) + 1, max(longest, *lengths)
+    if panel.is_ratio:
+        axes.axvline(1, color="black", linestyle="--", linewidth=0.8)
+    axes.set_yticks(middles, list(panel.bars))
     axes.set_ylim(position - 1, -1)
-    axes.set_xlim(0, 1.35 * max(1, *(value for bars in cases.values() for value in bars.values())))
+    axes.set_xlim(0, 1.35 * longest)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(
-        "time over a device copy, which is the ceiling (dashed); lower is better"
-        if is_copy
-        else "speed over the baseline (dashed); higher is better"
-    )
+    axes.set_xlabel(panel.label)
