@@ -41,11 +41,14 @@ def format_report(data: Mapping[str, Any]) -> str:
 
 
 def _summary(routes: Iterable[Row]) -> str:
-    on_host: dict[str, set[bool]] = defaultdict(set)
+    left_to_host: dict[str, set[bool]] = defaultdict(set)
     for route in routes:
-        on_host[route["op"]].add(route["backend"] == HOST)
+        left_to_host[route["op"]].add(route["backend"] == HOST)
     groups = {"Routed": {False}, "Partly routed": {False, True}, "Not routed": {True}}
-    ops = {label: [op for op in sorted(on_host) if on_host[op] == seen] for label, seen in groups.items()}
+    ops = {
+        label: [op for op in sorted(left_to_host) if left_to_host[op] == seen]
+        for label, seen in groups.items()
+    }
     return " ".join(f"{label}: {', '.join(its)}." for label, its in ops.items() if its) or "No calls so far."
 
 

@@ -1,1 +1,1 @@
-"""Private. One adapter for each host: its versions, its seams, and its calls in neutral terms."""
+"""Private. One adapter for each host: which versions fit, what to patch, and how its calls translate."""

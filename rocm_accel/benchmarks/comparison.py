@@ -66,5 +66,5 @@ class Comparison(NamedTuple):
     rounds: int = 3
     #: In each round, unless the clock is "kernel".
     samples: int = 5
-    #: Steps between two waits for the device. With several, the host's own time overlaps the kernels'.
+    #: Steps between two waits for the device. With several, the CPU's time overlaps the kernels'.
     queued: int = 1

@@ -54,7 +54,7 @@ def _stock_and_ours(
         torch.compiler.reset()
         return work_on(torch.compile(model, backend=compile_with))
 
-    # Kept on the host, so that it does not count as anyone's peak memory.
+    # Kept on the CPU, so that it does not count as anyone's peak memory.
     exact = [result.cpu() for result in work_on(copy.deepcopy(model).float(), **in_fp32)()]
     contenders = [Contender.of("stock", make_work), Contender.of(OURS, make_work, session.enabled)]
     return Comparison(contenders, "step", exact, rounds=1 if compile_with else 3)

@@ -17,7 +17,7 @@ from rocm_accel.child_process import summary
 #: The relative error that rounding alone explains. Twice the error of the first contender is allowed too.
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 _CACHE_FLUSH_BYTES = 512 * 2**20
-#: About a millisecond, in which the host queues the work, so that its own pace is not measured.
+#: About a millisecond, in which the CPU queues the work, so that its own pace is not measured.
 _HEAD_START_CYCLES = 2_000_000
 
 

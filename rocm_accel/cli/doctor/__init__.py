@@ -101,7 +101,7 @@ def _examine(
             yield diagnosis.about_kernel_failure(machine["architecture"], str(failure))
         yield from diagnosis.about_the_gpu(torch, amd_gpus, settings.anywhere)
         yield from torch["findings"]
-        yield from diagnosis.about_backends(results["backends"], torch["bars"])
+        yield from diagnosis.about_backends(results["backends"], torch["verify_failures"])
         yield from diagnosis.about_the_plan(settings, machine)
     architectures, versions = [*amd_gpus, results["gpu"]["architecture"]], results["versions"]
     yield from diagnosis.about_firmware(architectures, versions["rocm"], versions["torch"] or "")

@@ -87,14 +87,14 @@ def about_hosts(hosts: dict[str, dict[str, Any]]) -> Iterator[Finding]:
                 yield Finding("advice", f"wrong-{name}", reason.text, reason.remedy)
 
 
-def about_backends(rows: list[dict[str, Any]], bars: dict[str, str]) -> Iterator[Finding]:
+def about_backends(rows: list[dict[str, Any]], failures: dict[str, str]) -> Iterator[Finding]:
     for row in rows:
         if row["state"] == "failed":
             message = f"the {row['op']} back end {row['backend']} failed: {row['reason']}"
             yield Finding("problem", "backend-failed", message, "rocm-accel verify writes a report for a bug")
-    if bars:
-        message = "these kinds of call are barred:" + "".join(f"\n{name}" for name in bars)
-        yield Finding("advice", "barred", message, "after a repair, rocm-accel verify lifts the bars")
+    if failures:
+        message = "these kinds of call are barred:" + "".join(f"\n{name}" for name in failures)
+        yield Finding("advice", "barred", message, "after a repair, rocm-accel verify clears them")
 
 
 def about_the_plan(settings: Settings, machine: dict[str, str | None]) -> Iterator[Finding]:

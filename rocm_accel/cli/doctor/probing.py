@@ -35,7 +35,7 @@ def torch_facts() -> dict[str, Any]:
         "build": "rocm" if torch.version.hip else "cuda" if torch.version.cuda else "cpu",
         "dtype": str(session.best_dtype(device)).removeprefix("torch."),
         "machine": machine,
-        "bars": verdicts.verify_failures(machine),
+        "verify_failures": verdicts.verify_failures(machine),
         "findings": list(_findings(device)),
     }
 

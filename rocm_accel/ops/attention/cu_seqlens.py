@@ -48,7 +48,7 @@ def read_both(
     if cu_seqlens_q is None:
         return None
     if devices.is_capturing(whole.query.device):
-        raise RuntimeError("cu_seqlens_q is read on the host, so a captured graph would keep today's lengths")
+        raise RuntimeError("cu_seqlens_q is read on the CPU, so a captured graph would keep today's lengths")
     queries = read_bounds("cu_seqlens_q", cu_seqlens_q, len(whole.query))
     if cu_seqlens_k is None or cu_seqlens_k is cu_seqlens_q:
         keys = _checked("cu_seqlens_k", queries, len(whole.key))

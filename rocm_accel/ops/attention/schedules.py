@@ -54,6 +54,8 @@ def _build(
     return build(*arguments, device)
 
 
+# It holds no tensor, so no stream or mode matters.
+@functools.lru_cache(maxsize=16)
 def dense_schedule(span: Span, window: Window) -> Schedule:
     """For a batch whose rows all look the same."""
     return Schedule(

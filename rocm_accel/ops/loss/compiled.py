@@ -17,7 +17,7 @@ from rocm_accel.settings import DIRECT
 
 _LIBRARY = torch.library.Library("rocm_accel", "FRAGMENT")
 _NAME = "rocm_accel::linear_cross_entropy"
-#: It reads the labels on the host, which a replayed graph would not do again.
+#: It reads the labels on the CPU, which a replayed graph would not do again.
 _TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 # It gives the loss and then the wanted gradients or, given the loss's own gradient, those alone.
 _LIBRARY.define(

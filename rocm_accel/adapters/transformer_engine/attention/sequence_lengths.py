@@ -1,4 +1,4 @@
-"""Reading ``cu_seqlens`` on the host, which waits for the device.
+"""Reading ``cu_seqlens`` on the CPU, which waits for the device.
 
 Every call reads them again. Nothing about a tensor shows that its values are unchanged: a collective refills
 a buffer without changing its identity or its version.
