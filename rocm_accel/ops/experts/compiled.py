@@ -65,7 +65,7 @@ def _find_route(
         router.leave(host, "experts", "the model is being exported, or a torch.func transform is active")
         return _NO_BACKEND
     if host != DIRECT and (reason := router.why_unrouted(device)):
-        router.leave(host, "experts", reason.text, reason.remedy)
+        router.leave(host, "experts", reason)
         return _NO_BACKEND
     kind = ExpertsKind._make((device, dtype, *fields, allows_tf32(device, dtype), None))
     # The tracing thread cannot make real tensors.

@@ -15,16 +15,19 @@ from rocm_accel.adapters.transformers import HOST
 from rocm_accel.routing import router
 
 OP = "experts"
+_REMEDY = "call model.set_experts_implementation('grouped_mm')"
 #: A name is enough here, since a wrong guess costs a line in the report and changes no result.
 _EXPERT_LAYER = re.compile(r"((?<!Shared)Experts|Mo[eE](Block|Layer)?|SparseMLP)$")
 
 
-def leave(module: object, cause: str) -> None:
+def decline(module: object, args: tuple[Any, ...], cause: str, remedy: str = "") -> None:
     text = f"{type(module).__name__}: {cause}"
     if torch.compiler.is_compiling():
         count_trace(HOST, OP, text)
+    elif args and isinstance(args[0], torch.Tensor) and (unrouted := router.why_unrouted(args[0].device)):
+        router.leave(HOST, OP, unrouted)
     else:
-        router.leave(HOST, OP, text)
+        router.decline(HOST, OP, text, remedy)
 
 
 def count_other_functions(registry: Any, served: Collection[str], patches: Patches) -> None:
@@ -37,7 +40,8 @@ def count_other_functions(registry: Any, served: Collection[str], patches: Patch
                 return _counted(function, "it has a registry of its own", patches)
             if experts_implementation in served:
                 return function
-            return _counted(function, f"its experts_implementation is '{experts_implementation}'", patches)
+            cause = f"its experts_implementation is '{experts_implementation}'"
+            return _counted(function, cause, patches, _REMEDY if "grouped_mm" in served else "")
 
         return get_interface
 
@@ -64,10 +68,12 @@ def _is_counted(function: Any) -> bool:
     return hasattr(function, "__wrapped__") and _is_counted(function.__wrapped__)
 
 
-def _counted(function: Callable[..., Any], cause: str, patches: Patches) -> Callable[..., Any]:
+def _counted(
+    function: Callable[..., Any], cause: str, patches: Patches, remedy: str = ""
+) -> Callable[..., Any]:
     def counted(module: object, *args: Any, **kwargs: Any) -> Any:
         if patches.active:
-            leave(module, cause)
+            decline(module, args, cause, remedy)
         return function(module, *args, **kwargs)
 
     return counted

@@ -78,7 +78,7 @@ def _serve(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor
     """None where the host's function has to run."""
     call = _translate(module, args, kwargs)
     if isinstance(call, str):
-        unserved.leave(module, call)
+        unserved.decline(module, args, call)
         return None
     dtype = call.x.dtype
     if dtype != call.up_weight.dtype:

@@ -216,3 +216,8 @@ def test_experts_that_stay_with_the_host_are_named(device, routes, change, cause
     assert routes.calls("experts") == {"host": 1}
     assert routes.reasons("experts").startswith("Qwen3MoeExperts: ")
     assert cause in routes.reasons("experts")
+    enable(strict=True)
+    with pytest.raises(RuntimeError, match=cause):
+        module(*inputs)
+    rocm_accel.enable(anywhere=True, strict=True)
+    assert torch.equal(module(*inputs), stock), "strict applies only to a back end that was named"
