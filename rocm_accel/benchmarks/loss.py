@@ -61,7 +61,7 @@ def _comparison(setup: Setup, width: int, vocabulary: int, prompt: float) -> Com
         contenders.append(contender("cut-cross-entropy", _cut_cross_entropy))
     # On the CPU, where it does not count towards anyone's peak memory.
     expected = [x.cpu() for x in both_passes(_stock, hidden.float(), weight.float(), labels)]
-    return Comparison(contenders, "step", expected, queued=2)
+    return Comparison(contenders, "step", expected)
 
 
 CASES: dict[str, Callable[[Setup], Comparison]] = {
