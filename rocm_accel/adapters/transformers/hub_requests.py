@@ -22,13 +22,14 @@ _REPOSITORY = "kernels-community/aiter-flash-attn"
 _ROPE_LAYER = "rotary_pos_emb"
 
 
-def patch(modeling_utils: ModuleType, patches: Patches, our_name: str) -> None:
-    def is_ours(op: str) -> bool:
-        return patches.active and bool(torch.version.hip) and "hub" in router.settings().named.get(op, ())
+def is_ours(op: str) -> bool:
+    return bool(torch.version.hip) and "hub" in router.settings().named.get(op, ())
 
+
+def patch(modeling_utils: ModuleType, patches: Patches, our_name: str) -> None:
     def wrap_check(original: Callable[..., str]) -> Callable[..., str]:
         def check(self: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-            redirect = is_ours("attention") and leads_to_the_hub(attn_implementation)
+            redirect = patches.active and is_ours("attention") and leads_to_the_hub(attn_implementation)
             return original(self, our_name if redirect else attn_implementation, *args, **kwargs)
 
         return check
@@ -36,7 +37,7 @@ def patch(modeling_utils: ModuleType, patches: Patches, our_name: str) -> None:
     def wrap_kernelize(original: Callable[..., Any]) -> Callable[..., Any]:
         def kernelize(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
             # Out of the loader's sight, a RoPE layer keeps calling the function that we route.
-            hidden = _rope_layers(model) if is_ours("rope") else []
+            hidden = _rope_layers(model) if patches.active and is_ours("rope") else []
             for layers, name, _ in hidden:
                 layers.pop(name, None)
             try:

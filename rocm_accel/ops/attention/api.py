@@ -18,6 +18,8 @@ from rocm_accel.routing import router
 from rocm_accel.settings import DIRECT
 
 _ALIGNMENTS = ("bottom_right", "top_left")
+#: The two axes whose exchange leads from each layout to "bshd", and back.
+_SWAPS = {"bshd": None, "bhsd": (1, 2), "sbhd": (0, 1)}
 
 
 def attention(
@@ -34,6 +36,7 @@ def attention(
     dropout: float = 0.0,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    layout: str = "bshd",
 ) -> Tensor:
     """Fused attention: ``softmax(q @ k.T * scale + bias) @ v``. A query that sees no key gets zeros.
 
@@ -52,10 +55,19 @@ def attention(
         dropout: The probability of dropping a weight. Pass 0 in evaluation.
         cu_seqlens_q: The bounds of packed sequences, from 0 to ``tokens``, on any device.
         cu_seqlens_k: The same for the keys. Default: ``cu_seqlens_q``.
+        layout: The order of batch, sequence, heads and channels in ``q``, ``k``, ``v`` and the result:
+            ``"bshd"``, ``"bhsd"`` as in SDPA, or ``"sbhd"``. SDPA's ``is_causal`` is ``align="top_left"``.
 
     Returns:
         A tensor like ``q``, with ``v``'s number of channels.
     """
+    check_choice("layout", layout, tuple(_SWAPS))
+    if (swap := _SWAPS[layout]) is not None:
+        q, k, v = (_swapped(name, x, layout, swap) for name, x in (("q", q), ("k", k), ("v", v)))
+        return attention(
+            q, k, v, causal=causal, window=window, align=align, scale=scale, bias=bias, sinks=sinks,
+            dropout=dropout, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
+        ).transpose(*swap)  # fmt: skip
     if torch.compiler.is_compiling() and (dropout or any(getattr(x, "is_nested", False) for x in (q, k, v))):
         # No op of ours takes these, so the call runs eagerly between two graphs.
         return torch.compiler.disable(attention)(
@@ -120,6 +132,17 @@ def _run(
         if isinstance(out, Tensor):
             return out
     return cu_seqlens.unfused(whole, sinks, bounds, top_left)
+
+
+def _swapped(name: str, tensor: Tensor, layout: str, swap: tuple[int, int]) -> Tensor:
+    check_floats(name, tensor, may_be_nested=True)
+    if tensor.ndim != 4:
+        raise ValueError(
+            f"with layout={layout!r}, {name} must have 4 axes, not the shape {tuple(tensor.shape)}"
+        )
+    if tensor.is_nested and 0 in swap:
+        raise ValueError(f"with layout={layout!r}, {name} cannot be nested")
+    return tensor.transpose(*swap)
 
 
 def _unnest(name: str, tensor: Tensor) -> tuple[Tensor, Tensor]:

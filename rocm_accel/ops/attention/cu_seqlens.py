@@ -67,12 +67,15 @@ def schedule_for(whole: AttentionCall, bounds: Bounds | None, top_left: bool) ->
     return cached(_bounds_schedule, device, bounds, whole.window, top_left)
 
 
-def unfused(whole: AttentionCall, sinks: Tensor | None, bounds: Bounds | None, top_left: bool) -> Tensor:
+def unfused(
+    whole: AttentionCall, sinks: Tensor | None, bounds: Bounds | None, top_left: bool, soft_cap: float = 0.0
+) -> Tensor:
     query = whole.query
     if bounds is not None:
         query_lengths, key_lengths = ([stop - start for start, stop in pairwise(b)] for b in bounds)
         whole = whole._replace(segments=Segments.of(query_lengths, key_lengths, query.device))
-    out, _ = reference_attention(whole, sinks, top_left=top_left, dtype=working_dtype(query.dtype))
+    dtype = working_dtype(query.dtype)
+    out, _ = reference_attention(whole, sinks, top_left=top_left, dtype=dtype, soft_cap=soft_cap)
     return out.to(query.dtype)
 
 

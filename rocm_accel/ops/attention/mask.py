@@ -10,7 +10,13 @@ from torch import Tensor
 
 from rocm_accel.ops.attention.call import Window
 from rocm_accel.ops.attention.pieces import Span
-from rocm_accel.ops.attention.schedules import Schedule, dense_schedule, documents_schedule, padded_schedule
+from rocm_accel.ops.attention.schedules import (
+    Schedule,
+    chunks_schedule,
+    dense_schedule,
+    documents_schedule,
+    padded_schedule,
+)
 from rocm_accel.ops.readback import Values
 
 UNREADABLE = "the mask's lengths cannot be read during graph capture"
@@ -22,7 +28,7 @@ class Mask(NamedTuple):
     positions: Tensor
     #: [batch, keys]: which keys are not padding.
     keep: Tensor | None = None
-    #: [batch, length]: each token's document.
+    #: [batch, keys]: each key's document, which is also that of the query at its position.
     documents: Tensor | None = None
 
     def visible(self, keys: int) -> Tensor:
@@ -31,7 +37,7 @@ class Mask(NamedTuple):
         if self.keep is not None:
             seen = seen & self.keep[:, None]
         if self.documents is not None:
-            seen = seen & (self.documents[:, :, None] == self.documents[:, None])
+            seen = seen & (self.documents[:, self.positions, None] == self.documents[:, None])
         return seen[:, None]
 
     def schedule(self, keys: int, on_cpu: Values) -> Schedule | str:
@@ -46,8 +52,10 @@ def schedule_of(on_cpu: Values, keys: int, window: Window, device: torch.device)
     if (np.diff(positions) != 1).any():
         return "the queries' positions are not consecutive"
     if documents is not None and (steps := np.diff(documents)).any():
-        if keep is not None or first or (steps < 0).any():
-            return "packed documents come with padding, with a cache, or out of order"
+        if (steps < 0).any():
+            return "packed documents are out of order"
+        if keep is not None or queries != keys:
+            return chunks_schedule(documents, keep, queries, first, window, device)
         starts = np.flatnonzero(np.insert(steps, 0, 1, axis=1))
         return documents_schedule(starts.tolist(), documents.size, window, device)
     if keep is not None:

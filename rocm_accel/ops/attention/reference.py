@@ -17,6 +17,7 @@ def reference_attention(
     top_left: bool = False,
     dtype: torch.dtype = torch.float64,
     kept: Tensor | None = None,
+    soft_cap: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Output and log-sum-exp in ``dtype``, for any lengths. A query that sees no key gets zeros.
 
@@ -24,26 +25,32 @@ def reference_attention(
     """
     if devices.is_autocasting(call.query.device):
         with torch.autocast(call.query.device.type, enabled=False):
-            return reference_attention(call, sinks, top_left=top_left, dtype=dtype, kept=kept)
+            return reference_attention(
+                call, sinks, top_left=top_left, dtype=dtype, kept=kept, soft_cap=soft_cap
+            )
     if call.segments is None:
-        return _dense_attention(call, sinks, top_left, dtype, kept)
+        return _dense_attention(call, sinks, top_left, dtype, kept, soft_cap)
     outs, lses = [], []
     for queries, keys in call.segments.ranges():
         query = call.query[None, queries.start : queries.stop]
         key, value = (x[None, keys.start : keys.stop] for x in (call.key, call.value))
         one = call._replace(query=query, key=key, value=value)
         its_kept = None if kept is None else kept[None, keys.start : keys.stop, :, : len(queries)]
-        out, lse = _dense_attention(one, sinks, top_left, dtype, its_kept)
+        out, lse = _dense_attention(one, sinks, top_left, dtype, its_kept, soft_cap)
         outs.append(out[0])
         lses.append(lse[0])
     return torch.cat(outs), torch.cat(lses, dim=-1)
 
 
-def attention_scores(call: AttentionCall, dtype: torch.dtype, top_left: bool = False) -> Tensor:
+def attention_scores(
+    call: AttentionCall, dtype: torch.dtype, top_left: bool = False, soft_cap: float = 0.0
+) -> Tensor:
     """The [batch, heads, queries, keys] scores of a dense call, with -inf where a key is hidden."""
     query, key = call.query.to(dtype), call.key.to(dtype)
     key = key.repeat_interleave(query.shape[2] // key.shape[2], dim=2)
     scores = torch.einsum("bqhd,bkhd->bhqk", query, key) * call.scale
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
     if call.bias is not None:
         scores = scores + call.bias.to(dtype)
     return scores.masked_fill(~_visible(call.window, scores, top_left), -torch.inf)
@@ -56,9 +63,14 @@ def _visible(window: Window, scores: Tensor, top_left: bool) -> Tensor:
 
 
 def _dense_attention(
-    call: AttentionCall, sinks: Tensor | None, top_left: bool, dtype: torch.dtype, kept: Tensor | None
+    call: AttentionCall,
+    sinks: Tensor | None,
+    top_left: bool,
+    dtype: torch.dtype,
+    kept: Tensor | None,
+    soft_cap: float,
 ) -> tuple[Tensor, Tensor]:
-    scores = attention_scores(call, dtype, top_left)
+    scores = attention_scores(call, dtype, top_left, soft_cap)
     # One more column holds the sink. Without one it is as good as absent, yet keeps empty rows finite.
     extra = scores.new_full((1,), torch.finfo(dtype).min) if sinks is None else sink_logits(sinks, dtype)
     scores = torch.cat((scores, extra[:, None, None].expand(*scores.shape[:-1], 1)), dim=-1)

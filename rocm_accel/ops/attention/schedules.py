@@ -99,6 +99,32 @@ def documents_schedule(starts: Sequence[int], tokens: int, window: Window, devic
     return packed_schedule((Span(document, document, 0) for document in documents), window, device)
 
 
+def chunks_schedule(
+    documents: NDArray[Any],
+    keep: NDArray[Any] | None,
+    queries: int,
+    position: int,
+    window: Window,
+    device: torch.device,
+) -> Schedule | str:
+    """For [batch, keys] document numbers that come with padding or a cache, as chunked attention's do."""
+    batch, keys = documents.shape
+    spans = []
+    for row in range(batch):
+        row_queries = range(row * queries, (row + 1) * queries)
+        row_keys = range(row * keys, (row + 1) * keys)
+        for start, stop in pairwise([0, *(np.flatnonzero(np.diff(documents[row])) + 1).tolist(), keys]):
+            kept = np.arange(start, stop) if keep is None else start + np.flatnonzero(keep[row, start:stop])
+            if not len(kept):
+                continue
+            first_key, end_key = int(kept[0]), int(kept[-1]) + 1
+            if end_key - first_key != len(kept):
+                return "a chunk or document has padding between its tokens"
+            served = row_queries[max(start - position, 0) : max(stop - position, 0)]
+            spans.append(Span(served, row_keys[first_key:end_key], max(start, position) - first_key))
+    return packed_schedule(spans, window, device)
+
+
 def padded_schedule(
     keep: NDArray[np.bool_], queries: int, position: int, window: Window, device: torch.device
 ) -> Schedule | str:

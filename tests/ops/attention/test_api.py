@@ -233,3 +233,25 @@ PACKED = {name: torch.zeros(6, 2, 8) for name in "qkv"}
 def test_bad_arguments_are_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         rocm_accel.attention(**{**{name: torch.zeros(2, 6, 2, 8) for name in "qkv"}, **change})
+
+
+@pytest.mark.parametrize(("layout", "order"), [("bhsd", (0, 1, 2, 3)), ("sbhd", (2, 0, 1, 3))])
+def test_other_layouts_replace_sdpa(routes, layout, order):
+    inputs = [torch.randn(2, heads, length, 8) for heads, length in ((4, 5), (2, 7), (2, 7))]
+
+    def ours(*tensors):
+        given = (x.permute(order) for x in tensors)
+        out = rocm_accel.attention(*given, causal=True, align="top_left", layout=layout)
+        return out.permute([order.index(axis) for axis in range(4)])
+
+    def sdpa(*tensors):
+        return torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=True, enable_gqa=True)
+
+    assert_near(results_and_gradients(ours, inputs), results_and_gradients(sdpa, inputs, torch.float64), 1e-5)
+    assert routes.calls("attention") == {"torch": 1}
+
+
+@pytest.mark.parametrize(("layout", "message"), [("bhsd", "must have 4 axes"), ("BHSD", "layout")])
+def test_a_layout_that_does_not_fit_is_refused(layout, message):
+    with pytest.raises(ValueError, match=message):
+        rocm_accel.attention(*torch.randn(3, 5, 2, 8), layout=layout)

@@ -45,7 +45,11 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
             if requested_attention is None and chosen == "eager" and self.config.model_type in SINK_MODELS:
                 return _EAGER_BY_DEFAULT
             if chosen != "sdpa" and chosen is not _EAGER_BY_DEFAULT:
-                patches.note(host_choice_note(chosen))
+                # Eager attention is counted as it runs, under the name of the layer.
+                model = "" if chosen == "eager" else f", as {self.config.model_type} does"
+                patches.note(host_choice_note(chosen) + model)
+            if type(self).__module__.startswith("transformers_modules."):
+                patches.note(f"{type(self).__name__} is remote code, whose own layers are not routed")
             return chosen
 
         return resolve

@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from rocm_accel import devices
 from rocm_accel.adapters.definitions import WatchedFunction
 from rocm_accel.adapters.transformers.attention import traced_edits
 from rocm_accel.adapters.transformers.attention.break_even import why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
-from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader, MaskRule
+from rocm_accel.adapters.transformers.attention.mask_rules import Chunks, MaskReader, MaskRule
 from rocm_accel.ops.attention.mask import Mask
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.routing import router
@@ -43,7 +44,8 @@ def build(
     (batch, _, queries, keys), device = found
     dtype = arguments.get("dtype", torch.float32) if eager else torch.bool
     if traced_edits.IS_SUPPORTED and (make_mask := unpadded_mask.get()) is not None:
-        return make_mask(None if watched.obstacle() else _rule(reader, arguments, found[0]), found[0], dtype)
+        rule = None if watched.obstacle() else _rule(reader, arguments, found[0])
+        return make_mask(None if rule is None or rule.overlays else rule, found[0], dtype)
     padding = arguments.get("attention_mask")
     if (
         not traced_edits.IS_SUPPORTED
@@ -52,6 +54,7 @@ def build(
         or why_intercepted((padding, arguments.get("cache_position")))
         or (rule := _rule(reader, arguments, found[0])) is None
         or watched.obstacle()
+        or any(_may_show_keys(overlay, original, arguments, device) for overlay in rule.overlays)
     ):
         return original(**arguments)
     if _host_needs_no_mask(original, arguments):
@@ -69,7 +72,21 @@ def describe(reader: MaskReader, arguments: dict[str, Any]) -> Mask | None:
         rule := _rule(reader, arguments, found[0])
     ) is None:
         return None
-    return _described(rule, arguments, *found)
+    # Only its values tell whether an overlay is empty.
+    return None if rule.overlays else _described(rule, arguments, *found)
+
+
+def _may_show_keys(
+    overlay: Any, original: Callable[..., Any], arguments: dict[str, Any], device: torch.device
+) -> bool:
+    """A multimodal model lays its overlay for images over text too, where it is empty."""
+    if devices.is_capturing(device):
+        return True
+    if isinstance(overlay, Tensor):
+        return bool((overlay >= 0).any())
+    flags = {flag: False for flag in _SKIP_FLAGS if flag in arguments}
+    alone = original(**{**arguments, **flags, "mask_function": overlay, "attention_mask": None})
+    return alone is None or bool((alone if alone.dtype == torch.bool else alone == 0).any())
 
 
 def _shape_and_device(arguments: dict[str, Any]) -> tuple[tuple[int, ...], torch.device] | None:
@@ -95,7 +112,21 @@ def _rule(reader: MaskReader, arguments: dict[str, Any], shape: tuple[int, ...])
     fits = rule is not None and _fits(
         shape, arguments.get("kv_offset", 0), arguments.get("attention_mask"), rule
     )
-    return rule if fits else None
+    if rule is None or not fits:
+        return None
+    if rule.chunks is None:
+        return rule
+    numbers = _chunk_numbers(rule.chunks, shape[-1], arguments.get("kv_offset", 0))
+    # Chunks are documents. A document's own number goes in the high bits.
+    documents = numbers if rule.documents is None else rule.documents.long() * 2**32 + numbers
+    return MaskRule(rule.window, documents, None, rule.overlays)
+
+
+def _chunk_numbers(chunks: Chunks, keys: int, key_offset: int) -> Tensor:
+    size, left_padding, positions = chunks
+    if positions is None:
+        positions = torch.arange(keys, device=left_padding.device) + key_offset
+    return (positions - left_padding[:, None]) // size
 
 
 def _described(
@@ -118,6 +149,8 @@ def _described(
 def _fits(shape: tuple[int, ...], key_offset: int, padding: Tensor | None, rule: MaskRule) -> bool:
     batch, _, queries, keys = shape
     if padding is not None and (padding.dtype != torch.bool or padding.shape[:-1] != (batch,)):
+        return False
+    if rule.chunks is not None and (rule.chunks.size < 1 or rule.chunks.left_padding.shape != (batch,)):
         return False
     return rule.documents is None or (
         rule.documents.shape == (batch, queries) and keys == queries and not key_offset

@@ -22,13 +22,29 @@ _WINDOW = "sliding_window_overlay"
 _TWO_WAY_WINDOW = "sliding_window_bidirectional_overlay"
 _DOCUMENTS = "packed_sequence_mask_function"
 _RESTART = "remap_positions_for_packed_sequence"
-_FACTORIES = (_AND, _WINDOW, _TWO_WAY_WINDOW, _DOCUMENTS, _RESTART)
+_CHUNKS = "chunked_overlay"
+_OR = "or_masks"
+_BLOCKS = "blockwise_overlay"
+_FACTORIES = (_AND, _WINDOW, _TWO_WAY_WINDOW, _DOCUMENTS, _RESTART, _CHUNKS)
+
+
+class Chunks(NamedTuple):
+    """A token sees only those in its own chunk."""
+
+    size: int
+    #: [batch]: where each row's first chunk begins.
+    left_padding: Tensor
+    #: [batch, length], where chunks are counted by these and not along the row.
+    positions: Tensor | None
 
 
 class MaskRule(NamedTuple):
     window: Window = FULL
-    #: [batch, length] numbers. A token sees only those with its own.
+    #: [batch, keys] numbers. A token sees only those with its own.
     documents: Tensor | None = None
+    chunks: Chunks | None = None
+    #: What may show a query further keys: a mask function, or [batch, keys] numbers of images, -1 for text.
+    overlays: tuple[Any, ...] = ()
 
 
 class MaskReader:
@@ -38,7 +54,7 @@ class MaskReader:
         self._names: dict[int, str] = {}
         #: Kept alive, so that no other code can get their ids.
         self._codes: list[CodeType] = []
-        for name in (_CAUSAL, _BIDIRECTIONAL, *_FACTORIES):
+        for name in (_CAUSAL, _BIDIRECTIONAL, _OR, _BLOCKS, *_FACTORIES):
             function = getattr(masking_utils, name, None)
             code = getattr(function, "__code__", None)
             if code is not None and code.co_filename == masking_utils.__file__:
@@ -47,14 +63,27 @@ class MaskReader:
                 self._names.update({id(node): name for node in closures or [code]})
 
     def read(self, mask_function: object) -> MaskRule | None:
-        """None unless the tree is an AND of causality, windows and packing."""
-        lefts, rights, documents, restarts = [], [], [], False
-        pending = [mask_function]
+        """None unless the tree is an AND of causality, windows, chunks and packing, apart from overlays."""
+        lefts, rights, documents, chunks, overlays, restarts = [], [], [], [], [], False
+        # Each node with the positions that it is given in the place of indices.
+        pending: list[tuple[Any, Tensor | None]] = [(mask_function, None)]
         while pending:
-            name, captured = self.open(pending.pop())
+            node, positions = pending.pop()
+            name, captured = self.open(node)
+            children = captured.get("mask_functions")
+            chunk_size, left_padding = captured.get("chunk_size"), captured.get("left_padding")
             size, numbers = captured.get("sliding_window"), captured.get("packed_sequence_mask")
-            if name == _AND and "mask_functions" in captured:
-                pending.extend(captured["mask_functions"])
+            if name == _AND and children is not None:
+                pending.extend([(child, positions) for child in children])
+            elif name == _OR and children:
+                pending.append((children[0], positions))
+                for child in children[1:]:
+                    blocks = self.open(child)[1].get("block_sequence_ids")
+                    if blocks is None and positions is not None:
+                        return None
+                    overlays.append(child if blocks is None else blocks)
+            elif name == _CHUNKS and isinstance(chunk_size, int) and isinstance(left_padding, Tensor):
+                chunks.append(Chunks(chunk_size, left_padding, positions))
             elif name == _WINDOW and isinstance(size, int) and size > 0:
                 lefts.append(size - 1)
             elif name == _TWO_WAY_WINDOW and isinstance(size, int) and size >= 0:
@@ -62,18 +91,20 @@ class MaskReader:
                 rights.append(size)
             elif name == _DOCUMENTS and isinstance(numbers, Tensor):
                 documents.append(numbers)
-            elif name == _RESTART and "mask_function" in captured:
+            elif name == _RESTART and "mask_function" in captured and "position_ids" in captured:
                 # Within a document, positions and indices are the same distances apart.
-                pending.append(captured["mask_function"])
+                pending.append((captured["mask_function"], captured["position_ids"]))
                 restarts = True
             elif name == _CAUSAL:
                 rights.append(0)
             elif name != _BIDIRECTIONAL:
                 return None
-        if len(documents) > 1 or (restarts and not documents):
+        if len(documents) > 1 or len(chunks) > 1 or (restarts and not documents):
             return None
         window = Window(min(lefts) if lefts else None, min(rights) if rights else None)
-        return MaskRule(window, documents[0] if documents else None)
+        return MaskRule(
+            window, documents[0] if documents else None, chunks[0] if chunks else None, tuple(overlays)
+        )
 
     def open(self, node: Any) -> tuple[str | None, dict[str, Any]]:
         """The node's name, if we know it, and the variables that it has captured."""

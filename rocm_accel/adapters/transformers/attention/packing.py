@@ -158,9 +158,8 @@ def _sees_previous(mask: Tensor | None, length: int) -> Tensor | bool:
     if isinstance(mask, LazyMask) and mask.built is None:
         if mask.shape[2:] != (length, length):
             return False
-        if mask.documents is not None:
-            return mask.documents.diff() == 0
-        return True if mask.keep is None else _both_kept(mask.keep)
+        kept = True if mask.keep is None else _both_kept(mask.keep)
+        return kept if mask.documents is None else (mask.documents.diff() == 0) & kept
     dense = mask.built if isinstance(mask, LazyMask) else mask
     if type(dense) is not Tensor or dense.shape[2:] != (length, length):
         return False

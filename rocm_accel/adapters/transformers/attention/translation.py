@@ -14,6 +14,7 @@ from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.break_even import is_small, why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.packing import leak_check
+from rocm_accel.adapters.transformers.attention.unserved import SOFT_CAP
 from rocm_accel.ops.attention import runner
 from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall
 from rocm_accel.ops.attention.pieces import Span
@@ -52,7 +53,7 @@ def run(
     if route := route_to_host(HOST, "attention", (query, key, value, sinks)):
         return route
     if not query.ndim == key.ndim == value.ndim == 4:
-        return _decline("the tensors are not [batch, heads, length, channels]")
+        return decline(module, "the tensors are not [batch, heads, length, channels]")
     batch, _, queries, _ = query.shape
     is_unpadded = type(mask) is LazyMask and mask.shared.is_unpadded
     if queries > 1 and not is_unpadded:
@@ -63,16 +64,17 @@ def run(
     if reason := why_not_flash(eager):
         return router.leave(HOST, "attention", reason)
     if reason := why_unfit(module, query, key, value, options, eager):
-        return _decline(reason)
+        return decline(module, reason)
     if reason := watched.obstacle():
-        return router.leave(HOST, "attention", f"the attention function is not the stock one: {reason}")
+        text = f"{type(module).__name__}: the attention function is not the stock one: {reason}"
+        return router.leave(HOST, "attention", text)
     schedule = _schedule(module, query, key, mask, options, eager)
     if isinstance(schedule, Route):
         return schedule
 
     query, key, value = runner.autocast(query, key, value)
     if not query.dtype == key.dtype == value.dtype:
-        return _decline("query, key and value differ in dtype")
+        return decline(module, "query, key and value differ in dtype")
     scale, dropout = scale_and_dropout(module, query, options, eager)
     whole = AttentionCall(
         query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale, dropout=dropout
@@ -148,19 +150,23 @@ def _schedule(
             Span(range(queries), range(keys), 0), CAUSAL if causal and queries > 1 and not eager else FULL
         )
     if not isinstance(mask, LazyMask):
-        return _decline(
-            "the mask is dense: the caller's own, an unknown overlay or patch, or derived by the model"
+        return decline(
+            module,
+            "the mask is dense: the caller's own, an unknown overlay or patch, or derived by the model",
+            "if it is yours, pass a 2D attention_mask, or position_ids that restart",
         )
     if mask.shared.shape != (batch, 1, queries, keys) or mask.positions.device != query.device:
-        return _decline("the mask was made for tensors of another shape or device")
+        return decline(module, "the mask was made for tensors of another shape or device")
     if options.get("dropout") and not torch.is_grad_enabled():
         # If its inputs are offloaded, the second pass gets a dense copy, and would drop other weights.
         mask.leave_to_host("dropout without gradients looks like reentrant checkpointing")
     schedule = mask.schedule()
-    return _decline(schedule) if isinstance(schedule, str) else schedule
+    return decline(module, schedule) if isinstance(schedule, str) else schedule
 
 
 def _why_unknown(module: Any, options: dict[str, Any], eager: bool) -> str | None:
+    if options.get("softcap") is not None:
+        return SOFT_CAP
     for name, value in options.items():
         if name not in _KNOWN_OPTIONS and value is not None and not (eager and name == SINKS):
             return f"the option {name!r} is not one that we honour"
@@ -189,5 +195,5 @@ def _why_misshapen(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | No
     )
 
 
-def _decline(reason: str) -> Route:
-    return router.decline(HOST, "attention", reason)
+def decline(module: Any, reason: str, remedy: str = "") -> Route:
+    return router.decline(HOST, "attention", f"{type(module).__name__}: {reason}", remedy)

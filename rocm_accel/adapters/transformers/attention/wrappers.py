@@ -16,28 +16,32 @@ from rocm_accel.adapters.definitions import WatchedFunction
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.attention import compiled, fallback_cache, mask_builder, translation
+from rocm_accel.adapters.transformers.attention import (
+    compiled,
+    fallback_cache,
+    flash,
+    mask_builder,
+    translation,
+    unserved,
+)
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.loading import (
-    NAME,
     SINK_MODELS,
     host_choice_note,
     is_eager_by_default,
 )
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader, TracedMaskReader
 from rocm_accel.adapters.transformers.attention.packing import leak_check
-from rocm_accel.routing import router
 from rocm_accel.routing.router import Route
 
 _PARAMETERS = ("module", "query", "key", "value", "attention_mask")
-_EAGER_BY_CHOICE = (
-    "the model asked for eager attention, or was loaded before enable(): "
-    f'model.set_attn_implementation("{NAME}") routes it'
-)
+_EAGER_BY_CHOICE = "the model asked for eager attention, or was loaded before enable()"
 
 
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
     masking_utils = importlib.import_module("transformers.masking_utils")
+    flash.patch(modeling_utils, masking_utils, patches)
+    unserved.patch_core(modeling_utils, patches)
     attention = _entry(modeling_utils, "ALL_ATTENTION_FUNCTIONS", "sdpa")
     masks = {name: _entry(masking_utils, "ALL_MASK_ATTENTION_FUNCTIONS", name) for name in ("sdpa", "eager")}
     # Going around someone's sequence-parallel attention, say, would be silently wrong.
@@ -58,6 +62,7 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:
+    unserved.patch_model(module, patches)
     if module.__name__.split(".")[-2] not in SINK_MODELS:
         return
     slot = Slot(module, "eager_attention_forward")
@@ -125,9 +130,9 @@ def _route(
             return compiled.run(module, query, key, value, mask, options, eager)
         count_trace(HOST, "attention", "")
     elif is_by_choice:
-        router.leave(HOST, "attention", _EAGER_BY_CHOICE)
+        unserved.leave(module, _EAGER_BY_CHOICE, unserved.SWITCH)
     elif args:
-        router.decline(HOST, "attention", "its options were passed by position")
+        translation.decline(module, "its options were passed by position")
     else:
         out = translation.run(watched, module, query, key, value, mask, options, eager)
         if not isinstance(out, Route):

@@ -121,8 +121,11 @@ class Translator:
 
     def _probe(self, usage: Usage) -> Behaviour | None:
         if usage not in self._behaviours and len(self._behaviours) < _MAX_USAGES:
-            self._behaviours[usage] = on_fresh_thread(lambda: probe(self._function, self._parameters, usage))
+            self._behaviours[usage] = on_fresh_thread(lambda: probe(self._probed(), self._parameters, usage))
         return self._behaviours.get(usage)
+
+    def _probed(self) -> Callable[..., Any]:
+        return self._function
 
     def _decline(self, what: str) -> RopeCall | None:
         router.decline(HOST, "rope", f"{self._name} {what}")

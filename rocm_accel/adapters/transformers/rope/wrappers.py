@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from rocm_accel.adapters.base import foreign_note, owner_of
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.transformers import HOST
+from rocm_accel.adapters.transformers.rope import complex_tables, unserved
 from rocm_accel.adapters.transformers.rope.early_imports import EarlyImports
 from rocm_accel.adapters.transformers.rope.probing import Parameters
 from rocm_accel.adapters.transformers.rope.translation import Translator, function_of
@@ -33,15 +34,20 @@ def _early_imports(patches: Patches) -> EarlyImports:
 def patch_model(module: ModuleType, patches: Patches) -> None:
     for name, value in list(vars(module).items()):
         function = None if name.startswith("_") else function_of(value)
-        if function is None or (parameters := Parameters.of(function)) is None:
+        if function is None:
             continue
+        translator: type[Translator] = _CachingTranslator
+        if (parameters := Parameters.of(function)) is None:
+            if not complex_tables.is_candidate(function):
+                continue
+            translator, parameters = _ComplexTranslator, complex_tables.PARAMETERS
         slot = Slot(module, name)
         if owner_of(function) == _OURS or owner_of(getattr(value, "forward", None)) == _OURS:
             continue
         if owner_of(function) != HOST:
             patches.note(foreign_note(slot.describe(), function))
         elif value is function:
-            patches.wrap(slot, _CachingTranslator(function, parameters, patches).wrap_function)
+            patches.wrap(slot, translator(function, parameters, patches).wrap_function)
             for holder in _early_imports(patches).holders(name, function):
                 patches.note(
                     f"{holder} imported {slot.describe()} before enable(), and its calls are not routed"
@@ -49,9 +55,10 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
         else:
             patches.wrap(
                 Slot(type(value), "forward"),
-                _CachingTranslator(function, parameters, patches).wrap_layer(value),
+                translator(function, parameters, patches).wrap_layer(value),
             )
             patches.rely_on(slot)
+    unserved.patch_model(module, patches)
 
 
 class _CachingTranslator(Translator):
@@ -111,3 +118,16 @@ class _CachingTranslator(Translator):
         route.counter.calls += 1
         results = backend and rotate_on(backend, call)
         return results[0] if results and count == 1 else results
+
+
+class _ComplexTranslator(_CachingTranslator):
+    def _probed(self) -> Callable[..., Any]:
+        return complex_tables.with_real_tables(self._function)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, ...] | None:
+        if is_compiling() or not self._patches.active:
+            return super()._run(args, kwargs)
+        if (real := complex_tables.real_arguments(self._function, args, kwargs)) is None:
+            self._decline("was not given two tensors and a plain complex table")
+            return None
+        return super()._run(real, {})

@@ -1,0 +1,159 @@
+"""Models that name flash attention, where its package is missing.
+
+The name stays in the config, and transformers' own flash code runs, on our functions. So padding,
+``position_ids`` and ``cu_seq_lens`` mean what they do with the package, and so do the checks of trainers.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_accel.adapters.base import owner_of
+from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.transformers import HOST, hub_requests
+from rocm_accel.adapters.transformers.attention import flash_functions, unserved
+from rocm_accel.routing import router
+
+_PACKAGES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_interface"}
+#: A modeling module that has one of these imports its flash code only if the package is there.
+_PACKAGE_TESTS = {"is_flash_attn_available", "is_flash_attn_2_available"}
+_NEEDS_PACKAGE = (
+    "rocm_accel: {} has flash attention code of its own, which needs the flash_attn package. It is loaded "
+    "with its default attention instead, which may not separate packed documents."
+)
+_row_bounds: flash_functions.OncePerPass[dict[str, Any]] = flash_functions.OncePerPass()
+
+
+@functools.cache
+def _is_missing(package: str) -> bool:
+    return package not in sys.modules and importlib.util.find_spec(package) is None
+
+
+@torch.compiler.assume_constant_result
+def stands_in(implementation: object) -> bool:
+    """A model is loaded before it is moved, so this asks whether any device is routed."""
+    package = _PACKAGES.get(implementation) if isinstance(implementation, str) else None
+    is_routed = bool(torch.version.hip) or router.settings().anywhere
+    return (
+        package is not None and is_routed and not hub_requests.is_ours("attention") and _is_missing(package)
+    )
+
+
+def patch(modeling_utils: ModuleType, masking_utils: ModuleType, patches: Patches) -> None:
+    flash_utils = importlib.import_module("transformers.modeling_flash_attention_utils")
+    _is_missing.cache_clear()
+    flash_functions.patches = patches
+
+    def wrap_check(original: Callable[..., str]) -> Callable[..., str]:
+        def check(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> str:
+            if not (patches.active and stands_in(attn_implementation) and _supports_flash(self)):
+                return original(self, attn_implementation, *args, **kwargs)
+            if _PACKAGE_TESTS & set(dir(sys.modules.get(type(self).__module__))):
+                warnings.warn(_NEEDS_PACKAGE.format(type(self).__name__), RuntimeWarning, stacklevel=1)
+                return original(self, None, *args, **kwargs)
+            if getattr(self.config, "attn_logit_softcapping", None):
+                patches.note(f"{self.config.model_type}: attention is not routed: {unserved.SOFT_CAP}")
+            load = flash_utils.lazy_import_flash_attention
+            forced = {"force_import": True} if "force_import" in inspect.signature(load).parameters else {}
+            load(attn_implementation, **forced)
+            return attn_implementation
+
+        return check
+
+    def wrap_import(original: Callable[..., Any]) -> Callable[..., Any]:
+        def import_functions(implementation: Any, *args: Any, **kwargs: Any) -> Any:
+            if not (patches.active and stands_in(implementation)):
+                return original(implementation, *args, **kwargs)
+            ours = flash_functions.flash_attn_func, flash_functions.flash_attn_varlen_func
+            # Versions that know of a kernel for paged caches do without it when given None.
+            paged = (None,) if hasattr(flash_utils, "_flash_with_kvcache_fn") else ()
+            return *ours, *paged, flash_utils._pad_input, flash_utils._unpad_input
+
+        return import_functions
+
+    if (importer := Slot(flash_utils, "_lazy_imports")).get() is None:
+        patches.note("this transformers loads flash attention in a way that we cannot stand in for")
+        return
+    patches.wrap(importer, wrap_import)
+    patches.wrap(Slot(modeling_utils.PreTrainedModel, "_check_and_adjust_attn_implementation"), wrap_check)
+    registries = modeling_utils.ALL_ATTENTION_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    for name in _PACKAGES:
+        for registry, wrap in zip(registries, (_separating_every_row, _starting_a_pass), strict=True):
+            if owner_of((slot := Slot(registry._global_mapping, name)).get()) == HOST:
+                patches.wrap(slot, functools.partial(wrap, name=name, patches=patches))
+
+
+def _supports_flash(model: Any) -> bool:
+    """A model may list only kernels of another kind, such as sparse ones."""
+    kernels = getattr(model, "_compatible_flash_implementations", None) or _PACKAGES
+    is_supported = model._supports_flash_attn or getattr(model, "_supports_flash_attn_2", False)
+    return bool(is_supported) and any("flash" in kernel for kernel in kernels)
+
+
+def _starting_a_pass(original: Callable[..., Any], name: str, patches: Patches) -> Callable[..., Any]:
+    def make_mask(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            # The caller may have refilled the tensors of the previous pass.
+            flash_functions.bounds_read.forget()
+            _row_bounds.forget()
+        return original(*args, **kwargs)
+
+    return make_mask
+
+
+def _separating_every_row(original: Callable[..., Any], name: str, patches: Patches) -> Callable[..., Any]:
+    """transformers' flash code looks for restarting positions only in a batch of one row."""
+
+    def attention(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        batch, _, length, _ = query.shape
+        positions = kwargs.get("position_ids")
+        if patches.active and not stands_in(name):
+            unserved.leave(module, f"its attn_implementation is '{name}', which we do not stand in for here")
+        elif (
+            patches.active
+            and attention_mask is kwargs.get("cu_seq_lens_q") is None
+            and getattr(module, "is_causal", False)
+            and isinstance(positions, Tensor)
+            and positions.shape == (batch, length)
+            and batch > 1
+            and key.shape[2] == length > 1
+        ):
+            kwargs.update(_documents_of(positions))
+        return original(module, query, key, value, attention_mask, *args, **kwargs)
+
+    return attention
+
+
+@torch.compiler.disable
+def _documents_of(positions: Tensor) -> dict[str, Any]:
+    """The options that state where the documents begin, or none if each row is one document."""
+
+    def read() -> dict[str, Any]:
+        starts = positions == positions.amin(1, keepdim=True)
+        starts[:, 0] = True
+        bounds = starts.flatten().nonzero().flatten().cpu()
+        if len(bounds) == len(positions):
+            return {}
+        bounds = torch.nn.functional.pad(bounds, (0, 1), value=positions.numel()).int()
+        longest = int(bounds.diff().max())
+        return {
+            "cu_seq_lens_q": bounds,
+            "cu_seq_lens_k": bounds,
+            "max_length_q": longest,
+            "max_length_k": longest,
+        }
+
+    return _row_bounds.get((positions,), positions.shape, read)

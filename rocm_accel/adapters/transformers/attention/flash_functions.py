@@ -1,0 +1,110 @@
+"""The two functions of the ``flash_attn`` package that transformers calls, on our back ends.
+
+transformers reads their signatures to decide which options to pass, and keeps them after ``disable()``.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from rocm_accel.adapters.guards import route_to_host
+from rocm_accel.adapters.patching import Patches
+from rocm_accel.adapters.transformers import HOST
+from rocm_accel.adapters.transformers.attention import compiled
+from rocm_accel.adapters.transformers.attention.unserved import SOFT_CAP
+from rocm_accel.ops.attention import cu_seqlens, runner
+from rocm_accel.ops.attention.call import AttentionCall, Window
+from rocm_accel.routing import router
+
+_T = TypeVar("_T")
+_DISABLED = (
+    "rocm_accel: this model was loaded with flash attention while rocm_accel stood in for the missing "
+    "package. Attention is no longer routed, so it runs in plain PyTorch, in memory that grows with the "
+    'square of a document\'s length. Call rocm_accel.enable(), or model.set_attn_implementation("sdpa").'
+)
+#: Those of the latest ``enable()``.
+patches = Patches()
+
+
+class OncePerPass(Generic[_T]):
+    """Every layer is given the same tensors, and reading them waits for the device."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._last: tuple[tuple[object, ...], object, _T] | None = None
+
+    def get(self, tensors: tuple[object, ...], sizes: object, read: Callable[[], _T]) -> _T:
+        last = self._last
+        if last is None or last[1] != sizes or any(a is not b for a, b in zip(last[0], tensors, strict=True)):
+            last = self._last = tensors, sizes, read()
+        return last[2]
+
+
+bounds_read: OncePerPass[cu_seqlens.Bounds | None] = OncePerPass()
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    s_aux: Tensor | None = None,
+) -> Tensor:
+    return flash_attn_varlen_func(
+        q, k, v, None, None, None, None, dropout_p, softmax_scale, causal, window_size, softcap, s_aux
+    )
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: Any = None,
+    max_seqlen_k: Any = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    s_aux: Tensor | None = None,
+) -> Tensor:
+    left, right = (None if size < 0 else size for size in window_size)
+    window = Window(left, 0 if causal else right)
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else float(softmax_scale)
+    q, k, v = runner.autocast(q, k, v)
+    is_compiling = torch.compiler.is_compiling()
+    if is_compiling and patches.active and not (softcap or dropout_p) and compiled.is_tracing():
+        options = scale, *window, False, cu_seqlens_q, cu_seqlens_k
+        return torch.ops.rocm_accel.attention(q, k, v, None, s_aux, *options)[0]
+    whole = AttentionCall(q, k, v, scale, window, dropout=dropout_p)
+    run = torch.compiler.disable(_run) if is_compiling else _run
+    return run(whole, s_aux, softcap, cu_seqlens_q, cu_seqlens_k)
+
+
+def _run(whole: AttentionCall, sinks: Tensor | None, soft_cap: float, *given: Tensor | None) -> Tensor:
+    read = functools.partial(cu_seqlens.read_both, whole, *given)
+    if not patches.active:
+        warnings.warn(_DISABLED, RuntimeWarning, stacklevel=1)
+        return cu_seqlens.unfused(whole, sinks, read(), False, soft_cap).contiguous()
+    bounds = bounds_read.get(given, (len(whole.query), len(whole.key)), read)
+    if soft_cap:
+        router.decline(HOST, "attention", f"{SOFT_CAP}, so flash attention ran in plain PyTorch")
+    elif not route_to_host(HOST, "attention", (whole.query, whole.key, whole.value, sinks)):
+        out = runner.run(HOST, whole, cu_seqlens.schedule_for(whole, bounds, False), sinks)
+        if isinstance(out, Tensor):
+            return out.contiguous()
+    return cu_seqlens.unfused(whole, sinks, bounds, False, soft_cap).contiguous()

@@ -1,0 +1,74 @@
+"""Chunked attention, complex-number RoPE, and the image overlay of multimodal models."""
+
+import pytest
+import torch
+import transformers
+
+import rocm_accel
+from tests.adapters.transformers.models import (
+    DECODERS,
+    LENGTH,
+    VOCABULARY,
+    batch,
+    build,
+    generate,
+    logits_and_gradients,
+)
+from tests.support import assert_near
+
+OPTIONS = {
+    "llama4_text": {
+        **{"attention_chunk_size": 4, "no_rope_layers": [1, 0], "head_dim": 16},
+        **{"intermediate_size_mlp": 32, "moe_layers": []},
+    },
+    "deepseek_v2": DECODERS["deepseek_v3"],
+}
+
+
+@pytest.mark.parametrize("form", ["plain", "left", "right", "packed"])
+@pytest.mark.parametrize(("model_type", "rotations"), [("llama4_text", 1), ("deepseek_v2", 2)])
+def test_training(routes, model_type, rotations, form):
+    model = build(model_type, **OPTIONS[model_type])
+    stock = logits_and_gradients(model, batch(form))
+    rocm_accel.enable(anywhere=True, attention="torch", rope="torch")
+    assert_near(logits_and_gradients(model, batch(form)), stock, 1e-4)
+    assert routes.calls("attention") == {"torch": 2}
+    assert routes.calls("rope") == {"torch": rotations}
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_across_chunks(routes, cache):
+    model = build("llama4_text", **OPTIONS["llama4_text"])
+    tokens, logits = generate(model, batch("left"), cache_implementation=cache)
+    rocm_accel.enable(anywhere=True, attention="torch", rope="torch")
+    ours = generate(model, batch("left"), cache_implementation=cache)
+    assert torch.equal(ours[0], tokens)
+    assert_near([ours[1]], [logits], 1e-4)
+    assert routes.calls("attention") == {"torch": 12}
+
+
+def test_a_hole_in_a_chunk_stays_with_the_host(routes):
+    model = build("llama4_text", **OPTIONS["llama4_text"])
+    stock = logits_and_gradients(model, batch("holes"))
+    rocm_accel.enable(anywhere=True, rope="torch")
+    assert_near(logits_and_gradients(model, batch("holes")), stock, 1e-4)
+    assert "Llama4TextAttention: a chunk or document has padding" in routes.reasons("attention")
+
+
+@pytest.mark.parametrize(("image", "backend"), [(slice(0), "torch"), (slice(11, LENGTH), "host")])
+@pytest.mark.parametrize("form", ["left", "packed"])
+def test_only_an_empty_image_overlay_is_routed(routes, form, image, backend):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=build("gemma3_text").config.to_dict(),
+        vision_config={**sizes, "image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+        image_token_index=VOCABULARY,
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    inputs = {**batch(form), "token_type_ids": torch.zeros(3, LENGTH, dtype=torch.long)}
+    inputs["token_type_ids"][1, image] = 1
+    stock = logits_and_gradients(model, inputs)
+    rocm_accel.enable(anywhere=True, rope="torch")
+    assert_near(logits_and_gradients(model, inputs), stock, 1e-4)
+    assert routes.calls("attention") == {backend: 2}
