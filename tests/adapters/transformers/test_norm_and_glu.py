@@ -256,6 +256,16 @@ def test_projections_that_no_kernel_takes_are_finished_as_the_host_would(device,
     assert "LlamaMLP cannot be routed: its projections differ in shape" in routes.reasons("glu")
 
 
+def test_a_replica_of_data_parallel_is_not_probed_at_every_step(device, routes):
+    module, x = norm_of("llama.LlamaRMSNorm", device), torch.randn(3, 48, device=device)
+    replica = module._replicate_for_data_parallel()
+    replica.weight = module.weight.clone()
+    expected = module(x)
+    enable()
+    assert torch.equal(replica(x), expected)
+    assert "use DistributedDataParallel" in routes.reasons("norm")
+
+
 def test_lora_with_dropout_on_the_projections(device, routes):
     peft = pytest.importorskip("peft", exc_type=ImportError)
     targets = ["gate_proj", "up_proj", "down_proj"]

@@ -69,7 +69,9 @@ def probe(
     for call in _candidates(x, weight, eps, result.dtype):
         if _agree(result, expected := reference_norm(call), eps_of_dtypes):
             inputs = [x] if call.weight is None else [x, call.weight]
-            _compare_gradients(result, expected, inputs, random(*shape).to(result), eps_of_dtypes)
+            # Small, since the smallest rows multiply it by thousands, and fp16 would overflow.
+            grad = random(*shape).to(result) / 16
+            _compare_gradients(result, expected, inputs, grad, eps_of_dtypes)
             return Behaviour(call.form, call.weight is not None)
     raise Unrecognized(_NOT_A_NORM)
 
