@@ -58,7 +58,8 @@ def _comparison(setup: Setup, width: int, vocabulary: int, prompt: float) -> Com
     if is_installed("liger_kernel", setup):
         contenders.append(contender("Liger", _liger))
     if is_installed("cut_cross_entropy", setup):
-        contenders.append(contender("cut-cross-entropy", _cut_cross_entropy))
+        # By default it drops small terms of the gradients, which puts them off by 2 to 3%.
+        contenders.append(contender("cut-cross-entropy", _cut_cross_entropy)._replace(checked=False))
     # On the CPU, where it does not count towards anyone's peak memory.
     expected = [x.cpu() for x in both_passes(_stock, hidden.float(), weight.float(), labels)]
     return Comparison(contenders, "step", expected)

@@ -15,7 +15,7 @@ from rocm_accel.ops.loss.reference import reference_loss
 from rocm_accel.routing.op import Baseline
 
 #: With fewer logits the host's kernels are done before ours are launched.
-_FEWEST_LOGITS = 2**25
+_FEWEST_LOGITS = 2**26
 #: With a greater share of tokens labelled, gathering them costs more than skipping the others saves.
 _DENSE_SHARE = 0.98
 

@@ -102,6 +102,7 @@ def test_only_the_gradients_that_are_needed_are_computed(backend, device, learni
 
 def test_logits_are_made_in_chunks_and_only_for_tokens_with_a_label(backend, device, monkeypatch):
     monkeypatch.setattr(backend, "chunk_step", 2)
+    monkeypatch.setattr(backend, "shortest_chunk", 1)
     hidden, weight, labels = operands(device, 30)
     labels[:15] = -100
     linear_cross_entropy(hidden, weight, labels)

@@ -22,6 +22,7 @@ class LossBackend(Backend[LossKind, LossCall]):
 
     #: A chunk has a multiple of this many tokens.
     chunk_step: int
+    shortest_chunk = 1
     #: On an H100, longer chunks are no faster.
     longest_chunk = 4096
 
@@ -49,7 +50,7 @@ class LossBackend(Backend[LossKind, LossCall]):
 
     def chunk_length(self, tokens: int) -> int:
         steps = -(-tokens // (_CHUNKS_PER_SUM * self.chunk_step))
-        return min(steps * self.chunk_step, self.longest_chunk, tokens)
+        return min(max(steps * self.chunk_step, self.shortest_chunk), self.longest_chunk, tokens)
 
     def _run_chunks(self, call: LossCall, factors: Tensor | None, wanted: Wanted) -> tuple[Tensor, Gradients]:
         hidden, weight, bias = call.hidden, call.weight, call.bias

@@ -27,6 +27,8 @@ _SCALE_BLOCK = 8192
 class TritonLoss(LossBackend):
     limits = Limits(UP_TO_SINGLE)
     chunk_step = 256
+    #: With fewer tokens, a chunk's time goes to launches and to rewriting the weight's gradient.
+    shortest_chunk = 1024
 
     def __init__(self) -> None:
         self._launchers: dict[Hashable, Launcher] = {}
