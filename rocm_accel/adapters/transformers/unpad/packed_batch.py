@@ -24,18 +24,21 @@ class PaddingStays(Exception):
 class PackedBatch:
     """The row holds the real tokens, and two kinds of padding:
 
-    - the position before a left-padded row's first token, because a shifted loss scores its prediction;
+    - with ``before_rows``, the position before a left-padded row, whose prediction a shifted loss scores;
     - the padding with the batch's highest position, if no other token has it, because dynamic and long RoPE
       choose their frequencies by it. It comes last, and its results are dropped.
     """
 
-    def __init__(self, real: NDArray[np.bool_], positions: NDArray[Any] | None, device: torch.device) -> None:
+    def __init__(
+        self, real: NDArray[np.bool_], positions: NDArray[Any] | None, device: torch.device, before_rows: bool
+    ) -> None:
         self.shape = batch, length = real.shape
         if (np.diff(real, prepend=False, append=False).sum(1) > 2).any():
             raise PaddingStays("a row has padding between its tokens")
         #: [batch, length]: the positions whose results are the host's.
         self.computed = real.copy()
-        self.computed[:, :-1] |= real[:, 1:]
+        if before_rows:
+            self.computed[:, :-1] |= real[:, 1:]
         tokens = np.flatnonzero(self.computed)
         self._computed_count = len(tokens)
         ends = accumulate(counts := self.computed.sum(1).tolist())

@@ -61,7 +61,7 @@ class _Probe:
         self._generator = torch.Generator().manual_seed(0)
         columns = np.arange(_LENGTH)
         real = np.stack([(start <= columns) & (columns < stop) for start, stop in _ROWS])
-        self._batch = PackedBatch(real, None, self._device)
+        self._batch = PackedBatch(real, None, self._device, before_rows=True)
         self._real = torch.from_numpy(real).to(self._device)
         self._computed = torch.from_numpy(self._batch.computed).to(self._device)
         self._arguments = {name: self._small(name, value) for name, value in arguments.items()}

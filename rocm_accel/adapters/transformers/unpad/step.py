@@ -35,7 +35,7 @@ from rocm_accel.ops.readback import Readback
 from rocm_accel.routing import counts, router
 
 OP = "unpad"
-_MASK_THE_LABELS = "set the labels of padding to -100"
+_MASK_THE_LABELS = "set the labels of the padding to -100, and that of a left-padded row's first token"
 _GRADIENT_AT_PADDING = "an earlier step's loss depended on outputs at padded positions"
 
 
@@ -111,7 +111,7 @@ def _read_batch(model: nn.Module, arguments: Arguments, verdict: Verdict, histor
     assert real is not None
     if not (real := real.astype(bool)).any():
         raise PaddingStays("the batch has no real token")
-    batch = PackedBatch(real, positions, mask.device)
+    batch = PackedBatch(real, positions, mask.device, verdict.matches_before_rows)
     if batch.length >= real.size:
         raise PaddingStays("the batch has no padding to remove")
 
@@ -124,11 +124,6 @@ def _read_batch(model: nn.Module, arguments: Arguments, verdict: Verdict, histor
         is_read |= scored_unshifted.astype(bool)
     if (is_read & ~batch.computed).any():
         raise PaddingStays("the prediction at a padded position is scored", _MASK_THE_LABELS)
-    if (is_read & ~real).any() and not verdict.matches_before_rows:
-        raise PaddingStays(
-            "the prediction at a padded position is scored",
-            "pad on the right, or set the label of each row's first token to -100",
-        )
     return batch
 
 

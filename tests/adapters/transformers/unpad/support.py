@@ -27,6 +27,9 @@ def padded(form="right", device="cpu", labels=True):
     inputs = {"input_ids": ids, "attention_mask": mask}
     if labels:
         inputs["labels"] = ids.masked_fill(mask == 0, -100)
+        if torch.device(device).type != "cpu":
+            # It is predicted from a position that sees no key, on which a GPU's kernels differ.
+            inputs["labels"][:, 1:].masked_fill_(mask[:, :-1] == 0, -100)
     return {name: x.to(device) for name, x in inputs.items()}
 
 

@@ -40,6 +40,13 @@ class After(nn.Module):
         return self.change(self, self.mlp(x))
 
 
+def _unlike_before_rows(self, x):
+    """In the trial's padded pass, as cuDNN's attention does."""
+    if x.shape[:2] == (3, 21):
+        x[0, 8] += 1
+    return x
+
+
 def _keep_statistics(self, x):
     self.table.add_(1)
     return x
@@ -81,6 +88,14 @@ def test_attention_that_no_back_end_takes_in_training():
     routes = Routes()
     model.train()(**padded())
     assert "it needs a dense attention mask" in routes.reasons("unpad")
+
+
+def test_a_host_that_gives_other_values_where_no_key_is_seen():
+    model, inputs = build("llama"), padded("left")
+    model.model.norm = After(model.model.norm, _unlike_before_rows)
+    compare(model, inputs, stays="padded position is scored")
+    inputs["labels"][:, 1:].masked_fill_(inputs["attention_mask"][:, :-1] == 0, -100)
+    compare(model, inputs)
 
 
 def test_classifiers():
