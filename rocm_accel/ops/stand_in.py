@@ -34,7 +34,8 @@ _QUESTIONS = frozenset(
     (
         *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
         *(Tensor.size, Tensor.dim, Tensor.ndimension, Tensor.numel, Tensor.nelement, Tensor.__len__),
-        *(Tensor.element_size, Tensor.get_device, Tensor.stride, Tensor.is_contiguous),
+        *(Tensor.element_size, Tensor.get_device, Tensor.stride, Tensor.storage_offset),
+        Tensor.is_contiguous,
         *(Tensor.is_floating_point, Tensor.is_complex, torch.is_floating_point, torch.is_complex),
         *(Tensor.is_inference, Tensor.is_neg, Tensor.is_conj),
         *map(torch_internals.find, ("is_view", "base_of")),

@@ -183,3 +183,10 @@ def test_wrappers_of_a_model_leave_it_uncomputed(wrapper, tmp_path):
         torch.distributed.destroy_process_group()
     assert model.weight.grad is not None
     assert not out.logits.is_materialized
+
+
+def test_the_compiler_s_guards_can_ask_about_its_layout():
+    """They do so outside any trace, where a traced stand-in could not be computed."""
+    stand_in = StandIn.defer(lambda: torch.ones(2, 3), (), (2, 3), torch.float32, torch.device("cpu"))
+    assert (stand_in.size(), stand_in.stride(), stand_in.storage_offset()) == ((2, 3), (3, 1), 0)
+    assert not stand_in.is_materialized
