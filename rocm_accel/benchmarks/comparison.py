@@ -68,3 +68,5 @@ class Comparison(NamedTuple):
     samples: int = 5
     #: Steps between two waits for the device. With several, the CPU's time overlaps the kernels'.
     queued: int = 1
+    #: The error that rounding explains, for a baseline that may not fit in memory to show it.
+    rounding_error: float = 0.0

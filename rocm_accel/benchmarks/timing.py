@@ -14,7 +14,7 @@ from rocm_accel.benchmarks import session
 from rocm_accel.benchmarks.comparison import Comparison, Setup, Work
 from rocm_accel.child_process import summary
 
-#: The relative error that rounding alone explains. Twice the error of the first contender is allowed too.
+#: The relative error that rounding alone explains. Twice the baseline's own error is allowed too.
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 _CACHE_FLUSH_BYTES = 512 * 2**20
 #: About a millisecond, in which the CPU queues the work, so that its own pace is not measured.
@@ -45,8 +45,7 @@ def measure(case: Comparison, setup: Setup) -> dict[str, Any]:
                 with contender.prepare() as work:
                     if turn == 0 and contender.checked:
                         found = session.relative_error(work(), case.expected)
-                        first_error = next((r["error"] for r in rows if r["error"] is not None), 0)
-                        allowed = max(_TOLERANCE[setup.dtype], 2 * first_error)
+                        allowed = _allowed_error(setup, rows[0]["error"] or case.rounding_error)
                         if not found <= (math.inf if row is rows[0] else allowed):
                             row["problem"] = f"wrong: relative error {found:.1e}"
                             continue
@@ -67,6 +66,12 @@ def measure(case: Comparison, setup: Setup) -> dict[str, Any]:
             row["seconds"] and rows[0]["seconds"] and row["seconds"] / rows[0]["seconds"]
         )
     return {"clock": case.clock, "baseline": rows[0]["name"], "results": rows}
+
+
+def _allowed_error(setup: Setup, baseline_error: float) -> float:
+    # In a mixture of experts with random weights, rounding changes routes and so gives everyone a large
+    # error. Twice that would let a result of zeros pass.
+    return max(_TOLERANCE[setup.dtype], baseline_error + min(baseline_error, 0.1))
 
 
 def _standard_error(seconds: list[float]) -> float:

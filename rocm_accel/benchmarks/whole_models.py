@@ -102,9 +102,10 @@ def _checked_weights(model: Any) -> list[Any]:
     return [model.model.layers[0].self_attn.v_proj.weight, model.model.norm.weight]
 
 
-def _in_fp32(model: Any, given: list[Document]) -> list[Tensor]:
-    """One document at a time, since the whole batch would not fit."""
-    model = copy.deepcopy(model).float().requires_grad_(False)
+def _by_document(model: Any, given: list[Document], in_fp32: bool) -> list[Tensor]:
+    """Stock's results from one document at a time, since the whole batch may not fit."""
+    model = copy.deepcopy(model).requires_grad_(False)
+    model = model.float() if in_fp32 else model
     checked = [weight.requires_grad_() for weight in _checked_weights(model)]
     count, total = sum(int((labels[1:] != _IGNORED).sum()) for _, labels in given), torch.zeros(())
     for tokens, labels in given:
@@ -145,7 +146,9 @@ def _comparison(setup: Setup, name: str, form: str) -> Comparison:
         contenders.append(
             Contender.of(f"{OURS}, unpad", work, functools.partial(session.enabled, unpad=True))
         )
-    return Comparison(contenders, "step", _in_fp32(model, given), rounds=2, samples=3)
+    exact = _by_document(model, given, in_fp32=True)
+    rounding_error = session.relative_error(_by_document(model, given, in_fp32=False), exact)
+    return Comparison(contenders, "step", exact, rounds=2, samples=3, rounding_error=rounding_error)
 
 
 CASES: dict[str, Callable[[Setup], Comparison]] = {
