@@ -25,8 +25,10 @@ from .sdpa_attention import sdpa_attention_forward
 
 logger = logging.get_logger(__name__)
 
-# They have no SDPA only because of their attention sinks.
-_MODELS_WITH_SINKS = ("gpt_oss",)
+# They have no SDPA only because of their attention sinks or soft caps.
+_MODELS_WITHOUT_SDPA = ("gemma2", "gpt_oss", "vaultgemma")
+# Their last layers keep only the last queries, which `is_causal` would align with the first keys.
+_MODELS_THAT_DROP_QUERIES = ("gemma4_text", "gemma4_unified_text")
 # The backward counts byte offsets in 32 bits, and keeps the gradient of the queries in float32.
 _MAX_ELEMENTS = 2**30 - 1
 _MAX_SEQUENCES = 2**16 - 1
@@ -66,13 +68,16 @@ def _supports_aiter(config_class: type) -> bool:
 
 
 def _check_model(config: Any) -> None:
-    if config is not None and config.model_type not in _MODELS_WITH_SINKS and not _supports_aiter(type(config)):
+    if config is not None and config.model_type not in _MODELS_WITHOUT_SDPA and not _supports_aiter(type(config)):
         raise ValueError(f'{config.model_type} does not support SDPA, which `attn_implementation="aiter"` needs.')
 
 
 def aiter_mask(**kwargs: Any) -> torch.Tensor | None:
     """The mask of SDPA. See `sdpa_mask` for the arguments."""
-    _check_model(kwargs.get("config"))
+    config = kwargs.get("config")
+    _check_model(config)
+    if config is not None and config.model_type in _MODELS_THAT_DROP_QUERIES:
+        kwargs["allow_is_causal_skip"] = False
     if is_tracing():
         return sdpa_mask(**kwargs)
     # An inference tensor has no version counter, which is how a later edit of the mask is noticed.
@@ -343,3 +348,22 @@ def aiter_attention_forward(
         mask = torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min)
     eager_attention_forward = sys.modules[type(module).forward.__module__].eager_attention_forward
     return eager_attention_forward(module, query, key, value, mask, **kwargs)
+
+
+def aiter_attention_paged_forward(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: None, **kwargs: Any
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Continuous batching, in the releases that ask for it as `paged|aiter`. It gives lengths and no mask."""
+    states = kwargs.pop("cache").update(key, value, module.layer_idx, kwargs["read_index"], kwargs["write_index"])
+    key, value = (x.transpose(0, 1).unsqueeze(0) for x in states)
+    ends_q, ends_k, window = kwargs.pop("cu_seq_lens_q")[1:], kwargs["cu_seq_lens_k"], kwargs.get("sliding_window")
+    ends_k = (ends_k["sliding_attention" if window else "full_attention"] if isinstance(ends_k, dict) else ends_k)[1:]
+
+    queries, keys = (torch.arange(x.shape[2], device=x.device) for x in (query, key))
+    requests = torch.bucketize(queries, ends_q, right=True).clamp(max=len(ends_q) - 1)
+    # A request's last query belongs to its last key.
+    distance = (queries + (ends_k - ends_q)[requests])[:, None] - keys
+    mask = (requests[:, None] == torch.bucketize(keys, ends_k, right=True)) & (distance >= 0)
+    if window:
+        mask &= distance < window
+    return aiter_attention_forward(module, query, key, value, mask[None, None], **kwargs)

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from transformers import modeling_utils
 from transformers.integrations import aiter_flash_attention, aiter_rotary, hub_kernels
 from transformers.integrations.aiter_flash_attention import aiter_attention_forward, aiter_mask
@@ -212,6 +213,57 @@ def test_a_soft_cap_is_not_dropped(aiter_calls):
     )
     assert torch.equal(aiter_attention_forward(attention, q, k, v, None, **options)[0], eager[0])
     assert not aiter_calls()
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "vaultgemma"])
+def test_models_with_a_soft_cap_match_eager_attention(model_type):
+    """Not SDPA, which drops the cap in 5.17."""
+    inputs, changes = batch("left"), {"head_dim": 16, "attn_logit_softcapping": 0.5}
+    ours, eager = (
+        build(model_type, attn_implementation=name, **changes)(**inputs).logits for name in ("aiter", "eager")
+    )
+    assert_near([ours], [eager], FP32)
+
+
+@pytest.mark.parametrize("model_type", ["gemma4_text", "gemma4_unified_text"])
+def test_layers_that_keep_only_the_last_queries(model_type):
+    changes = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 16, "global_head_dim": 16}
+    changes |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "vocab_size_per_layer_input": 64}
+    ours, eager = (
+        build(model_type, attn_implementation=name, **changes)(**batch("plain"), logits_to_keep=3).logits
+        for name in ("aiter", "eager")
+    )
+    assert_near([ours], [eager], FP32)
+
+
+def test_flash_attention_3_falls_back_to_it(aiter_calls, monkeypatch):
+    # 5.17 wants an older release of `kernels` than the newest does.
+    monkeypatch.setattr(modeling_utils, "is_kernels_available", lambda: True)
+    ours = run("llama", "left", torch.float16, "flash_attention_3")
+    assert count("varlen_bwd", aiter_calls()) == 2
+    assert all(map(torch.equal, ours, run("llama", "left", torch.float16, "aiter")))
+
+
+@pytest.mark.skipif(
+    "paged|sdpa" not in modeling_utils.ALL_ATTENTION_FUNCTIONS, reason="it switches to flash attention"
+)
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma3_text", "gpt_oss"])
+def test_continuous_batching(model_type, aiter_calls, monkeypatch):
+    from transformers.generation.continuous_batching import cache, continuous_api
+
+    # Without psutil, 5.17 finds no memory on a CPU.
+    monkeypatch.setattr(cache, "get_device_and_memory_breakdown", lambda: ("cpu", 2**30, 0, 0))
+    for name in ("is_flash_attn_2_available", "is_flash_attn_3_available"):
+        monkeypatch.setattr(continuous_api, name, lambda **_: False)
+    prompts = [[3, 4, 5, 6, 7, 8, 9], [10, 11], [12, 13, 14]]
+    config = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(num_blocks=16, block_size=8, max_batch_tokens=8)
+    model = build(model_type, "cpu", torch.float16, "aiter").eval()
+    outputs = model.generate_batch(prompts, config, batching, progress_bar=False)
+    assert count("varlen_fwd", aiter_calls())
+    model = build(model_type, "cpu", torch.float16).eval()
+    expected = [model.generate(torch.tensor([prompt]), config)[0, -5:].tolist() for prompt in prompts]
+    assert sorted(output.generated_tokens for output in outputs.values()) == sorted(expected)
 
 
 def test_a_sparse_selection_is_not_dropped():
