@@ -15,6 +15,8 @@ import rocm_accel
 from rocm_accel import devices, registry
 from rocm_accel.libraries import aotriton_install
 from rocm_accel.libraries.aiter import builds
+from rocm_accel.ops.attention.backends.aotriton import AotritonAttention
+from rocm_accel.ops.attention.backends.aotriton_v3 import AotritonV3Attention
 from rocm_accel.routing import child_trial
 from tests import real_aiter
 from tests.doubles import pyaotriton
@@ -70,7 +72,10 @@ def amd_gpu(monkeypatch, fresh_backends):
 def rocm(monkeypatch, tmp_path, fresh_backends):
     with torch.library._scoped_library("aten", "IMPL") as library:
 
-        def become(release):
+        def become(release, long_trials=False):
+            # They take a CPU seconds for each kind of call.
+            if not long_trials:
+                monkeypatch.setattr(AotritonAttention, "long_trial_lengths", ())
             double = Rocm(RELEASES.get(release, release))
             double.install(monkeypatch, tmp_path, library, devices, aotriton_install)
             registry._backends.clear()
@@ -101,6 +106,7 @@ def aiter(monkeypatch, tmp_path_factory, amd_gpu):
 @pytest.fixture
 def pyaotriton_double(monkeypatch, amd_gpu, no_child_trial):
     def install(release=(0, 13), **options):
+        monkeypatch.setattr(AotritonV3Attention, "long_trial_lengths", ())
         events = []
 
         def stream(name):

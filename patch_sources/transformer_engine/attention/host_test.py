@@ -53,7 +53,8 @@ def padding_mask():
 @pytest.mark.parametrize("qkv_format", ["sbhd", "bshd"])
 def test_masks(qkv_format, mask_type, dtype):
     mask = padding_mask() if "padding" in mask_type else None
-    assert compare_with_unfused(qkv_format, dtype, attn_mask_type=mask_type, attention_mask=mask)
+    used = compare_with_unfused(qkv_format, dtype, attn_mask_type=mask_type, attention_mask=mask)
+    assert used == (mask_type != "padding_causal" or torch_aotriton._can_mask_packed_sequences())
 
 
 @pytest.mark.parametrize(("mask_type", "window"), [("causal", (7, 0)), ("no_mask", (7, 3))])

@@ -25,6 +25,7 @@ from transformer_engine.pytorch.attention.dot_product_attention.utils import get
 logger = logging.getLogger("DotProductAttention")
 
 _TORCH_DIR = Path(torch.__file__).parent
+_TORCH_VERSION = torch.__version__
 # Earlier AOTriton releases are wrong with sequences of unequal length.
 _MIN_VERSION = (0, 8, 2)
 # Earlier ones ignore a sliding window, or get its backward wrong.
@@ -71,6 +72,11 @@ def _get_aotriton_version() -> tuple[int, ...]:
     text = header.read_text(encoding="utf-8") if header.is_file() else ""
     fields = dict(re.findall(r"(?m)^#define AOTRITON_VERSION_(\w+) +(\d+)", text))
     return tuple(int(fields.get(name, 0)) for name in ("MAJOR", "MINOR", "PATCH"))
+
+
+def _can_mask_packed_sequences() -> bool:
+    """PyTorch 2.7 to 2.10 raise a dtype error for a causal mask or window over them."""
+    return _get_aotriton_version() < (0, 9) or _TORCH_VERSION >= "2.11"
 
 
 @functools.cache
@@ -276,6 +282,8 @@ class AOTritonDotProductAttention(UnfusedDotProductAttention):
         kwargs: dict[str, Any],
     ) -> torch.Tensor:
         _require(not torch.cuda.is_current_stream_capturing(), "padding during graph capture")
+        if window_size != (-1, -1):
+            _require(_can_mask_packed_sequences(), "padding with a causal mask or window")
         mask = kwargs.get("attention_mask")
         mask_q, mask_kv = mask if isinstance(mask, tuple | list) else (mask, mask)
         queries = _get_sequences(q, kwargs.get("cu_seqlens_q"), mask_q)

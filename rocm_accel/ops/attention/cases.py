@@ -21,7 +21,6 @@ from rocm_accel.ops.precision import working_dtype
 from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import WrongResult, epsilon, expect_close
 
-_BATCH = 2
 #: So that a kernel's dropout code runs, and drops nothing. ``_check_dropout`` tries a real rate.
 _NO_REAL_DROPOUT, _REAL_DROPOUT = 1e-9, 0.25
 
@@ -41,6 +40,7 @@ class AttentionCase(Case):
     dropout: bool = False
     #: "values apart" lays the values out unlike the keys, as a cache's concatenation does.
     memory: Literal["plain", "sequence first", "values apart"] = "plain"
+    batch: int = 2
 
     def fits_training_size(self) -> bool:
         # Among millions of weights, even the least dropout would now and then drop one.
@@ -62,14 +62,14 @@ class AttentionCase(Case):
             if self.packed:
                 return inputs.random(sum(lengths), heads, channels)
             if self.memory == "sequence first":
-                return inputs.random(lengths[-1], _BATCH, heads, channels).transpose(0, 1)
-            return inputs.random(_BATCH, lengths[-1], heads, channels)
+                return inputs.random(lengths[-1], self.batch, heads, channels).transpose(0, 1)
+            return inputs.random(self.batch, lengths[-1], heads, channels)
 
         (heads, key_heads), (key_dim, value_dim) = self.heads, self.dims
         value = tokens(keys, key_heads, value_dim)
         if self.memory == "values apart":
             value = value.transpose(-2, -3).contiguous().transpose(-2, -3)
-        bias = inputs.random(_BATCH, heads, queries[-1], keys[-1]) if self.bias else None
+        bias = inputs.random(self.batch, heads, queries[-1], keys[-1]) if self.bias else None
         if bias is not None:
             bias[0, 1, -1] = -torch.inf
         return AttentionCall(
@@ -179,6 +179,12 @@ def trial(backend: AttentionBackend, kind: AttentionKind, inputs: Inputs) -> Ite
         as_in_training = replace(case, heads=(8, 2 if kind.grouped else 8), memory="plain")
         trials += [(case, other) for other in _OTHER_TRIAL_LENGTHS[lengths]]
         trials.append((as_in_training, _TRAINING_LENGTHS[lengths]))
+    # The float64 scores set the memory that a long trial takes.
+    narrow = replace(case, heads=(2, 1 if kind.grouped else 2), memory="plain", batch=1)
+    for length in backend.long_trial_lengths:
+        # As in a schedule's launches, every key lies in some query's window.
+        long_queries = {"square": (3, length), "single": (1, 1), "unequal": (2, length - 4)}[lengths]
+        trials.append((narrow, (long_queries, (3, length))))
     for form, (queries, keys) in trials:
         call = form.call(inputs, queries, keys, _TRIAL_WINDOWS[mask])
         # One launch as it stands: a schedule might cut or simplify it into another kind.

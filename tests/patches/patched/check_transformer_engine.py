@@ -117,7 +117,8 @@ def test_attention(name, rocm):
     if case.format == "thd" and not hasattr(backends, "ConvertTHDtoBSHD"):
         pytest.skip("this TE sends no thd call down its unfused path")
     inputs = case.inputs("cpu")
-    if name in SERVED or (name in SERVED_FROM_TORCH_2_11 and rocm.build.torch >= (2, 11)):
+    is_served = name in SERVED or (name in SERVED_FROM_TORCH_2_11 and rocm.build.torch >= (2, 11))
+    if is_served and not (rocm.build.torch == (2, 9) and case.mask.startswith("padding_causal")):
         ours, exact = case.results(inputs), case.exact_results(inputs)
         assert rocm.launches == ["flash", "flash"]
         assert_rounding_only(ours, exact, case.dtype)

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch._dynamo
 import torch.utils.cpp_extension
+from torch.torch_version import TorchVersion
 
 from tests.doubles.aiter_machine import modules
 from tests.doubles.rocm import RELEASES, Rocm
@@ -107,6 +108,7 @@ def rocm(monkeypatch, tmp_path, torch_release):
     torch_aotriton._get_aotriton_version.cache_clear()
     torch_aotriton._has_kernel_images.cache_clear()
     double = Rocm(RELEASES[torch_release])
+    monkeypatch.setattr(torch_aotriton, "_TORCH_VERSION", TorchVersion("{}.{}.0".format(*double.build.torch)))
     with torch.library._scoped_library("aten", "IMPL") as library:
         double.install(monkeypatch, tmp_path, library, mock.MagicMock(), mock.MagicMock())
         yield double

@@ -36,7 +36,7 @@ from rocm_accel.routing.op import Baseline
 # AOTriton releases.
 _OLDEST = (0, 8)
 _RIGHT_WITH_MASKS = (0, 8, 2)
-_WIDE_HEADS = (0, 9)
+_WIDE_HEADS = _WORK_COUNTER = (0, 9)
 #: Natural log-sum-exp, bottom-right causal masks, and an assembly backward with atomic adds.
 _V3 = (0, 11)
 #: Before, windows are ignored, or crash without the causal flag, or have a wrong backward.
@@ -47,6 +47,12 @@ _WINDOW_ANCHOR_UNKNOWN = (0, 14)
 
 # The torch release whose glue code passes on what V3 can do.
 _TORCH_V3 = (2, 9)
+# Before it, the glue gives the work counter of a packed, masked call the queries' dtype, and raises.
+_TORCH_PACKED_MASKS = (2, 11)
+
+#: A tuning table picks the fused, split or assembly kernel by the length, rounded up to a power of two.
+#: These stand for 512, 2048 and 4096, and fill whole tiles as those do.
+LONG_TRIAL_LENGTHS = (512, 1280, 2560)
 
 _NARROW_HEAD_DIM = 256
 _ASSEMBLY_ARCHITECTURES = ("gfx942", "gfx950")
@@ -57,6 +63,7 @@ EXPERIMENTAL_SWITCH = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 
 class AotritonAttention(AtenBackend):
     limits = Limits(UP_TO_SINGLE, OP.select("heads over 512"))
+    long_trial_lengths = LONG_TRIAL_LENGTHS
 
     def __init__(self) -> None:
         self._install = aotriton_install.find() if torch.version.hip else None
@@ -151,6 +158,9 @@ class AotritonAttention(AtenBackend):
         if kind.dtype not in HALVES or kind.bias:
             return False
         packed, mask, lengths = kind.pattern
+        has_faulty_counter = self._version >= _WORK_COUNTER and devices.torch_release() < _TORCH_PACKED_MASKS
+        if packed and mask != "full" and has_faulty_counter:
+            return False
         has_v3 = self._version >= _V3 and devices.torch_release() >= _TORCH_V3
         if mask == "full" or (mask == "causal" and lengths == "square"):
             return True

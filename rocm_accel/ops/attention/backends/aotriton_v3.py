@@ -21,6 +21,7 @@ from rocm_accel.ops.attention.backends.alignment import (
     unpad,
     unpad_gradients,
 )
+from rocm_accel.ops.attention.backends.aotriton import LONG_TRIAL_LENGTHS
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import (
     FULL,
@@ -55,6 +56,7 @@ _ERRORS = {
 
 class AotritonV3Attention(AttentionBackend):
     limits = Limits(UP_TO_SINGLE, OP.select("heads over 256", "packed", "bias", "dropout"))
+    long_trial_lengths = LONG_TRIAL_LENGTHS
 
     def __init__(self) -> None:
         self._api: Any = None

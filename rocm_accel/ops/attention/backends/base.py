@@ -16,6 +16,8 @@ ALREADY_FUSED = no_gain("the host already runs this call on a fused kernel")
 class AttentionBackend(Backend[AttentionKind, AttentionCall]):
     #: Short and long calls run different kernels, which may have to be built separately.
     picks_kernels_by_length = False
+    #: Numbers of keys for further trials, where the kernels of training are picked only for long calls.
+    long_trial_lengths: tuple[int, ...] = ()
 
     @abstractmethod
     def forward(self, call: AttentionCall) -> AttentionResult: ...

@@ -5,6 +5,7 @@ import torch
 
 import rocm_accel
 from rocm_accel.libraries import aotriton_install
+from rocm_accel.ops.attention.backends.aotriton import AotritonAttention
 from tests import formulas
 from tests.adapters.transformers.models import batch, build, logits_and_gradients
 from tests.doubles.rocm import RELEASES, Build
@@ -34,7 +35,7 @@ def test_every_call_is_right_on_every_release(rocm, routes, release):
 @pytest.mark.parametrize(
     ("name", "releases_on_flash"),
     [
-        ("packed-causal", set(RELEASES)),
+        ("packed-causal", set(RELEASES) - {"2.7", "2.8", "2.9"}),
         ("packed-decode-window", set(RELEASES)),
         ("tall-causal", set(RELEASES)),
         ("square-window", set(RELEASES) - {"2.6", "2.7", "2.8", "2.9"}),
@@ -164,6 +165,19 @@ def test_a_dropped_error_code_is_caught_by_vetting(rocm, routes):
     with pytest.warns(RuntimeWarning, match="'aotriton' is barred"):
         assert served_by(Case(), routes) == "host"
     assert "aotriton: failed vetting: the output is off by" in routes.reasons("attention")
+
+
+def test_vetting_finds_a_fault_in_the_backward_of_long_calls(rocm, routes):
+    rocm("2.12-amd", long_trials=True).wrong_backward_from = 4096
+    with pytest.warns(RuntimeWarning, match="'aotriton' is barred.*query gradient is off"):
+        assert served_by(Case(options=CAUSAL), routes) == "host"
+
+
+@pytest.mark.parametrize("name", ["packed-causal", "packed-decode-window", "wide-window", "bias-causal"])
+def test_the_long_trials_pass_for_each_form_of_lengths(rocm, routes, monkeypatch, name):
+    rocm("2.11")
+    monkeypatch.setattr(AotritonAttention, "long_trial_lengths", (512,))
+    assert served_by(CASES[name], routes) == "aotriton"
 
 
 def test_a_build_that_is_not_what_its_version_says(rocm, routes):
