@@ -30,7 +30,7 @@ def baseline_of(call: LossCall) -> Baseline:
 def run(backend: LossBackend, call: LossCall) -> Tensor:
     """The loss in fp32 or better. It waits for the device once, to learn which tokens have labels."""
     rows = labelled_rows(call)
-    loss = _run_all(backend, select_rows(call, rows))
+    loss = run_on_all_tokens(backend, select_rows(call, rows))
     return scatter_rows(loss, rows, call.labels.shape[0]) if loss.ndim else loss
 
 
@@ -62,10 +62,15 @@ def labelled_rows(call: LossCall) -> Tensor | None:
                 f"labels holds {label}, which is neither in the vocabulary of {vocabulary} "
                 f"nor the ignore_index, {call.ignore_index}"
             )
-    return None if len(rows) > _DENSE_SHARE * len(labels) else rows.to(call.labels.device)
+    return None if is_dense(len(rows), len(labels)) else rows.to(call.labels.device)
 
 
-def _run_all(backend: LossBackend, call: LossCall) -> Tensor:
+def is_dense(labelled: int, tokens: int) -> bool:
+    return labelled > _DENSE_SHARE * tokens
+
+
+def run_on_all_tokens(backend: LossBackend, call: LossCall) -> Tensor:
+    """It does not wait for the device."""
     inputs = call.hidden, call.weight, call.bias
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
         return _Loss.apply(*inputs, backend, call)

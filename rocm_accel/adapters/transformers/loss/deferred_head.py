@@ -18,6 +18,7 @@ from rocm_accel.adapters.definitions import foreign_mode, hooks_of
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.loss.deferred_logits import FSDP, DeferredLogits, module_of
 from rocm_accel.adapters.transformers.loss.head_call import HeadCall
+from rocm_accel.adapters.transformers.loss.label_preview import LabelPreview
 from rocm_accel.ops import stand_in
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.loss.api import autocast_operands
@@ -27,8 +28,8 @@ from rocm_accel.routing import counts, router
 
 
 @contextlib.contextmanager
-def deferring_head(model: Any, device: torch.device) -> Iterator[None]:
-    head = _head_of(model)
+def deferring_head(model: Any, labels: Tensor) -> Iterator[None]:
+    head, device = _head_of(model), labels.device
     # A model that is part of another may find the head deferred already.
     if head is None or isinstance(vars(head).get("forward"), _DeferringForward):
         yield
@@ -36,7 +37,7 @@ def deferring_head(model: Any, device: torch.device) -> Iterator[None]:
         _report(model, device, obstacle)
         yield
     else:
-        forward = vars(head)["forward"] = _DeferringForward(type(model).__name__, head)
+        forward = vars(head)["forward"] = _DeferringForward(type(model).__name__, head, LabelPreview(labels))
         try:
             yield
         finally:
@@ -49,7 +50,8 @@ def deferring_head(model: Any, device: torch.device) -> Iterator[None]:
 
 
 class _DeferringForward:
-    def __init__(self, model_name: str, head: nn.Module) -> None:
+    def __init__(self, model_name: str, head: nn.Module, labels: LabelPreview) -> None:
+        self._labels = labels
         self._model_name, self._head, self._thread = model_name, head, threading.get_ident()
         self.calls: list[HeadCall] = []
         self._outcome = "it computes its logits without calling its head", False
@@ -87,7 +89,7 @@ class _DeferringForward:
             route = router.find(HOST, "loss", (call,), baseline_of(call))
             if route.backend is not None:
                 is_private = tuple(x is not original for x, original in zip(operands, given, strict=True))
-                head_call = HeadCall(self._model_name, operands, is_private)
+                head_call = HeadCall(self._model_name, self._labels, operands, is_private)
                 if hooks_of(self._head):
                     # They are FSDP's, which may free the weight as soon as the head returns.
                     head_call.copy_operands()

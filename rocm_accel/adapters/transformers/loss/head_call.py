@@ -15,6 +15,7 @@ from rocm_accel import devices
 from rocm_accel.adapters.signature import is_default
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.loss.formula import Formula
+from rocm_accel.adapters.transformers.loss.label_preview import LabelPreview
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.loss import runner
 from rocm_accel.ops.loss.call import REDUCTIONS, LossCall
@@ -38,10 +39,12 @@ class GradientRequest:
 class HeadCall:
     """Shared by the head's output and by all the deferred tensors that are derived from it."""
 
-    def __init__(self, model_name: str, operands: Operands, is_private: tuple[bool, ...]) -> None:
+    def __init__(
+        self, model_name: str, labels: LabelPreview, operands: Operands, is_private: tuple[bool, ...]
+    ) -> None:
         """``is_private`` says of each operand whether it is a copy that nothing else can change."""
         self.operands: tuple[Any, ...] = operands
-        self._is_private = is_private
+        self._labels, self._is_private = labels, is_private
         self.gradient_request = GradientRequest(model_name)
         self.is_grad_enabled = torch.is_grad_enabled()
         #: Until the model's forward returns.
@@ -111,7 +114,9 @@ class HeadCall:
         if (route := router.find(HOST, "loss", (call,))).backend is None:
             self.obstacle = "; ".join(counts.as_texts(route.reasons))
             return None
-        loss, self.is_fused = runner.run(route.count().backend, call), True
+        is_dense = self._labels.are_dense_and_valid(ignore_index, weight.shape[0])
+        run = runner.run_on_all_tokens if is_dense else runner.run
+        loss, self.is_fused = run(route.count().backend, call), True
         if loss.requires_grad:
             loss = _ThroughLogits.apply(loss, logits, call, self.gradient_request)
         return loss if devices.is_autocasting(logits.device) else loss.to(logits.dtype)

@@ -56,7 +56,8 @@ def _fusing(patches: Patches, position: int, original: Method) -> Method:
             # The logits are an output of the graph, so it has to compute them.
             count_trace(HOST, "loss", type(self).__name__)
             return original(self, *args, **kwargs)
-        with deferring_head(self, labels.device):
+        shifted = kwargs.get("shift_labels")
+        with deferring_head(self, shifted if isinstance(shifted, torch.Tensor) else labels):
             return original(self, *args, **kwargs)
 
     return forward

@@ -135,7 +135,7 @@ def test_every_method_of_a_tensor_gives_the_real_logits_result():
     operands = torch.randn(1, 2, 8), torch.randn(4, 8, requires_grad=True), None
 
     def deferred():
-        logits = DeferredLogits.of(call := HeadCall("", operands, (False, False, False)))
+        logits = DeferredLogits.of(call := HeadCall("", None, operands, (False, False, False)))
         call.close()
         return logits
 
