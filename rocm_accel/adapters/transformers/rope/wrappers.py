@@ -18,8 +18,8 @@ from rocm_accel.adapters.transformers.rope.early_imports import EarlyImports
 from rocm_accel.adapters.transformers.rope.probing import Parameters
 from rocm_accel.adapters.transformers.rope.translation import Translator, function_of
 from rocm_accel.ops.interception import why_intercepted
-from rocm_accel.ops.rope.call import RopeCall
-from rocm_accel.ops.rope.runner import needs_gradients, rotate_on
+from rocm_accel.ops.rope.repeated import RepeatedRope
+from rocm_accel.ops.rope.runner import rotate_on
 from rocm_accel.routing import router
 from rocm_accel.routing.router import RouteCache
 
@@ -83,18 +83,16 @@ class _CachingTranslator(Translator):
         layouts = [(x.shape, x.stride(), x.dtype, x.device) if type(x) is Tensor else x for x in args]
         key = *layouts, *kwargs.items()
         try:
-            route, behaviour, count, cos_at, sin_at, repeat = self._calls[key]
+            route, repeated, count, cos_at, sin_at = self._calls[key]
         except (KeyError, TypeError):
             return self._run_and_cache(args, kwargs, key)
-        if route.backend is None:
+        if repeated is None:
             route.counter.calls += 1
             return None
-        if why_intercepted(given := args[: count + 2]):
+        if why_intercepted(args[: count + 2]):
             return super()._run(args, kwargs)
         route.counter.calls += 1
-        tensors, cos, sin = args[:count], args[cos_at], args[sin_at]
-        results = None if repeat is None or needs_gradients(given) else repeat(tensors, cos, sin)
-        results = results or rotate_on(route.backend, RopeCall(tensors, cos, sin, *behaviour))
+        results = repeated(args[:count], (args[cos_at], args[sin_at], None, None))
         return results[0] if count == 1 else results
 
     def _run_and_cache(
@@ -109,12 +107,10 @@ class _CachingTranslator(Translator):
         route, count = router.find(HOST, "rope", (call,)), len(call.tensors)
         backend: Any = route.backend
         cos, sin = map(self._parameters.names.index, ("cos", "sin"))
-        are_positional = max(cos, sin) == count + 1 and [*map(type, args[: count + 2])] == [Tensor] * (
-            count + 2
-        )
+        leading = [*map(type, args[: count + 2])]
+        are_positional = max(cos, sin) == count + 1 and leading == [Tensor] * (count + 2)
         if are_positional and route.is_stable:
-            behaviour = call.form, call.out_dtype, call.out_order
-            self._calls.keep(key, (route, behaviour, count, cos, sin, backend and backend.repeater(call)))
+            self._calls.keep(key, (route, backend and RepeatedRope(backend, call), count, cos, sin))
         route.counter.calls += 1
         results = backend and rotate_on(backend, call)
         return results[0] if results and count == 1 else results
