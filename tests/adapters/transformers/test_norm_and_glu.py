@@ -361,7 +361,7 @@ def test_ligers_classes_are_left_alone_and_named(device, routes, monkeypatch, li
 
 @pytest.mark.skipif(not IS_V5, reason="4.57 loads Hub kernels only when asked")
 def test_the_hubs_kernels_do_not_displace_ours(monkeypatch):
-    kernelize = importlib.import_module("kernels._internals.layer.kernelize")
+    kernelize = pytest.importorskip("kernels._internals.layer.kernelize")
     offered = []
     monkeypatch.setattr(
         kernelize, "kernelize_layer", lambda module, **_: offered.append(type(module).__name__)
