@@ -2,13 +2,17 @@
 
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from transformers import modeling_flash_attention_utils as flash_utils
+from transformers.models.qwen2_vl.configuration_qwen2_vl import Qwen2VLVisionConfig
+from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
 
 import rocm_accel
+from rocm_accel.ops.attention import cu_seqlens
 from tests.adapters.transformers.models import IS_V5, LENGTH, WINDOW, batch, build, generate
 from tests.support import assert_near
 
@@ -84,6 +88,33 @@ def test_generation_from_a_padded_batch(routes, model_type):
     assert torch.equal(ours[0], tokens)
     assert_near([ours[1]], [logits], 1e-4)
     assert routes.calls("attention") == {"torch": 12}
+
+
+def test_the_bounds_are_read_once_in_a_pass(monkeypatch):
+    rocm_accel.enable(anywhere=True, rope="torch")
+    model = build("llama", attn_implementation=FLASH, num_hidden_layers=3)
+    model(**packed_row(), **bounds(DOCUMENTS))
+    monkeypatch.setattr(cu_seqlens, "read_both", read := mock.Mock(wraps=cu_seqlens.read_both))
+    model(**packed_row(), **bounds(DOCUMENTS))
+    assert read.call_count == 1
+
+
+def test_a_vision_tower_attends_within_each_image(routes):
+    sizes = {"depth": 2, "embed_dim": 32, "hidden_size": 16, "num_heads": 2, "patch_size": 2}
+    patches, grids = torch.randn(24, 24), torch.tensor([[1, 4, 4], [1, 2, 4]])
+
+    def features(name):
+        torch.manual_seed(0)
+        config = Qwen2VLVisionConfig(**sizes, initializer_range=0.2)
+        out = Qwen2VisionTransformerPretrainedModel._from_config(config, attn_implementation=name)(
+            patches, grids
+        )
+        return getattr(out, "last_hidden_state", out).detach()
+
+    expected = features("eager")
+    rocm_accel.enable(anywhere=True, rope="torch")
+    assert_near([features(FLASH)], [expected], 1e-4)
+    assert routes.calls("attention") == {"torch": 2}
 
 
 def test_a_soft_cap_is_honoured_and_reported(routes):

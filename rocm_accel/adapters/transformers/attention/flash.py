@@ -101,12 +101,16 @@ def _supports_flash(model: Any) -> bool:
     return bool(is_supported) and any("flash" in kernel for kernel in kernels)
 
 
+def _forget_bounds() -> None:
+    """The caller may have refilled the tensors of the previous pass."""
+    if not torch.compiler.is_compiling():
+        flash_functions.bounds_read.forget()
+        _row_bounds.forget()
+
+
 def _starting_a_pass(original: Callable[..., Any], name: str, patches: Patches) -> Callable[..., Any]:
     def make_mask(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            # The caller may have refilled the tensors of the previous pass.
-            flash_functions.bounds_read.forget()
-            _row_bounds.forget()
+        _forget_bounds()
         return original(*args, **kwargs)
 
     return make_mask
@@ -118,6 +122,9 @@ def _separating_every_row(original: Callable[..., Any], name: str, patches: Patc
     def attention(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        # A vision tower's pass, or one of continuous batching, makes no mask.
+        if not getattr(module, "layer_idx", None):
+            _forget_bounds()
         batch, _, length, _ = query.shape
         positions = kwargs.get("position_ids")
         if patches.active and not stands_in(name):

@@ -21,7 +21,10 @@ from rocm_accel.routing import router
 SOFT_CAP = "no back end has a soft cap on the attention scores (attn_logit_softcapping)"
 SWITCH = f'model.set_attn_implementation("{NAME}") routes it'
 #: Names are enough here, since a wrong guess costs a line in the report and changes no result.
-_ATTENDING = {"softmax", "Softmax", "scaled_dot_product_attention", "_flash_attention_forward"}
+_ATTENDING = {
+    *("softmax", "Softmax", "scaled_dot_product_attention", "_flash_attention_forward"),
+    *("XSoftmax", "MultiheadAttention", "multi_head_attention_forward", "MODERNBERT_ATTENTION_FUNCTION"),
+}
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 
 
@@ -45,9 +48,11 @@ def patch_model(modeling: ModuleType, patches: Patches) -> None:
         for value in vars(modeling).values()
         if isinstance(value, type) and value.__module__ == modeling.__name__
     ]
-    if owner_of((eager := Slot(modeling, "eager_attention_forward")).get()) == HOST:
-        if modeling.__name__.split(".")[-2] in SINK_MODELS:
-            return
+    for eager in [
+        Slot(modeling, name) for name in vars(modeling) if name.endswith("eager_attention_forward")
+    ]:
+        if owner_of(eager.get()) != HOST or modeling.__name__.split(".")[-2] in SINK_MODELS:
+            continue
         if any(getattr(value, "_supports_sdpa", False) for value in classes):
             _count(eager, patches, "it uses eager attention", SWITCH)
         else:

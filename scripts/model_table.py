@@ -1,0 +1,125 @@
+#!/usr/bin/env python
+"""Writes docs/models.md: which ops of popular models are routed in a training step of a tiny copy."""
+
+from __future__ import annotations
+
+import argparse
+import textwrap
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import rocm_accel
+
+OPS = ("attention", "rope", "norm", "glu", "experts", "loss")
+#: By model type.
+MODELS = {
+    "llama": "Llama 2 and 3",
+    "llama4_text": "Llama 4",
+    "mistral": "Mistral",
+    "mixtral": "Mixtral",
+    "qwen2": "Qwen2 and 2.5",
+    "qwen3": "Qwen3",
+    "qwen3_moe": "Qwen3 MoE",
+    "gemma2": "Gemma 2",
+    "gemma3_text": "Gemma 3",
+    "gpt_oss": "gpt-oss",
+    "deepseek_v2": "DeepSeek V2",
+    "deepseek_v3": "DeepSeek V3",
+    "glm4": "GLM-4",
+    "glm4_moe": "GLM-4.5",
+    "phi3": "Phi-3 and 4",
+    "olmo2": "OLMo 2",
+    "granite": "Granite",
+    "smollm3": "SmolLM3",
+    "cohere2": "Command A",
+    "gpt_neox": "GPT-NeoX, Pythia",
+    "gpt2": "GPT-2",
+    "bloom": "BLOOM",
+}
+#: The size that each of these fields gets, in the configs that have it.
+SIZES = {
+    64: "vocab_size hidden_size n_embd",
+    32: "intermediate_size intermediate_size_mlp moe_intermediate_size",
+    16: "head_dim v_head_dim kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim",
+    4: "num_attention_heads num_key_value_heads n_head num_experts num_local_experts n_routed_experts "
+    "attention_chunk_size",
+    2: "num_hidden_layers n_layer num_experts_per_tok eos_token_id",
+    1: "n_group topk_group first_k_dense_replace bos_token_id",
+    0: "pad_token_id",
+}
+INTRODUCTION = """\
+# Models
+
+Which ops of popular models go to a back end after `enable()`. Models are recognised by what their code does,
+so one that is missing here is likely to be served like its nearest relative. `rocm_accel.report()` tells
+for yours.
+
+`scripts/model_table.py` wrote this page with transformers {version}. It ran one training step of a tiny
+random copy of each model on a CPU, with a padded batch and `enable(anywhere=True)`, and checked the loss and
+the gradients against stock. On a GPU, [sizes and dtypes](transformers.md#attention) also decide.
+
+"Host" means that the model's own code ran, for the reason below the table. A dash means that the model has
+no layer of that kind: LayerNorm and MLPs without a gate are not among our ops, and the activation of routed
+experts is part of `experts`.
+"""
+
+
+def build(model_type: str) -> Any:
+    fields = transformers.AutoConfig.for_model(model_type).to_dict()
+    tiny = {name: size for size, names in SIZES.items() for name in names.split() if name in fields}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **tiny)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def step(model: Any) -> list[torch.Tensor]:
+    tokens = torch.randint(3, 64, (2, 10), generator=torch.Generator().manual_seed(1))
+    mask = torch.arange(10) < torch.tensor([[10], [6]])
+    loss = model(tokens, attention_mask=mask, labels=tokens.masked_fill(~mask, -100), use_cache=False).loss
+    loss.backward()
+    return [loss.detach(), *(weight.grad for weight in model.parameters() if weight.grad is not None)]
+
+
+def counts() -> Counter[tuple[str, str, str]]:
+    rows = rocm_accel.report().to_dict()["routes"]
+    return Counter({(row["op"], row["backend"], "; ".join(row["reasons"])): row["calls"] for row in rows})
+
+
+def routes_of(model_type: str) -> list[tuple[str, str, str]]:
+    stock, before = step(build(model_type)), counts()
+    rocm_accel.enable(anywhere=True)
+    torch.testing.assert_close(step(build(model_type)), stock, rtol=1e-4, atol=1e-5)
+    rocm_accel.disable()
+    return list(counts() - before)
+
+
+def page(model_types: list[str]) -> str:
+    table = [f"| Model | {' | '.join(f'`{op}`' for op in OPS)} |", "|---" * (len(OPS) + 1) + "|"]
+    causes = []
+    for model_type in model_types:
+        name, routes = MODELS.get(model_type, model_type), routes_of(model_type)
+        cells = []
+        for op in OPS:
+            places = {"host" if backend == "host" else "yes" for its_op, backend, _ in routes if its_op == op}
+            cells.append("partly" if len(places) > 1 else next(iter(places), "-"))
+        table.append(f"| {name} | {' | '.join(cells)} |")
+        causes += [f"- **{name}**, `{op}`. {reason}." for op, backend, reason in routes if backend == "host"]
+    wrapped = (textwrap.fill(cause, 110, subsequent_indent="  ") for cause in causes)
+    return "\n".join((INTRODUCTION.format(version=transformers.__version__), *table, "", *wrapped, ""))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", help="print the page for these model types instead")
+    if types := parser.parse_args().types:
+        print(page(types))
+    else:
+        (Path(__file__).parent.parent / "docs/models.md").write_text(page(list(MODELS)))
+
+
+if __name__ == "__main__":
+    main()

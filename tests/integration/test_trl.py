@@ -1,0 +1,76 @@
+"""TRL's own trainer, with the arguments that published recipes give it."""
+
+import json
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import rocm_accel
+from tests.adapters.transformers.models import VOCABULARY, build
+from tests.support import assert_near
+
+trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
+peft = pytest.importorskip("peft")
+LENGTHS = (9, 4, 13, 6, 3, 11, 7, 5, 12, 2, 8, 10)
+
+
+def train(folder, attention, lora, **options):
+    """The losses of two steps, and what they did to the weights."""
+    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w3")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="w0", eos_token="w2"
+    )
+    generator = torch.Generator().manual_seed(0)
+    rows = [torch.randint(3, VOCABULARY, (length,), generator=generator).tolist() for length in LENGTHS]
+    (file := folder / "rows.jsonl").write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
+    settings = {
+        **{"max_steps": 2, "logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True},
+        **{"max_length": 24, "per_device_train_batch_size": 2, "use_cpu": True, "bf16": False},
+        **{"optim": "sgd", "learning_rate": 0.5, "model_init_kwargs": {"attn_implementation": attention}},
+    }
+    transformers.set_seed(0)
+    trainer = trl.SFTTrainer(
+        model=str(folder),
+        args=trl.SFTConfig(folder / "run", **settings | options),
+        train_dataset=datasets.Dataset.from_json(str(file), cache_dir=str(folder / "cache")),
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(target_modules="all-linear") if lora else None,
+    )
+    weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+    before = [weight.detach().clone() for weight in weights]
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return [torch.tensor(losses), *(new.detach() - old for new, old in zip(weights, before, strict=True))]
+
+
+@pytest.mark.parametrize(
+    ("attention", "lora", "options"),
+    [
+        ("flash_attention_2", False, {"packing": True}),
+        ("flash_attention_2", True, {"packing": True, "padding_free": True}),
+        ("flash_attention_3", False, {"padding_free": True, "max_length": None}),
+        ("flash_attention_2", True, {}),
+    ],
+)
+def test_a_recipe_that_names_flash_attention_needs_only_enable(tmp_path, routes, attention, lora, options):
+    build("llama").save_pretrained(tmp_path)
+    reference = train(tmp_path, "eager", lora, **options)
+    assert max(float(change.abs().max()) for change in reference[1:]) > 1e-3
+
+    rocm_accel.enable(anywhere=True, rope="torch")
+    assert_near(train(tmp_path, attention, lora, **options), reference, 1e-5)
+    assert [routes.backends(op) for op in ("attention", "rope", "norm", "glu")] == [{"torch"}] * 4
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_experts_are_routed_and_the_loss_is_trl_s_own(tmp_path, routes, lora):
+    build("gpt_oss").save_pretrained(tmp_path)
+    reference = train(tmp_path, "eager", lora, packing=True)
+    rocm_accel.enable(anywhere=True, rope="torch", experts="torch")
+    assert_near(train(tmp_path, "flash_attention_2", lora, packing=True), reference, 1e-5)
+    assert routes.backends("attention") == routes.backends("experts") == {"torch"}
+    notes = rocm_accel.report().to_dict()["hosts"]["transformers"]["notes"]
+    assert any("GptOssForCausalLM.forward is owned by trl" in note for note in notes)

@@ -1,0 +1,15 @@
+import runpy
+
+import pytest
+
+from tests.support import ROOT
+
+pytest.importorskip("transformers")
+
+
+def test_the_table_comes_from_what_ran():
+    page = runpy.run_path(str(ROOT / "scripts/model_table.py"))["page"](["gemma2", "gpt2"])
+    rows = ["| Gemma 2 | host | yes | yes | yes | - | yes |", "| GPT-2 | yes | - | - | - | - | yes |"]
+    for text in (page, (ROOT / "docs/models.md").read_text()):
+        assert set(rows) <= set(text.splitlines())
+        assert "Gemma2Attention: no back end has a soft cap" in text
