@@ -91,7 +91,8 @@ class ExpertsCall(NamedTuple):
             if bias is not None and (bias.shape != (experts, size) or bias.dtype != dtype):
                 found = f"{list(bias.shape)} in {bias.dtype}"
                 return f"{name} must be [{experts}, {size}] in {dtype}, not {found}"
-        for name, tensor in zip(_ON_THE_DEVICE, self[1:-1], strict=True):
+        others = index, routing_weights, up_weight, down_weight, up_bias, down_bias
+        for name, tensor in zip(_ON_THE_DEVICE, others, strict=True):
             if tensor is not None and tensor.device != device:
                 return f"{name} is on {tensor.device}, but x is on {device}"
         return None

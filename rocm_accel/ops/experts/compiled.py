@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.ops.experts import runner
-from rocm_accel.ops.experts.activation import Activation
+from rocm_accel.ops.experts.activation import IDENTITY, Activation
 from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from rocm_accel.ops.experts.backends.pytorch import TorchExperts, sorted_scales, unsorted
 from rocm_accel.ops.experts.call import ExpertsCall, ExpertsKind, allows_tf32, is_transposed
@@ -28,6 +28,8 @@ from rocm_accel.torch_internals import are_functorch_transforms_active
 #: Looking at the number of tokens would recompile for each. So a plan's choice for this many is followed.
 _TYPICAL_TOKENS = 8192
 _NO_BACKEND = -1
+#: torch 2.6 cannot tell.
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 #: An op takes no Python object, so a graph names its route by a position in this list.
 _routes: list[router.Route] = []
 
@@ -41,7 +43,26 @@ def run(host: str, call: ExpertsCall) -> Tensor | None:
     route = _find_route(router.settings_token, host, call.x.device, call.x.dtype, *sizes, *flags)
     if route == _NO_BACKEND:
         return None
-    return runner.run(_Ops(route), call._replace(activation=call.activate))
+    x, index, routing_weights, up_weight, down_weight, up_bias, down_bias, _ = call
+    projected, *groups = _project_up(route, x, up_weight, up_bias, index)
+    hidden = runner.activate_in_pytorch(call, projected)
+    return _project_down(route, hidden, down_weight, down_bias, routing_weights, index, *groups)
+
+
+# These two keep Dynamo out of our autograd functions. In torch 2.11 it drops the gradient of one whose last
+# step returns its own argument, as .to() may (pytorch#180642).
+@torch.compiler.allow_in_graph
+def _project_up(route: int, *tensors: Any) -> tuple[Tensor, ...]:
+    projected, groups = runner.project_up(_Ops(route), *tensors)
+    return projected, *groups
+
+
+@torch.compiler.allow_in_graph
+def _project_down(route: int, *tensors: Any) -> Tensor:
+    hidden, weight, bias, routing_weights, index, *groups = tensors
+    return runner.project_down(
+        _Ops(route), hidden, weight, bias, routing_weights, index, IDENTITY, Groups(*groups)
+    )
 
 
 class _TracedCall(NamedTuple):
@@ -61,7 +82,7 @@ def _find_route(
     settings_token: str, host: str, device: torch.device, dtype: torch.dtype, *fields: Any
 ) -> int:
     # Not in traced code, where the compiler of torch 2.11 answers that it is always exporting.
-    if torch.compiler.is_exporting() or are_functorch_transforms_active():
+    if _is_exporting() or are_functorch_transforms_active():
         router.leave(host, "experts", "the model is being exported, or a torch.func transform is active")
         return _NO_BACKEND
     if host != DIRECT and (reason := router.why_unrouted(device)):
@@ -109,39 +130,41 @@ class _Ops(TorchExperts):
         return (scales * grad_hidden).to(dtype), (scales * projected).to(dtype), grad_routing
 
 
-@torch.library.custom_op("rocm_accel::experts_sort", mutates_args=())
+def _custom_op(name: str, arguments: str, results: str = "Tensor") -> Any:
+    """The compiler may lay out an op's arguments as it likes, so each op makes them contiguous."""
+    # torch 2.6 cannot infer a schema from list[Tensor].
+    schema = f"(int route, {arguments}) -> {results}"
+    return torch.library.custom_op(f"rocm_accel::experts_{name}", mutates_args=(), schema=schema)
+
+
+@_custom_op("sort", "Tensor expert_index, SymInt experts", "(Tensor, Tensor, Tensor)")
 def _sort(route: int, expert_index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     _routes[route].count()
     return (*_backend(route).sort(expert_index.contiguous(), experts),)
 
 
-@torch.library.custom_op("rocm_accel::experts_matmul", mutates_args=())
+@_custom_op("matmul", "Tensor x, Tensor weight, Tensor? bias, Tensor[] groups, bool gather")
 def _matmul(
     route: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: list[Tensor], gather: bool
 ) -> Tensor:
-    return _backend(route).matmul(x.contiguous(), weight, _contiguous(bias), Groups(*groups), gather)
+    return _backend(route).matmul(x.contiguous(), weight, runner.contiguous(bias), Groups(*groups), gather)
 
 
-@torch.library.custom_op("rocm_accel::experts_weight_gradient", mutates_args=())
+@_custom_op("weight_gradient", "Tensor left, Tensor right, Tensor[] groups")
 def _weight_gradient(route: int, left: Tensor, right: Tensor, groups: list[Tensor]) -> Tensor:
     backend = _backend(route)
     return backend.weight_gradient(left.contiguous(), right.contiguous(), Groups(*groups))
 
 
-@torch.library.custom_op("rocm_accel::experts_bias_gradient", mutates_args=())
+@_custom_op("bias_gradient", "Tensor grad, Tensor? routing_weights, Tensor[] groups")
 def _bias_gradient(route: int, grad: Tensor, routing_weights: Tensor | None, groups: list[Tensor]) -> Tensor:
     backend = _backend(route)
-    return backend.bias_gradient(grad.contiguous(), _contiguous(routing_weights), Groups(*groups))
+    return backend.bias_gradient(grad.contiguous(), runner.contiguous(routing_weights), Groups(*groups))
 
 
 def _backend(route: int) -> ExpertsBackend:
     """The public function has no host to fall back on, and its reference would break the graph."""
     return _routes[route].backend or TorchExperts()
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    """The compiler may lay out an op's arguments as it likes."""
-    return None if tensor is None else tensor.contiguous()
 
 
 @_sort.register_fake

@@ -24,21 +24,47 @@ _DIFFERENTIABLE = TorchExperts()
 
 def run(backend: ExpertsBackend, call: ExpertsCall) -> Tensor:
     x, index, routing_weights, up_weight, down_weight, up_bias, down_bias, activation = call
-    x, index, routing_weights = x.contiguous(), index.contiguous(), routing_weights.contiguous()
-    up_bias = None if up_bias is None else up_bias.contiguous()
-    down_bias = None if down_bias is None else down_bias.contiguous()
-    project_up, project_down = (_Up.apply, _Down.apply) if torch.is_grad_enabled() else (_up, _down)
-    groups = backend.sort(index, up_weight.shape[0])
-    projected = project_up(x, up_weight, up_bias, groups, backend)
+    projected, groups = project_up(backend, x, up_weight, up_bias, index)
     if not isinstance(activation, Activation):
-        projected, activation = activation(projected).to(x.dtype).contiguous(), IDENTITY
-        shape = index.numel(), down_weight.shape[2]
-        if projected.shape != shape or projected.device != x.device:
-            found = f"{list(projected.shape)} on {projected.device}"
-            raise ValueError(f"activation must return {list(shape)} on {x.device}, not {found}")
+        projected, activation = activate_in_pytorch(call, projected), IDENTITY
     return project_down(
-        projected, down_weight, down_bias, routing_weights, index, activation, groups, backend
+        backend, projected, down_weight, down_bias, routing_weights, index, activation, groups
     )
+
+
+def project_up(
+    backend: ExpertsBackend, x: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor
+) -> tuple[Tensor, Groups]:
+    groups = backend.sort(index.contiguous(), weight.shape[0])
+    function = _Up.apply if torch.is_grad_enabled() else _up
+    return function(x.contiguous(), weight, contiguous(bias), groups, backend), groups
+
+
+def activate_in_pytorch(call: ExpertsCall, projected: Tensor) -> Tensor:
+    hidden, shape = call.activate(projected), (projected.shape[0], call.down_weight.shape[2])
+    if hidden.shape != shape or hidden.device != call.x.device:
+        found = f"{list(hidden.shape)} on {hidden.device}"
+        raise ValueError(f"activation must return {list(shape)} on {call.x.device}, not {found}")
+    return hidden.to(call.x.dtype).contiguous()
+
+
+def project_down(
+    backend: ExpertsBackend,
+    projected: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    routing_weights: Tensor,
+    index: Tensor,
+    activation: Activation,
+    groups: Groups,
+) -> Tensor:
+    bias, routing_weights = contiguous(bias), routing_weights.contiguous()
+    function = _Down.apply if torch.is_grad_enabled() else _down
+    return function(projected, weight, bias, routing_weights, index, activation, groups, backend)
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def _up(x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, backend: ExpertsBackend) -> Tensor:
@@ -124,14 +150,14 @@ class _Down(torch.autograd.Function):
         if bias is not None and ctx.needs_input_grad[3]:
             # The routing weight scales the bias too. The extra column is for skipped slots.
             by_expert = functional.pad(grad @ bias.T, (0, 1))
-            grad_routing = grad_routing + by_expert.gather(1, group_of(index, len(bias)))
+            grad_routing = grad_routing + by_expert.gather(1, group_of(index, bias.shape[0]))
         grad_routing = grad_routing.to(routing_weights.dtype)
         return grad_projected, grad_weight, grad_bias, grad_routing, None, None, None, None
 
 
 def _backend_for(ctx: Any, grad: Tensor) -> ExpertsBackend:
     """Kernels cannot serve a backward pass that is itself differentiated or batched."""
-    if torch.compiler.is_compiling() or not (torch.is_grad_enabled() or is_batched(grad)):
+    if isinstance(ctx.backend, TorchExperts) or not (torch.is_grad_enabled() or is_batched(grad)):
         return ctx.backend
     return _DIFFERENTIABLE
 

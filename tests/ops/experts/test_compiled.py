@@ -30,6 +30,17 @@ def test_one_graph_serves_every_length_and_routing(backend, device, recorder, ro
     assert routes.calls("experts") == {backend: 2}
 
 
+def test_dynamo_does_not_trace_our_autograd_functions(device):
+    """In torch 2.11 that silently loses their gradients."""
+    rocm_accel.enable(experts="torch")
+    index, graphs = random_index(device), []
+    compiled = torch.compile(ours(index), backend=lambda graph, _: graphs.append(graph.code) or graph)
+    compiled(*(x.requires_grad_() for x in random_tensors(index)))
+    [code] = graphs
+    assert "project_down" in code
+    assert "autograd_function_apply" not in code
+
+
 def test_a_compiled_transform_gets_the_plain_formula(device, routes):
     index = random_index(device)
     x, *others = random_tensors(index)

@@ -83,7 +83,8 @@ def _serve(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor
     dtype = call.x.dtype
     if dtype != call.up_weight.dtype:
         # As in the host, whose grouped product ignores autocast.
-        call = call._replace(x=call.x.to(call.up_weight.dtype))
+        x, *others = call
+        call = ExpertsCall(x.to(call.up_weight.dtype), *others)  # type: ignore[arg-type]
     out = None
     if torch.compiler.is_compiling():
         out = compiled.run(HOST, call)
@@ -111,8 +112,8 @@ def _translate(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ex
         return f"its weights are {up_weight.dtype}"
     if module.is_transposed:
         up_weight, down_weight = up_weight.mT, down_weight.mT
-    fields = (*inputs, up_weight, down_weight, *(biases or (None, None)), probing.own_activation(module))
-    call = ExpertsCall._make(fields)
+    fields: Any = (*inputs, up_weight, down_weight, *(biases or (None, None)), probing.own_activation(module))
+    call = ExpertsCall(*fields)
     if call.why_malformed() or up_weight.shape[0] != module.num_experts:
         return "its tensors do not fit together in shape, dtype or device"
     return call
