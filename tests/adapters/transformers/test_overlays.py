@@ -72,3 +72,13 @@ def test_only_an_empty_image_overlay_is_routed(routes, form, image, backend):
     rocm_accel.enable(anywhere=True, rope="torch")
     assert_near(logits_and_gradients(model, inputs), stock, 1e-4)
     assert routes.calls("attention") == {backend: 2}
+
+
+@pytest.mark.parametrize("form", ["left", "packed"])
+def test_chunks_under_the_compiler(routes, form):
+    model = build("llama4_text", **OPTIONS["llama4_text"])
+    stock = logits_and_gradients(model, batch(form))
+    rocm_accel.enable(anywhere=True, attention="torch")
+    torch.compiler.reset()
+    assert_near(logits_and_gradients(torch.compile(model, backend="eager"), batch(form)), stock, 1e-4)
+    assert routes.calls("attention") == {"torch": 2}

@@ -18,7 +18,7 @@ from rocm_accel.adapters.transformers.attention.loading import NAME, SINK_MODELS
 from rocm_accel.adapters.transformers.module_classes import code_of
 from rocm_accel.routing import router
 
-SOFT_CAP = "no back end has a soft cap on the attention scores (attn_logit_softcapping)"
+SOFT_CAP = "no back end has a soft cap on the attention scores, which the option 'softcap' asks for"
 SWITCH = f'model.set_attn_implementation("{NAME}") routes it'
 #: Names are enough here, since a wrong guess costs a line in the report and changes no result.
 _ATTENDING = {
