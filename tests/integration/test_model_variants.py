@@ -77,7 +77,7 @@ def test_on_an_amd_gpu_a_call_without_a_mask_has_nothing_to_gain(rocm, routes, m
 def test_a_rope_function_whose_signature_has_drifted(routes, monkeypatch, extra, given, backend):
     rotated = "(x * cos[:, None] + rotate_half(x) * sin[:, None])" + " * gain" * ("gain" in extra)
     source = f"lambda q, k, cos, sin{extra}: tuple({rotated} for x in (q, k))"
-    function = eval(source, vars(modeling_phi3))
+    function = eval(compile(source, modeling_phi3.__file__, "eval"), vars(modeling_phi3))
     monkeypatch.setattr(modeling_phi3, "apply_rotary_pos_emb", function)
     inputs = *torch.randn(2, 1, 2, 3, 8), *torch.randn(2, 1, 3, 8)
     rocm_accel.enable(anywhere=True, rope="torch")
