@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from rocm_accel import registry
 from tests.patches import trees
 from tests.support import ROOT
 
@@ -117,7 +118,7 @@ def with_hosts(run, tmp_path):
 def test_doctor(with_hosts):
     results = with_hosts("doctor")
     assert results["hosts"]["transformers"]["state"] == "usable"
-    assert {row["op"] for row in results["backends"] if row["state"] == "usable"} == {"rope", "attention"}
+    assert {row["op"] for row in results["backends"] if row["state"] == "usable"} == set(registry.OPS)
 
 
 def test_verify(with_hosts):
@@ -146,6 +147,8 @@ transformers.LlamaModel(config).to(device, dtype)(torch.ones(2, 16, dtype=torch.
     assert report["hosts"]["transformers"]["state"] == "patched"
     assert [(route["op"], route["calls"], route["reasons"][0][:5]) for route in report["routes"]] == [
         ("attention", 2, "plan:"),
+        ("glu", 2, "plan:"),
+        ("norm", 6, "plan:"),
         ("rope", 2, "plan:"),
     ]
 
@@ -153,6 +156,6 @@ transformers.LlamaModel(config).to(device, dtype)(torch.ones(2, 16, dtype=torch.
 def test_patch_needs_neither_torch_nor_the_clone(run, tmp_path):
     before = trees.snapshot(trees.sketch(tmp_path, "apex"))
     assert run("rocm-accel", "patch", "apply", tmp_path).stdout.endswith("Applied.\n")
-    assert (tmp_path / "apex/transformer/functional/aiter_rope/__init__.py").is_file()
+    assert (tmp_path / "apex/transformer/functional/fused_rope_aiter.py").is_file()
     assert run("rocm-accel", "patch", "revert", tmp_path).returncode == 0
     assert trees.snapshot(tmp_path) == before

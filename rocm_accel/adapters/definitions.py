@@ -6,6 +6,7 @@ and attributes that it names, and the same for each helper. Checking compares th
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import inspect
@@ -232,7 +233,7 @@ class Definition:
             with contextlib.suppress(ValueError):
                 self._add_value(self._add_attribute(cell, "cell_contents"), names, home)
         for name in names:
-            if name in function.__globals__ or name in function.__builtins__:  # type: ignore[attr-defined]
+            if name in function.__globals__ or hasattr(builtins, name):
                 self._add_value(self._add_item(function.__globals__, name), names, home)
         self._add_attributes(Tensor, [name for name in names if name in _TENSOR_NAMESPACE], "torch")
         return names

@@ -78,6 +78,8 @@ class Sample(NamedTuple):
     tolerance: float
     #: Given a back end, raises ``WrongResult`` for a fault that outputs and gradients would not show.
     extra_check: Callable[[Any], None] | None = None
+    #: Whether most results come from one rounded value. Its error does not average out, and is no bias.
+    shares_rounding: bool = False
 
 
 class Case(ABC):
@@ -117,7 +119,8 @@ def check(sample: Sample, backend: Any, exact: Results) -> float:
     actual = both_passes(lambda *inputs: sample.run(backend, *inputs), list(sample.inputs.values()))
     names = ["the output"] * (len(exact) - len(sample.inputs))
     names += [f"the {name} gradient" for name in sample.inputs]
-    error = max(expect_right(*result, sample.tolerance) for result in zip(names, actual, exact, strict=True))
+    results = zip(names, actual, exact, strict=True)
+    error = max(expect_right(*result, sample.tolerance, sample.shares_rounding) for result in results)
     if sample.extra_check:
         sample.extra_check(backend)
     return error

@@ -28,12 +28,15 @@ def epsilon(*dtypes: torch.dtype) -> float:
     return max(torch.finfo(dtype).eps for dtype in dtypes)
 
 
-def expect_right(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> float:
-    """All three checks below. Gives the error that ``expect_close`` found."""
+def expect_right(
+    what: str, actual: Tensor, expected: Tensor, tolerance: float, shares_rounding: bool = False
+) -> float:
+    """The three checks below. Gives the error that ``expect_close`` found."""
     error = expect_close(what, actual, expected, tolerance)
     if int(expected.count_nonzero()) >= _LEAST_ELEMENTS:
         expect_close_throughout(what, actual, expected, tolerance)
-        expect_unbiased(what, actual, expected)
+        if not shares_rounding:
+            expect_unbiased(what, actual, expected)
     return error
 
 

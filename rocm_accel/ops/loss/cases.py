@@ -59,6 +59,8 @@ class LossCase(Case):
             lambda *xs: [loss_scale * reference_loss(given(*xs))],
             # The input's gradient is a sum over the vocabulary.
             4 * epsilon(inputs.dtype) + (16 + self.vocabulary**0.5) * epsilon(working_dtype(inputs.dtype)),
+            # Every label's logit has nearly the same gradient, -1 / tokens. The host rounds it too.
+            shares_rounding=True,
         )
 
     def shrunk(self) -> LossCase:

@@ -95,7 +95,10 @@ def timed(model: ModelShape) -> dict[str, NormCase]:
 
 def trial(backend: Any, kind: NormKind, inputs: Inputs) -> Iterator[Sample]:
     dtypes = kind.weight_dtype, kind.out_dtype, kind.round_to
-    # Transposed heads take kernels of their own. Narrow rows need many tokens to show a bias.
+    # Narrow rows need many tokens to show a bias. But with only a few channels, all the long sums of the
+    # weight's gradient could cancel, and leave nothing to measure their error against.
+    tokens = max(3, 1024 // kind.width + 1) if kind.width >= 8 else 3
+    # Transposed heads take kernels of their own.
     for heads in (0, 2) if kind.width <= WIDEST_HEAD else (0,):
         case = NormCase(kind.width, heads, kind.weight_dtype is not None, kind.zero_centered, False, *dtypes)
-        yield case.sample(inputs, tokens=max(3, 1024 // kind.width + 1))
+        yield case.sample(inputs, tokens)
