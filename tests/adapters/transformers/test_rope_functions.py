@@ -13,7 +13,7 @@ from packaging.version import Version
 from transformers.models.llama import modeling_llama
 
 import rocm_accel
-from tests.support import Routes, assert_near, results_and_gradients
+from tests.support import Routes, assert_near, results_and_gradients, run_python
 
 
 def arguments(head_dim=16, columns=16, rows=2, dtype=torch.float32, table_dtype=None):
@@ -51,7 +51,7 @@ def calls_that_work(function):
         yield call, expected
 
 
-def test_census(record_property):
+def census():
     """No function may change its result, and nearly all must be routed."""
     functions, recognised = list(all_functions()), set()
     stock = []
@@ -68,10 +68,24 @@ def test_census(record_property):
         torch.testing.assert_close(getattr(module, name)(**call), expected, msg=f"{module.__name__}.{name}")
         if routes.backends("rope") == {"torch"}:
             recognised.add((module.__name__, name))
-    print(f"{len(recognised)} of {len(functions)}; not recognised: {sorted(set(functions) - recognised)}")
+    summary = f"{len(recognised)} of {len(functions)}; not recognised: {sorted(set(functions) - recognised)}"
+    print(summary)
     if Version(transformers.__version__).release[:2] == (5, 27):
-        assert (len(functions), len(recognised) >= 220) == (249, True)
-    assert len(recognised) >= 0.85 * len(functions)
+        assert (len(functions), len(recognised) >= 220) == (249, True), summary
+    assert len(recognised) >= 0.85 * len(functions), summary
+
+
+def test_census():
+    """In its own process, or every later ``enable()`` would patch the hundreds of models that it imports."""
+    result = run_python(f"""
+        import gc, warnings
+        gc.set_threshold(50_000)
+        from {__name__} import census, torch
+        warnings.filterwarnings("error", "rocm_accel")
+        torch.manual_seed(0)
+        census()
+    """)
+    print(result.stdout)
 
 
 @pytest.mark.parametrize(
