@@ -49,7 +49,10 @@ def test_the_whole_grid_on_doubles(command, in_process, request, monkeypatch, ba
     code, results = command("verify", "--small", "--backend", backend)
     passed = [row for row in results["rows"] if row["status"] == "passed"]
     assert (code, {row["status"] for row in results["rows"]} - {"refused"}) == (0, {"passed"})
-    assert len(passed) > 0.8 * len(results["rows"])
+    assert {row["op"] for row in passed} == {row["op"] for row in results["rows"]}
+    # AITER's norm and activation serve only a few forms.
+    outcomes = [row["status"] for row in results["rows"] if row["op"] in ("rope", "attention")]
+    assert outcomes.count("passed") > 0.8 * len(outcomes)
     assert all(0 < row["error"] < 0.02 for row in passed)
     assert json.loads(Path("rocm-accel-verify.json").read_text()) == results
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import re
 import time
@@ -19,7 +20,7 @@ TRUNCATION_REMEDY = (
     "AITER's own builds truncate bf16; set AITER_JIT_DIR to an empty folder, for your jobs too, "
     "and run rocm-accel warmup, whose builds round"
 )
-#: AITER passes these on to the compiler. Its default, 2, truncates fp32 to bf16, and 0 rounds.
+#: The compiler's macros. Their default, 2, truncates fp32 to bf16, and 0 rounds.
 _ROUNDING = {"CK_TILE_FLOAT_TO_BFLOAT16_DEFAULT": "0", "OPUS_FP32_to_BF16_DEFAULT": "0"}
 #: One CK source file can take minutes, during which a live build writes nothing.
 STALE_SECONDS = 900.0
@@ -77,8 +78,12 @@ def guard(install: Install, stale_seconds: float, may_build: bool) -> None:
             has_waited = _wait_for_other_builds(install, md_name, stale_seconds)
             if md_name in install.built_modules() and (has_waited or md_name not in built_before):
                 return None
+            arguments = inspect.signature(build).bind(md_name, *args, **kwargs).arguments
+            # Only some of AITER's modules take the macros from the environment.
+            flags = [f"-D{name}={value}" for name, value in _ROUNDING.items()]
+            arguments["flags_extra_hip"] = [*arguments["flags_extra_hip"], *flags]
             try:
-                return build(md_name, *args, **kwargs)
+                return build(**arguments)
             # Older releases exit. An exit with no cause is this process being told to stop.
             except (Exception, SystemExit) as error:
                 if isinstance(error, SystemExit) and error.__cause__ is None:
