@@ -19,7 +19,7 @@ from rocm_accel.adapters.transformers.loss.deferred_head import deferring_head
 
 Method = Callable[..., Any]
 #: What these put around a model's forward does not replace its loss.
-_NEUTRAL_OWNERS = (HOST, "torch", "accelerate", "contextlib", "rocm_accel")
+_NEUTRAL_OWNERS = (HOST, "torch", "accelerate", "kernels", "contextlib", "rocm_accel")
 
 
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
@@ -40,11 +40,10 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
         forward = vars(model_class).get("forward")
         if not inspect.isfunction(forward) or not hasattr(model_class, "get_output_embeddings"):
             continue
-        if not _note_foreign_forward(model_class.__name__, forward, patches):
-            parameters = list(inspect.signature(forward).parameters)
-            if "labels" in parameters:
-                position = parameters.index("labels") - 1
-                patches.wrap(Slot(model_class, "forward"), functools.partial(_fusing, patches, position))
+        parameters = list(inspect.signature(forward).parameters)
+        if "labels" in parameters and not _note_foreign_forward(model_class.__name__, forward, patches):
+            position = parameters.index("labels") - 1
+            patches.wrap(Slot(model_class, "forward"), functools.partial(_fusing, patches, position))
 
 
 def _fusing(patches: Patches, position: int, original: Method) -> Method:

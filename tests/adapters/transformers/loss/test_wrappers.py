@@ -52,6 +52,25 @@ def test_ligers_forward_is_left_alone_in_either_order(is_first, device, routes, 
     assert NOTE.format("liger_kernel") in notes()
 
 
+def test_a_foreign_forward_without_labels_is_not_noted(device, monkeypatch):
+    monkeypatch.setattr(type(tiny(device=device).model), "forward", lambda self, input_ids: None)
+    enable()
+    assert not [note for note in notes() if "a loss" in note]
+
+
+def test_the_hub_s_decorator_keeps_the_loss_fused(device, routes, monkeypatch):
+    """transformers puts it on some of its own models."""
+    kernels = pytest.importorskip("kernels")
+    model = tiny(device=device)
+    for name in ("__init__", "forward"):
+        monkeypatch.setattr(type(model), name, getattr(type(model), name))
+    kernels.use_kernelized_func()(type(model))
+    enable()
+    model.train()(**labelled(device))
+    assert routes.calls("loss") == {BACKEND: 1}
+    assert NOTE.format("kernels") not in notes()
+
+
 @pytest.mark.usefixtures("fresh_compiler")
 def test_the_compiler_traces_stocks_code_without_a_graph_break(device, routes):
     model, inputs = tiny(device=device), labelled(device) | {"use_cache": False, "attention_mask": None}
