@@ -1,5 +1,6 @@
 """Lengths that never repeat leave nothing behind, and more sequences cost no more launches."""
 
+import functools
 import gc
 import sys
 
@@ -16,12 +17,13 @@ from rocm_accel.ops.attention.schedules import dense_schedule
 from rocm_accel.ops.rope.backends import triton_backend
 from rocm_accel.routing import router
 from tests.adapters.transformers.models import build
+from tests.doubles.aiter_machine import modules as aiter_modules
 from tests.support import ATTENTION, needs_gpu
 
 #: Enough calls to meet every kind, and to fill the caches once their limits are lowered.
 WARM_UP = 16
 CALLS = 48
-_CONTAINERS = (dict, list, set, tuple, type(registry.load))
+_CONTAINERS = (dict, list, set, tuple, type(functools.cache(len)))
 
 
 def entries_kept():
@@ -68,7 +70,7 @@ def assert_no_growth(call):
 
 
 def test_a_model_on_padded_and_packed_batches(device, routes, enable, monkeypatch):
-    monkeypatch.setattr(router, "_MAX_SHORTCUTS", 8)
+    monkeypatch.setattr(router, "_MAX_CACHED", 8)
     model = build("mistral", device, num_hidden_layers=1, sliding_window=2)
 
     def step(length):
@@ -92,7 +94,7 @@ def test_packed_attention(device_of, routes, name, version):
         bounds = torch.tensor([0, 5, length + 5])
         rocm_accel.attention(x, x, x, window=(length - 2, 0), cu_seqlens_q=bounds).sum().backward()
         # Whatever the doubles log.
-        getattr(sys.modules.get("aiter.jit.core"), "calls", []).clear()
+        aiter_modules.calls.clear()
 
     assert_no_growth(step)
     assert routes.calls("attention") == {name: WARM_UP + CALLS}

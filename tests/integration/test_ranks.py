@@ -10,7 +10,9 @@ import torch
 import torch.distributed as distributed
 
 import rocm_accel
+from rocm_accel import torch_internals
 from rocm_accel.ops.attention.call import AttentionCall
+from rocm_accel.reasons import Code, Reason
 from rocm_accel.routing import ranks
 from tests.adapters.transformers.models import batch, build
 from tests.support import assert_near, run_python
@@ -35,6 +37,9 @@ def test_ddp_and_fsdp2_under_torchrun(tmp_path):
         assert [(r["host"], r["op"], r["backend"], r["calls"]) for r in routes] == [
             ("direct", "rope", direct, 2),
             ("transformers", "attention", "torch", 10),
+            ("transformers", "experts", "torch", 4),
+            ("transformers", "glu", "torch", 6),
+            ("transformers", "norm", "torch", 23),
             ("transformers", "rope", "torch", 10),
         ]
     assert job.stderr.count("ranks differ") == 1
@@ -55,7 +60,7 @@ class WatchedStore(distributed.HashStore):
 @pytest.fixture
 def store(process_group, monkeypatch):
     process_group(store := WatchedStore())
-    monkeypatch.setattr(distributed.distributed_c10d, "_get_default_store", lambda: store)
+    monkeypatch.setattr(torch_internals, "default_store", lambda: store)
     monkeypatch.setattr(ranks, "_comparisons", {})
     monkeypatch.setattr(ranks, "_warned", {})
     return store
@@ -85,7 +90,8 @@ def test_a_back_end_that_one_rank_had_to_bar(store, routes, unvetted, monkeypatc
     rotate("torch")
     as_another_rank("torch")
     assert not recwarn.list
-    monkeypatch.setattr("rocm_accel.routing.vetting.verdict", lambda *arguments: "its build failed here")
+    failure = Reason(Code.FAILED, "its build failed here")
+    monkeypatch.setattr("rocm_accel.routing.vetting.verdict", lambda *arguments: failure)
     as_another_rank("torch")
     (warning,) = recwarn.list
     assert "runs it on 'host', and rank 0 on 'torch'" in str(warning.message)
