@@ -106,7 +106,7 @@ def attention(
         v,
         q.shape[-1] ** -0.5 if scale is None else as_number("scale", scale),
         _window(window, as_flag("causal", causal)),
-        bias=None if bias is None else _expanded_bias(bias, q, k),
+        bias=None if bias is None else _expanded_bias(bias, q, k, has_sinks=sinks is not None),
         dropout=float(dropout),
     )
     top_left = align == "top_left"
@@ -181,7 +181,7 @@ def _window(window: tuple[int | None, int | None] | None, causal: bool) -> Windo
     return Window(left, 0 if causal else right)
 
 
-def _expanded_bias(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
+def _expanded_bias(bias: Tensor, q: Tensor, k: Tensor, has_sinks: bool) -> Tensor:
     check_floats("bias", bias, q.device)
     if q.ndim != 4:
         raise ValueError("bias cannot be given with packed or nested sequences")
@@ -195,4 +195,8 @@ def _expanded_bias(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
     (bias,) = runner.autocast(bias)
     if bias.dtype != q.dtype:
         raise TypeError(f"bias is {bias.dtype}, but the kernels read it as q's {q.dtype}: cast it if it fits")
+    if bias.requires_grad and not has_sinks and (bias.ndim == 0 or bias.shape[-1] == 1):
+        # Softmax ignores a shift of a whole row, so the gradient is zero. A kernel's would be the
+        # rounding of its saved output, summed over every axis that the bias is broadcast along.
+        bias = torch.where(bias.new_zeros((), dtype=torch.bool), bias, bias.detach())
     return bias.expand(shape)

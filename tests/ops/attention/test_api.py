@@ -54,6 +54,16 @@ def test_a_row_that_the_bias_empties_gets_zeros(device, routes, sinks):
     assert routes.backends("attention") == {ATTENTION}
 
 
+@pytest.mark.parametrize("sinks", [False, True])
+def test_a_bias_that_shifts_whole_rows_learns_only_against_sinks(device, sinks):
+    case = Case(9, 9, bias=(9, 1), sinks=sinks)
+    inputs = case.inputs(device, torch.float32)
+    inputs[3][2] = -torch.inf
+    ours = results_and_gradients(case.ours, inputs)
+    assert_near(ours, results_and_gradients(case.formula, inputs, torch.float64), FP32)
+    assert bool(ours[4].any()) == sinks
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_any_strides(device, routes, dtype):
     def split(function):
