@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rocm_accel
+from rocm_accel import registry
 from rocm_accel.ops.precision import UP_TO_DOUBLE
 from rocm_accel.routing import samples
 from tests.integration import random_calls
@@ -30,8 +31,8 @@ SAMPLES = [
 
 @pytest.mark.parametrize(("op", "name", "version", "count"), SAMPLES, ids=str)
 def test_a_back_end_refuses_or_is_right(device_of, unvetted, routes, monkeypatch, op, name, version, count):
-    # Vetting would turn a missing guard into a refusal.
-    monkeypatch.setattr(samples, "run_trial", lambda *arguments: None)
+    # A trial would turn a missing guard into a refusal, so vetting only prepares the back end.
+    monkeypatch.setattr(samples, "run_trial", lambda op, name, kind: registry.backend(op, name).prepare(kind))
     device = device_of(op, name, version)
     for number in range(10 * count):
         draw = random_calls.Draw(f"{name} {version} {number}", device, DTYPES)
