@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 
 import pytest
@@ -15,6 +16,15 @@ from tests.support import Routes
 
 pytest_plugins = ["tests.backend_fixtures", "tests.compile_fixtures"]
 torch.set_num_threads(1)
+
+
+def pytest_sessionstart():
+    """Triton's interpreter redoes each integer operation in 64 bits, for an assertion that it then skips."""
+    if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+        from triton.runtime.interpreter import interpreter_builder
+
+        if not interpreter_builder.options.debug:
+            vars(interpreter_builder.options)["sanitize_overflow"] = False
 
 
 def pytest_collection_finish():
