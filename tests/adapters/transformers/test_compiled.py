@@ -102,7 +102,7 @@ def test_changing_lengths_recompile_no_more_than_stock(device, enable, routes, m
     assert routes.calls("attention") == {ATTENTION: 5}
 
 
-@pytest.mark.parametrize("model_type", ["gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize("model_type", ["gemma3_text", pytest.param("gpt_oss", marks=pytest.mark.once)])
 def test_modules_compiled_one_by_one_share_one_wait(device, enable, routes, recorder, waits, model_type):
     inputs = batch("left", device)
     stock = models.logits_and_gradients(build(model_type, device), inputs)

@@ -9,7 +9,7 @@ from rocm_accel.cli import demo
 from rocm_accel.cli.main import main
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-pytestmark = pytest.mark.network
+pytestmark = [pytest.mark.network, pytest.mark.once]
 
 
 def test_same_greedy_tokens_and_loss(device, routes, enable):
@@ -37,7 +37,6 @@ def test_same_greedy_tokens_and_loss(device, routes, enable):
     assert rocm_accel.report().to_dict()["hosts"]["transformers"]["state"] == "patched"
 
 
-@pytest.mark.once
 def test_the_demo_takes_it(capsys, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(demo, "_SENTENCES", ("Bread needs flour.", "Seven is prime."))
