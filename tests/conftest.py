@@ -1,6 +1,8 @@
 import gc
+import importlib.metadata
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
@@ -8,6 +10,9 @@ import torch
 if not torch.cuda.is_available():
     # Read when Triton is first imported.
     os.environ["TRITON_INTERPRET"] = "1"
+if importlib.metadata.version("transformers").startswith("4."):
+    # Trainer imports it if it is there, and the one that TRL brings needs a newer huggingface_hub.
+    sys.modules["datasets"] = None
 
 import rocm_accel
 from rocm_accel.ops import readback
