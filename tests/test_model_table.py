@@ -1,4 +1,5 @@
-import runpy
+import subprocess
+import sys
 
 import pytest
 
@@ -8,7 +9,10 @@ pytest.importorskip("transformers")
 
 
 def test_the_table_comes_from_what_ran():
-    page = runpy.run_path(str(ROOT / "scripts/model_table.py"))["page"](["gemma2", "gpt2"])
+    # The script reads the report, which in this process holds other tests' calls.
+    page = subprocess.check_output(
+        [sys.executable, ROOT / "scripts/model_table.py", "gemma2", "gpt2"], text=True
+    )
     rows = ["| Gemma 2 | host | yes | yes | yes | - | yes |", "| GPT-2 | yes | - | - | - | - | yes |"]
     for text in (page, (ROOT / "docs/models.md").read_text()):
         assert set(rows) <= set(text.splitlines())

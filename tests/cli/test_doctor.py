@@ -234,7 +234,7 @@ def test_it_answers_when_torch_cannot_be_imported(tmp_path, source, code, words)
     [
         ("llama", {}, "torch", "aiter: needs an AMD GPU"),
         ("gpt_oss", {"num_local_experts": 4}, "torch", ""),
-        ("gemma2", {}, "host", "'eager'"),
+        ("gemma2", {}, "host", "soft cap"),
     ],
 )
 def test_a_model_from_its_config_alone(doctor, config_folder, model_type, changes, backend, reason):
