@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import rocm_accel
 from tests.adapters.transformers.loss.support import BACKEND, enable, labelled, loss_and_gradients, tiny
+from tests.adapters.transformers.models import IS_V5
 from tests.support import assert_near
 
 NOTE = "LlamaForCausalLM.forward is owned by {}, and a loss that it computes itself is left alone"
@@ -58,6 +59,7 @@ def test_a_foreign_forward_without_labels_is_not_noted(device, monkeypatch):
     assert not [note for note in notes() if "a loss" in note]
 
 
+@pytest.mark.skipif(not IS_V5, reason="the kernels library of transformers 4 has no such decorator")
 def test_the_hub_s_decorator_keeps_the_loss_fused(device, routes, monkeypatch):
     """transformers puts it on some of its own models."""
     kernels = pytest.importorskip("kernels")
