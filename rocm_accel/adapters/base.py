@@ -7,7 +7,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Collection, Mapping
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import ClassVar
 
 from rocm_accel.adapters.patching import Patches
@@ -163,6 +163,10 @@ def owner_of(function: object) -> str:
     """The top-level package that defines a function. ``functools.wraps`` cannot disguise this."""
     module = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None)
     return str(module).partition(".")[0]
+
+
+def code_of(function: object) -> CodeType | None:
+    return getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
 
 
 def foreign_note(where: str, function: object) -> str:

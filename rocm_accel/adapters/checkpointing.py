@@ -123,10 +123,15 @@ checkpoints = Checkpoints()
 
 class _Recomputation:
     def __init__(self, function: Callable[..., Any], settings: Settings | None, number: int | None) -> None:
+        from rocm_accel.ops.interception import foreign_mode
+
         self._function, self._settings, self._number = function, settings, number
+        self._mode = foreign_mode()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with checkpoints.as_in_forward(self._settings, self._number):
+        from rocm_accel.ops.interception import modes_as_in_forward
+
+        with checkpoints.as_in_forward(self._settings, self._number), modes_as_in_forward(self._mode):
             return self._function(*args, **kwargs)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.ops.interception import foreign_mode, why_intercepted
 from rocm_accel.routing import router
 from rocm_accel.routing.router import Route
 
@@ -31,6 +31,6 @@ def route_to_host(host: str, op: str, tensors: Sequence[object]) -> Route | None
     first = tensors[0]
     if isinstance(first, torch.Tensor) and (unrouted := router.why_unrouted(first.device)):
         return router.leave(host, op, unrouted, is_stable=True)
-    if reason := why_intercepted(tensors):
+    if reason := why_intercepted(tensors) or foreign_mode():
         return router.decline(host, op, reason)
     return None

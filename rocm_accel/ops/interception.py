@@ -1,8 +1,10 @@
-"""Situations in which a kernel launch would go behind torch's back."""
+"""Situations in which a kernel launch would go behind torch's back, or behind a mode of the user's."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,8 +15,11 @@ try:
     from rocm_accel.torch_internals import (
         DispatchModeKey,
         are_functorch_transforms_active,
+        dispatch_stack_at,
         dispatch_stack_length,
         forward_ad_level,
+        function_stack_at,
+        function_stack_length,
         get_dispatch_mode,
         is_jit_tracing,
         is_legacy_batched_tensor,
@@ -26,6 +31,16 @@ except (ImportError, AttributeError):
     _CAN_TELL = False
 
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
+#: Their modes only observe, save results for a checkpoint, or set a default device.
+_KNOWN_MODES = ("torch.", "rocm_accel.")
+
+
+class _Recomputation(threading.local):
+    #: While a checkpoint recomputes: the modes around the backward pass, and the forward's ``foreign_mode``.
+    replaced: tuple[list[Any], str | None] | None = None
+
+
+_recomputation = _Recomputation()
 
 
 def why_intercepted(tensors: Iterable[Any] = ()) -> str | None:
@@ -46,3 +61,34 @@ def why_intercepted(tensors: Iterable[Any] = ()) -> str | None:
 def is_batched(gradient: Tensor) -> bool:
     """Whether autograd is running many gradients at once. Such a tensor has no memory to hand to a kernel."""
     return why_intercepted((gradient,)) is not None or is_legacy_batched_tensor(gradient)
+
+
+def foreign_mode() -> str | None:
+    """Names an active mode that may change values, and so has to see the host's own ops."""
+    around, in_forward = _recomputation.replaced or ((), None)
+    if in_forward or not (_CAN_TELL and (dispatch_stack_length() or function_stack_length())):
+        return in_forward
+    for mode in _active_modes():
+        if mode not in around and not type(mode).__module__.startswith(_KNOWN_MODES):
+            return f"{type(mode).__name__} is active, and may redefine any torch function"
+    return None
+
+
+@contextlib.contextmanager
+def modes_as_in_forward(in_forward: str | None) -> Iterator[None]:
+    """A recomputation must take its forward's route, whichever modes surround the backward pass."""
+    outer, _recomputation.replaced = (
+        _recomputation.replaced,
+        (_active_modes() if _CAN_TELL else [], in_forward),
+    )
+    try:
+        yield
+    finally:
+        _recomputation.replaced = outer
+
+
+def _active_modes() -> list[Any]:
+    return [
+        *map(function_stack_at, range(function_stack_length())),
+        *map(dispatch_stack_at, range(dispatch_stack_length())),
+    ]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from rocm_accel.adapters.definitions import Definition
+from rocm_accel.adapters.probing.definitions import Definition
 
 HOST = """
 import torch, types

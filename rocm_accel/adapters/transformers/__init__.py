@@ -15,6 +15,8 @@ from rocm_accel.adapters.base import Adapter
 from rocm_accel.settings import Settings
 
 HOST = "transformers"
+#: Its code counts as the host's own. The kernels library wraps some of the host's functions.
+HOST_PACKAGES = (HOST, "kernels")
 #: Their layers replace a model's experts when a quantised checkpoint is loaded.
 _QUANTISERS = ("transformers.integrations.mxfp4", "transformers.integrations.fbgemm_fp8")
 

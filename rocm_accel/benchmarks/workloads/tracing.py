@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from rocm_accel.adapters.transformers.rope.probing import Parameters
+from rocm_accel.adapters.probing.rotations import Parameters
 from rocm_accel.adapters.transformers.rope.translation import function_of
 from rocm_accel.benchmarks import session
 from rocm_accel.child_process import summary

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel import devices
-from rocm_accel.adapters.definitions import WatchedFunction
+from rocm_accel.adapters.probing.definitions import WatchedFunction
 from rocm_accel.adapters.transformers.attention import traced_edits
 from rocm_accel.adapters.transformers.attention.break_even import why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask

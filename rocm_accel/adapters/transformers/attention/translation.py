@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from rocm_accel import devices
-from rocm_accel.adapters.definitions import WatchedFunction
 from rocm_accel.adapters.guards import route_to_host
+from rocm_accel.adapters.probing.definitions import WatchedFunction
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.break_even import is_small, why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
-from rocm_accel.adapters.base import owner_of
+from rocm_accel.adapters.base import code_of, owner_of
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.loading import NAME, SINK_MODELS
-from rocm_accel.adapters.transformers.module_classes import code_of
 from rocm_accel.routing import router
 
 SOFT_CAP = "no back end has a soft cap on the attention scores, which the option 'softcap' asks for"

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rocm_accel.adapters.base import Unsupported, foreign_note, owner_of, require_parameters
-from rocm_accel.adapters.definitions import WatchedFunction
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.probing.definitions import WatchedFunction
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention import (
     compiled,

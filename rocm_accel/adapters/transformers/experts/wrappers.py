@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -14,10 +15,15 @@ from torch import Tensor
 from rocm_accel.adapters import guards
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.patching import Patches, Slot
-from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.experts import probing, unserved
+from rocm_accel.adapters.probing import gates
+from rocm_accel.adapters.probing.definitions import Definition
+from rocm_accel.adapters.probing.observation import isolated
+from rocm_accel.adapters.probing.probe import Probe, Require
+from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
+from rocm_accel.adapters.transformers.experts import unserved
 from rocm_accel.adapters.transformers.experts.unserved import OP
 from rocm_accel.ops.experts import compiled, runner
+from rocm_accel.ops.experts.activation import Activation
 from rocm_accel.ops.experts.call import ExpertsCall
 from rocm_accel.ops.precision import UP_TO_DOUBLE
 from rocm_accel.routing import router
@@ -89,7 +95,10 @@ def _serve(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor
     if torch.compiler.is_compiling():
         out = compiled.run(HOST, call)
     elif not guards.route_to_host(HOST, OP, call[:-1]):
-        call = call._replace(activation=probing.activation_of(module, call.up_weight.shape[1]))
+        usage = _gate_name(module), call.up_weight.shape[1]
+        # Any other gate runs between our products, as the module's own code.
+        if isinstance(activation := _gates.behaviour(module, call.x, usage), Activation):
+            call = call._replace(activation=activation)
         if backend := router.choose(HOST, OP, (call,)).backend:
             out = runner.run(backend, call)
     return out if out is None or out.dtype == dtype else out.to(dtype)
@@ -112,8 +121,29 @@ def _translate(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ex
         return f"its weights are {up_weight.dtype}"
     if module.is_transposed:
         up_weight, down_weight = up_weight.mT, down_weight.mT
-    fields: Any = (*inputs, up_weight, down_weight, *(biases or (None, None)), probing.own_activation(module))
+    fields: Any = (
+        *inputs,
+        up_weight,
+        down_weight,
+        *(biases or (None, None)),
+        getattr(module, _gate_name(module)),
+    )
     call = ExpertsCall(*fields)
     if call.why_malformed() or up_weight.shape[0] != module.num_experts:
         return "its tensors do not fit together in shape, dtype or device"
     return call
+
+
+def _gate_name(module: Any) -> str:
+    return "_apply_gate" if module.has_gate else "act_fn"
+
+
+def _recognise_gate(module: Any, x: Tensor, usage: tuple[str, int], require: Require) -> Activation:
+    name, width = usage
+    require(Definition(HOST_PACKAGES, name, module))
+    members = {"act_fn": getattr(module, "act_fn", None)}
+    own = functools.partial(isolated, lambda copy, rows: getattr(copy, name)(rows), module, members)
+    return gates.recognise(own, module.has_gate, x, width)
+
+
+_gates = Probe(_recognise_gate)

@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
+import dis
 import importlib
 import re
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from rocm_accel import devices
+from rocm_accel.adapters.base import code_of
 from rocm_accel.adapters.patching import Patches
-from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.glu.probing import (
-    Structure,
-    callables_of,
-    probe_activation,
-    probe_structure,
-)
-from rocm_accel.adapters.transformers.module_classes import (
-    ClassRouter,
-    Define,
-    code_of,
-    keep_from_the_hub,
-    multiplies,
-)
+from rocm_accel.adapters.probing import gated_mlps
+from rocm_accel.adapters.probing.definitions import Definition
+from rocm_accel.adapters.probing.gated_mlps import Structure
+from rocm_accel.adapters.probing.probe import Require
+from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
+from rocm_accel.adapters.transformers.module_classes import ClassRouter, keep_from_the_hub
 from rocm_accel.ops.glu.call import GluCall, GluForm
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.rowwise import Runner
@@ -52,10 +47,13 @@ class GluRouter(ClassRouter[Behaviour]):
         code = code_of(module_class.forward)
         if code is None or not (code.co_argcount == 2 or cls.usual_name in module_class.__name__):
             return False
-        return any(map(_ACTIVATION.search, code.co_names)) and multiplies(code)
+        return any(map(_ACTIVATION.search, code.co_names)) and any(
+            step.argrepr == "*" or step.opname == "BINARY_MULTIPLY" for step in dis.get_instructions(code)
+        )
 
     def run(self, module: nn.Module, x: Tensor) -> Tensor | None:
-        if (behaviour := self.behaviour(module, x, (x.ndim, x.dtype, x.device, _autocast_dtype(x)))) is None:
+        if isinstance(behaviour := self.probe.behaviour(module, x, x.ndim), str):
+            self.decline(module, behaviour)
             return None
         structure = behaviour.structure
         first, second = getattr(module, structure.projections[0])(x), None
@@ -77,13 +75,13 @@ class GluRouter(ClassRouter[Behaviour]):
             result = getattr(module, name)(result)
         return result
 
-    def probe(self, module: nn.Module, x: Tensor, define: Define) -> Behaviour:
-        define(ignore=callables_of(module))
-        structure = probe_structure(self.original, module, x.ndim)
-        # The layers are looked up and called each time, so they may change. The activation is not.
-        define(ignore=(*structure.projections, *structure.after))
-        dtype = _autocast_dtype(x) or x.dtype
-        activation = probe_activation(structure.activation_of(module), dtype, x.device)
+    def recognise(self, module: nn.Module, x: Tensor, usage: Any, require: Require) -> Behaviour:
+        require(Definition(HOST_PACKAGES, self.original, module, gated_mlps.callables_of(module)))
+        structure = gated_mlps.recognise_structure(self.original, module, x)
+        # The layers are looked up and called each time, so they may be anybody's. The activation is skipped.
+        require(Definition(HOST_PACKAGES, self.original, module, (*structure.projections, *structure.after)))
+        dtype = torch.get_autocast_dtype(x.device.type) if devices.is_autocasting(x.device) else x.dtype
+        activation = gated_mlps.recognise_activation(structure.activation_of(module), dtype, x.device)
         is_halves = len(structure.projections) == 1
         return Behaviour(structure, GluForm(activation, is_halves and structure.up_first), dtype, x.device)
 
@@ -95,11 +93,6 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
     for value in vars(importlib.import_module("transformers.activations")).values():
         if getattr(value, "kernel_layer_name", None) in _HUB_LAYERS:
             keep_from_the_hub(value, patches)
-
-
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    device_type = "cuda" if x.is_cuda else "cpu"
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
 def _why_unfit(first: Tensor, second: Tensor | None, behaviour: Behaviour) -> str | None:

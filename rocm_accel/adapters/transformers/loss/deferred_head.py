@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from rocm_accel import devices
 from rocm_accel.adapters.base import owner_of
-from rocm_accel.adapters.definitions import foreign_mode, hooks_of
+from rocm_accel.adapters.probing.definitions import hooks_of
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.loss.deferred_logits import FSDP, DeferredLogits, module_of
 from rocm_accel.adapters.transformers.loss.head_call import HeadCall
 from rocm_accel.adapters.transformers.loss.label_preview import LabelPreview
 from rocm_accel.ops import stand_in
-from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.ops.interception import foreign_mode, why_intercepted
 from rocm_accel.ops.loss.api import autocast_operands
 from rocm_accel.ops.loss.call import LossCall
 from rocm_accel.ops.loss.runner import baseline_of

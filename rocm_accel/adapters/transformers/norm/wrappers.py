@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-import torch
+from typing import Any
+
 from torch import Tensor, nn
 
-from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.module_classes import ClassRouter, Define, code_of
-from rocm_accel.adapters.transformers.norm import probing
-from rocm_accel.adapters.transformers.norm.probing import Behaviour
+from rocm_accel.adapters.base import code_of
+from rocm_accel.adapters.probing import norms
+from rocm_accel.adapters.probing.definitions import Definition
+from rocm_accel.adapters.probing.norms import Behaviour
+from rocm_accel.adapters.probing.probe import Require
+from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
+from rocm_accel.adapters.transformers.module_classes import ClassRouter
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.norm.call import NormCall
 from rocm_accel.ops.rowwise import Runner
@@ -35,17 +39,16 @@ class NormRouter(ClassRouter[Behaviour]):
         if reason := why_intercepted((x, weight)):
             self.decline(module, f"cannot be routed: {reason}")
             return None
-        shape, device = x.shape, x.device
-        of_weight = weight is None or (weight.shape, weight.dtype, weight.device)
-        is_autocasting = torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
-        usage = len(shape), shape and shape[-1], x.dtype, device, of_weight, is_autocasting
-        if (behaviour := self.behaviour(module, x, usage)) is None:
+        shape, of_weight = x.shape, weight is None or (weight.shape, weight.dtype, weight.device)
+        behaviour = self.probe.behaviour(module, x, (len(shape), shape and shape[-1], of_weight))
+        if isinstance(behaviour, str):
+            self.decline(module, behaviour)
             return None
         return _runner.run(x, weight if behaviour.uses_weight else None, behaviour.form)
 
-    def probe(self, module: nn.Module, x: Tensor, define: Define) -> Behaviour:
-        define()
-        return probing.probe(self.original, module, x, _weight_of(module))
+    def recognise(self, module: nn.Module, x: Tensor, usage: Any, require: Require) -> Behaviour:
+        require(Definition(HOST_PACKAGES, self.original, module))
+        return norms.recognise(self.original, module, x, _weight_of(module))
 
 
 patch_model = NormRouter.patch

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel.adapters.transformers.module_classes import code_of
-from rocm_accel.adapters.transformers.rope.probing import Parameters
+from rocm_accel.adapters.base import code_of
+from rocm_accel.adapters.probing.rotations import Parameters
 
 PARAMETERS = Parameters(("query", "key", "cos", "sin"), ("query", "key"), {})
 

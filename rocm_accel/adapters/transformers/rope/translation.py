@@ -10,20 +10,19 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rocm_accel.adapters.definitions import WatchedFunction
 from rocm_accel.adapters.guards import is_compiling, route_to_host
 from rocm_accel.adapters.patching import Patches
-from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.rope.probing import Behaviour, Parameters, Usage, probe
+from rocm_accel.adapters.probing import rotations
+from rocm_accel.adapters.probing.definitions import Definition, WatchedFunction
+from rocm_accel.adapters.probing.probe import Probe, Require
+from rocm_accel.adapters.probing.rotations import Behaviour, Parameters, Usage
+from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
 from rocm_accel.ops.rope import runner
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall
 from rocm_accel.routing import router
 from rocm_accel.routing.router import Route
-from rocm_accel.threads import on_fresh_thread
 
 _OPTION_TYPES = (type(None), bool, int, str)
-#: A function whose integer options follow the length would otherwise be probed for ever.
-_MAX_USAGES = 64
 
 
 def function_of(value: object) -> Callable[..., Any] | None:
@@ -43,11 +42,10 @@ class Translator:
         self._patches = patches
         self._parameters = parameters
         self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
-        self._behaviours: dict[tuple[Any, ...], Behaviour | None] = {}
+        self._probe = Probe(self._recognise)
         self._watched = WatchedFunction(function, self._forget)
 
     def _forget(self) -> None:
-        self._behaviours.clear()
         self._parameters = Parameters.of(self._function) or self._parameters
 
     def wrap_function(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -107,22 +105,17 @@ class Translator:
         shape, table_shape = first.shape, cos.shape
         if not shape or not table_shape:
             return self._decline("was given a scalar")
-        usage = (
-            *(len(tensors), len(shape), shape[-1], first.dtype),
-            *(len(table_shape), table_shape[-1], cos.dtype),
-            tuple(options.items()),
-        )
-        behaviour = self._behaviours.get(usage) or self._probe(Usage(*usage))
-        if behaviour is None:
-            return self._decline("is not a rotation that we know")
+        sizes = len(tensors), len(shape), shape[-1], len(table_shape), table_shape[-1]
+        usage = Usage(*sizes, cos.dtype, tuple(options.items()))
+        if isinstance(behaviour := self._probe.behaviour(self._function, first, usage), str):
+            return self._decline(behaviour)
         if not _fit_together(tensors, cos, sin, behaviour.form.layout):
             return self._decline("was given tensors that are empty, or differ in length, dtype or device")
         return RopeCall(tensors, cos, sin, *behaviour)
 
-    def _probe(self, usage: Usage) -> Behaviour | None:
-        if usage not in self._behaviours and len(self._behaviours) < _MAX_USAGES:
-            self._behaviours[usage] = on_fresh_thread(lambda: probe(self._probed(), self._parameters, usage))
-        return self._behaviours.get(usage)
+    def _recognise(self, function: Any, x: Tensor, usage: Usage, require: Require) -> Behaviour:
+        require(Definition(HOST_PACKAGES, function))
+        return rotations.recognise(self._probed(), self._parameters.tensors, x, usage)
 
     def _probed(self) -> Callable[..., Any]:
         return self._function

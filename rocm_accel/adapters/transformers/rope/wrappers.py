@@ -12,10 +12,10 @@ from torch.compiler import is_compiling
 
 from rocm_accel.adapters.base import foreign_note, owner_of
 from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.probing.rotations import Parameters
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.rope import complex_tables, unserved
 from rocm_accel.adapters.transformers.rope.early_imports import EarlyImports
-from rocm_accel.adapters.transformers.rope.probing import Parameters
 from rocm_accel.adapters.transformers.rope.translation import Translator, function_of
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.rope.repeated import RepeatedRope

@@ -1,4 +1,4 @@
-"""Finding out what a RoPE function does by running it.
+"""Which rotation a RoPE function computes.
 
 Names and signatures prove nothing: dozens of functions share Llama's, and pair channels differently,
 turn the other way or read half the table.
@@ -6,21 +6,22 @@ turn the other way or read half the table.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rocm_accel.adapters.probing.observation import Observation, Unrecognized, Values
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeForm, shape_in_layout
 from rocm_accel.ops.rope.reference import reference_rope
 
 # All different, so that a table broadcast along the wrong axis cannot fit.
 _BATCH, _LENGTH, _HEADS = 2, 5, (4, 3)
-#: Loose enough for a function that computes in fp32. Any other rotation is off by about 1.
-_TOLERANCE = 1e-4
 
 
 class Parameters(NamedTuple):
@@ -48,7 +49,6 @@ class Usage(NamedTuple):
     tensors: int
     rank: int
     head_dim: int
-    dtype: torch.dtype
     table_rank: int
     columns: int
     table_dtype: torch.dtype
@@ -61,59 +61,46 @@ class Behaviour(NamedTuple):
     out_order: tuple[int, ...] | None
 
 
-def probe(function: Callable[..., Any], parameters: Parameters, usage: Usage) -> Behaviour | None:
-    if usage.table_rank not in (2, 3):
-        return None
+def recognise(function: Callable[..., Any], names: Sequence[str], like: Tensor, usage: Usage) -> Behaviour:
+    """``names`` are those of the parameters that take what is rotated."""
+
+    def run(cos: Tensor, sin: Tensor, *tensors: Tensor) -> Any:
+        return function(**dict(zip(names, tensors, strict=False)), cos=cos, sin=sin, **dict(usage.options))
+
     for layout in LAYOUT_AXES:
-        if len(layout) == usage.rank and (behaviour := _probe_layout(function, parameters, usage, layout)):
-            return behaviour
-    return None
+        if len(layout) == usage.rank and usage.table_rank in (2, 3):
+            # The function raises on a layout that is not its own.
+            with contextlib.suppress(Unrecognized):
+                if behaviour := _in_layout(run, like, usage, layout):
+                    return behaviour
+    raise Unrecognized("is not a rotation that we know")
 
 
-def _probe_layout(
-    function: Callable[..., Any], parameters: Parameters, usage: Usage, layout: str
-) -> Behaviour | None:
-    generator = torch.Generator("cpu").manual_seed(0)
-
-    def random(shape: tuple[int, ...]) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
-
-    def run(dtype: torch.dtype, table_dtype: torch.dtype) -> tuple[Tensor, ...] | None:
-        inputs = [x.to(dtype, copy=True).requires_grad_() for x in tensors]
-        arguments = dict(
-            zip(parameters.tensors, inputs, strict=False), cos=cos.to(table_dtype), sin=sin.to(table_dtype)
-        )
-        try:
-            # As leaves, the inputs also make a function that writes to them raise.
-            result = function(**arguments, **dict(usage.options))
-        except Exception:
-            return None
-        results = result if len(inputs) > 1 else (result,)
-        if type(results) is not tuple or [getattr(y, "shape", None) for y in results] != [
-            x.shape for x in inputs
-        ]:
-            return None
-        return results if all(y.requires_grad and y.dtype == results[0].dtype for y in results) else None
-
-    shapes = [
-        shape_in_layout(layout, _BATCH, _LENGTH, heads, usage.head_dim) for heads in _HEADS[: usage.tensors]
-    ]
+def _in_layout(run: Callable[..., Any], like: Tensor, usage: Usage, layout: str) -> Behaviour | None:
+    values = Values(like.device)
+    shapes = [shape_in_layout(layout, _BATCH, _LENGTH, n, usage.head_dim) for n in _HEADS[: usage.tensors]]
     # Not contiguous, to show whether the function's result follows its input's layout.
-    tensors = tuple(random(shape).transpose(-2, -3).contiguous().transpose(-2, -3) for shape in shapes)
+    tensors = [values.normal(*shape).transpose(-2, -3).contiguous().transpose(-2, -3) for shape in shapes]
     # Unrelated values: in real tables the halves are equal, which hides which of them is read.
     table_shape = (1 if layout == "thd" else _BATCH, _LENGTH, usage.columns)[-usage.table_rank :]
-    cos, sin = random(table_shape), random(table_shape)
+    tables = values.normal(*table_shape), values.normal(*table_shape)
 
-    exact = run(torch.float64, torch.float64)
-    as_used = exact and run(usage.dtype, usage.table_dtype)
-    if not exact or not as_used:
-        return None
+    exact = Observation(run, *tables, *tensors)
+    as_called = Observation(
+        run, *(x.to(usage.table_dtype) for x in tables), *(x.to(like.dtype) for x in tensors)
+    )
     for form in _candidates(layout, usage):
-        expected = reference_rope(RopeCall(tensors, cos, sin, form, torch.float64))
-        if all((y - wanted).abs().max() < _TOLERANCE for y, wanted in zip(exact, expected, strict=True)):
-            order = tuple(range(usage.rank)) if any(y.is_contiguous() for y in as_used) else None
-            return Behaviour(form, as_used[0].dtype, order)
+        if all(
+            host.is_matched_by(functools.partial(_rotate, form, host.results[0].dtype))
+            for host in (exact, as_called)
+        ):
+            order = tuple(range(usage.rank)) if any(y.is_contiguous() for y in as_called.results) else None
+            return Behaviour(form, as_called.results[0].dtype, order)
     return None
+
+
+def _rotate(form: RopeForm, dtype: torch.dtype, cos: Tensor, sin: Tensor, *tensors: Tensor) -> Any:
+    return tuple(y.to(dtype) for y in reference_rope(RopeCall(tensors, cos, sin, form, dtype)))
 
 
 def _candidates(layout: str, usage: Usage) -> Iterator[RopeForm]:

@@ -1,4 +1,6 @@
-"""Noticing that a function or module has been redefined since it was probed.
+"""Whether code is known, and whether it has been redefined since it was probed.
+
+Code is known if all of it is the host's or torch's, and it holds no tensor that the caller does not pass on.
 
 A ``Definition`` records every binding that the code reads: its own code, defaults and closure, the globals
 and attributes that it names, and the same for each helper. Checking compares those bindings by identity.
@@ -7,34 +9,47 @@ and attributes that it names, and the same for each helper. Checking compares th
 from __future__ import annotations
 
 import builtins
-import contextlib
 import functools
 import inspect
 import operator
 import os
 import sys
 import weakref
-from collections.abc import Callable, Collection
-from itertools import dropwhile
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from collections.abc import Callable, Collection, Iterable
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+    WrapperDescriptorType,
+)
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from rocm_accel.adapters.checkpointing import checkpoints
+from rocm_accel.ops.interception import foreign_mode
 from rocm_accel.torch_internals import (
     GLOBAL_MODULE_HOOKS,
+    MODULE_BUFFERS,
     MODULE_CHILDREN,
     MODULE_HOOKS,
-    function_stack_at,
-    function_stack_length,
+    MODULE_PARAMETERS,
 )
 
 _ABSENT: Any = object()
 _OURS = __name__.partition(".")[0]
-#: Their functions are taken at their word, so only their replacement is noticed.
-_TRUSTED = {"torch", "numpy", *sys.stdlib_module_names} - {"unittest"}
+#: Known beside any host.
+_TRUSTED = {_OURS, "torch", "numpy", *sys.stdlib_module_names} - {"unittest"}
+_PLAIN_CODE = (FunctionType, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, type)
+_CARRIERS = (FunctionType, MethodType, functools.partial, nn.Module)
+#: With these, code names an attribute by a string.
+_LOOK_UPS = frozenset(("getattr", "hasattr"))
 _TENSOR_NAMESPACE = vars(Tensor)
 _OPERATORS = (
     *("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__pow__", "__neg__", "__getitem__"),
@@ -72,7 +87,7 @@ class _ModuleState(NamedTuple):
             return False
         state = module.__dict__
         for name, value in attributes:
-            if state.get(name, _ABSENT) is not value:
+            if (now := state.get(name, _ABSENT)) is not value and not _is_equal(now, value):
                 return False
         for name, child in children:
             if state[MODULE_CHILDREN].get(name) is not child():
@@ -81,42 +96,39 @@ class _ModuleState(NamedTuple):
 
 
 class Definition:
-    """What ``target(...)`` means now, or ``target(module, ...)`` for a method. Make it before the probe.
+    """What ``target(...)`` means now, or ``target(module, ...)`` for a method or a member's name.
 
-    Parameters and buffers are not recorded: the caller reads them on every call. Nor are the attributes of
-    ``module`` that are named in ``ignore``, such as layers that the caller still calls. Modes belong to a
-    thread, so on a probe's thread pass the caller's ``foreign_mode()`` as ``mode``.
+    The parameters and buffers of ``module`` are not recorded: the caller reads them on every call. Nor are
+    its attributes that are named in ``ignore``, such as layers that the caller still calls.
     """
 
     def __init__(
         self,
-        target: Callable[..., Any],
+        hosts: Collection[str],
+        target: Callable[..., Any] | str,
         module: nn.Module | None = None,
         ignore: Collection[str] = (),
-        mode: str | None = None,
     ) -> None:
-        #: Why no probe can vouch for the target: a hook or a patch may count calls, or depend on the data.
+        #: Why the code is not known. No probe can vouch for it then: it may depend on width, mode or time.
         self.obstacle: str | None = None
         self._items: list[tuple[Any, str, Any]] = []
         self._attributes: list[tuple[Any, str, Any]] = []
         self._copies: list[tuple[Any, Any]] = []
         self._modules: list[_ModuleState] = []
         self._seen: set[tuple[Any, ...]] = set()
-        self._ignore = ignore
+        self._known, self._ignore = {*hosts, *_TRUSTED}, ignore
         self._last_checkpoint = checkpoints.count
-        self._mode = mode or foreign_mode()
-        if self._mode:
-            self.obstacle = f"{self._mode} is active, and may redefine any torch function"
         if module is not None:
             self._add_module(module, target)
         else:
-            self._add_value(target, (), _package(target))
+            self._add_value(target, ())
         for name in _OPERATORS:
             if name in _TENSOR_NAMESPACE:
                 self._add_attribute(Tensor, name)
-            self._add_value(getattr(Tensor, name), (), "torch")
+            self._add_value(getattr(Tensor, name), ())
         # Tensor inherits most methods from C++, and replacing one of those adds an entry.
         self._tensor_entries = len(_TENSOR_NAMESPACE)
+        self._seen.clear()
 
     def holds(self) -> bool:
         """If not, make a new definition and probe again."""
@@ -128,8 +140,6 @@ class Definition:
         return recomputing is not None and recomputing <= self._last_checkpoint
 
     def _is_unchanged(self) -> bool:
-        if (foreign_mode() if function_stack_length() else None) != self._mode:
-            return False
         for mapping, key, value in self._items:
             if mapping.get(key, _ABSENT) is not value:
                 return False
@@ -140,12 +150,12 @@ class Definition:
             for container, copy in self._copies:
                 if container != copy:
                     return False
+            for state in self._modules:
+                if not state.holds():
+                    return False
         except (AttributeError, ValueError, RuntimeError):
             # Deleted, or replaced by an array, whose comparison has no truth value.
             return False
-        for state in self._modules:
-            if not state.holds():
-                return False
         return len(_TENSOR_NAMESPACE) == self._tensor_entries
 
     def _is_new(self, *key: Any) -> bool:
@@ -162,48 +172,71 @@ class Definition:
             self._items.append((mapping, key, value))
         return value
 
-    def _add_value(self, value: Any, names: Collection[str], home: str) -> None:
-        """``names`` are those that the reading code uses, and ``home`` is the package that it belongs to."""
+    def _add_value(self, value: Any, names: Collection[str]) -> None:
+        """``names`` are those that the reading code uses."""
         package = _package(value)
         if value is _ABSENT or not self._is_new("value", id(value), tuple(names)):
             return
         if package == _OURS and hasattr(value, "__wrapped__"):
-            self._add_value(value.__wrapped__, names, home)
+            self._add_value(value.__wrapped__, names)
         elif isinstance(value, nn.Module):
-            self._add_module(value)
+            self._add_child(value)
         elif isinstance(value, ModuleType):
             for name in filter(vars(value).__contains__, names):
-                self._add_value(self._add_item(vars(value), name), names, package)
-        elif isinstance(value, functools.partial):
+                self._add_value(self._add_item(vars(value), name), names)
+        elif type(value) is functools.partial:
             for part in (value.func, value.args, value.keywords):
-                self._add_value(part, names, home)
+                self._add_value(part, names)
         elif isinstance(value, MethodType):
-            self._add_value(value.__func__, names, home)
+            if isinstance(owner := value.__self__, nn.Module):
+                self._add_child(owner, value.__func__)
+            else:
+                self._add_value(value.__func__, names)
+                self._add_inside([owner])
         elif isinstance(value, (tuple, list, set, dict)):
             if not isinstance(value, tuple):
                 self._copies.append((value, value.copy()))
             for item in value.values() if isinstance(value, dict) else value:
-                self._add_value(item, names, home)
+                self._add_value(item, names)
         elif hasattr(type(value), "__array__"):
             self._note_obstacle("it reads an array that is neither an argument nor a parameter")
-        elif package != home and package not in _TRUSTED and callable(value):
-            self._note_obstacle(
-                f"it calls {getattr(value, '__name__', 'an object')}, which {package} put there"
-            )
-        elif package not in _TRUSTED and isinstance(value, FunctionType):
+        elif callable(value) and not self._is_known(value):
+            name = getattr(value, "__name__", type(value).__name__)
+            self._note_obstacle(f"it calls {name}, which {package} put there")
+        elif isinstance(value, FunctionType) and self._is_followed(value):
             self._add_function(value)
+        elif isinstance(value, FunctionType):
+            self._add_inside(map(_contents, value.__closure__ or ()))
         elif package not in _TRUSTED or isinstance(value, SimpleNamespace):
             if not isinstance(value, type) and hasattr(value, "__dict__"):
                 for name in names:
-                    self._add_value(self._add_item(vars(value), name), names, package)
-            self._add_attributes(value if isinstance(value, type) else type(value), names, package)
+                    self._add_value(self._add_item(vars(value), name), names)
+            self._add_attributes(value if isinstance(value, type) else type(value), names)
 
-    def _add_attributes(self, kind: type, names: Collection[str], home: str) -> None:
+    def _is_known(self, value: Any) -> bool:
+        """Objects of torch's and Python's, such as a scripted function or an op, hold anybody's code."""
+        if (package := _package(value)) in ("typing", "numpy") or isinstance(value, _PLAIN_CODE):
+            return package in self._known
+        if package in _TRUSTED:
+            return hasattr(value, "__wrapped__") and self._is_known(value.__wrapped__)
+        return package in self._known
+
+    def _add_inside(self, values: Iterable[Any]) -> None:
+        """What a decorator or a method holds may be anybody's code, as with torch.compile."""
+        for value in filter(callable, values):
+            if isinstance(value, _CARRIERS) or _package(value) not in _TRUSTED:
+                self._add_value(value, ())
+
+    def _is_followed(self, function: FunctionType) -> bool:
+        """Otherwise it is taken at its word, so only its replacement is noticed."""
+        return _package(function) not in _TRUSTED
+
+    def _add_attributes(self, kind: type, names: Collection[str]) -> None:
         for name in names:
             if (value := inspect.getattr_static(kind, name, _ABSENT)) is _ABSENT:
                 continue
             self._watch_member(kind, name)
-            self._add_value(_function_in(value), (), home)
+            self._add_value(_function_in(value), ())
 
     def _watch_member(self, kind: type, name: str) -> None:
         if getattr(kind, name, None) is getattr(kind, name, _ABSENT):
@@ -219,39 +252,49 @@ class Definition:
             self._attributes.append((owner, name, value))
         return value
 
-    def _add_function(self, function: FunctionType) -> list[str]:
+    def _add_function(self, function: FunctionType) -> None:
+        if not self._is_new("function", function):
+            return
         code = self._add_attribute(function, "__code__")
-        home, names = _package(function), _names_in(code)
+        names = _names_in(code)
         file = function.__globals__.get("__file__")
         if file and os.path.basename(file) != os.path.basename(code.co_filename):
             self._note_obstacle(f"the code of {function.__name__} was replaced")
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
-                self._add_value(self._add_attribute(function, name), names, home)
+                self._add_value(self._add_attribute(function, name), names)
         for cell in function.__closure__ or ():
-            # An empty cell has nothing to record, and reading it would make the probe fail.
-            with contextlib.suppress(ValueError):
-                self._add_value(self._add_attribute(cell, "cell_contents"), names, home)
+            if _contents(cell) is not _ABSENT:
+                self._add_value(self._add_attribute(cell, "cell_contents"), names)
         for name in names:
             if name in function.__globals__ or hasattr(builtins, name):
-                self._add_value(self._add_item(function.__globals__, name), names, home)
-        self._add_attributes(Tensor, [name for name in names if name in _TENSOR_NAMESPACE], "torch")
-        return names
+                self._add_value(self._add_item(function.__globals__, name), names)
+        self._add_attributes(Tensor, [name for name in names if name in _TENSOR_NAMESPACE])
 
-    def _add_module(self, module: nn.Module, method: Callable[..., Any] | None = None) -> None:
-        """With no method, the module is called."""
+    def _add_child(self, module: nn.Module, method: Callable[..., Any] | None = None) -> None:
+        """A module that the code calls, and that we would skip with all that it holds."""
+        self._add_module(module, method)
+        if any(vars(module)[table] for table in (MODULE_PARAMETERS, MODULE_BUFFERS, MODULE_CHILDREN)):
+            self._note_obstacle(f"{type(module).__name__} has tensors or layers of its own")
+
+    def _add_module(self, module: nn.Module, entry: Callable[..., Any] | str | None = None) -> None:
+        """``entry`` is the method or the member that runs. With none, the module is called."""
         kind = type(module)
-        state = _ModuleState(weakref.ref(module), kind, None if method else is_intercepted(module), [], [])
+        state = _ModuleState(weakref.ref(module), kind, None if entry else is_intercepted(module), [], [])
         self._modules.append(state)
         if state.is_intercepted:
             self._note_obstacle(f"{kind.__name__} has a hook, or a forward of its own")
-            return
-        if nn.utils.parametrize.is_parametrized(module):
+        elif nn.utils.parametrize.is_parametrized(module):
             self._note_obstacle(f"{kind.__name__} is parametrized")
-            return
-        if method is None:
-            self._add_attributes(kind, ("__call__",), "torch")
-        self._add_method(state, module, kind, "forward", method)
+        elif any(_changes_look_ups(base) for base in kind.__mro__ if _package(base) not in self._known):
+            self._note_obstacle(f"{kind.__name__} is {_package(kind)}'s")
+        elif isinstance(entry, str):
+            self._add_member(state, module, entry, [])
+        elif entry:
+            self._add_method(state, module, kind, entry.__name__, entry)
+        else:
+            self._add_attributes(kind, ("__call__",))
+            self._add_method(state, module, kind, "forward")
 
     def _add_method(
         self, state: _ModuleState, module: nn.Module, kind: type, name: str, function: Any = None
@@ -261,37 +304,42 @@ class Definition:
         if function is None:
             self._watch_member(kind, name)
             function = _function_in(inspect.getattr_static(kind, name))
-        while _package(function) == _OURS and hasattr(function, "__wrapped__"):
-            function = function.__wrapped__
-        owner, *bases = dropwhile(lambda base: name not in vars(base), kind.__mro__)
-        if not isinstance(function, FunctionType) or _package(function) != _package(owner):
-            self._note_obstacle(f"{kind.__name__}.{name} was replaced by {_package(function)}")
+        if not isinstance(function, FunctionType) or _package(function) not in self._known:
+            self._note_obstacle(f"{kind.__name__}.{name} is {_package(function)}'s")
             return
-        names = self._add_function(function)
+        self._add_value(function, ())
+        # Beneath any decorators lies the function that reads the module. It is followed even if torch's.
+        if isinstance(inner := inspect.unwrap(function), FunctionType):
+            function = inner
+        self._add_function(function)
+        names = _names_in(function.__code__)
+        bases = [base for base in kind.__mro__ if name in vars(base)][1:]
         for used in names:
-            if used == name and "super" in names:
-                self._add_method(state, module, next(base for base in bases if hasattr(base, name)), name)
+            if used == name and "super" in names and bases:
+                self._add_method(state, module, bases[0], name)
             elif used not in self._ignore and self._is_new("member", id(module), used):
                 self._add_member(state, module, used, names)
 
     def _add_member(self, state: _ModuleState, module: nn.Module, name: str, names: list[str]) -> None:
-        home, value = _package(state.kind), vars(module).get(name, _ABSENT)
+        value = vars(module).get(name, _ABSENT)
         if (child := vars(module)[MODULE_CHILDREN].get(name)) is not None:
             state.children.append((name, weakref.ref(child)))
-            self._add_value(child, (), home)
+            self._add_value(child, ())
         elif value is not _ABSENT and not isinstance(value, Tensor):
             state.attributes.append((name, value))
-            self._add_value(value, names, home)
+            self._add_value(value, names)
         elif hasattr(state.kind, name) and not hasattr(nn.Module, name):
             state.attributes.append((name, _ABSENT))
-            if isinstance(_function_in(inspect.getattr_static(state.kind, name)), FunctionType):
+            if isinstance(_function_in(inspect.getattr_static(state.kind, name, None)), FunctionType):
                 self._add_method(state, module, state.kind, name)
             else:
-                self._add_attributes(state.kind, (name,), home)
+                self._add_attributes(state.kind, (name,))
+        elif value is _ABSENT and not _LOOK_UPS.isdisjoint(names):
+            state.attributes.append((name, _ABSENT))
 
 
 class WatchedFunction:
-    """Keeps a function's definition up to date. ``forget`` drops what was learned from the previous one."""
+    """Keeps the definition of a host's function up to date. ``forget`` drops what was learned before."""
 
     def __init__(self, function: Callable[..., Any], forget: Callable[[], None] = lambda: None) -> None:
         self._function, self._forget = function, forget
@@ -300,24 +348,40 @@ class WatchedFunction:
     def obstacle(self) -> str | None:
         if self._definition is None or not self._definition.holds():
             self._forget()
-            self._definition = Definition(self._function)
-        return self._definition.obstacle
+            self._definition = Definition((_package(self._function),), self._function)
+        return self._definition.obstacle or foreign_mode()
 
 
-def foreign_mode() -> str | None:
-    """The name of an active ``TorchFunctionMode``. torch's own change no formula."""
-    modes = map(function_stack_at, range(function_stack_length()))
-    return next((type(mode).__name__ for mode in modes if _package(mode) not in ("torch", _OURS)), None)
+def _changes_look_ups(kind: type) -> bool:
+    """A subclass's other methods count only where the host's code calls them."""
+    return any(name.startswith("__") and name != "__init__" and callable(x) for name, x in vars(kind).items())
+
+
+def _is_equal(now: Any, then: Any) -> bool:
+    return type(now) is type(then) and type(now) in (int, float, str, list) and now == then
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _ABSENT
 
 
 def _function_in(member: Any) -> Any:
     return member.fget if isinstance(member, property) else getattr(member, "__func__", member)
 
 
+@functools.lru_cache(maxsize=1024)
 def _names_in(code: CodeType) -> list[str]:
     """The globals and attributes that the code, or a function or comprehension inside it, refers to."""
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return list(dict.fromkeys([*code.co_names, *(name for names in inner for name in names)]))
+    names = [*code.co_names]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names += _names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier() and not _LOOK_UPS.isdisjoint(names):
+            names.append(constant)
+    return list(dict.fromkeys(names))
 
 
 def _package(value: Any) -> str:
@@ -326,6 +390,8 @@ def _package(value: Any) -> str:
         name = value.__globals__.get("__name__")
     elif isinstance(value, ModuleType):
         name = value.__name__
+    elif isinstance(value, BuiltinFunctionType):
+        name = value.__module__ or type(value.__self__).__module__
     else:
         name = (value if isinstance(value, type) else type(value)).__module__
     return str(name).partition(".")[0]

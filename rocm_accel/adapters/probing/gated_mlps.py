@@ -1,4 +1,4 @@
-"""Finding out whether a module is a gated MLP, and what its parts are, by running it on stand-in layers.
+"""Whether a module is a gated MLP, and what its parts are.
 
 Many share Llama's attribute names, and clamp, scale or sparsify on the way.
 """
@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rocm_accel.adapters.module_probing import Unrecognized, isolated_forward, without_surprises
+from rocm_accel.adapters.probing.observation import Observation, Unrecognized, Values, isolated
 from rocm_accel.ops.glu.reference import ACTIVATIONS
 from rocm_accel.torch_internals import MODULE_CHILDREN
 
 Layer = Callable[[Tensor], Tensor]
 _WIDTH = 96
-#: Of the columns. A clamp shows only on large values.
-_SCALES = (0.3, 1.0, 3.0, 30.0, 1e3, 1e5)
-_NOT_GATED = "is no gated MLP that we know: it may clamp or scale its gate"
+#: The largest still fits into fp16.
+SCALES = (0.1, 1.0, 3.0, 10.0, 100.0, 1e4)
 
 
 class Structure(NamedTuple):
@@ -58,45 +57,39 @@ def callables_of(module: nn.Module) -> list[str]:
     return [*vars(module)[MODULE_CHILDREN], *functions]
 
 
-def probe_structure(forward: Callable[..., Any], module: nn.Module, rank: int) -> Structure:
+def recognise_structure(forward: Callable[..., Any], module: nn.Module, like: Tensor) -> Structure:
     """No layer of the module is called, so its weights may be sharded, quantised or offloaded."""
-    generator, calls = torch.Generator("cpu").manual_seed(0), []
-    values = torch.randn((*[1] * rank, 2, 3, _WIDTH)[-rank:], generator=generator, dtype=torch.float32)
-    x = (values * values.new_tensor(_SCALES).repeat(_WIDTH // len(_SCALES))).requires_grad_()
+    values, calls = Values(like.device), list[tuple[str, Tensor]]()
+    x = values.rows(like.ndim, _WIDTH, SCALES)
 
     def stand_in(name: str) -> Layer:
-        factors = torch.rand(_WIDTH, generator=generator, dtype=torch.float32) + 0.5
+        factors = values.normal(_WIDTH).sigmoid() + 0.5
 
         def layer(t: Tensor) -> Tensor:
-            calls.append((name, t is x))
+            calls.append((name, t))
             # Not linear, so that no scale can pass through it and cancel against another.
             return t * factors[: t.shape[-1]].to(t.dtype) + t.sin()
 
         return layer
 
-    layers = {name: stand_in(name) for name in callables_of(module)}
-
-    def imitates(structure: Structure, x: Tensor) -> bool:
+    def imitate(structure: Structure, x: Tensor) -> Tensor:
         first, second, *_ = *(layers[name](x) for name in structure.projections), None
-        name = structure.activation
-        ours = structure.gated(
-            (layers if structure.activation_is_attribute else ACTIVATIONS)[name], first, second
-        )
+        activation = (layers if structure.activation_is_attribute else ACTIVATIONS)[structure.activation]
+        result = structure.gated(activation, first, second)
         for name in structure.after:
-            ours = layers[name](ours)
-        host = isolated_forward(forward, module, layers, x)
-        if not (
-            isinstance(host, Tensor) and host.requires_grad and host.dtype == ours.dtype and host.equal(ours)
-        ):
-            return False
-        return torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (host, ours)))
+            result = layers[name](result)
+        return result
 
-    isolated_forward(forward, module, layers, x)
-    for structure in list(_candidates(calls)):
-        # A small factor shows only in fp32, and a cast to fp32 and back only in bf16.
-        if imitates(structure, x) and imitates(structure, x.bfloat16()):
+    layers = {name: stand_in(name) for name in callables_of(module)}
+    run = functools.partial(isolated, forward, module, layers)
+    exact = Observation(run, x)
+    order = [(name, t.is_leaf and t.requires_grad) for name, t in calls]
+    as_called = Observation(run, x.to(like.dtype))
+    for structure in _candidates(order):
+        formula = functools.partial(imitate, structure)
+        if exact.is_matched_by(formula) and as_called.is_matched_by(formula, torch.equal):
             return structure
-    raise Unrecognized(_NOT_GATED)
+    raise Unrecognized("is no gated MLP that we know: it may clamp or scale its gate")
 
 
 def _candidates(calls: list[tuple[str, bool]]) -> Iterator[Structure]:
@@ -111,22 +104,13 @@ def _candidates(calls: list[tuple[str, bool]]) -> Iterator[Structure]:
             yield Structure(projections, up_first, activation, False, later)
 
 
-def probe_activation(activation: Layer, dtype: torch.dtype, device: torch.device) -> str:
-    """Its key in ``ACTIVATIONS``, for inputs of this dtype and device."""
-    name = getattr(activation, "__name__", type(activation).__name__)
-    large = torch.logspace(1, 4, 16, dtype=torch.float32)
-    x = torch.cat([torch.linspace(-6, 6, 96, dtype=torch.float32), large, -large]).to(device).requires_grad_()
-    with without_surprises():
-        # Copies, since an activation may work in place.
-        result, out_dtype = activation(x.clone()), activation(x.to(dtype, copy=True)).dtype
-        found = torch.stack([result, *torch.autograd.grad(result.sum(), x)])
-    if out_dtype != dtype:
-        raise Unrecognized(f"has an activation, {name}, that turns {dtype} into {out_dtype}")
+def recognise_activation(activation: Layer, dtype: torch.dtype, device: torch.device) -> str:
+    """Its key in ``ACTIVATIONS``. The two forms of GELU differ by 5e-4, which takes float64 to see."""
+    x = Values(device).rows(2, _WIDTH, SCALES)
+    # Copies, since an activation may work in place.
+    hosts = [Observation(lambda x: activation(x.clone()), x.to(each)) for each in (torch.float64, dtype)]
     for key, function in ACTIVATIONS.items():
-        expected = function(x)
-        # The two forms of GELU differ by 5e-4.
-        if torch.allclose(
-            found, torch.stack([expected, *torch.autograd.grad(expected.sum(), x)]), 1e-5, 1e-5
-        ):
+        if all(host.is_matched_by(function) for host in hosts) and hosts[1].results[0].dtype == dtype:
             return key
-    raise Unrecognized(f"has an activation, {name}, that is neither SiLU nor GELU")
+    name = getattr(activation, "__name__", type(activation).__name__)
+    raise Unrecognized(f"has an activation, {name}, that is neither SiLU nor GELU in {dtype}")

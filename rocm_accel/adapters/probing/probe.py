@@ -1,0 +1,93 @@
+"""Running known code once for each way in which it is called, and remembering what it did."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from rocm_accel import devices
+from rocm_accel.adapters.probing.definitions import Definition
+from rocm_accel.adapters.probing.observation import Unrecognized
+from rocm_accel.ops.interception import foreign_mode, why_intercepted
+from rocm_accel.threads import on_fresh_thread
+from rocm_accel.torch_internals import MODULE_IS_REPLICA
+
+Behaviour = TypeVar("Behaviour")
+#: Is given the definition of the code that is about to run, and raises unless that code is known.
+Require = Callable[[Definition], None]
+#: Code whose options or attributes change at every step would otherwise be probed for ever.
+_MOST_PROBES = 64
+
+
+class Probe(Generic[Behaviour]):
+    def __init__(self, recognise: Callable[[Any, Tensor, Any, Require], Behaviour]) -> None:
+        """``recognise`` gets the arguments of ``behaviour``, and may raise ``Unrecognized``.
+
+        It runs under the call's autocast and no other mode. It calls its last argument before it runs any
+        code of the host's, and its result stands while the last such definition holds.
+        """
+        self._recognise = recognise
+        self._known: weakref.WeakKeyDictionary[Any, dict[Hashable, list[tuple[Definition, Behaviour | str]]]]
+        self._known = weakref.WeakKeyDictionary()
+
+    def behaviour(self, owner: Any, x: Tensor, usage: Hashable) -> Behaviour | str:
+        """What a module or function does, or else a reason that follows its name.
+
+        ``usage`` holds all that ``recognise`` reads from the call, other than the dtype and device of ``x``.
+        """
+        if reason := foreign_mode():
+            return f"cannot be routed: {reason}"
+        kind = "cuda" if x.is_cuda else "cpu"
+        key = x.dtype, x.device, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind), usage
+        try:
+            found = self._known[owner][key]
+        except KeyError:
+            found = []
+        for place, (definition, behaviour) in enumerate(found):
+            if definition.holds():
+                if place:
+                    found[0], found[place] = found[place], found[0]
+                return behaviour
+        if reason := self._why_not_now(owner, x):
+            return reason
+        learned = self._learn(owner, x, usage)
+        self._known.setdefault(owner, {})[key] = [learned, *found]
+        return learned[1]
+
+    def _why_not_now(self, owner: Any, x: Tensor) -> str | None:
+        if reason := why_intercepted((x,)):
+            return f"cannot be routed: {reason}"
+        if devices.is_capturing(x.device):
+            return "has not been probed yet, and a probe cannot run during graph capture"
+        if getattr(owner, MODULE_IS_REPLICA, False):
+            return "is a replica, which DataParallel makes anew at each step: use DistributedDataParallel"
+        if sum(map(len, self._known.get(owner, {}).values())) >= _MOST_PROBES:
+            return "keeps changing, or is called in ever new ways"
+        return None
+
+    def _learn(self, owner: Any, x: Tensor, usage: Hashable) -> tuple[Definition, Behaviour | str]:
+        kind, definitions = x.device.type, []
+        autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+        def require(definition: Definition) -> None:
+            definitions.append(definition)
+            if definition.obstacle:
+                raise Unrecognized(f"is not the host's code alone: {definition.obstacle}")
+
+        def recognise() -> Behaviour | str:
+            # A probe can begin inside a backward pass, whose own thread is then waiting for it.
+            with (
+                torch.autocast(kind, *autocast, cache_enabled=False),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
+                try:
+                    return self._recognise(owner, x, usage, require)
+                except Unrecognized as error:
+                    return str(error)
+
+        behaviour = on_fresh_thread(recognise)
+        return definitions[-1], behaviour
