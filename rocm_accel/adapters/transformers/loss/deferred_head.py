@@ -2,78 +2,66 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Iterator
-from types import BuiltinFunctionType
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.loss.loss_utils import LOSS_MAPPING
 
 from rocm_accel import devices
 from rocm_accel.adapters.base import owner_of
-from rocm_accel.adapters.probing.definitions import hooks_of
+from rocm_accel.adapters.probing.definitions import WatchedFunction, hooks_of
 from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.loss.deferred_logits import FSDP, DeferredLogits, module_of
+from rocm_accel.adapters.transformers.head import handlers_of, head_of, run_with_head, why_not_plain
+from rocm_accel.adapters.transformers.loss import outputs
+from rocm_accel.adapters.transformers.loss.deferred_logits import DeferredLogits
 from rocm_accel.adapters.transformers.loss.head_call import HeadCall
 from rocm_accel.adapters.transformers.loss.label_preview import LabelPreview
 from rocm_accel.ops import stand_in
-from rocm_accel.ops.interception import foreign_mode, why_intercepted
+from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.loss.api import autocast_operands
 from rocm_accel.ops.loss.call import LossCall
 from rocm_accel.ops.loss.runner import baseline_of
 from rocm_accel.routing import counts, router
 
+_watched = functools.lru_cache(maxsize=64)(WatchedFunction)
 
-@contextlib.contextmanager
-def deferring_head(model: Any, labels: Tensor) -> Iterator[None]:
-    head, device = _head_of(model), labels.device
+
+def run_deferred(
+    model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], labels: Tensor
+) -> Any:
+    run_model, head = functools.partial(forward, model, *args, **kwargs), head_of(model)
     # A model that is part of another may find the head deferred already.
-    if head is None or isinstance(vars(head).get("forward"), _DeferringForward):
-        yield
-    elif obstacle := _obstacle(model, head):
-        _report(model, device, obstacle)
-        yield
-    else:
-        forward = vars(head)["forward"] = _DeferringForward(type(model).__name__, head, LabelPreview(labels))
-        try:
-            yield
-        finally:
-            if vars(head).get("forward") is forward:
-                del vars(head)["forward"]
-        for call in forward.calls:
+    if head is None or any(isinstance(handler, _Deferrer) for handler in handlers_of(head)):
+        return run_model()
+    if obstacle := why_not_plain(head) or _obstacle(model, forward, kwargs):
+        _report(model, labels.device, obstacle)
+        return run_model()
+    deferrer = _Deferrer(type(model).__name__, head, LabelPreview(labels))
+    try:
+        output = run_with_head(head, deferrer, run_model)
+        is_fused = any(call.is_fused for call in deferrer.calls)
+        if deferrer.calls:
+            output = outputs.hand_over(output, is_fused)
+    finally:
+        for call in deferrer.calls:
             call.close()
-        if not any(call.is_fused for call in forward.calls):
-            _report(model, device, *forward.why_not_fused())
+    if not is_fused:
+        _report(model, labels.device, *deferrer.why_not_fused())
+    return output
 
 
-class _DeferringForward:
-    def __init__(self, model_name: str, head: nn.Module, labels: LabelPreview) -> None:
-        self._labels = labels
-        self._model_name, self._head, self._thread = model_name, head, threading.get_ident()
+class _Deferrer:
+    def __init__(self, model_name: str, head: Any, labels: LabelPreview) -> None:
+        self._model_name, self._head, self._labels = model_name, head, labels
         self.calls: list[HeadCall] = []
-        self._outcome = "it computes its logits without calling its head", False
+        self._outcome = "its own code does not call its head, or a hook would see the result", False
 
-    def __call__(self, input: Tensor) -> Tensor:
-        weight: Any = self._head.weight
-        bias: Any = self._head.bias
-        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
-            return F.linear(input, weight, bias)
-        if (call := self._defer((input, weight, bias))) is None:
-            return F.linear(input, weight, bias)
-        self.calls.append(call)
-        return DeferredLogits.of(call)
-
-    def why_not_fused(self) -> tuple[str, bool]:
-        """The reason, and whether the call is the host's by design."""
-        if not self.calls:
-            return self._outcome
-        return self.calls[-1].obstacle or "its loss is not a cross-entropy of its head's output", False
-
-    def _defer(self, given: tuple[Tensor, Tensor, Tensor | None]) -> HeadCall | None:
-        device = given[0].device
+    def __call__(self, input: Tensor) -> Tensor | None:
+        given, device = (input, self._head.weight, self._head.bias), input.device
         if unrouted := router.why_unrouted(device):
             self._outcome = str(unrouted), True
         elif reason := why_intercepted(given):
@@ -88,14 +76,19 @@ class _DeferringForward:
             call = LossCall(hidden.flatten(0, -2), weight, bias, hidden)
             route = router.find(HOST, "loss", (call,), baseline_of(call))
             if route.backend is not None:
-                is_private = tuple(x is not original for x, original in zip(operands, given, strict=True))
-                head_call = HeadCall(self._model_name, self._labels, operands, is_private)
+                self.calls.append(HeadCall(self._model_name, self._labels, self._head, given, operands))
                 if hooks_of(self._head):
                     # They are FSDP's, which may free the weight as soon as the head returns.
-                    head_call.copy_operands()
-                return head_call
+                    self.calls[-1].copy_operands()
+                return DeferredLogits.of(self.calls[-1])
             self._outcome = "; ".join(counts.as_texts(route.reasons)), True
         return None
+
+    def why_not_fused(self) -> tuple[str, bool]:
+        """The reason, and whether the call is the host's by design."""
+        if not self.calls:
+            return self._outcome
+        return self.calls[-1].obstacle or "its loss is not a cross-entropy of its head's output", False
 
 
 def _fit_together(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -104,30 +97,29 @@ def _fit_together(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return all(x is None or (x.dtype, x.device) == (hidden.dtype, hidden.device) for x in (weight, bias))
 
 
-def _head_of(model: Any) -> nn.Module | None:
-    try:
-        head = model.get_output_embeddings()
-    except (AttributeError, NotImplementedError):
-        return None
-    return head if isinstance(head, nn.Module) else None
-
-
-def _obstacle(model: nn.Module, head: nn.Module) -> str | None:
+def _obstacle(model: Any, forward: Callable[..., Any], kwargs: dict[str, Any]) -> str | None:
+    """Only the host's own code may be handed deferred logits."""
     if not stand_in.IS_SUPPORTED:
         return "this torch lacks a private name that deferred logits need"
-    if mode := foreign_mode():
-        return f"{mode} is active, and may redefine any torch function"
-    if type(head).forward is not nn.Linear.forward or nn.utils.parametrize.is_parametrized(head):
-        return f"its head is {owner_of(type(head))}'s {type(head).__name__}, not a plain linear layer"
-    if "forward" in vars(head) or not all(module_of(hook).startswith(FSDP) for hook in hooks_of(head)):
-        return "its head has a hook, or a forward of its own"
-    if owner_of(nn.Linear.forward) != "torch" or not isinstance(F.linear, BuiltinFunctionType):
-        return "torch's linear layer has been replaced"
-    # Another library's kernel would take the logits' memory, and gain nothing from our deferring them.
-    for function in (F.cross_entropy, vars(model).get("_loss_function")):
-        if function is not None and owner_of(function) not in ("torch", HOST):
-            return f"its loss function is owned by {owner_of(function)}"
+    if (wants_names := kwargs.get("return_dict")) is None:
+        wants_names = getattr(model.config, "return_dict", True)
+    if not wants_names:
+        return "with return_dict=False it returns a tuple, which has to hold the logits"
+    for function in (inspect.unwrap(forward), nn.functional.cross_entropy, _loss_function_of(model)):
+        if (owner := owner_of(function)) not in ("torch", HOST):
+            return f"its loss function is owned by {owner}"
+        if owner == HOST and (obstacle := _watched(function).obstacle()):
+            return obstacle
     return None
+
+
+def _loss_function_of(model: Any) -> Any:
+    """The host's property warns of a model that has no loss type, even if that model never asks for it."""
+    member = inspect.getattr_static(model, "loss_function", None)
+    if not isinstance(member, property) or owner_of(member.fget) != HOST:
+        return getattr(model, "loss_function", nn.functional.cross_entropy)
+    default = LOSS_MAPPING.get(getattr(model, "loss_type", None) or "", LOSS_MAPPING["ForCausalLM"])
+    return getattr(model, "_loss_function", default)
 
 
 def _report(model: Any, device: torch.device, reason: str, is_by_design: bool = False) -> None:

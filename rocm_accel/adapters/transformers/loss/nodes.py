@@ -1,0 +1,136 @@
+"""The autograd nodes around deferred logits.
+
+The loss has two ways back to the head: the fused loss, and the logits. Its gradient takes the second way once
+somebody has been given the logits, since a hook or a request for their gradient can then be anywhere.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rocm_accel.adapters.transformers import HOST
+from rocm_accel.adapters.transformers.loss.formula import Formula, apply_steps, aten
+from rocm_accel.ops.loss.call import LossCall
+from rocm_accel.ops.precision import working_dtype
+from rocm_accel.routing import router
+
+#: With the tokens in this many parts, a backward pass through the logits needs less memory than the host's.
+_PARTS = 4
+
+
+@dataclass
+class Readings:
+    """Which of the tensors between a head and its loss have been handed out, in order."""
+
+    model_name: str
+    formulas: list[Formula] = field(default_factory=list)
+
+
+class Linear(torch.autograd.Function):
+    """The node of a product whose result is made by ``make_result``."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, make_result: Callable[[], Tensor], hidden: Tensor, weight: Tensor, _: Any
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        ctx.set_materialize_grads(False)
+        return make_result()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
+        (hidden, weight), (_, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
+        rows = grad.reshape(-1, weight.shape[0])
+        return (
+            None,
+            (rows @ weight).view(hidden.shape) if wanted[0] else None,
+            rows.T @ hidden.reshape(-1, weight.shape[1]) if wanted[1] else None,
+            rows.sum(0) if wanted[2] else None,
+        )
+
+
+class Tanh(torch.autograd.Function):
+    """torch's own node would save its result, which a saved-tensor hook would then read."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, formula: Formula, *operands: Tensor | None) -> Tensor:
+        ctx.save_for_backward(*operands)
+        ctx.set_materialize_grads(False)
+        ctx.formula = formula
+        return logits.tanh()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is not None:
+            hidden, *parameters = ctx.saved_tensors
+            logits = aten.linear(apply_steps(ctx.formula.selections, hidden), *parameters)
+            grad = aten.tanh_backward(grad, apply_steps(ctx.formula.pointwise, logits))
+        return grad, None, None, None, None
+
+
+class Shell(torch.autograd.Function):
+    """A plain tensor of zeros that takes no memory, and whose gradient is passed on to the argument."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        strides = (0,) * logits.ndim
+        return torch.empty_strided(logits.shape, strides, dtype=logits.dtype, device=logits.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        return grad
+
+
+class EitherWay(torch.autograd.Function):
+    """``shells`` follow the tensors that ``formulas`` describe, and the last of those is the loss's input.
+
+    Whichever way the gradient takes, the backward pass visits the logits' node, where FSDP has put its hook.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, loss: Tensor, call: LossCall, readings: Readings, formulas: list[Formula], *shells: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(*call[:4])
+        ctx.set_materialize_grads(False)
+        ctx.options, ctx.readings, ctx.formulas, ctx.shells = call[4:], readings, formulas, shells
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        grads: list[Tensor | None] = [None] * len(ctx.shells)
+        read = [ctx.formulas.index(formula) for formula in ctx.readings.formulas if formula in ctx.formulas]
+        if grad is None or not read:
+            return grad, None, None, None, *grads
+        reason = "its logits were read, so the backward pass went through all of them"
+        router.leave(HOST, "loss", f"{ctx.readings.model_name}: {reason}")
+        call, place = LossCall(*ctx.saved_tensors, *ctx.options), read[-1]
+        grads[place] = _gradient_of(ctx.shells[place], ctx.formulas[place], ctx.formulas[-1], call, grad)
+        return None, None, None, None, *grads
+
+
+def _gradient_of(shell: Tensor, before: Formula, whole: Formula, call: LossCall, grad: Tensor) -> Tensor:
+    """The logits are computed anew, because their reader may have edited them."""
+    create_graph, parts = torch.is_grad_enabled(), []
+    if call.reduction == "mean":
+        grad = grad / (call.labels != call.ignore_index).sum()
+    shell.detach().as_strided((), ()).zero_()
+    with torch.enable_grad():
+        rows = apply_steps(whole.selections[len(before.selections) :], shell)
+        tables = rows, call.hidden, call.labels, grad.expand(len(rows))
+        for zeros, hidden, labels, grad_of_part in zip(*(x.chunk(_PARTS) for x in tables), strict=True):
+            logits = apply_steps(before.pointwise, aten.linear(hidden, call.weight, call.bias)).detach()
+            logits = apply_steps(whole.pointwise[len(before.pointwise) :], logits + zeros)
+            logits = logits.to(working_dtype(logits.dtype))
+            losses = F.cross_entropy(logits, labels, ignore_index=call.ignore_index, reduction="none")
+            parts += torch.autograd.grad(losses, zeros, grad_of_part, create_graph=create_graph)
+        return torch.autograd.grad(rows, shell, torch.cat(parts), create_graph=create_graph)[0]
