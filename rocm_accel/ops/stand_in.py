@@ -14,14 +14,12 @@ import torch
 from torch import Tensor
 
 from rocm_accel import torch_internals
-from rocm_accel.ops.stand_in_recipe import Recipe, attach_to_graph, follow_edits
 
 _INTERNALS = (
     "make_wrapper_subclass",
     "forbid_data_pointer",
     "DisableTorchFunction",
     "tree_map_only",
-    "version_of",
 )
 #: If not, make the real tensor at once.
 IS_SUPPORTED = all(map(torch_internals.find, _INTERNALS))
@@ -46,27 +44,34 @@ _CONVERSIONS = frozenset(
 )
 
 
+class Recipe:
+    """A computation without gradients, the modes in which it was asked for, and its result once it has run."""
+
+    def __init__(self, compute: Callable[[], Tensor], device: torch.device) -> None:
+        self.compute = compute
+        self.result: Tensor | None = None
+        self._is_inference = torch.is_inference_mode_enabled()
+        kind = device.type
+        self._autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+
+    def materialize(self) -> Tensor:
+        if self.result is None:
+            self.result = self.run()
+        return self.result
+
+    def run(self) -> Tensor:
+        with (
+            torch.inference_mode(self._is_inference),
+            torch.no_grad(),
+            torch.autocast(*self._autocast, cache_enabled=False),
+        ):
+            return self.compute()
+
+
 class StandIn(Tensor):
-    """Make one with ``defer``. The real tensor must be contiguous, and share memory with no other."""
+    """Make one with ``from_recipe``."""
 
     recipe: Recipe
-
-    @classmethod
-    def defer(
-        cls: type[_S],
-        compute: Callable[..., Tensor],
-        sources: Sequence[Tensor | None],
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> _S:
-        """Stand for ``compute(*sources)``, which will run under today's grad and autocast modes.
-
-        ``sources`` must hold every tensor that needs a gradient. The caller sees to it that they keep their
-        values, or has ``compute`` raise if they have not.
-        """
-        recipe = Recipe(compute, sources, device)
-        return attach_to_graph(lambda: cls.from_recipe(recipe, shape, dtype, device), recipe)
 
     @classmethod
     def from_recipe(
@@ -91,18 +96,13 @@ class StandIn(Tensor):
     def is_materialized(self) -> bool:
         return self.recipe.result is not None
 
-    @property
-    def has_gradient_hooks(self) -> bool:
-        """Code that bypasses this tensor's gradient would skip them."""
-        return bool(self.recipe.hooks)
-
     def materialize(self) -> Tensor:
         return self.recipe.materialize()
 
     def understand(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For subclasses: the result of ``func(self, *args, **kwargs)``, or ``NotImplemented``.
 
-        It is not asked once the tensor is materialized or has gradient hooks.
+        It is not asked once the tensor is materialized.
         """
         return NotImplemented
 
@@ -137,12 +137,9 @@ class StandIn(Tensor):
         return _on_real_tensors(Tensor.set_, (self, *args), kwargs)
 
     def _without_values(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func is Tensor.register_hook and self.requires_grad:
-            # FSDP registers one on every output of a model.
-            return self.recipe.register_hook(*args, **kwargs)
         if func in _CONVERSIONS and self._is_unchanged_by(func, args, kwargs):
             return self
-        return NotImplemented if self.has_gradient_hooks else self.understand(func, args, kwargs)
+        return self.understand(func, args, kwargs)
 
     def _is_unchanged_by(self, conversion: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if "memory_format" in kwargs:
@@ -167,5 +164,19 @@ def _on_real_tensors(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     result = func(*args, **kwargs)
     for stand_in, tensor, grad_fn in histories:
         if tensor.grad_fn is not grad_fn and tensor.requires_grad:
-            follow_edits(stand_in, tensor)
+            with torch_internals.DisableTorchFunction(), torch.enable_grad():
+                _Edited.apply(stand_in, tensor)
     return result
+
+
+class _Edited(torch.autograd.Function):
+    """After an edit in place, it sends the stand-in's gradient through the real tensor's new history."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, real: Tensor) -> Tensor:
+        ctx.mark_dirty(stand_in)
+        return stand_in
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad

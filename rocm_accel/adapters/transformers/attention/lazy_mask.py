@@ -17,8 +17,7 @@ from rocm_accel.ops.attention.mask import UNREADABLE, Mask
 from rocm_accel.ops.attention.pieces import Span
 from rocm_accel.ops.attention.schedules import Schedule, dense_schedule
 from rocm_accel.ops.readback import Readback
-from rocm_accel.ops.stand_in import StandIn
-from rocm_accel.ops.stand_in_recipe import Recipe
+from rocm_accel.ops.stand_in import Recipe, StandIn
 
 _PARTS = ("positions", "keep", "documents", "built")
 _ALIASING_OPS = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
@@ -56,7 +55,7 @@ class LazyMask(StandIn):
     @classmethod
     def of(cls, mask: Mask, shape: tuple[int, ...], dtype: torch.dtype) -> LazyMask:
         device = mask.positions.device
-        recipe = Recipe(functools.partial(_dense, mask, shape, dtype), (), device)
+        recipe = Recipe(functools.partial(_dense, mask, shape, dtype), device)
         lazy = cls.from_recipe(recipe, shape, dtype, device)
         lazy.window, lazy.positions, lazy.keep, lazy.documents = mask
         lazy.shared = _Shared(recipe, shape, dtype)
@@ -103,7 +102,7 @@ class LazyMask(StandIn):
         """Earlier layers ran without it, so their recomputation must too. Only values show every edit."""
         if built.requires_grad or built.dtype != self.shared.dtype or devices.is_capturing(built.device):
             return False
-        return torch.equal(built, self.shared.recipe.run(()))
+        return torch.equal(built, self.shared.recipe.run())
 
     def understand(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Checkpointing does both to its inputs, and must find the same route when it recomputes."""
@@ -115,7 +114,7 @@ class LazyMask(StandIn):
 
     def _alias(self) -> LazyMask:
         original = self.shared.recipe
-        recipe = Recipe(lambda: original.materialize().detach(), (), self.device)
+        recipe = Recipe(lambda: original.materialize().detach(), self.device)
         alias = self.from_recipe(recipe, self.shape, self.dtype, self.device)
         alias.window, alias.positions, alias.keep, alias.documents = self.description()
         alias.shared = self.shared

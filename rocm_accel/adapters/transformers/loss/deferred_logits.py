@@ -2,6 +2,7 @@
 
 Scales, soft caps, casts and selections of tokens give further deferred logits. They pass through autograd as
 on any tensor, and are recorded below it. ``cross_entropy`` of the result is then the fused loss.
+Only the model's own code and frameworks ever hold one: see ``outputs``.
 """
 
 from __future__ import annotations
@@ -12,13 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rocm_accel.adapters.transformers.head import FSDP, module_of
 from rocm_accel.adapters.transformers.loss.formula import Formula, as_selection, aten
-from rocm_accel.adapters.transformers.loss.head_call import HeadCall, Linear
+from rocm_accel.adapters.transformers.loss.head_call import HeadCall
+from rocm_accel.adapters.transformers.loss.nodes import Linear, Shell, Tanh
 from rocm_accel.ops.stand_in import StandIn
-from rocm_accel.ops.stand_in_recipe import Recipe
 from rocm_accel.torch_internals import DisableTorchFunction, base_of, tree_map_only
 
-FSDP = "torch.distributed.fsdp."
 #: accelerate and FSDP cast a model's outputs.
 _CASTS = frozenset((Tensor.float, Tensor.to))
 _STEPS = _CASTS | {
@@ -26,16 +27,13 @@ _STEPS = _CASTS | {
     *(Tensor.tanh, torch.tanh, Tensor.clone, Tensor.contiguous, Tensor.detach),
     *(Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.__getitem__),
 }
-_ABOUT_GRADIENTS = {
-    *(Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad),
-    *(getattr(Tensor, name).__get__ for name in ("grad", "grad_fn", "retains_grad")),
-}
 
 
 class DeferredLogits(StandIn):
     head: HeadCall
     #: None once the gradient no longer leads back to the head alone.
     formula: Formula | None
+    _shell: Tensor | None = None
     _real: Tensor | None = None
 
     @classmethod
@@ -46,29 +44,45 @@ class DeferredLogits(StandIn):
             shape = *hidden.shape[:-1], weight.shape[0]
             logits = cls.from_recipe(head.defer(head.product), shape, hidden.dtype, hidden.device)
             logits.head, logits.formula = head, Formula()
+            head.derived.append(logits)
             return logits
 
         return Linear.apply(make_result, *head.operands)
 
+    @property
+    def is_materialized(self) -> bool:
+        return self.head.is_read
+
+    def shell(self) -> Tensor:
+        """The plain tensor that a reader will get. Its gradient flows through this one's node."""
+        if self._shell is None:
+            self._shell = Shell.apply(self)
+        return self._shell
+
     def materialize(self) -> Tensor:
-        """The real tensor's gradient flows through this one's node, which is where hooks are."""
         if self._real is None:
-            with DisableTorchFunction():
-                self._real = self._make_real()
+            self._real = self.head.as_in_forward(self._make_real)
         return self._real
 
     def _make_real(self) -> Tensor:
-        values = self._values()
-        if not self.requires_grad:
-            return values
-        with torch.inference_mode(False), torch.enable_grad():
-            if isinstance(base := base_of(self), DeferredLogits):
+        with DisableTorchFunction(), torch.inference_mode(False), torch.enable_grad():
+            values, base = self._compute(), base_of(self)
+            if not self.requires_grad:
+                return values
+            if self._shell is None and isinstance(base, DeferredLogits):
                 return base.materialize().as_strided(values.shape, values.stride(), values.storage_offset())
-            return _WithValues.apply(self, self.recipe)
+            if self.formula is not None:
+                self.head.readings.formulas.append(self.formula)
+            self.shell().data = values
+            return self.shell()
+
+    def _compute(self) -> Tensor:
+        self.head.compute_all()
+        self.head.is_read = True
+        return self.recipe.materialize()
 
     def _values(self) -> Tensor:
-        self.head.compute_all()
-        return self.recipe.materialize()
+        return self.head.as_in_forward(self._compute)
 
     @classmethod
     @torch.compiler.disable
@@ -78,7 +92,7 @@ class DeferredLogits(StandIn):
         kwargs, found = kwargs or {}, list[DeferredLogits]()
         tree_map_only(cls, found.append, (args, kwargs))
         with DisableTorchFunction():
-            result = cls._without_reading(func, args, kwargs, found)
+            result = cls._without_reading(func, args, kwargs)
         if result is NotImplemented:
             result = super().__torch_function__(func, types, args, kwargs)
         for logits in found:
@@ -87,19 +101,27 @@ class DeferredLogits(StandIn):
         return result
 
     @classmethod
-    def _without_reading(
-        cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], found: list[DeferredLogits]
-    ) -> Any:
-        if func in _ABOUT_GRADIENTS and all(logits.requires_grad for logits in found):
-            for logits in found:
-                logits.head.gradient_request.is_made |= _asks_for_gradient(func, args)
-            return func(*args, **kwargs)
+    def _without_reading(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not args or not isinstance(first := args[0], cls) or first.is_materialized:
             return NotImplemented
         if func is F.cross_entropy:
-            loss = first.head.cross_entropy(first, first.formula, args[1], **kwargs)
+            loss = first.head.cross_entropy(first, args[1], **kwargs)
             return NotImplemented if loss is None else loss
-        return func(*args, **kwargs) if first._is_recorded(func) else NotImplemented
+        if func in (Tensor.tanh, torch.tanh) and first.requires_grad and torch.is_grad_enabled():
+            return first._tanh()
+        # These hook every output of a model, but only to learn that the backward pass has begun.
+        is_signal = func is Tensor.register_hook and module_of(args[-1]).startswith((FSDP, "deepspeed."))
+        if is_signal or func == Tensor.grad_fn.__get__ or first._is_recorded(func):  # type: ignore[union-attr]
+            return func(*args, **kwargs)
+        return NotImplemented
+
+    def _tanh(self) -> Any:
+        after = self.formula and self.formula.after_pointwise(aten.tanh.default, self, (), {})
+        if after is None or not self.head.is_open:
+            return NotImplemented
+        result: Any = Tanh.apply(self, after, *self.head.operands)
+        result.formula = after
+        return result
 
     def _is_recorded(self, func: Any) -> bool:
         if self.head.is_open:
@@ -143,6 +165,8 @@ class DeferredLogits(StandIn):
         result = self.from_recipe(recipe, layout.shape, layout.dtype, self.device, strides, offset)
         is_connected = self.formula is not None and torch.is_grad_enabled() == self.head.is_grad_enabled
         result.head, result.formula = self.head, after if is_connected else None
+        if self.head.is_open:
+            self.head.derived.append(result)
         return result
 
     def _layout_after(self, op: Any, args: tuple[Any, ...]) -> Tensor:
@@ -152,24 +176,3 @@ class DeferredLogits(StandIn):
             tokens = torch.empty(*self.shape[:-1], 1, dtype=torch.bool, device=self.device)
             return empty.new_empty(*op(tokens, *args).shape[:-1], self.shape[-1])
         return op(empty.as_strided(self.shape, self.stride(), self.storage_offset()), *args)
-
-
-def _asks_for_gradient(func: Any, args: tuple[Any, ...]) -> bool:
-    if func is Tensor.register_hook:
-        # These hook every output of a model, but only to learn that the backward pass has begun.
-        return not module_of(args[-1]).startswith((FSDP, "deepspeed."))
-    return func in (Tensor.retain_grad, torch.autograd.grad)
-
-
-def module_of(hook: Any) -> str:
-    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
-
-
-class _WithValues(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, recipe: Recipe) -> Tensor:
-        return recipe.materialize().detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None

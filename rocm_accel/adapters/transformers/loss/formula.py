@@ -10,14 +10,22 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
-#: Takes some of the tokens, or rearranges them, in a tensor of shape [..., any size].
-Selection = Callable[[Tensor], Tensor]
+Step = Callable[[Tensor], Tensor]
+
+
+def apply_steps(steps: tuple[Step, ...], x: Tensor) -> Tensor:
+    for step in steps:
+        x = step(x)
+    return x
 
 
 class Formula(NamedTuple):
     """``factor * z``, or ``factor * tanh(inner_factor * z)``, for the selected tokens of the head's ``z``."""
 
-    selections: tuple[Selection, ...] = ()
+    #: Each takes some of the tokens, or rearranges them, in a tensor of shape [..., any size].
+    selections: tuple[Step, ...] = ()
+    #: The ops that the two factors sum up.
+    pointwise: tuple[Step, ...] = ()
     factor: float = 1.0
     inner_factor: float | None = None
 
@@ -26,20 +34,19 @@ class Formula(NamedTuple):
             return self.factor, None
         return self.inner_factor * self.factor, self.factor
 
-    def select(self, hidden: Tensor) -> Tensor:
-        for selection in self.selections:
-            hidden = selection(hidden)
-        return hidden
+    def leads_to(self, later: Formula) -> bool:
+        return all(theirs[: len(ours)] == ours for ours, theirs in zip(self[:2], later[:2], strict=True))
 
-    def after_selection(self, selection: Selection) -> Formula:
+    def after_selection(self, selection: Step) -> Formula:
         return self._replace(selections=(*self.selections, selection))
 
     def after_pointwise(self, op: Any, logits: Tensor, args: Any, kwargs: dict[str, Any]) -> Formula | None:
+        after = self._replace(pointwise=(*self.pointwise, lambda x: op(x, *args, **kwargs)))
         if op in (aten.mul.Tensor, aten.div.Tensor) and type(args[0]) in (int, float) and args[0]:
             factor = self.factor * args[0] if op is aten.mul.Tensor else self.factor / args[0]
-            return self._replace(factor=factor) if factor and math.isfinite(factor) else None
+            return after._replace(factor=factor) if factor and math.isfinite(factor) else None
         if op is aten.tanh.default and self.inner_factor is None:
-            return self._replace(factor=1.0, inner_factor=self.factor)
+            return after._replace(factor=1.0, inner_factor=self.factor)
         if op in (aten.clone.default, aten._to_copy.default):
             unchanged = {
                 "dtype": (logits.dtype, torch.float32),
@@ -48,11 +55,11 @@ class Formula(NamedTuple):
                 "memory_format": (torch.contiguous_format, torch.preserve_format),
             }
             if all(not value or value in unchanged.get(name, ()) for name, value in kwargs.items()):
-                return self
+                return after
         return None
 
 
-def as_selection(op: Any, logits: Tensor, args: Any) -> Selection | None:
+def as_selection(op: Any, logits: Tensor, args: Any) -> Step | None:
     """None unless the op leaves each token's logits whole."""
     last = logits.ndim - 1
     if op in (aten.view.default, aten._unsafe_view.default) and args[0][-1:] == [logits.shape[-1]]:

@@ -4,66 +4,90 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from rocm_accel import devices
 from rocm_accel.adapters.signature import is_default
 from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.loss.formula import Formula
+from rocm_accel.adapters.transformers.loss.formula import Formula, apply_steps, aten
 from rocm_accel.adapters.transformers.loss.label_preview import LabelPreview
+from rocm_accel.adapters.transformers.loss.nodes import EitherWay, Readings, Shell
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.loss import runner
 from rocm_accel.ops.loss.call import REDUCTIONS, LossCall
-from rocm_accel.ops.loss.reference import reference_logits
-from rocm_accel.ops.stand_in_recipe import Recipe
+from rocm_accel.ops.stand_in import Recipe
 from rocm_accel.routing import counts, router
+from rocm_accel.threads import on_fresh_thread
 
+if TYPE_CHECKING:
+    from rocm_accel.adapters.transformers.loss.deferred_logits import DeferredLogits
+
+_T = TypeVar("_T")
 Operands = tuple[Tensor, Tensor, Tensor | None]
 #: Those options of ``F.cross_entropy`` whose default is not None.
 _DEFAULTS = {"label_smoothing": 0.0}
-
-
-@dataclass
-class GradientRequest:
-    """Whether anyone has asked for the gradient of the logits, which the fused loss does not produce."""
-
-    model_name: str
-    is_made: bool = False
 
 
 class HeadCall:
     """Shared by the head's output and by all the deferred tensors that are derived from it."""
 
     def __init__(
-        self, model_name: str, labels: LabelPreview, operands: Operands, is_private: tuple[bool, ...]
+        self, model_name: str, labels: LabelPreview, head: nn.Module, given: Operands, operands: Operands
     ) -> None:
-        """``is_private`` says of each operand whether it is a copy that nothing else can change."""
+        """``operands`` are the ``given`` ones after autocast."""
         self.operands: tuple[Any, ...] = operands
-        self._labels, self._is_private = labels, is_private
-        self.gradient_request = GradientRequest(model_name)
+        self._labels, self._device = labels, operands[0].device
+        #: Whether something else can change each operand.
+        self._is_shared = [x is not None and x is cast for x, cast in zip(given, operands, strict=True)]
+        # FSDP frees even a frozen weight.
+        self._may_borrow = not given[1].requires_grad and not hasattr(head, "_is_fsdp_managed_module")
+        self._fingerprint: Tensor | None = None
+        self.readings = Readings(model_name)
         self.is_grad_enabled = torch.is_grad_enabled()
         #: Until the model's forward returns.
         self.is_open = True
-        self.is_fused = False
-        #: Why it is not.
+        self.is_read = self.is_fused = False
+        #: Why it is not fused.
         self.obstacle: str | None = None
+        #: The tensors that a loss may still come from.
+        self.derived: list[DeferredLogits] = []
         self._recipes: list[weakref.ref[Recipe]] = []
 
     def product(self) -> Tensor:
-        return F.linear(*self.operands)
+        weight = self.operands[1]
+        if self._fingerprint is not None and not (
+            weight.untyped_storage().nbytes() and torch.equal(self._fingerprint, _fingerprint_of(weight))
+        ):
+            raise RuntimeError(
+                f"rocm_accel: the frozen head of {self.readings.model_name} has changed since the forward pass, "
+                'whose logits had not been computed yet. Read them before the change, or pass loss="host".'
+            )
+        return aten.linear(*self.operands)  # type: ignore[no-any-return]
 
     def defer(self, compute: Callable[[], Tensor]) -> Recipe:
-        recipe = Recipe(compute, (), self.operands[0].device)
+        recipe = Recipe(compute, self._device)
         self._recipes.append(weakref.ref(recipe))
         return recipe
 
+    def as_in_forward(self, function: Callable[[], _T]) -> _T:
+        """Whatever modes and transforms surround a later reader, the forward pass had none."""
+        if self.is_open:
+            return function()
+        stream = devices.current_stream(self._device)
+
+        def on_stream() -> _T:
+            if stream is not None:
+                torch.cuda.set_stream(stream)
+            return function()
+
+        return on_fresh_thread(on_stream)
+
     def compute_all(self) -> None:
         """All at once, since an edit of one tensor must not reach those that were derived before it."""
+        self.derived = []
         for reference in self._recipes:
             if (recipe := reference()) is not None and recipe.result is None:
                 recipe.materialize()
@@ -75,31 +99,39 @@ class HeadCall:
         self.obstacle = self.obstacle or f"its logits go through {function} before any loss that is known"
 
     def copy_operands(self) -> None:
-        pairs = zip(self.operands, self._is_private, strict=True)
-        self.operands = tuple(x if x is None or is_private else x.clone() for x, is_private in pairs)
-        self._is_private = True, True, True
+        pairs = zip(self.operands, self._is_shared, strict=True)
+        self.operands = tuple(x.clone() if is_shared else x for x, is_shared in pairs)
+        self._is_shared = [False] * 3
 
     def close(self) -> None:
-        """From here on an optimiser may change the weight, or FSDP free it, so the logits need a copy.
+        """From here on an optimiser may change the weight, so we keep a copy of it or the logits themselves.
 
-        It is made last, to take the place of the loss's chunk in memory. It is freed with the logits.
+        Whichever is smaller is made last, to take the place of the loss's chunk in memory.
         """
-        self.is_open = False
-        if any(reference() is not None for reference in self._recipes):
-            self.operands = tuple(None if x is None else x.detach() for x in self.operands)
-            self.copy_operands()
+        self.is_open, self.derived = False, []
+        if not any(reference() is not None for reference in self._recipes):
+            return
+        hidden, weight, bias = self.operands = tuple(None if x is None else x.detach() for x in self.operands)
+        assert hidden is not None and weight is not None
+        is_borrowed = self._may_borrow and self._is_shared[1]
+        kept = hidden.numel() + (0 if is_borrowed else weight.numel()) + (0 if bias is None else len(bias))
+        if hidden.shape[:-1].numel() * len(weight) <= kept:
+            self.compute_all()
+            return
+        if is_borrowed:
+            self._is_shared[1], self._fingerprint = False, _fingerprint_of(weight)
+        self.copy_operands()
 
     def cross_entropy(
         self,
-        logits: Tensor,
-        formula: Formula | None,
+        logits: DeferredLogits,
         labels: Tensor,
         ignore_index: int = -100,
         reduction: str = "mean",
         **others: Any,
     ) -> Tensor | None:
-        """``F.cross_entropy`` of the logits that ``formula`` describes, or None if it needs their values."""
-        if not self.is_open or formula is None or reduction not in REDUCTIONS:
+        """``F.cross_entropy`` of the logits, or None if it needs their values."""
+        if not self.is_open or (formula := logits.formula) is None or reduction not in REDUCTIONS:
             return None
         if given := [name for name, value in others.items() if not is_default(value, _DEFAULTS.get(name))]:
             self.obstacle = f"its cross-entropy has {given[0]}"
@@ -110,7 +142,7 @@ class HeadCall:
             return None
         hidden, weight, bias = self.operands
         options = ignore_index, reduction, *formula.scale_and_softcap()
-        call = LossCall(formula.select(hidden), weight, bias, labels, *options)
+        call = LossCall(apply_steps(formula.selections, hidden), weight, bias, labels, *options)
         if (route := router.find(HOST, "loss", (call,))).backend is None:
             self.obstacle = "; ".join(counts.as_texts(route.reasons))
             return None
@@ -118,58 +150,21 @@ class HeadCall:
         run = runner.run_on_all_tokens if is_dense else runner.run
         loss, self.is_fused = run(route.count().backend, call), True
         if loss.requires_grad:
-            loss = _ThroughLogits.apply(loss, logits, call, self.gradient_request)
+            loss = self._link_to_logits(loss, call, formula)
         return loss if devices.is_autocasting(logits.device) else loss.to(logits.dtype)
 
-
-class Linear(torch.autograd.Function):
-    """The node of a product whose result is made by ``make_result``."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, make_result: Callable[[], Tensor], hidden: Tensor, weight: Tensor, _: Any
-    ) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
-        ctx.set_materialize_grads(False)
-        return make_result()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return None, None, None, None
-        (hidden, weight), (_, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
-        rows = grad.reshape(-1, weight.shape[0])
-        return (
-            None,
-            (rows @ weight).view(hidden.shape) if wanted[0] else None,
-            rows.T @ hidden.reshape(-1, weight.shape[1]) if wanted[1] else None,
-            rows.sum(0) if wanted[2] else None,
-        )
+    def _link_to_logits(self, loss: Tensor, call: LossCall, formula: Formula) -> Tensor:
+        """A graph cannot be changed later, so it gets the plain tensors now, and a reader fills them."""
+        formulas, shells = [], []
+        for logits in self.derived:
+            if logits.formula is not None and logits.formula.leads_to(formula):
+                formulas.append(logits.formula)
+                # A second shell, since the reader of the first may edit it.
+                shells.append(Shell.apply(logits.shell()))
+        return EitherWay.apply(loss, call, self.readings, formulas, *shells)
 
 
-class _ThroughLogits(torch.autograd.Function):
-    """Sends the loss's gradient to the fused loss or, if theirs was asked for, through the logits.
-
-    In either case the backward pass visits the logits' node, where FSDP has put its hook.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, logits: Tensor, call: LossCall, request: GradientRequest) -> Tensor:
-        ctx.save_for_backward(*call[:4])
-        ctx.set_materialize_grads(False)
-        ctx.options, ctx.request = call[4:], request
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None or not ctx.request.is_made:
-            return grad, None, None, None
-        reason = "a backward pass computed all of its logits, because their gradient was asked for"
-        router.leave(HOST, "loss", f"{ctx.request.model_name}: {reason}")
-        call, create_graph = LossCall(*ctx.saved_tensors, *ctx.options), torch.is_grad_enabled()
-        logits = reference_logits(call).requires_grad_()
-        with torch.enable_grad():
-            loss = F.cross_entropy(
-                logits, call.labels, ignore_index=call.ignore_index, reduction=call.reduction
-            )
-        return None, *torch.autograd.grad(loss, logits, grad, create_graph=create_graph), None, None
+def _fingerprint_of(weight: Tensor) -> Tensor:
+    """A version counter would miss edits through ``.data``, which is how most code makes them."""
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.itemsize]
+    return weight.view(bits).sum(-1, dtype=bits)

@@ -77,7 +77,7 @@ class Tanh(torch.autograd.Function):
 
 
 class Shell(torch.autograd.Function):
-    """A plain tensor of zeros that takes no memory, and whose gradient is passed on to the argument."""
+    """A plain tensor that has no values yet, and whose gradient is passed on to the argument."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ from __future__ import annotations
 import functools
 import inspect
 from collections import OrderedDict
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers.utils import ModelOutput
 
 from rocm_accel.adapters.transformers.loss.deferred_logits import DeferredLogits
@@ -69,35 +69,28 @@ class _Guarded:
     def __getattribute__(self: Any, name: str) -> Any:
         value = object.__getattribute__(self, name)
         is_asked_for = isinstance(value, DeferredLogits) or name in _ALL_FIELDS
-        if name.startswith("__reduce") or (is_asked_for and not _is_passed_along()):
+        if name.startswith("__reduce") or (is_asked_for and not _is_passed_along(inspect.currentframe())):
             _reveal(self)
             return getattr(self, name)
         return value
 
     def __getitem__(self: Any, key: Any) -> Any:
         value = super().__getitem__(key)  # type: ignore[misc]
-        if _holds_deferred(value) and not _is_passed_along():
+        if _holds_deferred(value) and not _is_passed_along(inspect.currentframe()):
             _reveal(self)
             return self[key]
         return value
 
-    def get(self: Any, key: str, default: Tensor | None = None) -> Any:
-        if key in self and not _is_passed_along():
-            _reveal_field(self, key)
-        return OrderedDict.get(self, key, default)
+    def get(self: Any, key: str, default: Any = None) -> Any:
+        value = super().get(key, default)  # type: ignore[misc]
+        if _holds_deferred(value) and not _is_passed_along(inspect.currentframe()):
+            _reveal(self)
+            return self[key]
+        return value
 
 
-def _reveal_field(output: ModelOutput, name: str) -> None:
-    if isinstance(OrderedDict.get(output, name), DeferredLogits):
-        _reveal(output)
-
-
-@torch.compiler.disable
-def _is_passed_along() -> bool:
-    """Whether the code that called a method of ``_Guarded`` will leave the logits unread."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_qualname.partition(".")[0] != _Guarded.__name__:
-        frame = frame.f_back
+def _is_passed_along(frame: FrameType | None) -> bool:
+    """Whether the caller of ``frame`` will leave the logits unread."""
     while frame := frame and frame.f_back:
         package, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if (package, function) == ("transformers.trainer", "prediction_step"):

@@ -15,7 +15,7 @@ from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.loss.deferred_head import deferring_head
+from rocm_accel.adapters.transformers.loss.deferred_head import run_deferred
 
 Method = Callable[..., Any]
 #: What these put around a model's forward does not replace its loss.
@@ -56,8 +56,8 @@ def _fusing(patches: Patches, position: int, original: Method) -> Method:
             count_trace(HOST, "loss", type(self).__name__)
             return original(self, *args, **kwargs)
         shifted = kwargs.get("shift_labels")
-        with deferring_head(self, shifted if isinstance(shifted, torch.Tensor) else labels):
-            return original(self, *args, **kwargs)
+        scored = shifted if isinstance(shifted, torch.Tensor) else labels
+        return run_deferred(self, original, args, kwargs, scored)
 
     return forward
 

@@ -13,7 +13,7 @@ from rocm_accel import devices
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.probing.definitions import hooks_of, is_intercepted
 from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.loss.deferred_logits import FSDP, module_of
+from rocm_accel.adapters.transformers.head import FSDP, module_of
 from rocm_accel.adapters.transformers.unpad.packed_batch import PaddingStays
 from rocm_accel.adapters.transformers.unpad.packed_pass import (
     HEAD_OPTIONS,
