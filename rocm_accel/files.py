@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import errno
+import contextlib
 import os
 import shutil
 import sys
 from pathlib import Path
-
-#: Someone else's file, a file in a read-only folder, or one that is mounted into a container.
-_CANNOT_REPLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
 
 
 def cache_folder() -> Path:
@@ -31,10 +28,7 @@ def descriptor_of(path: Path) -> int | None:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """Follows links, and keeps an existing file's mode and owner.
-
-    A file is written whole or not at all, unless a new file cannot take its place.
-    """
+    """A regular file is replaced whole or not at all. Symbolic links are followed."""
     data = f"{content}\n".encode() if isinstance(content, str) else content
     if (descriptor := descriptor_of(path)) is not None:
         # Opening the path anew would empty the log file to which the output is redirected.
@@ -42,36 +36,26 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             printed.flush()
         with open(descriptor, "wb", closefd=False) as stream:
             stream.write(data)
-    elif _must_stay(path):
+    elif is_stream(path):
         path.write_bytes(data)
     else:
-        try:
-            _replace(Path(os.path.realpath(path)), data)
-        except OSError as error:
-            if error.errno not in _CANNOT_REPLACE or not path.exists():
-                raise
-            path.write_bytes(data)
-
-
-def _must_stay(path: Path) -> bool:
-    """A new file would cut off a pipe's reader or a hard link, or get around write protection."""
-    try:
-        links = path.stat().st_nlink
-    except FileNotFoundError:
-        return False
-    return links > 1 or not path.is_file() or not os.access(path, os.W_OK)
+        _replace(Path(os.path.realpath(path)), data)
 
 
 def _replace(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
+    # This raises for a write-protected file and for a loop of links, which a new file would get around.
+    with contextlib.suppress(FileNotFoundError):
+        os.close(os.open(path, os.O_WRONLY))
     # Not the process id: containers that share a folder repeat those.
     draft = path.with_name(f".rocm_accel.{os.urandom(16).hex()}")
     try:
         with draft.open("xb") as file:
             if path.exists():
-                old, new = path.stat(), draft.stat()
-                if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
-                    os.chown(draft, old.st_uid, old.st_gid)
+                # Any member can keep the group, but only root can keep another user as the owner.
+                with contextlib.suppress(PermissionError):
+                    os.chown(draft, -1, path.stat().st_gid)
+                    os.chown(draft, path.stat().st_uid, -1)
                 shutil.copymode(path, draft)
             file.write(data)
         draft.replace(path)

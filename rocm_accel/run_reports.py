@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -25,10 +25,13 @@ def start_if_asked() -> None:
 
 
 def _leave_report(folder: Path) -> None:
-    # On another node, or after the run, there is no such folder.
-    with contextlib.suppress(OSError):
+    try:
+        # On another node, or after the run, there is no such folder.
         if folder.is_dir():
             write_atomically(folder / f"{os.urandom(16).hex()}.json", json.dumps(report().to_dict()))
+    except OSError as error:
+        lost = f"process {os.getpid()} could not leave its report in {folder}: {error.strerror}"
+        print(f"rocm-accel: {lost}. Here it is:\n{report()}", file=sys.stderr)
 
 
 def merge(folder: Path) -> Report | None:

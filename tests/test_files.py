@@ -7,6 +7,7 @@ import pytest
 
 from rocm_accel.cli import errors
 from rocm_accel.files import is_stream, write_atomically
+from tests.support import run_python
 
 
 def write(path, content="new"):
@@ -30,10 +31,33 @@ def test_a_link_is_followed(file, target):
     assert (file.parent / target).read_text() == "new\n"
 
 
-def test_a_hard_link_sees_the_new_content(file):
+def test_a_hard_link_keeps_the_old_content(file):
     os.link(file, other := file.with_name("other"))
     write(file)
-    assert other.read_text() == "new\n"
+    assert (file.read_text(), other.read_text()) == ("new\n", "old")
+
+
+def test_a_write_that_stops_halfway_harms_no_hard_link(file):
+    os.link(file, other := file.with_name("other"))
+    code = f"""
+        import pathlib, resource
+        from rocm_accel.files import write_atomically
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2, 2))
+        write_atomically(pathlib.Path({str(file)!r}), "longer")
+    """
+    assert "File too large" in run_python(code, check=False, PYTHONDONTWRITEBYTECODE="1").stderr
+    assert {path: path.read_text() for path in file.parent.iterdir()} == {file: "old", other: "old"}
+
+
+@pytest.mark.skipif(os.getuid() == 0, reason="root may write anywhere")
+@pytest.mark.parametrize("protected", ["file", "."])
+def test_write_protection_is_refused_before_and_at_the_write(file, protected):
+    (file.parent / protected).chmod(0o555)
+    with pytest.raises(errors.UsageError, match="cannot write"):
+        errors.check_writable(file)
+    with pytest.raises(PermissionError):
+        write_atomically(file, "new")
+    assert file.read_text() == "old"
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o664, 0o755])
@@ -86,15 +110,10 @@ def failing_with(number):
     return replace
 
 
-def test_a_mounted_file_is_written_in_place(file, monkeypatch):
-    monkeypatch.setattr(Path, "replace", failing_with(errno.EBUSY))
-    write_atomically(file, "new")
-    assert (file.read_text(), list(file.parent.iterdir())) == ("new\n", [file])
-
-
-def test_a_failure_leaves_the_old_file_and_no_draft(file, monkeypatch):
-    monkeypatch.setattr(Path, "replace", failing_with(errno.ENOSPC))
-    with pytest.raises(errors.UsageError, match="No space left"):
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EBUSY])
+def test_a_failure_leaves_the_old_file_and_no_draft(file, monkeypatch, number):
+    monkeypatch.setattr(Path, "replace", failing_with(number))
+    with pytest.raises(errors.UsageError, match=os.strerror(number)):
         write(file)
     assert (file.read_text(), list(file.parent.iterdir())) == ("old", [file])
 

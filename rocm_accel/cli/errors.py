@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from rocm_accel.files import descriptor_of, write_atomically
+from rocm_accel.files import descriptor_of, is_stream, write_atomically
 from rocm_accel.reasons import UsageError as UsageError
 
 
@@ -24,9 +24,9 @@ def check_writable(path: Path) -> None:
         raise UsageError(f"{path} is a folder: give a file name")
     if descriptor_of(path) is not None:
         return
-    if os.path.exists(path):
-        if path.is_socket() or not os.access(path, os.W_OK):
-            raise UsageError(f"cannot write {path}: it is write-protected, or a socket")
+    if os.path.exists(path) and (path.is_socket() or not os.access(path, os.W_OK)):
+        raise UsageError(f"cannot write {path}: it is write-protected, or a socket")
+    if is_stream(path):
         return
     target = Path(os.path.realpath(path))
     if os.path.islink(target):

@@ -126,7 +126,17 @@ sys.exit(5 if signal.sigtimedwait([signal.SIGINT], 0.5) is None else 6)
 def test_a_program_killed_by_a_signal_ends_it_the_same_way():
     code, _, err = run("sh", "-c", "kill -SEGV $$")
     assert code == -signal.SIGSEGV
-    assert "no process left a report" in err
+    assert f"no process left a report: the program was killed by signal {signal.SIGSEGV:d}" in err
+
+
+def test_a_report_that_cannot_be_written_is_printed_with_the_cause():
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9, 9))"
+    Path("job.py").write_text(f"{COUNT}count(3); {limit}")
+    code, _, err = run("job.py")
+    assert code == 0
+    assert "could not leave its report" in err
+    assert "File too large" in err
+    assert ["transformers", "rope", "host", "3", "1"] in [line.split() for line in err.splitlines()]
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ from rocm_accel.reporting import Report
 
 _OPTIONS = ("anywhere", "strict", "unpad", "hosts")
 _NO_REPORT = (
-    "no process left a report. A process must run a Python that has rocm_accel, on this machine, "
-    "and must not be killed by a signal."
+    "no process left a report. Unless one has said why above, none ran a Python that has rocm_accel, "
+    "on this machine, to its normal end."
 )
 
 
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         except OSError as error:
             print(f"rocm-accel: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
             return 127 if isinstance(error, FileNotFoundError) else 126
-        _show(run_reports.merge(Path(folder)), arguments)
+        _show(run_reports.merge(Path(folder)), code, arguments)
     return supervisor.end_like(code)
 
 
@@ -80,9 +80,10 @@ def _has_start_up_hook() -> bool:
     return any(Path(folder, "rocm_accel_startup.pth").is_file() for folder in folders)
 
 
-def _show(report: Report | None, arguments: argparse.Namespace) -> None:
+def _show(report: Report | None, code: int, arguments: argparse.Namespace) -> None:
     if report is None:
-        print(f"rocm-accel: {_NO_REPORT}", file=sys.stderr)
+        killed = f"no process left a report: the program was killed by signal {-code}."
+        print(f"rocm-accel: {killed if code < 0 else _NO_REPORT}", file=sys.stderr)
         return
     as_json = json.dumps(report.to_dict(), indent=2)
     print(as_json if arguments.json else f"\n{report}", file=sys.stderr)
