@@ -71,6 +71,16 @@ def test_every_row_is_separated(routes):
     assert routes.calls("attention") == {"torch": 2}
 
 
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_one_row_of_positions_separates_the_whole_batch(routes, model_type):
+    expected = one_by_one(model_type, [DOCUMENTS] * 3)
+    rocm_accel.enable(anywhere=True, rope="torch")
+    model = build(model_type, attn_implementation=FLASH)
+    logits = model(batch("plain")["input_ids"], position_ids=packed_row()["position_ids"]).logits
+    assert_near(results(model, logits), expected, 1e-4)
+    assert routes.calls("attention") == {"torch": 2}
+
+
 def test_cu_seq_lens_separate_documents_and_may_be_refilled():
     expected = [one_by_one("llama", [lengths]) for lengths in (DOCUMENTS, (2, 9, 3))]
     rocm_accel.enable(anywhere=True, rope="torch")

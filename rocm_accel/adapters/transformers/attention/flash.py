@@ -134,27 +134,28 @@ def _separating_every_row(original: Callable[..., Any], name: str, patches: Patc
             and attention_mask is kwargs.get("cu_seq_lens_q") is None
             and getattr(module, "is_causal", False)
             and isinstance(positions, Tensor)
-            and positions.shape == (batch, length)
+            and positions.shape in ((batch, length), (1, length), (length,))
             and batch > 1
             and key.shape[2] == length > 1
         ):
-            kwargs.update(_documents_of(positions))
+            kwargs.update(_documents_of(positions, batch))
         return original(module, query, key, value, attention_mask, *args, **kwargs)
 
     return attention
 
 
 @torch.compiler.disable
-def _documents_of(positions: Tensor) -> dict[str, Any]:
+def _documents_of(positions: Tensor, batch: int) -> dict[str, Any]:
     """The options that state where the documents begin, or none if each row is one document."""
 
     def read() -> dict[str, Any]:
-        starts = positions == positions.amin(1, keepdim=True)
+        rows = positions.expand(batch, -1)
+        starts = rows == rows.amin(1, keepdim=True)
         starts[:, 0] = True
         bounds = starts.flatten().nonzero().flatten().cpu()
-        if len(bounds) == len(positions):
+        if len(bounds) == batch:
             return {}
-        bounds = torch.nn.functional.pad(bounds, (0, 1), value=positions.numel()).int()
+        bounds = torch.nn.functional.pad(bounds, (0, 1), value=rows.numel()).int()
         longest = int(bounds.diff().max())
         return {
             "cu_seq_lens_q": bounds,
@@ -163,4 +164,4 @@ def _documents_of(positions: Tensor) -> dict[str, Any]:
             "max_length_k": longest,
         }
 
-    return _row_bounds.get((positions,), positions.shape, read)
+    return _row_bounds.get((positions,), (batch, positions.shape), read)
