@@ -94,6 +94,32 @@ def test_second_derivatives(backend, device):
     assert_near(results_and_gradients(gradients_of(ours(index)), tensors), exact, 1e-5)
 
 
+@pytest.mark.parametrize("order", [1, 2])
+def test_both_passes_under_saved_tensor_hooks(backend, device, order):
+    index = random_index(device)
+
+    def derivative(function):
+        if order == 1:
+            return function
+        return lambda *xs: torch.autograd.grad(function(*xs).square().sum(), xs, create_graph=True)
+
+    tensors = random_tensors(index)
+    exact = results_and_gradients(derivative(formula(index)), tensors, torch.float64)
+    with torch.autograd.graph.save_on_cpu():
+        assert_near(results_and_gradients(derivative(ours(index)), tensors), exact, 1e-5)
+
+
+def test_a_mapped_backward_with_a_frozen_up_projection(backend, device):
+    index = random_index(device)
+    tensors, grads = random_tensors(index), torch.randn(3, 12, 32, device=device)
+    down = tensors[3].requires_grad_()
+    actual, expected = (
+        torch.vmap(lambda grad, out=out: torch.autograd.grad(out, down, grad, retain_graph=True))(grads)
+        for out in (ours(index)(*tensors), formula(index)(*tensors))
+    )
+    assert_near(actual, expected, 1e-5)
+
+
 def test_batched_gradients(backend, device):
     index = random_index(device)
     tensors = [x.requires_grad_() for x in random_tensors(index)]

@@ -65,9 +65,14 @@ class TorchExperts(ExpertsBackend):
         activation: Activation,
     ) -> tuple[Tensor, Tensor, Tensor]:
         dtype, create_graph = working_dtype(projected.dtype), torch.is_grad_enabled()
-        hidden, pull_back, *_ = torch.func.vjp(activation.apply, projected.to(dtype))
+        with torch.enable_grad():
+            # This takes a gradient anywhere: torch.func refuses saved-tensor hooks, and requires_grad_ vmap.
+            source = projected.to(dtype) + projected.new_zeros((), requires_grad=True)
+            hidden = activation.apply(source)
         scales = sorted_scales(routing_weights, groups).to(dtype)
-        (grad_projected,) = pull_back(scales * grad_hidden, create_graph=create_graph)
+        grad_projected, *_ = torch.autograd.grad(
+            hidden, source, scales * grad_hidden, create_graph=create_graph
+        )
         grad_routing = unsorted((grad_hidden * hidden).sum(1), groups).view(routing_weights.shape)
         return grad_projected.to(projected.dtype), (scales * hidden).to(projected.dtype), grad_routing
 
