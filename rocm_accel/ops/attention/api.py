@@ -11,6 +11,7 @@ from rocm_accel.ops.attention import (
     custom_ops,  # noqa: F401
     runner,
 )
+from rocm_accel.ops.attention.bias import why_degenerate
 from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.cu_seqlens import read_bounds
 from rocm_accel.ops.interception import why_intercepted
@@ -127,6 +128,8 @@ def _run(
         router.decline(DIRECT, "attention", reason)
     elif q.is_meta or not q.numel() or not v.numel():
         router.leave(DIRECT, "attention", "there is nothing to compute")
+    elif whole.bias is not None and (reason := why_degenerate(whole.bias, whole.window, top_left)):
+        router.decline(DIRECT, "attention", reason)
     else:
         out = runner.run(DIRECT, whole, cu_seqlens.schedule_for(whole, bounds, top_left), sinks)
         if isinstance(out, Tensor):

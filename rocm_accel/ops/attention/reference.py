@@ -71,9 +71,13 @@ def _dense_attention(
     soft_cap: float,
 ) -> tuple[Tensor, Tensor]:
     scores = attention_scores(call, dtype, top_left, soft_cap)
-    # One more column holds the sink. Without one it is as good as absent, yet keeps empty rows finite.
-    extra = scores.new_full((1,), torch.finfo(dtype).min) if sinks is None else sink_logits(sinks, dtype)
-    scores = torch.cat((scores, extra[:, None, None].expand(*scores.shape[:-1], 1)), dim=-1)
+    # One more column holds the sink. Without one, it only keeps the rows that see no key finite.
+    is_empty = scores.isneginf().all(-1, keepdim=True)
+    if sinks is None:
+        extra = scores.new_full(is_empty.shape, torch.finfo(dtype).min).where(is_empty, -torch.inf)
+    else:
+        extra = sink_logits(sinks, dtype)[:, None, None].expand(is_empty.shape)
+    scores = torch.cat((scores, extra), dim=-1)
     weights = scores.softmax(-1)[..., :-1]
     if kept is None:
         weights = torch.nn.functional.dropout(weights, call.dropout)

@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from rocm_accel import devices
+from rocm_accel.ops.attention.bias import why_degenerate
 from rocm_accel.ops.attention.call import Window
 from rocm_accel.torch_internals import version_of
 
-#: Below this, fp32 cannot hold a row's log-sum-exp finely enough for the backward.
-_LOWEST_ROW_MAXIMUM = -3e4
 #: By mask: its version, what was asked of it, and the answer. All layers share one mask.
 _checked: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
@@ -53,18 +52,11 @@ def why_rescue_differs(inputs: LayerInputs, geometry: Geometry) -> str | None:
         if geometry.padded:
             return "attention_mask pads elsewhere than on the right, which TE's fused path cannot express"
         return "attention_mask hides more than the mask type does, which TE's fused path would ignore"
-    return why_bias_is_degenerate(inputs.core_attention_bias, geometry)
-
-
-def why_bias_is_degenerate(bias: object, geometry: Geometry) -> str | None:
+    bias = inputs.core_attention_bias
     if not isinstance(bias, Tensor) or not _broadcasts(bias, geometry):
         return None
-    if devices.is_capturing(geometry.device):
-        return "a bias cannot be checked during graph capture"
-    highest = torch.where(geometry.visible(), bias.detach(), -torch.inf).amax(-1)
-    if ((highest < _LOWEST_ROW_MAXIMUM) & highest.isfinite()).any():
-        return "the bias hides all keys of a query with a large finite number; use -inf"
-    return None
+    rows = bias.expand(*bias.shape[:-2], geometry.queries, geometry.keys)
+    return why_degenerate(rows, geometry.window, geometry.top_left)
 
 
 def _is_expressible(mask: Tensor, geometry: Geometry) -> bool:

@@ -7,6 +7,7 @@ import functools
 from torch import Tensor
 
 from rocm_accel.ops.attention import cu_seqlens
+from rocm_accel.ops.attention.bias import why_degenerate
 from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.custom_ops import registration
 from rocm_accel.ops.attention.schedules import Schedule
@@ -25,7 +26,8 @@ def _scheduler(
     whole = whole._replace(window=Window(left, right))
     bounds = cu_seqlens.read_both(whole, cu_seqlens_q, cu_seqlens_k)
     fallback = functools.partial(_unfused, window=whole.window, bounds=bounds, top_left=top_left)
-    return DIRECT, Baseline.UNFUSED, cu_seqlens.schedule_for(whole, bounds, top_left), fallback
+    reason = None if whole.bias is None else why_degenerate(whole.bias, whole.window, top_left)
+    return DIRECT, Baseline.UNFUSED, reason or cu_seqlens.schedule_for(whole, bounds, top_left), fallback
 
 
 def _unfused(
