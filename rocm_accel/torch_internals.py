@@ -14,6 +14,7 @@ _ROUTING = "routing"
 _STAND_INS = "lazy attention masks and logits"
 _LAZY_MASKS = "lazy attention masks"
 _CHECKPOINTS = "keeping a recomputation on its forward's route"
+_SELECTIVE = "keeping attention's output in a selective checkpoint"
 _COMPILED = "routing attention under torch.compile"
 
 #: By our name: where torch keeps it, and the feature. A path that ends in ``!attribute`` gives a function
@@ -33,6 +34,10 @@ NAMES = {
     "function_stack_at": ("torch._C:_get_function_stack_at", _ROUTING),
     "CheckpointFrame": ("torch.utils.checkpoint:_CheckpointFrame", _CHECKPOINTS),
     "context_class_of": ("torch.utils.checkpoint:CheckpointFunction!_backward_cls", _CHECKPOINTS),
+    "SelectiveForward": ("torch.utils.checkpoint:_CachingTorchDispatchMode", _SELECTIVE),
+    "SelectiveReplay": ("torch.utils.checkpoint:_CachedTorchDispatchMode", _SELECTIVE),
+    "top_mode": ("torch.utils._python_dispatch:_get_current_dispatch_mode", _SELECTIVE),
+    "without_top_mode": ("torch.utils._python_dispatch:_pop_mode_temporarily", _SELECTIVE),
     "make_wrapper_subclass": ("torch:Tensor._make_wrapper_subclass", _STAND_INS),
     "forbid_data_pointer": ("torch._C:_set_throw_on_mutable_data_ptr", _STAND_INS),
     "DisableTorchFunction": ("torch._C:DisableTorchFunctionSubclass", _STAND_INS),

@@ -78,7 +78,7 @@ def test_a_selective_checkpoint_may_keep_the_kernel_s_results(device, routes, dr
     case, aten = Case(9, 9, sinks=True, options=CAUSAL), torch.ops.aten
     inputs = case.inputs(device, torch.float16)
     contexts = functools.partial(
-        create_selective_checkpoint_contexts, [aten._flash_attention_forward.default]
+        create_selective_checkpoint_contexts, [aten._scaled_dot_product_flash_attention.default]
     )
     checkpointed = functools.partial(checkpoint, case.ours, use_reentrant=False, context_fn=contexts)
     exact = results_and_gradients(case.formula, inputs, torch.float64)

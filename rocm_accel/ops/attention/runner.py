@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from rocm_accel import devices
+from rocm_accel.ops.attention import selective
 from rocm_accel.ops.attention.backends.base import AttentionBackend
-from rocm_accel.ops.attention.call import AttentionCall, AttentionResult
+from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall, AttentionResult
 from rocm_accel.ops.attention.plain_gradients import (
     attention_gradients,
     kept_by_dropout,
@@ -59,7 +60,9 @@ def run_on(
 ) -> Tensor:
     call = for_schedule(whole, schedule)
     tensors = (call.query, call.key, call.value, call.bias, sinks)
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+    if torch.is_grad_enabled() and (
+        any(x is not None and x.requires_grad for x in tensors) or selective.is_active()
+    ):
         out = _Attention.apply(*tensors, backend, schedule, whole.scale, whole.dropout)
     else:
         out, _ = forward(backend, schedule, call, sinks)
@@ -137,20 +140,30 @@ class _Attention(torch.autograd.Function):
         dropout: float,
     ) -> Tensor:
         whole = AttentionCall(query, key, value, scale, bias=bias, dropout=dropout)
-        out, results = forward(backend, schedule, whole, sinks)
-        statistics = [x for result in results for x in (result.lse, *result.state)]
+        statistics: list[Tensor] = []
+
+        def attend() -> Tensor:
+            out, results = forward(backend, schedule, whole, sinks)
+            statistics.extend(x for result in results for x in (result.lse, *result.state))
+            ctx.state_sizes = [len(result.state) for result in results]
+            return out
+
+        # A recomputation that skipped a kernel with dropout would give later dropouts other random numbers.
+        may_be_skipped = selective.is_active() and not dropout
+        out = selective.as_sdpa(whole, _is_masked(whole, schedule), attend) if may_be_skipped else attend()
+        # A recomputation that skips the kernels has no statistics to save, so the forward's are held.
+        ctx.held, saved = (statistics, []) if may_be_skipped else ([], statistics)
         # A hook may edit the output in place. The backward then computes it again, which dropout rules out.
         returned = out.clone() if dropout else out.detach()
         ctx.edits = EditWatch(returned)
-        ctx.save_for_backward(query, key, value, bias, sinks, out.data, *statistics)
+        ctx.save_for_backward(query, key, value, bias, sinks, out.data, *saved)
         ctx.backend, ctx.schedule, ctx.scale, ctx.dropout = backend, schedule, scale, dropout
-        ctx.state_sizes = [len(result.state) for result in results]
         return returned
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, bias, sinks, out, *rest = ctx.saved_tensors
-        statistics = iter(rest)
+        statistics = iter(ctx.held or rest)
         results = []
         for state_size in ctx.state_sizes:
             lse, *state = (next(statistics) for _ in range(1 + state_size))
@@ -168,6 +181,13 @@ class _Attention(torch.autograd.Function):
             ctx.backend, ctx.schedule, whole, out, results, grad_out, bias_learns, learning_sinks
         )
         return (*gradients, None, None, None, None)
+
+
+def _is_masked(whole: AttentionCall, schedule: Schedule) -> bool:
+    """Whether SDPA would need a dense mask."""
+    queries, _, window, _ = schedule.launches[0]
+    is_cut = schedule.packed or len(queries) != whole.query.shape[1]
+    return is_cut or whole.bias is not None or window not in (FULL, CAUSAL)
 
 
 def backward(

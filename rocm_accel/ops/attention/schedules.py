@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from rocm_accel import devices
 from rocm_accel.ops.attention.call import Segments, Window
 from rocm_accel.ops.attention.pieces import Piece, Span, aligned_span, cut
+from rocm_accel.ops.attention.selective import unseen
 from rocm_accel.ops.attention.tokens import Tokens
 
 #: Each run of kept keys gets its own copy of the keys before it. Past this, a dense mask is cheaper.
@@ -48,6 +49,7 @@ def cached(build: Callable[..., Any], device: torch.device, *arguments: Hashable
 
 
 @functools.lru_cache(maxsize=16)
+@unseen
 def _build(
     build: Callable[..., Any], device: torch.device, conditions: Hashable, *arguments: Hashable
 ) -> Any:

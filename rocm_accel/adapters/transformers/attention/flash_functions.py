@@ -20,6 +20,7 @@ from rocm_accel.adapters.transformers.attention import compiled
 from rocm_accel.adapters.transformers.attention.unserved import SOFT_CAP
 from rocm_accel.ops.attention import cu_seqlens, runner
 from rocm_accel.ops.attention.call import AttentionCall, Window
+from rocm_accel.ops.attention.selective import unseen
 from rocm_accel.routing import router
 
 _T = TypeVar("_T")
@@ -41,6 +42,7 @@ class OncePerPass(Generic[_T]):
     def forget(self) -> None:
         self._last: tuple[tuple[object, ...], object, _T] | None = None
 
+    @unseen
     def get(self, tensors: tuple[object, ...], sizes: object, read: Callable[[], _T]) -> _T:
         last = self._last
         if last is None or last[1] != sizes or any(a is not b for a, b in zip(last[0], tensors, strict=True)):

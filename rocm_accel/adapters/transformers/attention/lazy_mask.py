@@ -16,6 +16,7 @@ from rocm_accel.ops.attention.call import Window
 from rocm_accel.ops.attention.mask import UNREADABLE, Mask
 from rocm_accel.ops.attention.pieces import Span
 from rocm_accel.ops.attention.schedules import Schedule, dense_schedule
+from rocm_accel.ops.attention.selective import unseen
 from rocm_accel.ops.readback import Readback
 from rocm_accel.ops.stand_in import StandIn
 from rocm_accel.ops.stand_in_recipe import Recipe
@@ -56,7 +57,7 @@ class LazyMask(StandIn):
     @classmethod
     def of(cls, mask: Mask, shape: tuple[int, ...], dtype: torch.dtype) -> LazyMask:
         device = mask.positions.device
-        recipe = Recipe(functools.partial(_dense, mask, shape, dtype), (), device)
+        recipe = Recipe(functools.partial(_dense_once, mask, shape, dtype), (), device)
         lazy = cls.from_recipe(recipe, shape, dtype, device)
         lazy.window, lazy.positions, lazy.keep, lazy.documents = mask
         lazy.shared = _Shared(recipe, shape, dtype)
@@ -80,6 +81,7 @@ class LazyMask(StandIn):
         """From now on the host gets this mask, in every layer and in every recomputation."""
         self.shared.schedule = reason
 
+    @unseen
     def schedule(self) -> Schedule | str:
         """How to run this mask without building it, or why that cannot be done."""
         shared = self.shared
@@ -173,3 +175,6 @@ def _dense(mask: Mask, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if dtype != torch.bool:
         seen = torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, torch.finfo(dtype).min)
     return seen.expand(shape).clone(memory_format=torch.contiguous_format)
+
+
+_dense_once = unseen(_dense)

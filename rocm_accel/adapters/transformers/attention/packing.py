@@ -20,6 +20,7 @@ from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.loading import is_eager_by_default
 from rocm_accel.adapters.transformers.attention.mask_builder import unpadded_mask
+from rocm_accel.ops.attention.selective import unseen
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.readback import Readback
 from rocm_accel.routing import router
@@ -66,6 +67,7 @@ class LeakCheck:
         if slot.get() is not None:
             patches.wrap(slot, wrap)
 
+    @unseen
     def in_attention(self, query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> None:
         for name in _STATEMENTS:
             if name in options and self._is_new(name, values := options[name]):
