@@ -42,6 +42,39 @@ def test_one_graph_with_our_op_and_no_dense_mask(device, enable, routes, recorde
     assert not [shape for shape in recorder.shapes() if shape[-2:] == (LENGTH, LENGTH)]
 
 
+def test_a_helper_that_changes_after_compiling_is_followed(device, enable, routes, recorder, monkeypatch):
+    from transformers.integrations import sdpa_attention
+
+    model, inputs, repeat = build("llama", device), batch("left", device), sdpa_attention.repeat_kv
+    stock = {}
+    for helper in (lambda x, count: repeat(x, count) * 2, repeat):
+        monkeypatch.setattr(sdpa_attention, "repeat_kv", helper)
+        stock[helper] = models.logits_and_gradients(model, inputs)
+    enable()
+    fast = compiled(model, recorder)
+    for helper in (repeat, *stock):
+        monkeypatch.setattr(sdpa_attention, "repeat_kv", helper)
+        routes.reset()
+        assert_near(models.logits_and_gradients(fast, inputs), stock[helper], 1e-4)
+        assert routes.backends("attention") == {ATTENTION if helper is repeat else "host"}
+    assert len(recorder.forward) == 2
+
+
+def test_a_function_mode_sees_the_host_s_attention(device, enable, routes):
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            out = function(*args, **(kwargs or {}))
+            return out * 2 if function is torch.nn.functional.scaled_dot_product_attention else out
+
+    model, inputs = build("llama", device, num_hidden_layers=1), batch("left", device)
+    with torch.no_grad(), Doubling():
+        stock = model(**inputs, use_cache=False).logits
+        enable()
+        fast = torch.compile(model, backend="eager", fullgraph=True)
+        assert_near([fast(**inputs, use_cache=False).logits], [stock], 1e-4)
+    assert routes.backends("attention") == {"host"}
+
+
 @pytest.mark.once
 # Scalar C++ compiles in half the time.
 @torch._inductor.config.patch({"cpp.vec_isa_ok": False})

@@ -33,6 +33,7 @@ from rocm_accel.adapters.transformers.attention.loading import (
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader, TracedMaskReader
 from rocm_accel.adapters.transformers.attention.packing import leak_check
 from rocm_accel.routing.router import Route
+from rocm_accel.torch_internals import function_stack_at, function_stack_length
 
 _PARAMETERS = ("module", "query", "key", "value", "attention_mask")
 _EAGER_BY_CHOICE = "the model asked for eager attention, or was loaded before enable()"
@@ -85,8 +86,20 @@ def _entry(module: ModuleType, registry_name: str, name: str) -> Slot:
 class _Watched(WatchedFunction):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        #: For traced code. The compiler calls it once, outside the trace.
-        self.is_stock = torch.compiler.assume_constant_result(lambda: not self.obstacle())
+        #: The compiler does not trace into an attribute of a Python module. It reads it again before each
+        #: run, and compiles anew once it differs.
+        self._live: Any = ModuleType("live")
+        vars(self._live)["__getattr__"] = self._attribute
+
+    def is_stock(self) -> bool:
+        """For traced code. Function modes show only here, since the compiler takes them off their stack."""
+        modes = [function_stack_at(number) for number in range(function_stack_length())]
+        return self._live.is_stock and all(type(mode).__module__.startswith("torch.") for mode in modes)
+
+    def _attribute(self, name: str) -> bool:
+        if name != "is_stock":
+            raise AttributeError(name)
+        return not self.obstacle()
 
 
 def _routed_attention(original: Callable[..., Any], patches: Patches, eager: bool) -> Callable[..., Any]:
