@@ -33,7 +33,6 @@ NAMES = {
     "function_stack_length": ("torch._C:_len_torch_function_stack", _ROUTING),
     "function_stack_at": ("torch._C:_get_function_stack_at", _ROUTING),
     "CheckpointFrame": ("torch.utils.checkpoint:_CheckpointFrame", _CHECKPOINTS),
-    "context_class_of": ("torch.utils.checkpoint:CheckpointFunction!_backward_cls", _CHECKPOINTS),
     "SelectiveForward": ("torch.utils.checkpoint:_CachingTorchDispatchMode", _SELECTIVE),
     "SelectiveReplay": ("torch.utils.checkpoint:_CachedTorchDispatchMode", _SELECTIVE),
     "top_mode": ("torch.utils._python_dispatch:_get_current_dispatch_mode", _SELECTIVE),

@@ -67,16 +67,15 @@ class Checkpoints:
         if self._patches is None or module.__name__ in self._patched:
             return
         self._patched.add(module.__name__)
-        # The classes of the non-reentrant and the reentrant kind.
+        holders = {}
         if module.__name__ == _TORCH:
-            frame, function = torch_internals.find("CheckpointFrame"), module.CheckpointFunction
+            frame = torch_internals.find("CheckpointFrame")
+            # The reentrant checkpoints of TE, Megatron, DeepSpeed and others are copies of torch's, down to
+            # this name. Every autograd function's context has this base.
+            holders["run_function"] = sys.modules["torch.autograd.function"].BackwardCFunction
         else:
-            frame, function = (
-                getattr(module, name, None) for name in ("_CheckpointFrame", "_CheckpointFunction")
-            )
-        context_of = torch_internals.find("context_class_of")
-        context = function and context_of and context_of(function)
-        for holder, attribute in ((frame, "recompute_fn"), (context, "run_function")):
+            frame = getattr(module, "_CheckpointFrame", None)
+        for attribute, holder in {**holders, "recompute_fn": frame}.items():
             if holder is not None:
                 setattr(holder, attribute, self._stored_function(attribute))
                 self._patches.on_restore(functools.partial(delattr, holder, attribute))
@@ -84,15 +83,20 @@ class Checkpoints:
             self._patches.wrap(slot, _with_advice)
 
     def _stored_function(self, attribute: str) -> property:
-        def store(holder: Any, function: Callable[..., Any]) -> None:
+        def remembering(value: Any, settings: Settings | None, number: int | None) -> Any:
+            is_bare = callable(value) and not isinstance(value, _Recomputation)
+            return _Recomputation(value, settings, number) if is_bare else value
+
+        def store(holder: Any, function: Any) -> None:
             self.count += 1
-            vars(holder)[attribute] = _Recomputation(function, self._settings, self.count)
+            vars(holder)[attribute] = remembering(function, self._settings, self.count)
 
         def load(holder: Any) -> Any:
-            function = vars(holder)[attribute]
-            return function if isinstance(function, _Recomputation) else _Recomputation(function, None, None)
+            if attribute not in vars(holder):
+                raise AttributeError(attribute)
+            return remembering(vars(holder)[attribute], None, None)
 
-        return property(load, store)
+        return property(load, store, lambda holder: vars(holder).pop(attribute))
 
     @contextlib.contextmanager
     def as_in_forward(self, settings: Settings | None, number: int | None) -> Iterator[None]:
@@ -128,6 +132,10 @@ class _Recomputation:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with checkpoints.as_in_forward(self._settings, self._number):
             return self._function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """The function may be a module, whose parameters its checkpoint asks for."""
+        return getattr(object.__getattribute__(self, "_function"), name)
 
 
 def _with_advice(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -71,6 +71,49 @@ def test_nested_checkpoints_around_the_public_ops(routes, reentrant):
     assert routes.calls("attention") == {"host": 3}
 
 
+class OwnCheckpoint(torch.autograd.Function):
+    """Of the kind that Megatron (tensor_parallel/random.py) and DeepSpeed (checkpointing.py) have."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        assert not hasattr(ctx, "run_function")
+        ctx.run_function, ctx.x, ctx.random_state = function, x.detach(), torch.get_rng_state()
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        assert ctx.run_function.training
+        with torch.random.fork_rng([]), torch.enable_grad():
+            torch.set_rng_state(ctx.random_state)
+            ctx.run_function(ctx.x.requires_grad_()).backward(grad)
+        ctx.run_function = None
+        assert ctx.run_function is None
+        del ctx.run_function
+        return None, ctx.x.grad
+
+
+class AttentionWithDropout(torch.nn.Module):
+    def forward(self, x):
+        return rocm_accel.attention(x, x, x, dropout=0.5)
+
+
+@pytest.mark.parametrize(("first", "then"), [("aotriton", "host"), ("host", "aotriton"), ("host", None)])
+def test_another_library_s_checkpoint_draws_the_same_dropout_after_a_switch(rocm, routes, first, then):
+    def gradient(function, between):
+        rocm_accel.enable(hosts=[], attention=first)
+        torch.manual_seed(0)
+        out = function(x := torch.randn(1, 9, 2, 16).half().requires_grad_())
+        between()
+        out.backward(torch.randn_like(out))
+        return x.grad
+
+    rocm("2.13")
+    expected = gradient(AttentionWithDropout(), lambda: None)
+    switch = (lambda: rocm_accel.enable(hosts=[], attention=then)) if then else rocm_accel.disable
+    assert torch.equal(gradient(lambda x: OwnCheckpoint.apply(AttentionWithDropout(), x), switch), expected)
+    assert routes.calls("attention") == {first: 3}
+
+
 def test_a_failed_recomputation_switches_back():
     results = iter([torch.sin])
     on()

@@ -31,7 +31,7 @@ PROGRAM = """
 @pytest.mark.parametrize(
     ("names", "eager", "compiled"),
     [
-        (["comptime", "DispatchKey", "CheckpointFrame", "context_class_of"], "torch", "host"),
+        (["comptime", "DispatchKey", "CheckpointFrame"], "torch", "host"),
         (
             ["make_wrapper_subclass", "tree_map_only", "tracing_context", "is_view", "base_of"],
             "host",
