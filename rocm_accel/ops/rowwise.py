@@ -17,6 +17,7 @@ from torch import Tensor
 
 from rocm_accel import devices
 from rocm_accel.libraries import row_layout, triton_runtime
+from rocm_accel.ops.edit_watch import kept_input, saved_tensors
 from rocm_accel.ops.interception import is_batched, why_intercepted
 from rocm_accel.reasons import Reason, opt_in
 from rocm_accel.routing import router
@@ -79,10 +80,12 @@ class TritonBackend(RowwiseBackend[Kind, Call]):
 class _Binding:
     """A back end's two passes for one layout of a call."""
 
-    __slots__ = ("backend", "backwards", "form", "forward", "make_call")
+    __slots__ = ("backend", "backwards", "form", "forward", "make_call", "op")
 
     def __init__(self, backend: RowwiseBackend[Any, Any], call: Any) -> None:
         self.backend, self.make_call, self.form = backend, type(call), call.form
+        # A call's class is in its op's folder.
+        self.op = type(call).__module__.split(".")[-2]
         self.forward = backend.bind_forward(call)
         self.backwards: dict[Hashable, Backward] = {}
 
@@ -97,13 +100,13 @@ class _WithGradients(torch.autograd.Function):
     def forward(ctx: Any, first: Tensor, second: Tensor | None, binding: _Binding) -> Tensor:
         out, kept = binding.forward(first, second)
         ctx.binding = binding
-        ctx.save_for_backward(first, second, kept)
+        ctx.save_for_backward(kept_input(ctx, first), second, kept)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        first, second, kept = ctx.saved_tensors
         binding, second_learns = ctx.binding, ctx.needs_input_grad[1]
+        first, second, kept = saved_tensors(ctx, binding.op)
         if torch.is_grad_enabled() or is_batched(grad):
             return *_plain_gradients(
                 binding.backend, binding.make_call(first, second, binding.form), grad

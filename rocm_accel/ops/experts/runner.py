@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rocm_accel.ops.edit_watch import kept_input, saved_tensors
 from rocm_accel.ops.experts.activation import IDENTITY, Activation
 from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from rocm_accel.ops.experts.backends.pytorch import TorchExperts, group_of
@@ -92,13 +93,13 @@ class _Up(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, backend: ExpertsBackend
     ) -> Tensor:
-        ctx.backend = backend
-        ctx.save_for_backward(x if weight.requires_grad else None, weight, *groups)
+        ctx.backend, ctx.input_edits = backend, None
+        ctx.save_for_backward(kept_input(ctx, x) if weight.requires_grad else None, weight, *groups)
         return _up(x, weight, bias, groups, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, *grouping = ctx.saved_tensors
+        x, weight, *grouping = saved_tensors(ctx, "experts")
         backend, groups, grad = _backend_for(ctx, grad), Groups(*grouping), grad.contiguous()
         grad_x = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
