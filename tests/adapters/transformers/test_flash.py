@@ -166,15 +166,22 @@ def test_it_compiles_into_one_graph():
     assert "rocm_accel.attention" in targets
 
 
-@pytest.mark.skipif(IS_V5, reason="Falcon has flash code of its own only in 4.57")
 def test_a_model_that_needs_the_package_gets_its_default_and_a_warning():
     rocm_accel.enable(anywhere=True, rope="torch")
-    config = transformers.FalconConfig(
-        vocab_size=8, hidden_size=16, num_hidden_layers=1, num_attention_heads=2
-    )
-    with pytest.warns(RuntimeWarning, match="Falcon.* needs the flash_attn package"):
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=FLASH)
-    assert model.config._attn_implementation == "sdpa"
+    with pytest.warns(RuntimeWarning, match="GPTNeo.* needs the flash_attn package"):
+        model = build("gpt_neo", attn_implementation=FLASH, attention_types=[[["global"], 2]], num_layers=2)
+    assert model.config._attn_implementation == "eager"
+
+
+@pytest.mark.skipif(IS_V5, reason="these have flash code of their own only in 4.57")
+@pytest.mark.parametrize("model_type", ["falcon", "qwen2_moe", "stablelm"])
+def test_flash_code_of_a_model_s_own_separates_documents(routes, model_type):
+    small = {"num_experts": 2, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 8}
+    expected = one_by_one(model_type, [DOCUMENTS], **small)
+    rocm_accel.enable(anywhere=True, rope="torch")
+    model = build(model_type, attn_implementation=FLASH, **small)
+    assert_near(results(model, model(**packed_row()).logits), expected, 1e-4)
+    assert routes.calls("attention") == {"torch": 2}
 
 
 @pytest.mark.parametrize("why", ["installed", "unrouted", "host"])

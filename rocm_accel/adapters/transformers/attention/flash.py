@@ -10,6 +10,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -28,9 +29,11 @@ from rocm_accel.routing import router
 _PACKAGES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_interface"}
 #: A modeling module that has one of these imports its flash code only if the package is there.
 _PACKAGE_TESTS = {"is_flash_attn_available", "is_flash_attn_2_available"}
+#: The flash code of such a module separates packed documents, which its default attention would not.
+_PASSES_POSITIONS = re.compile(r"_flash_attention_forward\([^)]*position_ids=")
 _NEEDS_PACKAGE = (
     "rocm_accel: {} has flash attention code of its own, which needs the flash_attn package. It is loaded "
-    "with its default attention instead, which may not separate packed documents."
+    "with its default attention instead."
 )
 _row_bounds: flash_functions.OncePerPass[dict[str, Any]] = flash_functions.OncePerPass()
 
@@ -59,9 +62,13 @@ def patch(modeling_utils: ModuleType, masking_utils: ModuleType, patches: Patche
         def check(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> str:
             if not (patches.active and stands_in(attn_implementation) and _supports_flash(self)):
                 return original(self, attn_implementation, *args, **kwargs)
-            if _PACKAGE_TESTS & set(dir(sys.modules.get(type(self).__module__))):
-                warnings.warn(_NEEDS_PACKAGE.format(type(self).__name__), RuntimeWarning, stacklevel=1)
-                return original(self, None, *args, **kwargs)
+            modeling: Any = sys.modules.get(type(self).__module__)
+            if _PACKAGE_TESTS & set(dir(modeling)):
+                if not _PASSES_POSITIONS.search(inspect.getsource(modeling)):
+                    warnings.warn(_NEEDS_PACKAGE.format(type(self).__name__), RuntimeWarning, stacklevel=1)
+                    return original(self, None, *args, **kwargs)
+                # The import that it skipped. It stays, since the model outlives disable().
+                vars(modeling).setdefault("_flash_attention_forward", flash_utils._flash_attention_forward)
             if getattr(self.config, "attn_logit_softcapping", None):
                 patches.note(f"{self.config.model_type}: attention is not routed: {unserved.SOFT_CAP}")
             load = flash_utils.lazy_import_flash_attention

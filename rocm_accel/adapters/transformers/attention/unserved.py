@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
 from types import ModuleType
@@ -42,7 +41,8 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
         _count(slot, patches, "it uses flex attention", SWITCH)
 
 
-def patch_model(modeling: ModuleType, patches: Patches) -> None:
+def patch_model(modeling: ModuleType, patches: Patches, is_served: Callable[[object], bool]) -> None:
+    """``is_served`` tells the implementations that reach us past the registry."""
     classes = [
         value
         for value in vars(modeling).values()
@@ -58,7 +58,9 @@ def patch_model(modeling: ModuleType, patches: Patches) -> None:
         else:
             _count(eager, patches, "this model has no SDPA attention, which is the one that we route")
     for value in filter(_attends_by_itself, classes):
-        _count(Slot(value, "forward"), patches, "its code does not use the registry of attention functions")
+        cause = "its code does not use the registry of attention functions"
+        is_flash = "_flash_attention_forward" in getattr(code_of(vars(value)["forward"]), "co_names", ())
+        _count(Slot(value, "forward"), patches, cause, unless=is_served if is_flash else None)
 
 
 def _attends_by_itself(module_class: type) -> bool:
@@ -71,18 +73,23 @@ def _attends_by_itself(module_class: type) -> bool:
     return has_forward and bool(names & _ATTENDING) and _REGISTRY not in names
 
 
-def _count(slot: Slot, patches: Patches, cause: str, remedy: str = "") -> None:
-    patches.wrap(slot, functools.partial(_counted, patches=patches, cause=cause, remedy=remedy))
+def _count(
+    slot: Slot, patches: Patches, cause: str, remedy: str = "", unless: Callable[[object], bool] | None = None
+) -> None:
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            module: Any = args[0] if args else kwargs.get("module")
+            if patches.active and not (unless and unless(_implementation_of(module))):
+                if kwargs.get("softcap") is None:
+                    leave(module, cause, remedy)
+                else:
+                    leave(module, SOFT_CAP)
+            return original(*args, **kwargs)
+
+        return counted
+
+    patches.wrap(slot, wrap)
 
 
-def _counted(original: Callable[..., Any], patches: Patches, cause: str, remedy: str) -> Callable[..., Any]:
-    def counted(*args: Any, **kwargs: Any) -> Any:
-        if patches.active:
-            module = args[0] if args else kwargs.get("module")
-            if kwargs.get("softcap") is None:
-                leave(module, cause, remedy)
-            else:
-                leave(module, SOFT_CAP)
-        return original(*args, **kwargs)
-
-    return counted
+def _implementation_of(module: object) -> object:
+    return getattr(getattr(module, "config", None), "_attn_implementation", None)

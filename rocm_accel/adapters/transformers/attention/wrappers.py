@@ -63,7 +63,7 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:
-    unserved.patch_model(module, patches)
+    unserved.patch_model(module, patches, flash.stands_in)
     if module.__name__.split(".")[-2] not in SINK_MODELS:
         return
     slot = Slot(module, "eager_attention_forward")
