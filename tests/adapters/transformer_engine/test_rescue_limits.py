@@ -88,6 +88,23 @@ def test_a_second_derivative_through_te_s_split(fork, device, routes):
     assert routes.calls("attention") == {ATTENTION: 1}
 
 
+@pytest.mark.parametrize("through_data", [False, True])
+def test_the_output_may_be_edited_in_place(fork, device, routes, through_data):
+    def editing(function):
+        def run(*inputs):
+            out = function(*inputs).contiguous()
+            (out.data if through_data else out).mul_(0.5)
+            return out
+
+        return run
+
+    inputs = Case().inputs(device)
+    rocm_accel.enable(anywhere=True)
+    exact = results_and_gradients(editing(Case().exact), inputs, torch.float64)
+    assert_near(results_and_gradients(editing(Case().layer()), inputs), exact, 2**-8)
+    assert routes.calls("attention") == {ATTENTION: 1}
+
+
 def test_enabling_again_between_the_passes(fork, device, routes):
     def run(*inputs):
         out = Case().layer()(*inputs)

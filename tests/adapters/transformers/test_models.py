@@ -150,3 +150,16 @@ def test_a_gpu_call_is_taken_only_for_a_gain(device, routes, length, padded, dty
     assert routes.calls("attention") == {backend: 2}
     assert routes.calls("rope") == {"triton": 2}
     assert reason in routes.reasons("attention")
+
+
+def test_an_edit_through_data_leaves_eager_attention_s_gradients_alone(device, enable, routes):
+    def results():
+        model = models.build("gpt_oss", device)
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.register_forward_pre_hook(lambda _, args: [args[0].data.mul_(2), None][1])
+        return models.logits_and_gradients(model, models.batch("plain", device))
+
+    stock = results()
+    enable()
+    assert_near(results(), stock, 1e-4)
+    assert routes.calls("attention") == {ATTENTION: 2}

@@ -86,7 +86,7 @@ def patch(entry: ModuleType, patches: Patches) -> None:
             patches.wrap(Slot(holder, name), functools.partial(_wrap_kernel, signature, serve, patches))
     patches.wrap(selector, functools.partial(_wrap_selector, selection, patches))
     positions = {name: layer_parameters.index(name) for name in LayerInputs._fields}
-    patches.wrap(layer, functools.partial(_wrap_layer, selection, positions, patches))
+    patches.wrap(layer, functools.partial(_wrap_layer, selection, kernels, positions, patches))
     selection.forget()
     patches.on_restore(selection.forget)
 
@@ -118,7 +118,11 @@ def _wrap_selector(
 
 
 def _wrap_layer(
-    selection: Selection, positions: dict[str, int], patches: Patches, original: Callable[..., Any]
+    selection: Selection,
+    kernels: _Kernels,
+    positions: dict[str, int],
+    patches: Patches,
+    original: Callable[..., Any],
 ) -> Callable[..., Any]:
     def watched_forward(*args: Any, **kwargs: Any) -> Any:
         if not patches.active or torch.compiler.is_compiling():
@@ -127,12 +131,13 @@ def _wrap_layer(
             *(args[at] if len(args) > at else kwargs.get(name) for name, at in positions.items())
         )
         selection.enter_layer(inputs)
-        result = None
+        result, kernels.has_rescued = None, False
         try:
             result = original(*args, **kwargs)
         finally:
             selection.leave_layer(has_run=result is not None)
-        return result
+        # The fused path's backward reads the output. The unfused one's does not, so callers may edit it.
+        return result.clone() if kernels.has_rescued and result.requires_grad else result
 
     return watched_forward
 
@@ -142,6 +147,8 @@ class _Kernels:
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
+        #: In the latest call of a layer.
+        self.has_rescued = False
 
     def forward(self, arguments: Arguments | str) -> Any:
         if isinstance(arguments, str):
@@ -155,6 +162,7 @@ class _Kernels:
         served_under, was_rescued = _served.get(kind, (None, False))
         if not isinstance(result, Route):
             _served[kind] = settings, verdict is True or was_rescued
+            self.has_rescued = verdict is True
             return result
         if served_under is not settings:
             _served.pop(kind, None)

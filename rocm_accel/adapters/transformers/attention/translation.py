@@ -88,7 +88,11 @@ def run(
     ):
         baseline = Baseline.SMALL
     out = runner.run(HOST, whole, schedule, sinks, baseline)
-    return out if isinstance(out, Route) else out.contiguous()
+    if isinstance(out, Route):
+        return out
+    # Our backward reads the output and an unfused one does not, so an edit through .data must not reach it.
+    is_copied = baseline is Baseline.UNFUSED and out.requires_grad
+    return out.clone(memory_format=torch.contiguous_format) if is_copied else out.contiguous()
 
 
 def _sdpa_baseline(
