@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import rocm_accel
 
@@ -44,6 +45,21 @@ class Routes:
         return "\n".join(
             r for _, row_op, _, reasons in self._counts() - self._start if row_op == op for r in reasons
         )
+
+
+class Scaling(TorchDispatchMode):
+    """A user's mode that changes the first result of the given aten ops."""
+
+    def __init__(self, *ops):
+        super().__init__()
+        self.ops, self.seen = ops, set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen.add(op.overloadpacket)
+        out = op(*args, **(kwargs or {}))
+        if op.overloadpacket in self.ops:
+            (out[0] if isinstance(out, tuple) else out).mul_(1.5)
+        return out
 
 
 def run_python(code, *, check=True, **variables):

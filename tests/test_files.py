@@ -60,6 +60,14 @@ def test_write_protection_is_refused_before_and_at_the_write(file, protected):
     assert file.read_text() == "old"
 
 
+def test_a_mounted_file_is_refused_before_any_work(file, monkeypatch):
+    monkeypatch.setattr(errors, "_MOUNTS", mounts := file.with_name("mounts"))
+    mounts.write_text(f"/dev/sda1 {file.parent} ext4 rw 0 0\n/dev/sda1 {file} ext4 rw 0 0\n")
+    errors.check_writable(file.with_name("beside"))
+    with pytest.raises(errors.UsageError, match="mount its folder"):
+        errors.check_writable(file)
+
+
 @pytest.mark.parametrize("mode", [0o600, 0o664, 0o755])
 def test_mode_and_owner_stay(file, mode):
     owner = (1234, 4321) if os.getuid() == 0 else (os.getuid(), os.getgid())

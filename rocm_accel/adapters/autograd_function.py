@@ -13,7 +13,7 @@ from torch import Tensor
 from rocm_accel.adapters.guards import is_compiling
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.signature import Arguments, Signature
-from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.ops.interception import foreign_mode, why_intercepted
 from rocm_accel.ops.rope.call import RopeCall
 from rocm_accel.ops.rope.repeated import RepeatedRope, tables_of
 from rocm_accel.ops.rope.runner import rotate_on
@@ -127,7 +127,7 @@ def _key(args: tuple[Any, ...]) -> Hashable:
             key.append(tuple(x))
         else:
             return None
-    return None if why_intercepted() else tuple(key)
+    return None if why_intercepted() or foreign_mode() else tuple(key)
 
 
 def _learn(route: Route, found: Translation | Route, args: tuple[Any, ...]) -> _Known | None:

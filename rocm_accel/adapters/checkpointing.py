@@ -19,7 +19,14 @@ from rocm_accel import torch_internals
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.settings import Settings
 
-_TORCH, _TE = "torch.utils.checkpoint", "transformer_engine.pytorch.distributed"
+_TORCH = "torch.utils.checkpoint"
+#: By module: a class whose instances store such a function, and the attribute. The reentrant checkpoints of
+#: TE, Megatron, DeepSpeed and others are copies of torch's, down to that name, and every context has one base.
+_HOLDERS = {
+    "torch.autograd.function": ("BackwardCFunction", "run_function"),
+    _TORCH: ("CheckpointFrame", "recompute_fn"),
+    "transformer_engine.pytorch.distributed": ("_CheckpointFrame", "recompute_fn"),
+}
 _ADVICE = (
     "\n\nrocm_accel: if this step works without rocm_accel, an op took another route in the recomputation "
     "than in the forward. That happens when an attention mask is edited after an earlier layer has used it, "
@@ -58,7 +65,7 @@ class Checkpoints:
             import wrapt
 
             self._patches = Patches()
-            for name in (_TORCH, _TE):
+            for name in _HOLDERS:
                 if name not in self._awaited or name in sys.modules:
                     self._awaited.add(name)
                     wrapt.register_post_import_hook(self._patch, name)
@@ -67,19 +74,12 @@ class Checkpoints:
         if self._patches is None or module.__name__ in self._patched:
             return
         self._patched.add(module.__name__)
-        holders = {}
-        if module.__name__ == _TORCH:
-            frame = torch_internals.find("CheckpointFrame")
-            # The reentrant checkpoints of TE, Megatron, DeepSpeed and others are copies of torch's, down to
-            # this name. Every autograd function's context has this base.
-            holders["run_function"] = sys.modules["torch.autograd.function"].BackwardCFunction
-        else:
-            frame = getattr(module, "_CheckpointFrame", None)
-        for attribute, holder in {**holders, "recompute_fn": frame}.items():
-            if holder is not None:
-                setattr(holder, attribute, self._stored_function(attribute))
-                self._patches.on_restore(functools.partial(delattr, holder, attribute))
-        if (slot := Slot(frame, "check_recomputed_tensors_match")).get():
+        name, attribute = _HOLDERS[module.__name__]
+        holder = torch_internals.find(name) if module.__name__ == _TORCH else getattr(module, name, None)
+        if holder is not None:
+            setattr(holder, attribute, self._stored_function(attribute))
+            self._patches.on_restore(functools.partial(delattr, holder, attribute))
+        if (slot := Slot(holder, "check_recomputed_tensors_match")).get():
             self._patches.wrap(slot, _with_advice)
 
     def _stored_function(self, attribute: str) -> property:

@@ -10,6 +10,8 @@ from pathlib import Path
 from rocm_accel.files import descriptor_of, is_stream, write_atomically
 from rocm_accel.reasons import UsageError as UsageError
 
+_MOUNTS = Path("/proc/self/mounts")
+
 
 @contextlib.contextmanager
 def settings_checked() -> Iterator[None]:
@@ -31,6 +33,8 @@ def check_writable(path: Path) -> None:
     target = Path(os.path.realpath(path))
     if os.path.islink(target):
         raise UsageError(f"cannot write {path}: its links form a loop")
+    if _MOUNTS.exists() and f" {target} " in _MOUNTS.read_text(errors="replace"):
+        raise UsageError(f"cannot replace {path}, which is a mount point: mount its folder instead")
     folder = next(parent for parent in target.parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UsageError(f"cannot write {path}: {folder} is no folder that you may write to")

@@ -18,7 +18,7 @@ from torch import Tensor
 from rocm_accel import devices
 from rocm_accel.libraries import row_layout, triton_runtime
 from rocm_accel.ops.edit_watch import kept_input, saved_tensors
-from rocm_accel.ops.interception import is_batched, why_intercepted
+from rocm_accel.ops.interception import foreign_mode, is_batched, why_intercepted
 from rocm_accel.reasons import Reason, opt_in
 from rocm_accel.routing import router
 from rocm_accel.routing.backend import Backend, Call, Kind
@@ -107,7 +107,7 @@ class _WithGradients(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         binding, second_learns = ctx.binding, ctx.needs_input_grad[1]
         first, second, kept = saved_tensors(ctx, binding.op)
-        if torch.is_grad_enabled() or is_batched(grad):
+        if torch.is_grad_enabled() or is_batched(grad) or foreign_mode():
             return *_plain_gradients(
                 binding.backend, binding.make_call(first, second, binding.form), grad
             ), None
@@ -126,7 +126,7 @@ _apply: Any = super(torch.autograd.Function, _WithGradients).apply
 def _plain_gradients(
     backend: RowwiseBackend[Any, Any], call: Any, grad: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    """These can be differentiated again, and batched."""
+    """These can be differentiated again and batched, and a dispatch mode sees them."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Fresh views, so that a tensor given twice is not credited with both paths twice.

@@ -21,7 +21,7 @@ from rocm_accel.ops.attention.schedules import Launch, Schedule
 from rocm_accel.ops.attention.sinks import add_sinks, sink_gradient
 from rocm_accel.ops.attention.tokens import add_up, assemble, take
 from rocm_accel.ops.edit_watch import EditWatch
-from rocm_accel.ops.interception import is_batched
+from rocm_accel.ops.interception import foreign_mode, is_batched
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
@@ -172,7 +172,7 @@ class _Attention(torch.autograd.Function):
         if not ctx.dropout and ctx.edits.any():
             with torch.no_grad():
                 out, _ = forward(ctx.backend, ctx.schedule, whole, sinks)
-        if torch.is_grad_enabled() or is_batched(grad_out):
+        if torch.is_grad_enabled() or is_batched(grad_out) or (not ctx.backend.is_aten and foreign_mode()):
             plain = _plain_backward(ctx, (query, key, value, bias, sinks), out, results, grad_out)
             return *plain, *(None,) * 4
         bias_learns, sinks_learn = ctx.needs_input_grad[3:5]

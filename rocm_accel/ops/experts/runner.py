@@ -18,7 +18,7 @@ from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from rocm_accel.ops.experts.backends.pytorch import TorchExperts, group_of
 from rocm_accel.ops.experts.call import ExpertsCall, is_transposed
 from rocm_accel.ops.experts.groups import Groups
-from rocm_accel.ops.interception import is_batched
+from rocm_accel.ops.interception import foreign_mode, is_batched
 
 _DIFFERENTIABLE = TorchExperts()
 
@@ -157,10 +157,10 @@ class _Down(torch.autograd.Function):
 
 
 def _backend_for(ctx: Any, grad: Tensor) -> ExpertsBackend:
-    """Kernels cannot serve a backward pass that is itself differentiated or batched."""
-    if isinstance(ctx.backend, TorchExperts) or not (torch.is_grad_enabled() or is_batched(grad)):
+    """Kernels cannot serve a backward pass that is itself differentiated, batched or under a dispatch mode."""
+    if isinstance(ctx.backend, TorchExperts):
         return ctx.backend
-    return _DIFFERENTIABLE
+    return _DIFFERENTIABLE if torch.is_grad_enabled() or is_batched(grad) or foreign_mode() else ctx.backend
 
 
 def _weight_gradient(

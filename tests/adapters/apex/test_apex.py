@@ -8,7 +8,7 @@ import torch
 import rocm_accel
 from tests.adapters.apex import double
 from tests.doubles.aiter_machine.modules import calls
-from tests.support import assert_near, results_and_gradients
+from tests.support import Scaling, assert_near, results_and_gradients
 
 FORMULAS = {"": double.plain, "_cached": double.cached, "_thd": double.packed, "_2d": double.image}
 
@@ -51,6 +51,15 @@ def test_every_variant(variant, width, dtype, apex, native_calls, device, routes
     assert_near(ours, exact, 2 * torch.finfo(dtype).eps)
     assert all(x.is_contiguous() and x.dtype == dtype for x in ours)
     assert (routes.calls("rope"), native_calls.total()) == ({"triton": 1}, 1)
+
+
+def test_a_repeated_call_under_a_user_s_mode_is_the_host_s(apex, native_calls, device, routes):
+    t, angles = arguments("", device)
+    rocm_accel.enable(anywhere=True)
+    expected = function(apex, "")(t := t.contiguous(), angles)
+    with Scaling():
+        assert_near([function(apex, "")(t, angles)], [expected], 1e-6)
+    assert (routes.calls("rope"), native_calls.total()) == ({"triton": 1, "host": 1}, 1)
 
 
 def test_unrotated_channels_pass_through_exactly(apex, device, routes):

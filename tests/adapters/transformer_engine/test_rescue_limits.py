@@ -1,5 +1,7 @@
 """Where a rescue would change what TE's unfused path computes, and what may happen around one."""
 
+import contextlib
+
 import pytest
 import torch
 import transformer_engine.pytorch.distributed as te_distributed
@@ -7,7 +9,7 @@ from transformer_engine.pytorch.utils import SplitAlongDim
 
 import rocm_accel
 from tests.adapters.transformer_engine.layers import HEADS, Case, assert_rounding_only
-from tests.support import ATTENTION, assert_near, results_and_gradients
+from tests.support import ATTENTION, Scaling, assert_near, results_and_gradients
 
 TOKEN = torch.arange(12)
 PADDED = Case(mask="padding", lengths=((12,) * 3,) * 2)
@@ -102,6 +104,37 @@ def test_the_output_may_be_edited_in_place(fork, device, routes, through_data):
     rocm_accel.enable(anywhere=True)
     exact = results_and_gradients(editing(Case().exact), inputs, torch.float64)
     assert_near(results_and_gradients(editing(Case().layer()), inputs), exact, 2**-8)
+    assert routes.calls("attention") == {ATTENTION: 1}
+
+
+def test_a_user_s_mode_sees_the_unfused_path(fork, device, routes):
+    def results(mode):
+        with mode:
+            return Case().results(inputs, layer)
+
+    inputs, layer = Case().inputs(device), Case().layer()
+    modes = [contextlib.nullcontext(), Scaling(torch.ops.aten.bmm)] * 2
+    stock = [results(mode) for mode in modes]
+    rocm_accel.enable(anywhere=True)
+    for mode, expected, backend in zip(modes, stock, [ATTENTION, "host"] * 2, strict=True):
+        routes.reset()
+        assert_rounding_only(results(mode), expected)
+        assert routes.calls("attention") == {backend: 1}
+    assert "Scaling is active" in routes.reasons("attention")
+
+
+def test_a_mode_around_the_backward_alone_sees_its_products(fork, device, routes):
+    def run(*inputs):
+        out = Case().layer()(*inputs)
+        stack.enter_context(mode)
+        return out
+
+    inputs, mode = Case().inputs(device), Scaling()
+    rocm_accel.enable(anywhere=True)
+    with contextlib.ExitStack() as stack:
+        ours = results_and_gradients(run, inputs)
+    assert_rounding_only(ours, Case().exact_results(inputs))
+    assert torch.ops.aten.bmm in mode.seen
     assert routes.calls("attention") == {ATTENTION: 1}
 
 

@@ -1,4 +1,4 @@
-"""The arguments of ``DotProductAttention`` that its unfused path honours and its selector never sees."""
+"""What the unfused path of ``DotProductAttention`` honours and its selector never sees."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from rocm_accel import devices
 from rocm_accel.ops.attention.bias import why_degenerate
 from rocm_accel.ops.attention.call import Window
+from rocm_accel.ops.interception import foreign_mode
 from rocm_accel.torch_internals import version_of
 
 #: By mask: its version, what was asked of it, and the answer. All layers share one mask.
@@ -43,6 +44,8 @@ class Geometry(NamedTuple):
 
 
 def why_rescue_differs(inputs: LayerInputs, geometry: Geometry) -> str | None:
+    if mode := foreign_mode():
+        return mode
     masks = inputs.masks()
     if (geometry.padded or masks) and devices.is_capturing(geometry.device):
         return "lengths and masks cannot be read during graph capture"

@@ -27,6 +27,7 @@ from rocm_accel.adapters.transformer_engine.attention.selection import Selection
 from rocm_accel.adapters.transformer_engine.locations import HOST, holders_of, home_of
 from rocm_accel.ops.attention.backends.unfused import UNFUSED
 from rocm_accel.ops.attention.plain_gradients import own_input
+from rocm_accel.ops.interception import foreign_mode
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
@@ -230,7 +231,8 @@ class _Kernels:
             gradients = call.differentiable_backward(inputs, arguments["d_o"])
         else:
             baseline = Baseline.UNFUSED if rescued else Baseline.FUSED
-            backend: Any = router.find(HOST, "attention", outlines, baseline).backend if outlines else None
+            is_ours = outlines and not foreign_mode()
+            backend: Any = router.find(HOST, "attention", outlines, baseline).backend if is_ours else None
             if backend is None and not rescued:
                 return None
             with torch.no_grad():

@@ -30,7 +30,7 @@ _PACKAGES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn
 #: A modeling module that has one of these imports its flash code only if the package is there.
 _PACKAGE_TESTS = {"is_flash_attn_available", "is_flash_attn_2_available"}
 #: The flash code of such a module separates packed documents, which its default attention would not.
-_PASSES_POSITIONS = re.compile(r"_flash_attention_forward\([^)]*position_ids=")
+_PASSES_POSITIONS = re.compile(r"= _flash_attention_forward\([^)]*position_ids=")
 _NEEDS_PACKAGE = (
     "rocm_accel: {} has flash attention code of its own, which needs the flash_attn package. It is loaded "
     "with its default attention instead."

@@ -26,6 +26,8 @@ _switches_lock = threading.Lock()
 
 
 class AtenBackend(AttentionBackend):
+    is_aten = True
+
     @abstractmethod
     def kernel(self, kind: AttentionKind) -> FlashKernel | TiledKernel:
         """The op that serves a kind of call."""

@@ -14,6 +14,8 @@ ALREADY_FUSED = no_gain("the host already runs this call on a fused kernel")
 
 
 class AttentionBackend(Backend[AttentionKind, AttentionCall]):
+    #: Its kernels are torch's ops, which a dispatch mode sees.
+    is_aten = False
     #: Short and long calls run different kernels, which may have to be built separately.
     picks_kernels_by_length = False
     #: Numbers of keys for further trials, where the kernels of training are picked only for long calls.
