@@ -21,7 +21,7 @@ from rocm_accel.settings import Settings
 
 _TORCH = "torch.utils.checkpoint"
 #: By module: a class whose instances store such a function, and the attribute. The reentrant checkpoints of
-#: TE, Megatron, DeepSpeed and others are copies of torch's, down to that name, and every context has one base.
+#: TE, Megatron, DeepSpeed and others copy torch's, down to that name, and every context has one base.
 _HOLDERS = {
     "torch.autograd.function": ("BackwardCFunction", "run_function"),
     _TORCH: ("CheckpointFrame", "recompute_fn"),

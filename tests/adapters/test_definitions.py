@@ -10,7 +10,9 @@ import pytest
 import torch
 from torch import nn
 
-from rocm_accel.adapters.probing.definitions import Definition
+from rocm_accel.adapters.probing import definitions
+
+Definition = functools.partial(definitions.Definition, ["host"])
 
 HOST = """
 import torch, types
@@ -42,6 +44,10 @@ class Block(nn.Module):
 
     def forward(self, x):
         return self.projection(self.act(self._norm(x))) * self.weight
+
+class Stateless(nn.Module):
+    def forward(self, x):
+        return x
 """
 
 
@@ -105,23 +111,27 @@ def test_a_patch_that_came_before_the_probe_is_an_obstacle(host, monkeypatch, di
     assert not definition.holds()
 
 
+def called(block):
+    """The caller runs the projection and passes the weight on, and skips all else."""
+    return Definition(type(block).forward, block, ignore=["projection"])
+
+
 def hook(register):
     return lambda block, m: register(block)(patch)
 
 
 MODULE_CHANGES = {
-    "class forward": lambda b, m: m.setattr(type(b), "forward", patch),
-    "class __call__": lambda b, m: m.setattr(type(b), "__call__", patch),
-    "instance forward": lambda b, m: m.setattr(b, "forward", patch),
+    "child's class forward": lambda b, m: m.setattr(nn.SiLU, "forward", patch),
+    "child's class __call__": lambda b, m: m.setattr(nn.SiLU, "__call__", patch),
+    "child's own forward": lambda b, m: m.setattr(b.act, "forward", patch),
     "method": lambda b, m: m.setattr(type(b), "_norm", patch),
     "instance method": lambda b, m: m.setattr(b, "_norm", patch),
     "child's function": lambda b, m: m.setattr(nn.functional, "silu", patch),
     "parametrization": lambda b, m: nn.utils.parametrize.register_parametrization(b, "weight", nn.Tanh()),
-    "forward hook": hook(lambda b: b.register_forward_hook),
-    "forward pre-hook": hook(lambda b: b.register_forward_pre_hook),
-    "backward hook": hook(lambda b: b.register_full_backward_hook),
-    "backward pre-hook": hook(lambda b: b.register_full_backward_pre_hook),
-    "child's hook": hook(lambda b: b.act.register_forward_hook),
+    "forward hook": hook(lambda b: b.act.register_forward_hook),
+    "forward pre-hook": hook(lambda b: b.act.register_forward_pre_hook),
+    "backward hook": hook(lambda b: b.act.register_full_backward_hook),
+    "backward pre-hook": hook(lambda b: b.act.register_full_backward_pre_hook),
     "global hook": hook(lambda b: nn.modules.module.register_module_forward_hook),
     "global pre-hook": hook(lambda b: nn.modules.module.register_module_forward_pre_hook),
 }
@@ -129,10 +139,10 @@ MODULE_CHANGES = {
 
 @pytest.mark.parametrize("change", MODULE_CHANGES)
 def test_a_patched_module_is_noticed_and_is_an_obstacle(host, monkeypatch, change):
-    definition = Definition(block := host.Block())
+    definition = called(block := host.Block())
     assert (definition.holds(), definition.obstacle) == (True, None)
     handle = MODULE_CHANGES[change](block, monkeypatch)
-    holds, obstacle = definition.holds(), Definition(block).obstacle
+    holds, obstacle = definition.holds(), called(block).obstacle
     if hasattr(handle, "remove"):
         handle.remove()
     assert not holds
@@ -151,33 +161,84 @@ def test_a_patched_module_is_noticed_and_is_an_obstacle(host, monkeypatch, chang
     ],
 )
 def test_a_changed_attribute_calls_for_a_new_probe(host, change):
-    definition = Definition(block := host.Block())
+    definition = called(block := host.Block())
     change(block)
-    assert (definition.holds(), Definition(block).obstacle) == (False, None)
+    assert (definition.holds(), called(block).obstacle) == (False, None)
 
 
 def test_what_the_caller_still_runs_or_reads_may_change(host):
-    block = host.Block()
-    definition = Definition(host.Block.forward, block, ignore=["projection"])
+    definition = called(block := host.Block())
     block.register_forward_hook(patch)
     block.projection, block.weight = nn.Identity(), nn.Parameter(torch.zeros(2))
     block.eval().double()
     assert definition.holds()
 
 
-def test_it_does_not_keep_its_module_alive(host):
-    block, definitions = host.Block(), weakref.WeakKeyDictionary()
-    block.forward = functools.partial(host.Block.forward, block)
-    definitions[block] = Definition(block), Definition(host.Block.forward, block)
+class Own(nn.Module):
+    def forward(self, x):
+        return x
+
+
+class OwnBackward(torch.autograd.Function):
+    forward = backward = staticmethod(patch)
+
+
+def holding(module, **members):
+    for name, value in members.items():
+        setattr(module, name, value)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("make", "obstacle"),
+    [
+        (lambda h: h.Stateless(), None),
+        (lambda h: functools.partial(nn.functional.gelu, approximate="tanh"), None),
+        (lambda h: Own(), "Own.forward is tests's"),
+        (lambda h: nn.PReLU(), "PReLU has tensors or layers of its own"),
+        (lambda h: nn.Sequential(nn.SiLU()), "Sequential has tensors or layers"),
+        (lambda h: holding(h.Stateless(), seen=nn.Buffer(torch.ones(1))), "Stateless has tensors"),
+        (lambda h: holding(nn.SiLU(), inplace=torch.ones(1)), "SiLU has tensors"),
+        (lambda h: functools.partial(torch.mul, other=torch.ones(1)), "it reads an array"),
+        (lambda h: patch, "it calls patch, which tests put there"),
+        (lambda h: OwnBackward.apply, "it calls OwnBackward, which tests put there"),
+        (lambda h: torch.no_grad()(patch), "it calls patch"),
+        (lambda h: functools.lru_cache(patch), "it calls patch"),
+        (lambda h: torch.ops.aten.silu, "it calls silu"),
+    ],
+)
+def test_what_we_would_skip_is_known_and_holds_no_tensor(host, make, obstacle):
+    block = host.Block()
+    del block.act
+    block.act = make(host)
+    found = called(block).obstacle
+    assert found is None if obstacle is None else obstacle in found
+
+
+@pytest.mark.parametrize(
+    "refer",
+    [
+        lambda b: None,
+        lambda b: setattr(b, "_norm", types.MethodType(patch, b)),
+        lambda b: setattr(b, "_norm", functools.partial(type(b)._norm, b)),
+        lambda b: setattr(b, "_norm", lambda x: b.weight * x),
+        lambda b: nn.utils.parametrize.register_parametrization(b, "weight", nn.Tanh()),
+    ],
+)
+def test_it_does_not_keep_its_module_alive(host, refer):
+    block, known = host.Block(), weakref.WeakKeyDictionary()
+    refer(block)
+    known[block] = called(block)
+    assert known[block].holds()
     del block
     gc.collect()
-    assert not definitions
+    assert not known
 
 
 def test_the_forward_of_a_base_class_counts(host):
     exec("class Child(Block):\n def forward(self, x): return super().forward(x)", vars(host))
-    definition = Definition(block := host.Child())
+    definition = called(block := host.Child())
     assert (definition.holds(), definition.obstacle) == (True, None)
     host.Block.forward = patch
     assert not definition.holds()
-    assert "Block.forward was replaced by tests" in Definition(block).obstacle
+    assert "Block.forward is tests's" in called(block).obstacle

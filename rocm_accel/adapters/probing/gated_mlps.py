@@ -41,7 +41,7 @@ class Structure(NamedTuple):
             getattr(module, self.activation) if self.activation_is_attribute else ACTIVATIONS[self.activation]
         )
 
-    def gated(self, activation: Layer, first: Tensor, second: Tensor | None) -> Tensor:
+    def gated(self, activation: Layer, first: Tensor, second: Tensor | None = None) -> Tensor:
         """What the host does between the projections and the layers after them."""
         if second is None:
             first, second = first.chunk(2, -1)
@@ -73,9 +73,9 @@ def recognise_structure(forward: Callable[..., Any], module: nn.Module, like: Te
         return layer
 
     def imitate(structure: Structure, x: Tensor) -> Tensor:
-        first, second, *_ = *(layers[name](x) for name in structure.projections), None
+        halves = [layers[name](x) for name in structure.projections]
         activation = (layers if structure.activation_is_attribute else ACTIVATIONS)[structure.activation]
-        result = structure.gated(activation, first, second)
+        result = structure.gated(activation, *halves)
         for name in structure.after:
             result = layers[name](result)
         return result

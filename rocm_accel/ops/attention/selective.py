@@ -48,7 +48,7 @@ class _Operand(Tensor):
     __torch_function__ = torch_internals.find("no_torch_function")
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return args[0].results()
 
 
@@ -56,16 +56,14 @@ def as_sdpa(whole: AttentionCall, is_masked: bool, attend: Callable[[], Tensor])
     """``attend()``, which a recomputation skips if its policy keeps the op that SDPA would have called."""
     aten, query = torch.ops.aten, whole.query
     unused = query.new_empty(0)
+    others: list[Tensor | int]
     if devices.platform(query.device) == "cpu":
         op, options, others = aten._scaled_dot_product_flash_attention_for_cpu, [], [unused]
     elif is_masked:
-        op, options, others = aten._scaled_dot_product_efficient_attention, [None, True], [unused] * 3
+        op, options, others = aten._scaled_dot_product_efficient_attention, [None, True], [*[unused] * 3]
     else:
-        op, options, others = (
-            aten._scaled_dot_product_flash_attention,
-            [],
-            [*[unused] * 3, 0, 0, *[unused] * 3],
-        )
+        op, options = aten._scaled_dot_product_flash_attention, []
+        others = [unused, unused, unused, 0, 0, unused, unused, unused]
     batch, heads = query.shape[:-3].numel(), query.shape[-2]
     operands = [
         torch_internals.make_wrapper_subclass(

@@ -157,7 +157,7 @@ class _Down(torch.autograd.Function):
 
 
 def _backend_for(ctx: Any, grad: Tensor) -> ExpertsBackend:
-    """Kernels cannot serve a backward pass that is itself differentiated, batched or under a dispatch mode."""
+    """Kernels cannot serve a backward pass that is differentiated, batched or under a dispatch mode."""
     if isinstance(ctx.backend, TorchExperts):
         return ctx.backend
     return _DIFFERENTIABLE if torch.is_grad_enabled() or is_batched(grad) or foreign_mode() else ctx.backend

@@ -9,3 +9,9 @@ def enable(device):
     """Routes everything that can be served. On a GPU, calls this small are otherwise left to the host."""
     named = {} if device.type == "cpu" else {"attention": ATTENTION}
     return lambda **options: rocm_accel.enable(**{"anywhere": True, **named, **options})
+
+
+@pytest.fixture
+def as_host_code(request, monkeypatch):
+    """The test file's functions pass for transformers' own, so that only a probe can turn them down."""
+    monkeypatch.setitem(vars(request.module), "__name__", "transformers.models.made_up")

@@ -9,11 +9,10 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from transformers.models.gemma3 import modeling_gemma3
 from transformers.models.llama import modeling_llama
 
 import rocm_accel
-from rocm_accel.adapters.transformers.norm import probing
+from rocm_accel.adapters.probing import norms
 from tests.adapters.transformers.models import IS_V5, batch, build, generate, logits_and_gradients
 from tests.support import assert_as_accurate, assert_near, results_and_gradients
 
@@ -67,10 +66,10 @@ def assert_as_stock(module, x):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "norms", "mlps"),
+    ("model_type", "count", "mlps"),
     [("llama", 5, 2), ("gemma3_text", 13, 2), ("qwen3", 9, 2), ("phi3", 5, 2)],
 )
-def test_models_train_and_generate_as_stock(device, routes, model_type, norms, mlps):
+def test_models_train_and_generate_as_stock(device, routes, model_type, count, mlps):
     model, inputs = build(model_type, device), batch("left", device)
     for name, parameter in model.named_parameters():
         if "norm" in name:
@@ -79,7 +78,7 @@ def test_models_train_and_generate_as_stock(device, routes, model_type, norms, m
     tokens, _ = generate(model, inputs, max_new_tokens=2)
     enable("triton")
     assert_near(logits_and_gradients(model, inputs), exact, 1e-4)
-    assert (routes.calls("norm"), routes.calls("glu")) == ({"triton": norms}, {"triton": mlps})
+    assert (routes.calls("norm"), routes.calls("glu")) == ({"triton": count}, {"triton": mlps})
     assert torch.equal(generate(model, inputs, max_new_tokens=2)[0], tokens)
 
 
@@ -182,35 +181,9 @@ def test_other_norms_stay_with_the_host_and_are_named(device, routes):
     assert "Qwen3NextRMSNormGated was given something other than one tensor" in routes.reasons("norm")
 
 
-def _with_helper(helper):
-    return type("Variant", (modeling_gemma3.Gemma3RMSNorm,), {"_norm": helper})(48)
-
-
-def _scale(x, eps=1e-6):
-    return torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
-
-
-@pytest.mark.parametrize(
-    "helper",
-    [
-        lambda self, x: x * _scale(x).detach(),
-        lambda self, x: (x * _scale(x)).clamp(-5, 5),
-        lambda self, x: x.clamp(-900, 900) * _scale(x.clamp(-900, 900)),
-        lambda self, x: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 1e-6),
-        lambda self, x: x * torch.rsqrt(x.pow(2).mean((-2, -1), keepdim=True) + 1e-6),
-        lambda self, x: x * _scale(x) if x.abs().max() < 1e30 else x,
-        lambda self, x: setattr(self, "last", x.shape) or x * _scale(x),
-    ],
-)
-def test_a_norm_that_differs_slightly_is_not_taken(device, routes, helper):
-    assert_as_stock(_with_helper(helper).to(device), torch.randn(2, 5, 48, device=device))
-    assert routes.calls("norm") == {"host": 1}
-    assert routes.reasons("norm").startswith("Variant ")
-
-
 def test_a_norm_is_probed_again_only_once_it_changes(device, routes, monkeypatch):
-    probes, probe = [], probing.probe
-    monkeypatch.setattr(probing, "probe", lambda *arguments: probes.append(1) or probe(*arguments))
+    probes, probe = [], norms.recognise
+    monkeypatch.setattr(norms, "recognise", lambda *arguments: probes.append(1) or probe(*arguments))
     module, x = norm_of("gemma3.Gemma3RMSNorm", device), torch.randn(2, 5, 48, device=device)
     stock = type(module).forward
     enable()

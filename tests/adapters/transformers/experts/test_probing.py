@@ -1,82 +1,170 @@
+"""Which gates our kernels replace. Any other runs as it is, between our products."""
+
+import gc
+import types
+import weakref
+
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import dropout, silu
 from transformers.activations import ACT2FN
 
-from rocm_accel.adapters.transformers.experts.probing import activation_of
+import rocm_accel
+from rocm_accel.adapters.transformers.experts import wrappers
+from rocm_accel.ops.experts import runner
 from rocm_accel.ops.experts.activation import Activation
-from tests.adapters.transformers.models import IS_V5, build
+from tests.adapters.transformers.experts.test_wrappers import QWEN, enable, experts_of, step
+from tests.adapters.transformers.models import IS_V5, batch, build
+from tests.adapters.transformers.test_known_code import Swish, steeper_silu
+from tests.support import assert_near
 
 pytestmark = pytest.mark.skipif(not IS_V5, reason="the registry of expert functions came with version 5")
 
 
-def _mixtral(**changes):
-    return build("mixtral", num_local_experts=2, num_hidden_layers=1, **changes).model.layers[0].mlp.experts
+@pytest.fixture
+def fused(monkeypatch):
+    """For each routed call, the activation that our kernels computed, or None if the module's own ran."""
+    seen, run = [], runner.run
+
+    def record(backend, call):
+        seen.append(call.activation if isinstance(call.activation, Activation) else None)
+        return run(backend, call)
+
+    monkeypatch.setattr(wrappers, "runner", types.SimpleNamespace(run=record))
+    return seen
 
 
-class Gated(nn.Module):
-    has_gate = True
+def call(module):
+    x, index = torch.randn(3, 64).to(module.down_proj), torch.tensor([[0], [1], [0]])
+    return module(x, index, torch.ones_like(x[:, :1]))
 
-    def __init__(self, gate):
-        super().__init__()
-        self.gate = gate
 
-    def _apply_gate(self, projected):
-        return self.gate(*projected.chunk(2, -1))
+def assert_as_stock(module, tolerance=1e-5):
+    index = torch.tensor([[0, 1], [1, 0]] * 4)
+    rocm_accel.disable()
+    stock = step(module, index, True)
+    enable()
+    assert_near(step(module, index, True), stock, tolerance)
 
-    forward = _apply_gate
+
+def with_gate(gate, dtype=torch.float32):
+    module = experts_of("qwen3_moe", "cpu", dtype)
+    members = {"_apply_gate": lambda self, projected: gate(*projected.chunk(2, -1))}
+    module.__class__ = type("Variant", (type(module),), members)
+    return module
 
 
 @pytest.mark.parametrize(
     ("name", "function"),
     [("silu", "silu"), ("gelu", "gelu"), ("gelu_pytorch_tanh", "gelu_tanh"), ("relu2", "relu2")],
 )
-def test_the_default_gate_and_no_gate(name, function):
-    module = _mixtral(hidden_act=name)
-    assert activation_of(module, 64) == Activation(function)
-    module.has_gate = False
-    assert activation_of(module, 32) == Activation(function, gated=False)
+def test_the_default_gate_and_no_gate(fused, name, function):
+    assert_as_stock(module := experts_of("qwen3_moe", "cpu", hidden_act=name))
+    module.has_gate, module.up_proj = False, nn.Parameter(module.gate_up_proj[:, :16].clone())
+    del module.gate_up_proj
+    assert_as_stock(module)
+    assert fused == [Activation(function), Activation(function, gated=False)]
 
 
-def test_gpt_oss_follows_its_attributes():
-    module = build("gpt_oss").model.layers[0].mlp.experts
-    assert activation_of(module, 64) == Activation("silu", True, True, 7.0, 1.702, 1.0)
+def test_gpt_oss_follows_its_attributes(fused):
+    enable()
+    call(module := experts_of("gpt_oss", "cpu"))
     module.limit, module.alpha = 300, 1.5
-    assert activation_of(module, 64) == Activation("silu", True, True, 300.0, 1.5, 1.0)
+    call(module)
+    assert fused == [Activation("silu", True, True, *values, 1.0) for values in ((7.0, 1.702), (300.0, 1.5))]
 
 
 @pytest.mark.parametrize(
     ("gate", "expected"),
     [
-        (lambda g, u: (nn.functional.silu(g.float()) * u.float()).to(g.dtype), Activation("silu")),
-        (lambda g, u: nn.functional.silu(g.clamp(max=10)) * u.clamp(-10, 10), Activation("silu", limit=10.0)),
-        (lambda g, u: nn.functional.silu(g).clamp(max=7) * u.clamp(-7, 7), None),
-        (lambda g, u: nn.functional.silu(g.clamp(max=500)) * u, None),
-        (lambda g, u: nn.functional.silu(u) * g, None),
+        (lambda g, u: (silu(g.float()) * u.float()).to(g.dtype), Activation("silu")),
+        (lambda g, u: silu(g.clamp(max=10)) * u.clamp(-10, 10), Activation("silu", limit=10.0)),
+        (lambda g, u: silu(g).clamp(max=7) * u.clamp(-7, 7), None),
+        (lambda g, u: silu(g.clamp(max=500)) * u, None),
+        (lambda g, u: silu(u) * g, None),
         (lambda g, u: g * torch.sigmoid(g).detach() * u, None),
-        (lambda g, u: nn.functional.dropout(nn.functional.silu(g), 0.1) * u, None),
-        (lambda g, u: g.view(torch.int16) * u, None),
+        (lambda g, u: silu(g) * u * g.view(torch.int16)[:, :1].ne(1), None),
     ],
 )
-def test_only_a_gate_that_the_kernels_match_is_replaced(gate, expected):
-    module, random_state = Gated(gate), torch.get_rng_state()
-    assert activation_of(module, 64) == (expected or module._apply_gate)
-    assert torch.equal(torch.get_rng_state(), random_state)
+def test_only_a_host_s_gate_that_the_kernels_match_is_replaced(fused, as_host_code, gate, expected):
+    assert_as_stock(with_gate(gate))
+    assert fused == [expected]
+
+
+def test_a_gate_that_draws_leaves_the_random_stream_as_in_stock(fused, as_host_code):
+    def state_after():
+        torch.manual_seed(0)
+        call(module)
+        return torch.get_rng_state()
+
+    module = with_gate(lambda g, u: dropout(silu(g), 1e-6) * u)
+    stock = state_after()
+    enable()
+    assert torch.equal(state_after(), stock)
+    assert fused == [None]
+
+
+def test_a_host_s_clamp_in_fp16_is_kept_and_costs_fp32_nothing(fused, as_host_code):
+    module = with_gate(lambda g, u: silu(g.clamp(max=1) if g.dtype == torch.float16 else g) * u)
+    assert_as_stock(module)
+    assert_as_stock(module.half(), 2**-8)
+    assert fused == [Activation("silu"), None]
+
+
+@pytest.mark.parametrize("activation", [Swish(), steeper_silu])
+def test_a_learned_activation_or_a_custom_backward_gets_stock_s_gradients(fused, activation):
+    module = experts_of("qwen3_moe", "cpu")
+    del module.act_fn
+    module.act_fn = activation
+    assert_as_stock(module)
+    assert fused == [None]
+
+
+@pytest.mark.parametrize("where", ["class", "instance", "hook"])
+def test_a_user_s_gate_runs_once_for_each_call_and_never_in_a_probe(fused, where):
+    def gate(g, u):
+        seen.append(g.shape)
+        return silu(g) * u
+
+    seen, module = [], with_gate(gate) if where == "class" else experts_of("qwen3_moe", "cpu")
+    if where == "instance":
+        module._apply_gate = lambda projected: gate(*projected.chunk(2, -1))
+    elif where == "hook":
+        module.act_fn.register_forward_hook(lambda _, args, out: seen.append(out.shape))
+    enable()
+    call(module).sum().backward()
+    assert (seen, fused) == ([(3, 16)], [None])
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        lambda module, patch: module.act_fn.register_forward_hook(lambda *_: pytest.fail("probed")),
+        lambda module, patch: module.act_fn.register_forward_hook(lambda _, args, out: 2 * out),
         lambda module, patch: setattr(module, "act_fn", ACT2FN["mish"]),
-        lambda module, patch: setattr(module, "act_fn", nn.PReLU(init=0, dtype=torch.float64)),
+        lambda module, patch: setattr(module, "act_fn", nn.PReLU(init=0)),
         lambda module, patch: setattr(module, "_apply_gate", lambda x: x[:, ::2]),
         lambda module, patch: patch.setattr(type(module), "_apply_gate", lambda self, x: x[:, ::2]),
         lambda module, patch: patch.setattr(nn.functional, "silu", lambda x, inplace=False: x.tanh()),
     ],
 )
-def test_after_a_change_the_modules_own_gate_runs(change, monkeypatch):
-    module = _mixtral()
-    assert activation_of(module, 64) == Activation("silu")
+def test_after_a_change_the_module_s_own_gate_runs(fused, change, monkeypatch):
+    enable()
+    call(module := experts_of("qwen3_moe", "cpu"))
     change(module, monkeypatch)
-    assert activation_of(module, 64) == module._apply_gate
+    call(module)
+    assert fused == [Activation("silu"), None]
+
+
+def test_the_gate_stays_fused_under_lora_and_the_experts_can_be_freed(fused):
+    """PEFT parametrizes the weights for the length of each call."""
+    peft = pytest.importorskip("peft", exc_type=ImportError)
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["mlp.experts.down_proj"])
+    model = build("qwen3_moe", **QWEN)
+    experts, model = weakref.ref(model.model.layers[0].mlp.experts), peft.get_peft_model(model, config)
+    enable()
+    for _ in range(70):
+        model(**batch("plain"))
+    del model
+    gc.collect()
+    assert (set(fused), experts()) == ({Activation("silu")}, None)
