@@ -19,7 +19,14 @@ from rocm_accel import torch_internals
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.settings import Settings
 
-_TORCH, _TE = "torch.utils.checkpoint", "transformer_engine.pytorch.distributed"
+_TORCH = "torch.utils.checkpoint"
+#: By module: a class whose instances store such a function, and the attribute. The reentrant checkpoints of
+#: TE, Megatron, DeepSpeed and others copy torch's, down to that name, and every context has one base.
+_HOLDERS = {
+    "torch.autograd.function": ("BackwardCFunction", "run_function"),
+    _TORCH: ("CheckpointFrame", "recompute_fn"),
+    "transformer_engine.pytorch.distributed": ("_CheckpointFrame", "recompute_fn"),
+}
 _ADVICE = (
     "\n\nrocm_accel: if this step works without rocm_accel, an op took another route in the recomputation "
     "than in the forward. That happens when an attention mask is edited after an earlier layer has used it, "
@@ -58,7 +65,7 @@ class Checkpoints:
             import wrapt
 
             self._patches = Patches()
-            for name in (_TORCH, _TE):
+            for name in _HOLDERS:
                 if name not in self._awaited or name in sys.modules:
                     self._awaited.add(name)
                     wrapt.register_post_import_hook(self._patch, name)
@@ -67,32 +74,29 @@ class Checkpoints:
         if self._patches is None or module.__name__ in self._patched:
             return
         self._patched.add(module.__name__)
-        # The classes of the non-reentrant and the reentrant kind.
-        if module.__name__ == _TORCH:
-            frame, function = torch_internals.find("CheckpointFrame"), module.CheckpointFunction
-        else:
-            frame, function = (
-                getattr(module, name, None) for name in ("_CheckpointFrame", "_CheckpointFunction")
-            )
-        context_of = torch_internals.find("context_class_of")
-        context = function and context_of and context_of(function)
-        for holder, attribute in ((frame, "recompute_fn"), (context, "run_function")):
-            if holder is not None:
-                setattr(holder, attribute, self._stored_function(attribute))
-                self._patches.on_restore(functools.partial(delattr, holder, attribute))
-        if (slot := Slot(frame, "check_recomputed_tensors_match")).get():
+        name, attribute = _HOLDERS[module.__name__]
+        holder = torch_internals.find(name) if module.__name__ == _TORCH else getattr(module, name, None)
+        if holder is not None:
+            setattr(holder, attribute, self._stored_function(attribute))
+            self._patches.on_restore(functools.partial(delattr, holder, attribute))
+        if (slot := Slot(holder, "check_recomputed_tensors_match")).get():
             self._patches.wrap(slot, _with_advice)
 
     def _stored_function(self, attribute: str) -> property:
-        def store(holder: Any, function: Callable[..., Any]) -> None:
+        def remembering(value: Any, settings: Settings | None, number: int | None) -> Any:
+            is_bare = callable(value) and not isinstance(value, _Recomputation)
+            return _Recomputation(value, settings, number) if is_bare else value
+
+        def store(holder: Any, function: Any) -> None:
             self.count += 1
-            vars(holder)[attribute] = _Recomputation(function, self._settings, self.count)
+            vars(holder)[attribute] = remembering(function, self._settings, self.count)
 
         def load(holder: Any) -> Any:
-            function = vars(holder)[attribute]
-            return function if isinstance(function, _Recomputation) else _Recomputation(function, None, None)
+            if attribute not in vars(holder):
+                raise AttributeError(attribute)
+            return remembering(vars(holder)[attribute], None, None)
 
-        return property(load, store)
+        return property(load, store, lambda holder: vars(holder).pop(attribute))
 
     @contextlib.contextmanager
     def as_in_forward(self, settings: Settings | None, number: int | None) -> Iterator[None]:
@@ -133,6 +137,10 @@ class _Recomputation:
 
         with checkpoints.as_in_forward(self._settings, self._number), modes_as_in_forward(self._mode):
             return self._function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """The function may be a module, whose parameters its checkpoint asks for."""
+        return getattr(object.__getattribute__(self, "_function"), name)
 
 
 def _with_advice(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,8 +7,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from rocm_accel.files import descriptor_of, write_atomically
+from rocm_accel.files import descriptor_of, is_stream, write_atomically
 from rocm_accel.reasons import UsageError as UsageError
+
+_MOUNTS = Path("/proc/self/mounts")
 
 
 @contextlib.contextmanager
@@ -24,13 +26,15 @@ def check_writable(path: Path) -> None:
         raise UsageError(f"{path} is a folder: give a file name")
     if descriptor_of(path) is not None:
         return
-    if os.path.exists(path):
-        if path.is_socket() or not os.access(path, os.W_OK):
-            raise UsageError(f"cannot write {path}: it is write-protected, or a socket")
+    if os.path.exists(path) and (path.is_socket() or not os.access(path, os.W_OK)):
+        raise UsageError(f"cannot write {path}: it is write-protected, or a socket")
+    if is_stream(path):
         return
     target = Path(os.path.realpath(path))
     if os.path.islink(target):
         raise UsageError(f"cannot write {path}: its links form a loop")
+    if _MOUNTS.exists() and f" {target} " in _MOUNTS.read_text(errors="replace"):
+        raise UsageError(f"cannot replace {path}, which is a mount point: mount its folder instead")
     folder = next(parent for parent in target.parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UsageError(f"cannot write {path}: {folder} is no folder that you may write to")

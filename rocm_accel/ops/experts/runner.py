@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rocm_accel.ops.edit_watch import kept_input, saved_tensors
 from rocm_accel.ops.experts.activation import IDENTITY, Activation
 from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from rocm_accel.ops.experts.backends.pytorch import TorchExperts, group_of
 from rocm_accel.ops.experts.call import ExpertsCall, is_transposed
 from rocm_accel.ops.experts.groups import Groups
-from rocm_accel.ops.interception import is_batched
+from rocm_accel.ops.interception import foreign_mode, is_batched
 
 _DIFFERENTIABLE = TorchExperts()
 
@@ -92,13 +93,13 @@ class _Up(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, backend: ExpertsBackend
     ) -> Tensor:
-        ctx.backend = backend
-        ctx.save_for_backward(x if weight.requires_grad else None, weight, *groups)
+        ctx.backend, ctx.input_edits = backend, None
+        ctx.save_for_backward(kept_input(ctx, x) if weight.requires_grad else None, weight, *groups)
         return _up(x, weight, bias, groups, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, *grouping = ctx.saved_tensors
+        x, weight, *grouping = saved_tensors(ctx, "experts")
         backend, groups, grad = _backend_for(ctx, grad), Groups(*grouping), grad.contiguous()
         grad_x = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
@@ -156,10 +157,10 @@ class _Down(torch.autograd.Function):
 
 
 def _backend_for(ctx: Any, grad: Tensor) -> ExpertsBackend:
-    """Kernels cannot serve a backward pass that is itself differentiated or batched."""
-    if isinstance(ctx.backend, TorchExperts) or not (torch.is_grad_enabled() or is_batched(grad)):
+    """Kernels cannot serve a backward pass that is differentiated, batched or under a dispatch mode."""
+    if isinstance(ctx.backend, TorchExperts):
         return ctx.backend
-    return _DIFFERENTIABLE
+    return _DIFFERENTIABLE if torch.is_grad_enabled() or is_batched(grad) or foreign_mode() else ctx.backend
 
 
 def _weight_gradient(

@@ -10,6 +10,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -28,9 +29,11 @@ from rocm_accel.routing import router
 _PACKAGES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_interface"}
 #: A modeling module that has one of these imports its flash code only if the package is there.
 _PACKAGE_TESTS = {"is_flash_attn_available", "is_flash_attn_2_available"}
+#: The flash code of such a module separates packed documents, which its default attention would not.
+_PASSES_POSITIONS = re.compile(r"= _flash_attention_forward\([^)]*position_ids=")
 _NEEDS_PACKAGE = (
     "rocm_accel: {} has flash attention code of its own, which needs the flash_attn package. It is loaded "
-    "with its default attention instead, which may not separate packed documents."
+    "with its default attention instead."
 )
 _row_bounds: flash_functions.OncePerPass[dict[str, Any]] = flash_functions.OncePerPass()
 
@@ -59,9 +62,13 @@ def patch(modeling_utils: ModuleType, masking_utils: ModuleType, patches: Patche
         def check(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> str:
             if not (patches.active and stands_in(attn_implementation) and _supports_flash(self)):
                 return original(self, attn_implementation, *args, **kwargs)
-            if _PACKAGE_TESTS & set(dir(sys.modules.get(type(self).__module__))):
-                warnings.warn(_NEEDS_PACKAGE.format(type(self).__name__), RuntimeWarning, stacklevel=1)
-                return original(self, None, *args, **kwargs)
+            modeling: Any = sys.modules.get(type(self).__module__)
+            if _PACKAGE_TESTS & set(dir(modeling)):
+                if not _PASSES_POSITIONS.search(inspect.getsource(modeling)):
+                    warnings.warn(_NEEDS_PACKAGE.format(type(self).__name__), RuntimeWarning, stacklevel=1)
+                    return original(self, None, *args, **kwargs)
+                # The import that it skipped. It stays, since the model outlives disable().
+                vars(modeling).setdefault("_flash_attention_forward", flash_utils._flash_attention_forward)
             if getattr(self.config, "attn_logit_softcapping", None):
                 patches.note(f"{self.config.model_type}: attention is not routed: {unserved.SOFT_CAP}")
             load = flash_utils.lazy_import_flash_attention
@@ -134,27 +141,28 @@ def _separating_every_row(original: Callable[..., Any], name: str, patches: Patc
             and attention_mask is kwargs.get("cu_seq_lens_q") is None
             and getattr(module, "is_causal", False)
             and isinstance(positions, Tensor)
-            and positions.shape == (batch, length)
+            and positions.shape in ((batch, length), (1, length), (length,))
             and batch > 1
             and key.shape[2] == length > 1
         ):
-            kwargs.update(_documents_of(positions))
+            kwargs.update(_documents_of(positions, batch))
         return original(module, query, key, value, attention_mask, *args, **kwargs)
 
     return attention
 
 
 @torch.compiler.disable
-def _documents_of(positions: Tensor) -> dict[str, Any]:
+def _documents_of(positions: Tensor, batch: int) -> dict[str, Any]:
     """The options that state where the documents begin, or none if each row is one document."""
 
     def read() -> dict[str, Any]:
-        starts = positions == positions.amin(1, keepdim=True)
+        rows = positions.expand(batch, -1)
+        starts = rows == rows.amin(1, keepdim=True)
         starts[:, 0] = True
         bounds = starts.flatten().nonzero().flatten().cpu()
-        if len(bounds) == len(positions):
+        if len(bounds) == batch:
             return {}
-        bounds = torch.nn.functional.pad(bounds, (0, 1), value=positions.numel()).int()
+        bounds = torch.nn.functional.pad(bounds, (0, 1), value=rows.numel()).int()
         longest = int(bounds.diff().max())
         return {
             "cu_seq_lens_q": bounds,
@@ -163,4 +171,4 @@ def _documents_of(positions: Tensor) -> dict[str, Any]:
             "max_length_k": longest,
         }
 
-    return _row_bounds.get((positions,), positions.shape, read)
+    return _row_bounds.get((positions,), (batch, positions.shape), read)
