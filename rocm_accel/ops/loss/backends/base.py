@@ -15,6 +15,9 @@ from rocm_accel.routing.backend import Backend
 _CHUNKS_PER_SUM = 4
 #: Rows of logits start at a multiple of this many elements, so that an odd vocabulary is no slower.
 _ROW_ALIGNMENT = 64
+#: On gfx950, hipBLASLt can lose what a product stores beyond this (ROCm/hipBLASLt#2299).
+_MOST_PRODUCT_BYTES = 2**31
+_WHOLE_TILE = 256
 
 
 class LossBackend(Backend[LossKind, LossCall]):
@@ -59,8 +62,9 @@ class LossBackend(Backend[LossKind, LossCall]):
         grad_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
         grad_weight = _WeightGradient(weight) if wanted[1] else None
         grad_bias = hidden.new_zeros(vocabulary, dtype=wide) if wanted[2] else None
-        length = self.chunk_length(tokens)
-        buffer = hidden.new_empty(length, vocabulary + -vocabulary % _ROW_ALIGNMENT)
+        row_length = vocabulary + -vocabulary % _ROW_ALIGNMENT
+        length = min(self.chunk_length(tokens), _most_rows(row_length * hidden.element_size()))
+        buffer = hidden.new_empty(length, row_length)
         for start in range(0, tokens, length):
             rows = slice(start, start + length)
             inputs = hidden[rows]
@@ -98,14 +102,22 @@ class _WeightGradient:
                 self._recent.float() if self._earlier is None else self._earlier.add_(self._recent)
             )
             self._chunks = 0
-        if self._chunks:
-            self._recent.addmm_(grad_logits.T, inputs)
-        else:
-            torch.mm(grad_logits.T, inputs, out=self._recent)
+        rows = _most_rows(inputs.shape[1] * inputs.element_size())
+        for out, part in zip(self._recent.split(rows), grad_logits.T.split(rows), strict=True):
+            if self._chunks:
+                out.addmm_(part, inputs)
+            else:
+                torch.mm(part, inputs, out=out)
         self._chunks += 1
 
     def result(self) -> Tensor:
         return self._recent if self._earlier is None else self._recent.add_(self._earlier)
+
+
+def _most_rows(row_bytes: int) -> int:
+    """Of one product's result."""
+    rows = max(_MOST_PRODUCT_BYTES // max(row_bytes, 1), 1)
+    return rows - rows % _WHOLE_TILE or rows
 
 
 def _count_labels(call: LossCall) -> Tensor:
