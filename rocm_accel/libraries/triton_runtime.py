@@ -22,6 +22,9 @@ _FIRST_DIRECT = (3, 3)
 _LAST_BARE = (3, 7)
 #: In bytes. It is the only alignment that Triton specialises a kernel on.
 _ALIGNMENT = 16
+_UNITS_ON_A_DIE = {"gfx942": 38, "gfx950": 32}
+#: Triton 3.9 warns if this is left unset, since its default is about to change.
+COMPILER_OPTIONS = {"enable_fp_fusion": True}
 
 Pointers = tuple[torch.Tensor | None, ...]
 Launcher = Callable[[Pointers], None]
@@ -38,6 +41,11 @@ class Target(NamedTuple):
     @property
     def is_amd(self) -> bool:
         return self.architecture.startswith("gfx")
+
+    @property
+    def xcds(self) -> int:
+        """How many dies, each with a cache of its own, the compute units lie on. A partition has fewer."""
+        return max(self.compute_units // _UNITS_ON_A_DIE.get(self.architecture, self.compute_units), 1)
 
     @property
     def max_warps(self) -> int:
@@ -85,7 +93,7 @@ def bind(
     """
     if isinstance(arguments, Mapping):
         arguments = [arguments[name] for name in kernel.arg_names[len(example) :]]
-    grid, options = (programs, 1, 1), {"num_warps": warps, **options}
+    grid, options = (programs, 1, 1), {"num_warps": warps, **COMPILER_OPTIONS, **options}
     device = next(tensor for tensor in example if tensor is not None).get_device()
 
     def launch_through_triton(pointers: Pointers) -> None:

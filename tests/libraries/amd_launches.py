@@ -2,6 +2,7 @@
 
 import struct
 import sys
+import warnings
 
 import torch
 import triton
@@ -13,6 +14,7 @@ from rocm_accel.ops.rope.backends.triton_launch import describe_launch, pointers
 from rocm_accel.ops.rope.call import RopeCall, RopeForm
 from tests.doubles import hip
 
+warnings.simplefilter("error", UserWarning)
 launches = hip.install(sys.argv[1])
 
 
@@ -25,7 +27,7 @@ def scaled_sum(x, absent, out, scale, stride, far, one, BLOCK: tl.constexpr):
 def launch_both_ways(kernel, programs, warps, example, pointers, arguments):
     """Our shortcut must hand HIP just what Triton's own way in does."""
     triton_runtime.bind(kernel, programs, warps, example, arguments)(pointers)
-    kernel[(programs,)](*pointers, *arguments, num_warps=warps)
+    kernel[(programs,)](*pointers, *arguments, num_warps=warps, enable_fp_fusion=True)
     ours, tritons = launches
     launches.clear()
     assert ours == tritons
