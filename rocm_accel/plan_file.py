@@ -1,7 +1,8 @@
-"""The plan that ``rocm-accel tune`` writes: the fastest back end by kind of call and size."""
+"""The plan that ``rocm-accel tune`` writes: the fastest back end by kind of call and size, and tiles."""
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -9,10 +10,13 @@ from typing import Any, NamedTuple
 
 from rocm_accel import registry
 from rocm_accel.files import write_atomically
+from rocm_accel.libraries.tile import Tile
+from rocm_accel.routing.op import DTYPE_FEATURES
 from rocm_accel.settings import DIRECT, HOST
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 10 * 10**6
+_MOST_IN_A_TILE = 1024
 
 
 class Choice(NamedTuple):
@@ -24,11 +28,22 @@ class Choice(NamedTuple):
     backend: str
 
 
+class Kernel(NamedTuple):
+    """What a tile is chosen for."""
+
+    op: str
+    backend: str
+    dtype: str
+    #: One of the op's ``tiled_kernels``.
+    kernel: str
+
+
 class Plan(NamedTuple):
     path: Path
     #: The architecture and library versions that were timed, in lower case.
     machine: Mapping[str, str | None]
     choices: tuple[Choice, ...]
+    tiles: Mapping[Kernel, Tile] = {}
 
 
 def write(plan: Plan) -> None:
@@ -37,6 +52,8 @@ def write(plan: Plan) -> None:
         for host, op, words, size, backend in plan.choices
     ]
     data = {"format_version": FORMAT_VERSION, "machine": plan.machine, "choices": choices}
+    if plan.tiles:
+        data["tiles"] = [{**kernel._asdict(), "tile": tile.stated()} for kernel, tile in plan.tiles.items()]
     write_atomically(plan.path, json.dumps(data, indent=2))
 
 
@@ -49,7 +66,9 @@ def read(path: Path) -> Plan:
     machine = _field(data, "", "machine", dict)
     versions = {name: machine[name] and _field(machine, "machine.", name, str) for name in machine}
     entries = enumerate(_field(data, "", "choices", list))
-    return Plan(path, versions, tuple(_choice(entry, f"choices[{n}].") for n, entry in entries))
+    choices = tuple(_choice(entry, f"choices[{n}].") for n, entry in entries)
+    entries = enumerate(_field({"tiles": [], **data}, "", "tiles", list))
+    return Plan(path, versions, choices, dict(_tile(entry, f"tiles[{n}].") for n, entry in entries))
 
 
 def _load(path: Path) -> Any:
@@ -70,9 +89,7 @@ def _load(path: Path) -> Any:
 
 
 def _choice(entry: object, place: str) -> Choice:
-    def name(field: str, choices: Collection[str]) -> str:
-        return _known(_field(entry, place, field, str), place + field, choices)
-
+    name = functools.partial(_name, entry, place)
     op = name("op", registry.OPS)
     known, given = registry.op(op).stored_words(), _field(entry, place, "kind", str).split(",")
     words = frozenset(_known(_plain(word), f"{place}kind", known) for word in given)
@@ -80,6 +97,23 @@ def _choice(entry: object, place: str) -> Choice:
         raise ValueError(f"{place}size must be at least 1 and below 2^63")
     host = name("host", (*registry.HOSTS, DIRECT))
     return Choice(host, op, words, size, name("backend", (*registry.op(op).backends, HOST)))
+
+
+def _tile(entry: object, place: str) -> tuple[Kernel, Tile]:
+    name = functools.partial(_name, entry, place)
+    op = name("op", [op for op in registry.OPS if registry.op(op).tiled_kernels])
+    backend = name("backend", kernels := registry.op(op).tiled_kernels)
+    kernel = Kernel(op, backend, name("dtype", DTYPE_FEATURES), name("kernel", kernels[backend]))
+    given = Tile._field_defaults | _field(entry, place, "tile", dict)
+    for field in (*Tile._fields, *given):
+        least = Tile._field_defaults.get(_known(field, f"{place}tile", Tile._fields), 1)
+        if not least <= _field(given, f"{place}tile.", field, int) <= _MOST_IN_A_TILE:
+            raise ValueError(f"{place}tile.{field} must be from {least} to {_MOST_IN_A_TILE}")
+    return kernel, Tile(**given)
+
+
+def _name(entry: object, place: str, field: str, choices: Collection[str]) -> str:
+    return _known(_field(entry, place, field, str), place + field, choices)
 
 
 def _field(owner: object, place: str, name: str, expected: type) -> Any:

@@ -7,6 +7,7 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rocm_accel.libraries.tile import Tiles
     from rocm_accel.routing.op import Op
 
 #: By the name in settings, reports and plans: the op's folder.
@@ -25,7 +26,7 @@ HOSTS = {
     "apex": "rocm_accel.adapters.apex:ApexAdapter",
 }
 
-_backends: dict[tuple[str, str], Any] = {}
+_backends: dict[tuple[object, ...], Any] = {}
 
 
 def op(name: str) -> Op:
@@ -41,9 +42,10 @@ def cases(name: str) -> Any:
     return importlib.import_module(f"{OPS[name]}.cases")
 
 
-def backend(op_name: str, name: str) -> Any:
-    """The one instance of a back end. Its module is imported when a call first reaches it."""
-    if (op_name, name) not in _backends:
-        backend_class = pkgutil.resolve_name(f"{OPS[op_name]}.backends.{op(op_name).backends[name]}")
-        _backends.setdefault((op_name, name), backend_class())
-    return _backends[op_name, name]
+def backend(op_name: str, name: str, tiles: Tiles = ()) -> Any:
+    """The one instance of a back end with these tiles. Its module is imported when a call first needs it."""
+    if (key := (op_name, name, *tiles)) not in _backends:
+        instance = pkgutil.resolve_name(f"{OPS[op_name]}.backends.{op(op_name).backends[name]}")()
+        instance.tiles = tiles
+        _backends.setdefault(key, instance)
+    return _backends[key]

@@ -4,7 +4,8 @@
 The kernels are found by running each op's ``COMPILED`` cases on meta tensors, forward and backward. Each must
 fit the GPU's threads and shared memory. Unless its case is named "extreme ...", it must also spill no
 register, use no scratch memory and, where the op defines ``SMALL_TRAFFIC``, move its other data 128 bits at
-a time. Exits with 1 if one does not.
+a time. On gfx942 and gfx950, a matrix product must move more than two bytes at a time through shared memory.
+Exits with 1 if one does not.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ from triton.backends.compiler import GPUTarget
 from rocm_accel import registry
 from rocm_accel.files import write_atomically
 from rocm_accel.libraries import triton_runtime
+from rocm_accel.libraries.tile import Tiles
 from rocm_accel.libraries.triton_runtime import Pointers, Target
 from rocm_accel.routing.samples import Case, Inputs, ModelShape
 
@@ -54,6 +56,9 @@ _TOKENS = 8192
 _FORMAT_VERSION = 1
 _ACCESS = re.compile(r"\s*((?:global|buffer|flat)_(?:load|store)_\w+)")
 _WIDE = ("dwordx4", "b128")
+#: Only for these can Triton transpose an operand without moving its elements one by one.
+_TRANSPOSING = ("gfx942", "gfx950")
+_NARROW_SHARED = re.compile(r"ds_(read|write)_[biu](8|16)")
 
 
 class Launch(NamedTuple):
@@ -79,7 +84,15 @@ def cases_of(op: str) -> Mapping[str, Case]:
     return getattr(cases, "COMPILED", None) or cases.timed(ModelShape())
 
 
-def launches_of(op: str, case: Case, target: Target) -> list[Launch]:
+def tile_choices_of(op: str, case: Case, target: Target) -> list[Tiles]:
+    """Each tile that ``tune`` would try in place of a default."""
+    backend, calls = registry.backend(op, "triton"), case.sample(MetaInputs(), _TOKENS).calls
+    with mock.patch.dict(vars(triton_runtime), target=lambda device: target):
+        choices = [backend.tile_choices(call.kind(), call.size()) for call in calls]
+    return [((kernel, tile),) for each in choices for kernel, tiles in each.items() for tile in tiles[1:]]
+
+
+def launches_of(op: str, case: Case, target: Target, tiles: Tiles = ()) -> list[Launch]:
     launches = []
 
     def record(kernel: Any, programs: int, warps: int, example: Pointers, rest: Any, **options: Any) -> Any:
@@ -92,6 +105,7 @@ def launches_of(op: str, case: Case, target: Target) -> list[Launch]:
 
     # A back end of its own, since one remembers what it has bound.
     backend, sample = type(registry.backend(op, "triton"))(), case.sample(MetaInputs(), _TOKENS)
+    backend.tiles = tiles
     with mock.patch.dict(vars(triton_runtime), bind=record, target=lambda device: target):
         for call in sample.calls:
             backend.prepare(call.kind())
@@ -110,7 +124,8 @@ def compile_for(launch: Launch, target: Target) -> Any:
     )
     triton.runtime.driver.set_active(absent_gpu)
     grid = (launch.programs, 1, 1)
-    return launch.kernel.warmup(**launch.arguments, grid=grid, num_warps=launch.warps, **launch.options)
+    options = {**triton_runtime.COMPILER_OPTIONS, **launch.options}
+    return launch.kernel.warmup(**launch.arguments, grid=grid, num_warps=launch.warps, **options)
 
 
 def describe(launch: Launch, compiled: Any, target: Target) -> dict[str, Any]:
@@ -154,7 +169,7 @@ def spills(assembly: str) -> Iterator[str]:
 
 def access_faults(assembly: str, kernel: Any, small_traffic: str) -> Iterator[str]:
     """Each ``.loc`` names the source lines that the next instructions come from, the outermost last."""
-    source, origin, accesses = kernel.fn.__code__.co_filename, "", []
+    source, origin, accesses, stores = kernel.fn.__code__.co_filename, "", [], 0
     for line in assembly.splitlines():
         if line.lstrip().startswith(".loc"):
             *_, number = 0, *re.findall(r"\.py:(\d+)", line)
@@ -162,21 +177,34 @@ def access_faults(assembly: str, kernel: Any, small_traffic: str) -> Iterator[st
         # A load that was merged from two lines has no origin.
         elif (access := _ACCESS.match(line)) and (origin or "store" in line):
             accesses += [] if re.search(small_traffic, origin) else [access[1]]
-    stores = sum("store" in name for name in accesses)
-    if accesses and stores in (0, len(accesses)):
-        yield f"{len(accesses) - stores} loads of its data were found, and {stores} stores"
+            stores += "store" in access[1]
+    # All that a reduction stores is small, but every kernel loads data.
+    if not (loads := sum("load" in name for name in accesses)) or not stores:
+        yield f"{loads} loads of its data were found, and {stores} stores"
     if narrow := sorted({name for name in accesses if not name.endswith(_WIDE)}):
         yield f"narrow data accesses: {', '.join(narrow)}"
 
 
-def check(op: str, name: str, architecture: str, out: Path | None) -> tuple[int, list[str]]:
+def shared_memory_faults(assembly: str) -> Iterator[str]:
+    instructions = set(re.findall(r"^\s+(\w+)", assembly, re.MULTILINE))
+    shared = sorted(name for name in instructions if name.startswith(("ds_read", "ds_write")))
+    if not any(name.startswith("v_mfma") for name in instructions) or not shared:
+        yield "its product has no matrix instruction, or no access to shared memory"
+    if narrow := [name for name in shared if _NARROW_SHARED.match(name)]:
+        yield f"narrow accesses to shared memory: {', '.join(narrow)}"
+
+
+def check(
+    op: str, name: str, architecture: str, out: Path | None, tiles: Tiles = ()
+) -> tuple[int, list[str]]:
     """How many code objects one case has, and their faults."""
     target, small_traffic = TARGETS[architecture], getattr(registry.cases(op), "SMALL_TRAFFIC", None)
-    launches = launches_of(op, cases_of(op)[name], target)
+    launches = launches_of(op, cases_of(op)[name], target, tiles)
     faults = [] if launches else [f"{architecture} {op}, {name}: no kernel was launched"]
+    tile_names = [f"{kernel} {tile}" for kernel, tile in tiles]
     for number, launch in enumerate(launches):
         compiled = compile_for(launch, target)
-        label = re.sub(r"\W+", "-", f"{op} {name} {number} {compiled.metadata.name}")
+        label = re.sub(r"\W+", "-", " ".join([op, name, str(number), compiled.metadata.name, *tile_names]))
         if out is not None:
             description = json.dumps(describe(launch, compiled, target), indent=2, default=str)
             write_atomically(out / architecture / f"{label}.hsaco", compiled.asm["hsaco"])
@@ -187,6 +215,8 @@ def check(op: str, name: str, architecture: str, out: Path | None) -> tuple[int,
             found += (
                 access_faults(compiled.asm["amdgcn"], launch.kernel, small_traffic) if small_traffic else ()
             )
+        if architecture in _TRANSPOSING and "tt.dot" in compiled.asm["ttir"]:
+            found += shared_memory_faults(compiled.asm["amdgcn"])
         faults += [f"{architecture} {label}: {fault}" for fault in found]
     return len(launches), faults
 
@@ -198,11 +228,16 @@ def main() -> int:
     parser.add_argument("--arch", action="append", choices=TARGETS, help="only this one; may be repeated")
     text = "keep each code object there, with a JSON of its arguments, constants and grid"
     parser.add_argument("--out", type=Path, metavar="DIR", help=text)
+    parser.add_argument("--all-tiles", action="store_true", help="also the tiles that tune tries")
     arguments = parser.parse_args()
     if not set(arguments.ops) <= set(ops):
         parser.error(f"the ops are {', '.join(ops)}")
     cases = [(op, name) for op in arguments.ops or ops for name in cases_of(op)]
-    jobs = [(*case, arch, arguments.out) for case, arch in product(cases, arguments.arch or TARGETS)]
+    jobs = [
+        (op, name, arch, arguments.out, tiles)
+        for (op, name), arch in product(cases, arguments.arch or TARGETS)
+        for tiles in [(), *(tile_choices_of(op, cases_of(op)[name], TARGETS[arch]) * arguments.all_tiles)]
+    ]
     try:
         with ProcessPoolExecutor(min(os.cpu_count() or 1, len(jobs), 8)) as pool:
             results = pool.map(check, *zip(*jobs, strict=True))

@@ -19,8 +19,14 @@ def test_it_keeps_each_kernel_of_a_case_and_notices_each_fault(tmp_path):
         print(*script.spills(assembly.replace("vgpr_spill_count: 0", "vgpr_spill_count: 3")))
         print(*script.access_faults(assembly, launch.kernel, SMALL_TRAFFIC))
         print(*script.launch_faults(launch._replace(warps=32), 70000, target), sep="; ")
+        print(*script.access_faults(assembly.replace("_load_", "_fetch_"), launch.kernel, SMALL_TRAFFIC))
+        print(*script.access_faults("", launch.kernel, SMALL_TRAFFIC))
     """
-    passed, spill, narrow, launch = run_python(code, TRITON_INTERPRET="0").stdout.splitlines()
+    passed, spill, narrow, launch, no_load, nothing = run_python(
+        code, TRITON_INTERPRET="0"
+    ).stdout.splitlines()
+    assert no_load.startswith("0 loads of its data were found")
+    assert nothing == "0 loads of its data were found, and 0 stores"
     assert (passed, spill) == ("(3, [])", "vgpr_spill_count is 3")
     assert narrow.startswith("narrow data accesses: ")
     assert launch == "2048 threads in a block; 70000 bytes of shared memory"
@@ -35,3 +41,20 @@ def test_it_keeps_each_kernel_of_a_case_and_notices_each_fault(tmp_path):
         "shape": [2, 8192, 4096],
         "strides": [8192 * 4096, 4096, 1],
     }
+
+
+def test_it_notices_a_product_that_transposes_two_bytes_at_a_time():
+    code = f"""
+        import runpy
+        from types import SimpleNamespace
+        from rocm_accel.libraries.tile import Tile
+        script = SimpleNamespace(**runpy.run_path("{ROOT}/scripts/cross_compile.py"))
+        # With this tile, no thread loads enough rows to transpose them in its registers.
+        for tiles in ((), (("weight gradient", Tile(16, 16, 16, 4, 2)),)):
+            print(*script.check("experts", "gpt-oss", "gfx942", None, tiles)[1], sep="; ")
+        print(*script.shared_memory_faults(""))
+    """
+    default, tiny, nothing = run_python(code, TRITON_INTERPRET="0").stdout.splitlines()
+    assert default == ""
+    assert "narrow accesses to shared memory: ds_" in tiny
+    assert nothing.startswith("its product has no matrix instruction")

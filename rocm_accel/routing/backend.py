@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from rocm_accel.libraries.hazard import Hazard
+from rocm_accel.libraries.tile import Tile, Tiles
 from rocm_accel.reasons import Reason, unsupported
 from rocm_accel.routing.op import Baseline, Feature
 
@@ -37,6 +38,8 @@ class Backend(ABC, Generic[Kind, Call]):
     limits: Limits
     #: What the user can do if its kernels truncate where they should round.
     truncation_remedy = ""
+    #: A plan's. They never change, since each set gets its own instance, which is vetted by itself.
+    tiles: Tiles = ()
 
     def limits_on(self, device: torch.device) -> Limits:
         return self.limits
@@ -51,6 +54,10 @@ class Backend(ABC, Generic[Kind, Call]):
     def check_call(self, call: Call) -> Reason | None:
         """A limit on lengths or strides, which a kind does not show. Asked often, so keep it cheap."""
         return None
+
+    def tile_choices(self, kind: Kind, size: int) -> Mapping[str, list[Tile]]:
+        """For each of the op's ``tiled_kernels`` that such a call runs: its default tile, and a few more."""
+        return {}
 
     def hazard(self, kind: Kind) -> Hazard | None:
         return None

@@ -49,6 +49,8 @@ class Op(NamedTuple):
     #: By word: the one vocabulary of the back ends' limits, of plans and of verify's failures.
     features: Mapping[str, Feature]
     only_when_named: tuple[str, ...] = ()
+    #: By back end, the names under which a plan stores tiles. ``Backend.tile_choices`` gives the candidates.
+    tiled_kernels: Mapping[str, tuple[str, ...]] = {}
     #: Whether the same call can be worth taking from one ``Baseline`` and not from another.
     plans_by_baseline: bool = False
     #: Whether ``strict`` applies although no back end was named. On a new op that would break programs.

@@ -16,6 +16,8 @@ from rocm_accel.settings import HOST, Settings, settings_without_enable
 if TYPE_CHECKING:
     import torch
 
+    from rocm_accel.libraries.tile import Tiles
+
 #: What naming a back end, or a plan's choice of it, overrides.
 OVERRIDABLE = (Code.NOT_BUILT, Code.OPT_IN, Code.NO_GAIN)
 _TOO_SMALL = no_gain("the call is too small for a back end to gain")
@@ -48,10 +50,10 @@ class Route:
 
     __slots__ = ("backend", "counter", "is_stable", "is_vetted", "name", "reasons", "request")
 
-    def __init__(self, host: str, op: str, name: str, reasons: counts.Reasons) -> None:
+    def __init__(self, host: str, op: str, name: str, reasons: counts.Reasons, tiles: Tiles = ()) -> None:
         self.name, self.reasons = name, reasons
         #: None for the host's own code.
-        self.backend: Any = None if name == HOST else registry.backend(op, name)
+        self.backend: Any = None if name == HOST else registry.backend(op, name, tiles)
         self.counter = counts.counter(host, op, name, reasons)
         self.request: Request | None = None
         self.is_vetted = False
@@ -224,7 +226,7 @@ def _vet(route: Route, is_named: bool, planned: str | None) -> Reason | None:
     assert route.request is not None
     host, op, kinds, baseline, _ = route.request
     for kind in kinds if route.backend else ():
-        if reason := vetting.verdict(op, route.name, kind, is_named, settings()):
+        if reason := vetting.verdict(op, route.name, kind, is_named, settings(), route.backend.tiles):
             return reason
     route.is_vetted = True
     ranks.compare(host, op, kinds, route.name, baseline, planned)
@@ -238,7 +240,9 @@ def _first_candidate(
     reasons: list[tuple[str | None, Reason]] = []
 
     def route_to(name: str) -> Route:
-        route = Route(host, op, name, tuple(reasons))
+        if tiles := _plan.tiles_for(op, name, kinds[0]) if _plan else ():
+            reasons.append(("plan", Reason(Code.CHOSEN, "its tiles are used")))
+        route = Route(host, op, name, tuple(reasons), tiles)
         route.request = request
         return route
 

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel import registry
+from rocm_accel.libraries.tile import Tiles
 from rocm_accel.routing.tolerance import expect_right
 
 Results = Sequence[Tensor]
@@ -126,9 +127,9 @@ def check(sample: Sample, backend: Any, exact: Results) -> float:
     return error
 
 
-def run_trial(op: str, name: str, kind: Any) -> None:
+def run_trial(op: str, name: str, kind: Any, tiles: Tiles = ()) -> None:
     """Raises ``Unusable`` or ``WrongResult``, or whatever the back end raises."""
-    backend = registry.backend(op, name)
+    backend = registry.backend(op, name, tiles)
     with torch.cuda.device(kind.device if kind.device.type == "cuda" else -1):
         backend.prepare(kind)
         for sample in registry.cases(op).trial(backend, kind, Inputs(kind.device, kind.dtype)):

@@ -15,6 +15,7 @@ from rocm_accel.settings import DIRECT, HOST
 if TYPE_CHECKING:
     import torch
 
+    from rocm_accel.libraries.tile import Tiles
     from rocm_accel.plan_file import Choice, Plan
 
 #: A timing says little about a call that is more than this many times larger or smaller.
@@ -43,6 +44,11 @@ class PlanInForce:
         # Where this host was not timed, the public functions still tell which back end is the fastest.
         direct = [choice for choice in self._choices.get((DIRECT, op, words), ()) if choice.backend != HOST]
         return self._choices.get((host, op, words), direct)
+
+    def tiles_for(self, op: str, backend: str, kind: Any) -> Tiles:
+        wanted = op, backend, str(kind.dtype).removeprefix("torch.")
+        tiles = tuple((key.kernel, tile) for key, tile in self._plan.tiles.items() if key[:3] == wanted)
+        return tiles if self._fits(kind.device) else ()
 
     def _fits(self, device: torch.device) -> bool:
         if device not in self._devices:

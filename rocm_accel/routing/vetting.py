@@ -8,6 +8,7 @@ from typing import Any
 
 from rocm_accel import devices, registry
 from rocm_accel.child_process import is_out_of_memory, summary
+from rocm_accel.libraries.tile import Tiles
 from rocm_accel.reasons import Code, Reason, Unusable, unsupported
 from rocm_accel.routing import child_trial, samples, verdicts
 from rocm_accel.routing.tolerance import Truncated, WrongResult
@@ -18,9 +19,11 @@ _lock = threading.Lock()
 _warned: set[tuple[str, str]] = set()
 
 
-def verdict(op: str, name: str, kind: Any, is_named: bool, settings: Settings) -> Reason | None:
+def verdict(
+    op: str, name: str, kind: Any, is_named: bool, settings: Settings, tiles: Tiles = ()
+) -> Reason | None:
     """Why the back end cannot have this kind of call, or None if it passed. Only a named one may build."""
-    backend, known = registry.backend(op, name), verdicts.in_process
+    backend, known = registry.backend(op, name, tiles), verdicts.in_process
     # A pass holds for good. A failure may have been for want of a build.
     passed, failed = (backend, kind), (backend, kind, is_named)
     with _lock:
@@ -30,7 +33,9 @@ def verdict(op: str, name: str, kind: Any, is_named: bool, settings: Settings) -
             if devices.is_capturing(kind.device):
                 return unsupported("not vetted yet, and vetting cannot run during graph capture")
             failure = verdicts.why_verify_failed(op, name, kind) if settings.heeds_verify else None
-            failure = failure or _try(op, name, kind, is_named, settings.disposable)
+            failure = failure or _try(op, name, kind, is_named, settings.disposable, tiles)
+            if failure and tiles and not failure.remedy:
+                failure = failure._replace(remedy="try without the plan's tiles")
             known[failed if failure else passed] = failure
         failure = known.get(failed)
     if failure and (op, name) not in _warned:
@@ -40,7 +45,7 @@ def verdict(op: str, name: str, kind: Any, is_named: bool, settings: Settings) -
     return failure
 
 
-def _try(op: str, name: str, kind: Any, may_build: bool, is_disposable: bool) -> Reason | None:
+def _try(op: str, name: str, kind: Any, may_build: bool, is_disposable: bool, tiles: Tiles) -> Reason | None:
     hazard = registry.backend(op, name).hazard(kind)
     if hazard is not None and not is_disposable:
         if failure := child_trial.why_failed(op, name, kind, may_build):
@@ -48,7 +53,7 @@ def _try(op: str, name: str, kind: Any, may_build: bool, is_disposable: bool) ->
     elif hazard is not None and hazard.guard is not None:
         hazard.guard(False)
     try:
-        on_fresh_thread(lambda: samples.run_trial(op, name, kind))
+        on_fresh_thread(lambda: samples.run_trial(op, name, kind, tiles))
     except Unusable as error:
         return error.reason
     except WrongResult as error:

@@ -29,7 +29,7 @@ def test_after_it_no_call_builds(command, in_process, aiter, no_child_trial, rou
     machine.set(broken_builds="*")
     # Vetting would only repeat these calls.
     with mock.patch.object(
-        samples, "run_trial", lambda op, name, kind: registry.backend(op, name).prepare(kind)
+        samples, "run_trial", lambda op, name, kind, tiles=(): registry.backend(op, name).prepare(kind)
     ):
         for length, packed, width, causal, dropout, deterministic in product(
             (9, 200), (False, True), (128, 256), (False, True), (0.0, 0.1), (False, True)

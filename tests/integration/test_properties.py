@@ -32,7 +32,9 @@ SAMPLES = [
 @pytest.mark.parametrize(("op", "name", "version", "count"), SAMPLES, ids=str)
 def test_a_back_end_refuses_or_is_right(device_of, unvetted, routes, monkeypatch, op, name, version, count):
     # A trial would turn a missing guard into a refusal, so vetting only prepares the back end.
-    monkeypatch.setattr(samples, "run_trial", lambda op, name, kind: registry.backend(op, name).prepare(kind))
+    monkeypatch.setattr(
+        samples, "run_trial", lambda op, name, kind, tiles=(): registry.backend(op, name).prepare(kind)
+    )
     device = device_of(op, name, version)
     for number in range(10 * count):
         draw = random_calls.Draw(f"{name} {version} {number}", device, DTYPES)

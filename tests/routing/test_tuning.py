@@ -11,8 +11,17 @@ from rocm_accel.adapters.transformers.attention import break_even
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.routing.machine import describe
 from tests.adapters.transformers import models
+from tests.ops.experts import calls
 
 ROPE = {"host": "direct", "op": "rope", "kind": "float32, heads to 64, bshd, angles"}
+# Only Triton's interpreter takes CPU tensors, and a machine with a GPU does not run it.
+DEFAULT = "triton" if triton_runtime.is_interpreted() else "torch"
+TILE = {"m": 32, "n": 32, "k": 16, "warps": 2, "stages": 2}
+KERNEL = {"op": "experts", "backend": "triton", "dtype": "float32", "kernel": "short product"}
+
+
+def tiled(tile=TILE, machine=None, **changes):
+    return plan(**machine or {}) | {"tiles": [{**KERNEL, "tile": tile, **changes}]}
 
 
 def plan(*choices, **machine):
@@ -53,7 +62,7 @@ def test_the_nearest_size_by_ratio_decides(use, backend_at):
 
 def test_a_choice_says_nothing_about_a_far_larger_call(use, backend_at, routes):
     use(plan({**ROPE, "size": 2, "backend": "host"}))
-    assert (backend_at(32) == "host", backend_at(34) == "host") == (True, False)
+    assert (backend_at(32), backend_at(34)) == ("host", DEFAULT)
     assert "plan: it has no choice for this call" in routes.reasons("rope")
 
 
@@ -64,14 +73,13 @@ def test_naming_beats_the_plan(use, backend_at):
 
 def test_a_planned_back_end_that_cannot_serve_is_passed_over(use, backend_at, routes):
     use(plan({**ROPE, "size": 8, "backend": "aiter"}))
-    assert backend_at(8) in ("triton", "torch")
+    assert backend_at(8) == DEFAULT
     assert "aiter: needs an AMD GPU" in routes.reasons("rope")
 
 
 def test_a_plan_starts_no_build(aiter, use, backend_at, routes):
     machine = aiter()
     use(plan({**ROPE, "size": 8, "backend": "aiter"}))
-    # Only Triton's interpreter takes CPU tensors, and a machine with a GPU does not run it.
     next_best = "triton" if triton_runtime.is_interpreted() else "host"
     with pytest.warns(RuntimeWarning, match="is not built"):
         assert (backend_at(8), machine.builds()) == (next_best, [])
@@ -83,8 +91,8 @@ def test_another_machine_s_is_ignored_with_one_warning(use, backend_at, differen
     use(plan({**ROPE, "size": 8, "backend": "host"}, **difference))
     ((name, was),) = difference.items()
     with pytest.warns(RuntimeWarning, match=f"is ignored, since {name} was {was} and is"):
-        assert backend_at(8) != "host"
-    assert backend_at(16) != "host"
+        assert backend_at(8) == DEFAULT
+    assert backend_at(16) == DEFAULT
 
 
 @pytest.mark.parametrize(
@@ -120,6 +128,14 @@ def test_one_edited_by_hand_loads_the_same(use, backend_at, edit):
         (plan({**ROPE, "size": "8", "backend": "host"}), r"choices\[0\].size must be a whole number"),
         (plan({**ROPE, "size": 8, "backend": "aotriton"}), r"choices\[0\].backend: unknown name 'aotriton'"),
         (plan({**ROPE, "kind": "bf16", "size": 8}), r"choices\[0\].kind: unknown name 'bf16'"),
+        (plan() | {"tiles": {}}, "tiles must be a list"),
+        (tiled(op="norm"), r"tiles\[0\].op: unknown name 'norm'"),
+        (tiled(backend="torch"), r"tiles\[0\].backend: unknown name 'torch'"),
+        (tiled(kernel="product"), r"tiles\[0\].kernel: unknown name 'product'"),
+        (tiled({"m": 16}), r"tiles\[0\].tile.n is missing"),
+        (tiled(TILE | {"m": 0}), r"tiles\[0\].tile.m must be from 1 to 1024"),
+        (tiled(TILE | {"kpack": "2"}), r"tiles\[0\].tile.kpack must be a whole number"),
+        (tiled(TILE | {"debug": 1}), r"tiles\[0\].tile: unknown name 'debug'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -127,6 +143,54 @@ def test_a_damaged_one_names_the_place_and_changes_nothing(use, content, place):
     with pytest.raises(ValueError, match=f"ROCM_ACCEL_PLAN=.*plan.json.*{place}"):
         use(content)
     assert rocm_accel.report().to_dict()["hosts"]["transformers"]["state"] == "off"
+
+
+@pytest.fixture
+def heights(monkeypatch, fresh_backends):
+    """Of the experts' products that have been compiled."""
+    seen, bind = set(), triton_runtime.bind
+
+    def record(kernel, programs, warps, example, arguments, **options):
+        if "GATHER" in arguments:
+            seen.add(arguments["BLOCK_M"])
+        return bind(kernel, programs, warps, example, arguments, **options)
+
+    monkeypatch.setattr(triton_runtime, "bind", record)
+    return seen
+
+
+@pytest.mark.filterwarnings("ignore:.*is ignored")
+@pytest.mark.parametrize(
+    ("changes", "short"), [({}, 32), ({"dtype": "float16"}, 16), ({"machine": {"torch": "2.0"}}, 16)]
+)
+def test_its_tiles_are_vetted_and_run_for_their_dtype_and_machine(
+    use, device, routes, heights, changes, short
+):
+    use(tiled(**changes | {"machine": describe(device) | changes.get("machine", {})}), experts="triton")
+    index = calls.random_index(device, tokens=5)
+    calls.assert_right(index, calls.random_tensors(index))
+    assert (routes.calls("experts"), heights) == ({"triton": 1}, {short, 64, 128})
+    assert ("plan: its tiles are used" in routes.reasons("experts")) == (short == 32)
+
+
+def test_a_backward_pass_keeps_the_tiles_that_sorted_its_rows(use, device, heights):
+    use(tiled(machine=describe(device)), experts="triton")
+    index = calls.random_index(device, tokens=30).clamp(max=1)
+    tensors = [x.requires_grad_() for x in calls.random_tensors(index)]
+    out, expected = calls.ours(index)(*tensors), calls.formula(index)(*tensors)
+    rocm_accel.disable()
+    grad = torch.randn_like(out)
+    gradients = (torch.autograd.grad(y, tensors, grad) for y in (out, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+    assert heights == {32, 64, 128}
+
+
+def test_a_tile_that_cannot_run_fails_vetting(use, device, routes, fresh_backends):
+    use(tiled(TILE | {"m": 24}, describe(device)), experts="triton,torch")
+    index = calls.random_index(device)
+    with pytest.warns(RuntimeWarning, match="failed vetting.*try without the plan's tiles"):
+        calls.assert_right(index, calls.random_tensors(index))
+    assert routes.calls("experts") == {"torch": 1}
 
 
 def test_a_pipe_is_not_waited_for(monkeypatch, tmp_path):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from rocm_accel.routing.op import DTYPE_FEATURES, Feature, Op
 
+TILED_KERNELS = ("short product", "middle product", "tall product", "weight gradient")
+
 OP = Op(
     function="experts",
     backends={
@@ -12,6 +14,7 @@ OP = Op(
         "torch": "pytorch:TorchExperts",
     },
     only_when_named=("aiter-triton",),
+    tiled_kernels={"triton": TILED_KERNELS},
     features={
         **DTYPE_FEATURES,
         "gated": Feature(lambda kind: kind.gated),

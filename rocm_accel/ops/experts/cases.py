@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rocm_accel.ops.experts.activation import Activation
 from rocm_accel.ops.experts.backends.base import ExpertsBackend
-from rocm_accel.ops.experts.backends.triton_tiles import FEW_ROWS
+from rocm_accel.ops.experts.backends.triton_tiles import HEIGHTS
 from rocm_accel.ops.experts.call import ExpertsCall, ExpertsKind
 from rocm_accel.ops.experts.reference import reference_experts
 from rocm_accel.ops.experts.runner import run
@@ -100,10 +100,14 @@ CASES = {
     "a width of 1": ExpertsCase(2, 1, 16, 1),
     "odd widths": ExpertsCase(3, 3, 37, 51, Activation("gelu_tanh"), up_bias=True),
 }
-#: What scripts/cross_compile.py compiles. Between them they reach every kernel, and both heights of tile.
+#: What scripts/cross_compile.py compiles. Between them they reach every kernel, and each height of tile.
 COMPILED = {
     name: replace(_GPT_OSS, experts=experts, width=2880, intermediate=2880)
-    for name, experts in (("gpt-oss", 32), ("few tokens for each expert", 4096))
+    for name, experts in (
+        ("gpt-oss", 32),
+        ("some tokens for each expert", 512),
+        ("few tokens for each expert", 4096),
+    )
 }
 
 
@@ -123,6 +127,6 @@ def trial(backend: ExpertsBackend, kind: ExpertsKind, inputs: Inputs) -> Iterato
     activation = kind.activation or Activation("silu", kind.gated)
     options = kind.up_bias, kind.down_bias, kind.transposed, kind.activation is None
     case = ExpertsCase(experts, kind.top_k, width, intermediate, activation, *options, skips=True)
-    most_for_short_tiles = max(FEW_ROWS * experts // kind.top_k, 1)
-    for tokens in (most_for_short_tiles, most_for_short_tiles + 1):
+    short, middle, _ = (max(rows * experts // kind.top_k, 1) for rows in HEIGHTS.values())
+    for tokens in (short, short + 1, middle + 1):
         yield case.sample(inputs, tokens)

@@ -82,8 +82,8 @@ COMPILED = {
     "Gemma 2, for each token": LossCase(262144, reduction="none", softcap=30.0),
     "GPT-2": LossCase(50257),
 }
-#: The lines that move a scalar or a row's last block. Also the first pass, which no store need follow.
-SMALL_TRAFFIC = r"token|row \+ (label|start)|in_last|load\(factor\)"
+#: The lines that move a scalar or a row's last block.
+SMALL_TRAFFIC = r"token|row \+ label|in_last|load\(factor\)"
 
 
 def timed(model: ModelShape) -> dict[str, LossCase]:

@@ -83,7 +83,7 @@ COMPILED = {
     "Llama 70B": NormCase(8192, cast_first=True),
     "extreme width": NormCase(2**16),
 }
-SMALL_TRAFFIC = "_load_gain|partial_sums|total"
+SMALL_TRAFFIC = r"_load_gain|store\(partial_sums|sum\(total"
 
 
 def timed(model: ModelShape) -> dict[str, NormCase]:

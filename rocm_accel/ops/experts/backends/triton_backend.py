@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from rocm_accel.libraries import triton_runtime
+from rocm_accel.libraries.tile import Tile
 from rocm_accel.ops.experts.activation import Activation
-from rocm_accel.ops.experts.backends import triton_launch
+from rocm_accel.ops.experts.backends import triton_launch, triton_tiles
 from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from rocm_accel.ops.experts.call import ExpertsCall, ExpertsKind
 from rocm_accel.ops.experts.groups import Groups
@@ -35,9 +36,14 @@ class TritonExperts(ExpertsBackend):
     def check_call(self, call: ExpertsCall) -> Reason | None:
         return unsupported("over 2^26 pairs of a token and an expert") if call.size() > _MAX_SLOTS else None
 
+    def tile_choices(self, kind: ExpertsKind, size: int) -> dict[str, list[Tile]]:
+        target = triton_runtime.target(kind.device)
+        kernels = triton_tiles.product_kernel(size, kind.experts), triton_tiles.WEIGHT_GRADIENT
+        return {kernel: triton_tiles.candidates(target, kernel, kind.dtype.itemsize) for kernel in kernels}
+
     def sort(self, expert_index: Tensor, experts: int) -> Groups:
         groups = Groups.empty(expert_index, experts)
-        self._launch(triton_launch.sort, (expert_index, *groups))
+        self._launch(triton_launch.sort, (expert_index, *groups), self.tiles)
         return groups
 
     def gather(self, tokens: Tensor, groups: Groups) -> Tensor:
@@ -48,12 +54,12 @@ class TritonExperts(ExpertsBackend):
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
         out = x.new_empty((groups.order.numel(), weight.shape[1]))
         pointers = x, weight, bias, out, groups.order, groups.tiles
-        self._launch(triton_launch.matmul, pointers, weight.stride(), gather)
+        self._launch(triton_launch.matmul, pointers, weight.stride(), gather, self.tiles)
         return out
 
     def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups) -> Tensor:
         out = left.new_empty((groups.experts, left.shape[1], right.shape[1]))
-        self._launch(triton_launch.weight_gradient, (left, right, out, groups.bounds))
+        self._launch(triton_launch.weight_gradient, (left, right, out, groups.bounds), self.tiles)
         return out
 
     def bias_gradient(self, grad: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:

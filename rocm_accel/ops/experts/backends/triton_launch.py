@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from rocm_accel.libraries import triton_runtime
+from rocm_accel.libraries.tile import Tile, Tiles
 from rocm_accel.libraries.triton_runtime import Launcher, Target
 from rocm_accel.ops.experts.activation import Activation
 from rocm_accel.ops.experts.backends import triton_tiles
-from rocm_accel.ops.experts.backends.triton_tiles import Tile
 
 _MAX_LAUNCHERS = 1024
 #: The tile of the kernels around the products, which gives each thread 16 bytes. Widths such as 768 and 2880
@@ -27,6 +27,7 @@ class Launch(NamedTuple):
     warps: int
     #: The kernel's arguments after its pointers, by name.
     arguments: dict[str, Any]
+    compiler_options: Mapping[str, int] = {}
 
 
 class Launchers:
@@ -40,19 +41,23 @@ class Launchers:
         if (launcher := self._launchers.get(key)) is None:
             if len(self._launchers) >= _MAX_LAUNCHERS:
                 self._launchers.clear()
-            name, programs, warps, arguments = describe(triton_runtime.target(device), *pointers, *options)
+            target = triton_runtime.target(device)
+            name, programs, warps, arguments, compiler_options = describe(target, *pointers, *options)
             if not programs:
                 return
             kernel = pkgutil.resolve_name(f"{__package__}.{name}")
-            launcher = triton_runtime.bind(kernel, programs, warps, pointers, arguments)
+            launcher = triton_runtime.bind(kernel, programs, warps, pointers, arguments, **compiler_options)
             self._launchers[key] = launcher
         launcher(pointers)
 
 
-def sort(target: Target, index: Tensor, order: Tensor, bounds: Tensor, tiles: Tensor) -> Launch:
+def sort(
+    target: Target, index: Tensor, order: Tensor, bounds: Tensor, tiles: Tensor, planned: Tiles
+) -> Launch:
     slots, experts = index.numel(), len(bounds) - 1
-    rows = triton_tiles.tile_rows(slots, experts)
-    block, threads = (256, 128) if rows == triton_tiles.FEW_ROWS else (4096, 512)
+    rows = triton_tiles.height(planned, slots, experts)
+    is_short = triton_tiles.product_kernel(slots, experts) == triton_tiles.SHORT
+    block, threads = (256, 128) if is_short else (4096, 512)
     arguments = {"slots": slots, "experts": experts, "TILE_ROWS": rows, "BLOCK": block}
     return Launch("triton_products:sort_kernel", experts + 1, threads // target.wave_size, arguments)
 
@@ -67,26 +72,27 @@ def matmul(
     tiles: Tensor,
     strides: tuple[int, ...],
     gather: bool,
+    planned: Tiles,
 ) -> Launch:
     (experts, n, k), slots = weight.shape, order.numel()
-    tile = triton_tiles.matmul_tile(target, triton_tiles.tile_rows(slots, experts), x.element_size())
+    tile = triton_tiles.chosen(planned, target, triton_tiles.product_kernel(slots, experts), x.element_size())
     # Enough for any routing, so that no count has to be read from the device.
     row_tiles = min(slots // tile.m + experts + 1, slots)
     arguments = {
         **dict(zip(("expert_stride", "n_stride", "k_stride"), strides, strict=True)),
         **{"experts": experts, "N": n, "K": k},
         **{"TOP_K": order.shape[1], "GATHER": gather, "WHOLE_K": k % tile.k == 0},
-        **_tile_arguments(tile),
     }
-    return Launch("triton_products:matmul_kernel", row_tiles * _blocks(n, tile.n), tile.warps, arguments)
+    return _tiled("matmul_kernel", row_tiles * _blocks(n, tile.n), tile, arguments)
 
 
-def weight_gradient(target: Target, left: Tensor, right: Tensor, out: Tensor, bounds: Tensor) -> Launch:
+def weight_gradient(
+    target: Target, left: Tensor, right: Tensor, out: Tensor, bounds: Tensor, planned: Tiles
+) -> Launch:
     experts, m, n = out.shape
-    tile = triton_tiles.weight_gradient_tile(target, left.element_size())
-    arguments = {"M": m, "N": n, **_tile_arguments(tile)}
+    tile = triton_tiles.chosen(planned, target, triton_tiles.WEIGHT_GRADIENT, left.element_size())
     programs = experts * _blocks(m, tile.m) * _blocks(n, tile.n)
-    return Launch("triton_products:weight_gradient_kernel", programs, tile.warps, arguments)
+    return _tiled("weight_gradient_kernel", programs, tile, {"M": m, "N": n})
 
 
 def activate(target: Target, projected: Tensor, hidden: Tensor, activation: Activation) -> Launch:
@@ -127,8 +133,17 @@ def bias_gradient(
     return Launch("triton_rows:bias_gradient_kernel", programs, _THREADS // target.wave_size, arguments)
 
 
-def _tile_arguments(tile: Tile) -> dict[str, int]:
-    return {"BLOCK_M": tile.m, "BLOCK_N": tile.n, "BLOCK_K": tile.k, "STAGES": tile.stages}
+def _tiled(kernel: str, programs: int, tile: Tile, arguments: dict[str, Any]) -> Launch:
+    sizes = {
+        "BLOCK_M": tile.m,
+        "BLOCK_N": tile.n,
+        "BLOCK_K": tile.k,
+        "STAGES": tile.stages,
+        "XCDS": tile.xcds,
+    }
+    return Launch(
+        f"triton_products:{kernel}", programs, tile.warps, arguments | sizes, tile.compiler_options()
+    )
 
 
 def _activation_arguments(slots: int, width: int, activation: Activation) -> dict[str, Any]:

@@ -10,6 +10,24 @@ very kernel that will run on a small model.
 import triton
 import triton.language as tl
 
+#: About as many programs as one die runs at a time.
+_RUN = tl.constexpr(32)
+
+
+@triton.jit
+def program_id(XCDS: tl.constexpr) -> tl.tensor:
+    """The GPU deals programs to its dies in turn. This gives each die runs of neighbours, which share data.
+
+    One long run for each die would leave most of them idle when the last slots are skipped.
+    """
+    program = tl.program_id(0)
+    if XCDS > 1:
+        place = program % (XCDS * _RUN)
+        first = program - place
+        run = tl.minimum((tl.num_programs(0) - first) // XCDS, _RUN)
+        program = tl.where(place < run * XCDS, first + place % XCDS * run + place // XCDS, program)
+    return program
+
 
 @triton.jit
 def _load_experts(index: tl.tensor, slot: tl.tensor, slots: tl.tensor, experts: tl.tensor) -> tl.tensor:
@@ -58,13 +76,14 @@ def matmul_kernel(
     expert_stride: tl.tensor, n_stride: tl.tensor, k_stride: tl.tensor,
     TOP_K: tl.constexpr, GATHER: tl.constexpr, WHOLE_K: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+    XCDS: tl.constexpr,
 ) -> None:
     """``x @ weight[expert].T + bias[expert]``, and zeros for skipped slots.
 
     With GATHER it reads tokens and writes sorted rows. Without, it reads sorted rows and writes slots.
     """
-    n_blocks = tl.cdiv(N, BLOCK_N)
-    entry = tiles + 3 * (tl.program_id(0) // n_blocks)
+    program, n_blocks = program_id(XCDS), tl.cdiv(N, BLOCK_N)
+    entry = tiles + 3 * (program // n_blocks)
     expert, first_row, end = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
     if first_row >= end:
         return
@@ -73,7 +92,7 @@ def matmul_kernel(
     read_row = tl.minimum(row, end - 1)
     slot = tl.load(order + read_row)
     source = slot // TOP_K if GATHER else read_row
-    n = tl.program_id(0) % n_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
+    n = program % n_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
     k = tl.arange(0, BLOCK_K)
     is_column = (n < N)[None, :]
 
@@ -101,24 +120,26 @@ def weight_gradient_kernel(
     left: tl.tensor, right: tl.tensor, out: tl.tensor, bounds: tl.tensor,
     M: tl.tensor, N: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+    XCDS: tl.constexpr,
 ) -> None:
     """``out[expert] = left.T @ right`` over the expert's sorted rows.
 
     Gathering tokens in this loop would stall its pipeline. On an H100 that costs more than a sorted copy.
     """
-    m_blocks = tl.cdiv(M, BLOCK_M)
-    n_blocks = tl.cdiv(N, BLOCK_N)
-    expert = tl.program_id(0) // (m_blocks * n_blocks)
-    m = tl.program_id(0) // n_blocks % m_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
-    n = tl.program_id(0) % n_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
+    program, m_blocks, n_blocks = program_id(XCDS), tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    expert = program // (m_blocks * n_blocks)
+    m = program // n_blocks % m_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
+    n = program % n_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
     is_m, is_n = m < M, n < N
     start, end = tl.load(bounds + expert), tl.load(bounds + expert + 1)
 
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for first in tl.range(start, end, BLOCK_K, num_stages=STAGES):
-        row = first + tl.arange(0, BLOCK_K)[:, None]
-        a = tl.load(left + row.to(tl.int64) * M + m[None, :], (row < end) & is_m[None, :], 0)
-        b = tl.load(right + row.to(tl.int64) * N + n[None, :], (row < end) & is_n[None, :], 0)
-        total = tl.dot(tl.trans(a), b, total, input_precision="ieee")
+        row = first + tl.arange(0, BLOCK_K)
+        is_row, at = row < end, row.to(tl.int64)
+        # Loaded already transposed: on AMD, tl.trans goes through shared memory two bytes at a time.
+        a = tl.load(left + at[None, :] * M + m[:, None], is_row[None, :] & is_m[:, None], 0)
+        b = tl.load(right + at[:, None] * N + n[None, :], is_row[:, None] & is_n[None, :], 0)
+        total = tl.dot(a, b, total, input_precision="ieee")
     out += (expert.to(tl.int64) * M + m[:, None]) * N + n[None, :]
     tl.store(out, total.to(out.dtype.element_ty), is_m[:, None] & is_n[None, :])

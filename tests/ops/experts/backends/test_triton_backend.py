@@ -3,21 +3,21 @@ import torch
 
 import rocm_accel
 from rocm_accel.ops.experts.activation import FUNCTIONS, Activation
+from rocm_accel.ops.experts.backends import triton_tiles
 from rocm_accel.ops.experts.backends.pytorch import TorchExperts
 from rocm_accel.ops.experts.backends.triton_backend import TritonExperts
-from rocm_accel.ops.experts.backends.triton_tiles import tile_rows
 from tests.ops.experts.calls import assert_right, formula, ours, random_index, random_tensors
 from tests.support import assert_as_accurate, assert_near, needs_gpu, results_and_gradients, run_python
 
 
-@pytest.mark.parametrize(("slots", "experts"), [(1, 5), (7, 24), (300, 20), (256, 1), (9000, 3)])
+@pytest.mark.parametrize(("slots", "experts"), [(1, 5), (7, 24), (300, 20), (100, 2), (256, 1), (9000, 3)])
 def test_the_sort_is_stable_and_its_tiles_cover_each_row_once(device, slots, experts):
     # Squaring makes the loads uneven.
     index = (torch.rand(slots, 1, device=device).square() * (experts + 1)).long()
     groups, expected = TritonExperts().sort(index, experts), TorchExperts().sort(index, experts)
     assert torch.equal(groups.order, expected.order)
     assert torch.equal(groups.bounds, expected.bounds)
-    height = tile_rows(slots, experts)
+    height = triton_tiles.height((), slots, experts)
     tiles = groups.tiles[: slots // height + experts + 1].tolist()
     covered = [(row, group) for group, first, end in tiles for row in range(first, min(first + height, end))]
     assert covered == list(enumerate(index.flatten().sort().values.tolist()))

@@ -1,0 +1,40 @@
+"""How a Triton kernel with a matrix product is cut up and launched. This imports no torch."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+_COMPILER_OPTIONS = ("matrix_instr_nonkdim", "kpack", "waves_per_eu")
+
+
+class Tile(NamedTuple):
+    """A program computes ``m x n`` results, ``k`` terms at a time, with ``stages`` loads in flight.
+
+    Plans store these fields by name, so a new one needs a default.
+    """
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    #: Over how many dies the GPU deals out programs. With 1, they keep their order.
+    xcds: int = 1
+    #: These three go to AMD's compiler, and zero leaves one to it.
+    matrix_instr_nonkdim: int = 0
+    kpack: int = 0
+    waves_per_eu: int = 0
+
+    def compiler_options(self) -> dict[str, int]:
+        return {name: value for name in _COMPILER_OPTIONS if (value := getattr(self, name))}
+
+    def stated(self) -> dict[str, int]:
+        """The fields that do not have their defaults."""
+        return {name: x for name, x in self._asdict().items() if x != self._field_defaults.get(name)}
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self.stated().items())
+
+
+#: Pairs of a kernel's name and the tile that replaces its default.
+Tiles = tuple[tuple[str, Tile], ...]
