@@ -91,8 +91,11 @@ def format_memory(size: int | None) -> str:
 
 def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The largest, over the tensors, of the error's norm over the expected norm. NaN stays NaN."""
-    errors = [
-        (a.detach().to(e.device).float() - e.float()).norm() / e.float().norm().clamp(min=1e-30)
-        for a, e in zip(actual, expected, strict=True)
-    ]
-    return float(torch.stack(errors).max())
+    errors = []
+    for a, e in zip(actual, expected, strict=True):
+        # Where the results are, since a CPU is slow; and in parts, since the GPU may be nearly full.
+        parts = zip(*(torch.atleast_1d(x.detach()).chunk(16) for x in (a, e)), strict=True)
+        on_device = ((x.float(), y.to(x.device).float()) for x, y in parts)
+        error, size = torch.stack([torch.stack([(x - y).norm(), y.norm()]) for x, y in on_device]).norm(dim=0)
+        errors.append(float(error / size.clamp(min=1e-30)))
+    return float(torch.tensor(errors).max())

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from rocm_accel import registry
 from rocm_accel.benchmarks import session, workloads
 from rocm_accel.benchmarks.workloads import megatron
 from rocm_accel.cli import tune
@@ -33,14 +34,16 @@ def clock(monkeypatch):
 
 
 def test_the_plan_gives_each_case_its_fastest(command, in_process, clock, config_folder, monkeypatch):
-    model = config_folder("mistral", sliding_window=8)
+    model = config_folder("mixtral", sliding_window=8)
     code, results = command("tune", "--model", model, "--out", "plans/plan.json")
     assert code == 0
-    assert {(case["host"], case["op"], case["best"]) for case in results["cases"]} >= {
-        (host, op, best)
-        for host in ("transformers", "direct")
-        for op in ("rope", "attention")
-        for best in ("host", "torch")
+    timed = [
+        ("transformers", "rope"),
+        ("transformers", "attention"),
+        *(("direct", op) for op in registry.OPS),
+    ]
+    assert {(case["host"], case["op"], case["best"]) for case in results["cases"]} == {
+        (*pair, best) for pair in timed for best in ("host", "torch")
     }
     assert {case["planned_over_best"] for case in results["cases"]} == {1.0}
     assert [path.name for path in Path("plans").iterdir()] == ["plan.json"]
@@ -105,7 +108,7 @@ def test_apex_competes_with_its_own_kernel(in_process, clock, config_folder, mon
     double.install(tmp_path, double.source(True))
     try:
         jobs = [job for job in workloads._jobs(str(config_folder()), False) if job.host == "apex"]
-        timings = [candidates.time_candidates(job, ["torch"]) for job in jobs]
+        timings = [candidates.time_candidates(job, {"torch": candidates.Candidate("torch")}) for job in jobs]
     finally:
         double.forget()
     assert [sorted(timing.seconds) for timing in timings] == [["host", "torch"]] * 4

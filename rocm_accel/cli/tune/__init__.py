@@ -1,34 +1,40 @@
-"""``rocm-accel tune``: the fastest of the back ends and the host, by kind of call and size, as a plan."""
+"""``rocm-accel tune``: a plan of the fastest tiles, and then of the fastest back end by kind and size."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
 import shlex
 import sys
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from tqdm import tqdm
 
-from rocm_accel import plan_file
+from rocm_accel import plan_file, registry
 from rocm_accel.benchmarks import session, workloads
 from rocm_accel.benchmarks.workloads import Job
 from rocm_accel.child_process import START_SECONDS, Child, ChildFailed, is_out_of_memory
 from rocm_accel.cli import errors
 from rocm_accel.cli.parser import chosen_backends
 from rocm_accel.cli.tune import candidates
-from rocm_accel.cli.tune.candidates import Timing
-from rocm_accel.plan_file import Choice, Plan
+from rocm_accel.cli.tune.candidates import Candidate, Timing
+from rocm_accel.libraries.tile import Tile
+from rocm_accel.plan_file import Choice, Kernel, Plan
 from rocm_accel.reasons import Code, unsupported
-from rocm_accel.settings import HOST, PLAN_VARIABLE
+from rocm_accel.settings import DIRECT, HOST, PLAN_VARIABLE
 from rocm_accel.text_table import format_table
 
 _FORMAT_VERSION = 1
 #: Even steady timings differ by this much from one run to the next.
 _LEAST_GAIN = 0.015
+
+#: By kernel: its tiles, and their timing in each call that runs it.
+_Searches = dict[Kernel, tuple[list[Tile], list[Timing]]]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -36,10 +42,15 @@ def run(arguments: argparse.Namespace) -> int:
     with Child() as child:
         device, machine = child.call(START_SECONDS, session.machine)
         jobs = workloads.list_jobs(child, arguments.model, arguments.small, arguments.dtype)
-        timings = {
-            job: _time_job(child, job, arguments) for job in tqdm(jobs, "timing", leave=False, disable=None)
-        }
-        plan = Plan(arguments.out, machine, _choices(timings))
+        plan = Plan(arguments.out, machine, ())
+        searches = _search_tiles(child, jobs, plan, arguments)
+        plan = plan._replace(tiles=_best_tiles(searches))
+        timings = {}
+        for job in tqdm(jobs, "timing", leave=False, disable=None):
+            names = chosen_backends(job.op, arguments.backend)
+            contenders = {name: Candidate(name, plan) for name in names}
+            timings[job] = _time_job(child, job, contenders, arguments.timeout)
+        plan = plan._replace(choices=_choices(timings))
         if plan.choices:
             with errors.writing(plan.path):
                 plan_file.write(plan)
@@ -47,6 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     cases = [_as_data(job, timing, ratios.get(job)) for job, timing in timings.items()]
     results = {"format_version": _FORMAT_VERSION, "device": device, "machine": machine, "cases": cases}
+    results["tiles"] = [_search_as_data(kernel, rows, plan) for kernel, (_, rows) in searches.items()]
     print(json.dumps(results, indent=2) if arguments.json else _as_text(results))
     if not plan.choices:
         print("rocm-accel: nothing could be timed, so no plan was written", file=sys.stderr)
@@ -57,12 +69,38 @@ def run(arguments: argparse.Namespace) -> int:
     return int(_has_failures(timings))
 
 
-def _time_job(child: Child, job: Job, arguments: argparse.Namespace) -> Timing:
-    """Each back end is first tried on its own, so that a crash costs no other its turn."""
-    timing, takers = Timing({}, {}, {}, {}), []
-    for name in chosen_backends(job.op, arguments.backend):
+def _search_tiles(child: Child, jobs: list[Job], plan: Plan, arguments: argparse.Namespace) -> _Searches:
+    """One kernel at a time, in whole calls of the public function, while the others keep their defaults."""
+    searches: _Searches = {}
+    for job in tqdm([job for job in jobs if job.host == DIRECT], "tiles", leave=False, disable=None):
+        for name in registry.op(job.op).tiled_kernels.keys() & chosen_backends(job.op, arguments.backend):
+            # Timing the back end itself will meet any failure again, and report it.
+            with contextlib.suppress(ChildFailed):
+                for kernel, tiles in child.call(
+                    arguments.timeout, candidates.tile_choices, job, name
+                ).items():
+                    contenders = {str(x): Candidate(name, plan._replace(tiles={kernel: x})) for x in tiles}
+                    timing = _time_job(child, job, contenders, arguments.timeout)
+                    timing.seconds.pop(HOST, None)
+                    searches.setdefault(kernel, (tiles, []))[1].append(timing._replace(default=str(tiles[0])))
+    return searches
+
+
+def _best_tiles(searches: _Searches) -> dict[Kernel, Tile]:
+    return {
+        kernel: tile
+        for kernel, (tiles, rows) in searches.items()
+        for tile in tiles
+        if str(tile) == _winner(rows)
+    }
+
+
+def _time_job(child: Child, job: Job, contenders: dict[str, Candidate], seconds: float) -> Timing:
+    """Each is first tried on its own, so that a crash costs no other its turn."""
+    timing, takers = Timing({}, {}, {}, {}), {}
+    for name, candidate in contenders.items():
         try:
-            answer = child.call(arguments.timeout, candidates.try_backend, job, name)
+            answer = child.call(seconds, candidates.try_candidate, job, candidate)
         except ChildFailed as failure:
             if is_out_of_memory(failure):
                 timing.absent[name] = [unsupported(str(failure))]
@@ -72,12 +110,12 @@ def _time_job(child: Child, job: Job, arguments: argparse.Namespace) -> Timing:
         if isinstance(answer, list):
             timing.absent[name] = answer
         else:
-            timing = timing._replace(words=answer[0], size=answer[1])
-            takers.append(name)
+            words = registry.op(job.op).words_of(answer.kinds, answer.baseline)
+            timing, takers[name] = timing._replace(words=words, size=answer.size), candidate
     if not takers:
         return timing
     try:
-        timed = child.call(arguments.timeout, candidates.time_candidates, job, takers)
+        timed = child.call(seconds, candidates.time_candidates, job, takers)
     except ChildFailed as failure:
         return timing._replace(problems=timing.problems | dict.fromkeys(takers, str(failure)))
     problems = timing.problems | timed.problems
@@ -118,14 +156,20 @@ def _choices(timings: dict[Job, Timing]) -> tuple[Choice, ...]:
     return tuple(Choice(*key, _winner(rows)) for key, rows in alike.items())
 
 
+def _totals(rows: list[Timing]) -> dict[str, float]:
+    """Of the candidates that were right in every call that was tried."""
+    rows = [row for row in rows if row.seconds or row.problems] or rows
+    names = [name for name in rows[0].seconds if all(name in row.seconds for row in rows)]
+    return {name: sum(row.seconds[name] for row in rows) for name in names}
+
+
 def _winner(rows: list[Timing]) -> str:
     """The fastest, unless its lead over the default may be chance."""
-    names = [name for name in rows[0].seconds if all(name in row.seconds for row in rows)]
-    totals = {name: sum(row.seconds[name] for row in rows) for name in names}
+    totals = _totals(rows)
     best, default = _best(totals) or HOST, rows[0].default
     if default not in totals:
         return best
-    noise = math.hypot(*(row.noise[name] for row in rows for name in (best, default)))
+    noise = math.hypot(*(row.noise.get(name, 0) for row in rows for name in (best, default)))
     return best if totals[default] - totals[best] > max(2 * noise, _LEAST_GAIN * totals[best]) else default
 
 
@@ -161,20 +205,31 @@ def _as_data(job: Job, timing: Timing, ratio: float | None) -> dict[str, Any]:
     }
 
 
+def _search_as_data(kernel: Kernel, rows: list[Timing], plan: Plan) -> dict[str, Any]:
+    problems = {name: "; ".join(map(str, why)) for row in rows for name, why in row.absent.items()}
+    problems |= {name: why for row in rows for name, why in row.problems.items() if name != HOST}
+    tile = plan.tiles.get(kernel)
+    return {**kernel._asdict(), "seconds": _totals(rows), "problems": problems, "planned": tile and str(tile)}
+
+
+def _ranking(entry: dict[str, Any], separator: str) -> str:
+    ranked = sorted(entry["seconds"].items(), key=lambda item: item[1])
+    times = separator.join(f"{name} {session.format_seconds(seconds)}" for name, seconds in ranked)
+    problems = (f"{name}: {why}" for name, why in entry["problems"].items())
+    return "\n".join([times or "no back end takes it", *problems])
+
+
 def _as_text(results: dict[str, Any]) -> str:
     by_model = defaultdict(list)
     for case in results["cases"]:
-        ranked = sorted(case["seconds"].items(), key=lambda item: item[1])
-        times = ", ".join(f"{name} {session.format_seconds(seconds)}" for name, seconds in ranked)
-        remarks = [
-            times or "no back end takes it",
-            *(f"{name}: {why}" for name, why in case["problems"].items()),
-        ]
         ratio = f"{case['planned_over_best']:.2f}" if case["planned_over_best"] else "-"
-        row = (case["host"], case["op"], case["case"], ratio, "\n".join(filter(None, remarks)))
+        row = (case["host"], case["op"], case["case"], ratio, _ranking(case, ", "))
         by_model[f"{case['model'] or 'A Llama'} in {case['dtype']}"].append(row)
     header = ("host", "op", "case", "plan / best", "candidates, fastest first")
-    tables = (
+    tables = [
         f"{model} on {results['device']}\n\n{format_table(header, rows)}" for model, rows in by_model.items()
-    )
+    ]
+    for entry in results["tiles"]:
+        title = "{op} on {backend} in {dtype}, {kernel}: ".format(**entry) + (entry["planned"] or "no tile")
+        tables.append(title + "\n" + textwrap.indent(_ranking(entry, "\n"), "  "))
     return "\n\n".join(tables)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,8 @@ from rocm_accel.benchmarks.comparison import Comparison, Contender
 from rocm_accel.benchmarks.timing import measure
 from rocm_accel.benchmarks.workloads import Job, routes_of
 from rocm_accel.child_process import is_out_of_memory
-from rocm_accel.plan_file import Plan
+from rocm_accel.libraries.tile import Tile
+from rocm_accel.plan_file import Kernel, Plan
 from rocm_accel.reasons import Reason, unsupported
 from rocm_accel.routing import router
 from rocm_accel.settings import HOST, Settings
@@ -42,21 +42,41 @@ class Timing(NamedTuple):
     default: str = HOST
 
 
-def try_backend(job: Job, name: str) -> tuple[frozenset[str], int] | list[Reason]:
-    """The call's kind and size as a plan knows them, or why the back end does not take it."""
+class Candidate(NamedTuple):
+    """A back end, or the host, with the tiles of a plan."""
+
+    backend: str
+    plan: Plan | None = None
+
+    def settings(self, job: Job) -> Settings:
+        """A host competes unpatched."""
+        settings = session.only(job.op, self.backend)._replace(plan=self.plan)
+        return settings._replace(hosts=()) if self.backend == HOST else settings
+
+
+def try_candidate(job: Job, candidate: Candidate) -> router.Request | list[Reason]:
+    """The call as routing knows it, or why the back end does not take it."""
     # Strict, because the host's code may not even fit in memory.
-    with _contender(job, name, session.only(job.op, name)._replace(strict=True)).prepare() as work:
+    with _contender(job, "", candidate.settings(job)._replace(strict=True)).prepare() as work:
         try:
             work()
         except router.NoBackend as error:
             return [reason for _, reason in error.reasons]
-        requests = [route.request for route in router.routes_so_far() if route.name == name]
-    if not requests or (request := requests[-1]) is None:
-        return [unsupported("the call is not routed")]
-    return registry.op(job.op).words_of(request.kinds, request.baseline), request.size
+        requests = [route.request for route in router.routes_so_far() if route.name == candidate.backend]
+    return requests[-1] if requests and requests[-1] else [unsupported("the call is not routed")]
 
 
-def time_candidates(job: Job, backends: Sequence[str]) -> Timing:
+def tile_choices(job: Job, name: str) -> dict[Kernel, list[Tile]]:
+    if isinstance(request := try_candidate(job, Candidate(name)), list):
+        return {}
+    return {
+        Kernel(job.op, name, str(kind.dtype).removeprefix("torch."), kernel): tiles
+        for kind in request.kinds
+        for kernel, tiles in registry.backend(job.op, name).tile_choices(kind, request.size).items()
+    }
+
+
+def time_candidates(job: Job, takers: Mapping[str, Candidate]) -> Timing:
     """Where fp32 does not fit, vetting alone vouches for the results."""
     expected = []
     try:
@@ -65,7 +85,8 @@ def time_candidates(job: Job, backends: Sequence[str]) -> Timing:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-    rows = _measure(job, [_contender(job, name) for name in (HOST, *backends)], expected)
+    everyone = {HOST: Candidate(HOST), **takers}
+    rows = _measure(job, [_contender(job, name, x.settings(job)) for name, x in everyone.items()], expected)
     right = [row for row in rows if not row["problem"]]
     return Timing(
         seconds={row["name"]: row["seconds"] for row in right},
@@ -89,29 +110,20 @@ def _default(job: Job) -> str:
 def time_plan(job: Job, best: str, plan: Plan) -> float | None:
     """The time with the plan over that of the best candidate, side by side. A miss is timed for longer."""
     planned = session.only(job.op, HOST)._replace(named={}, plan=plan)
+    rival = _contender(job, best, Candidate(best, plan._replace(choices=())).settings(job))
     for rounds in (_ROUNDS, _ROUNDS_IN_DOUBT):
-        _, row = _measure(job, [_contender(job, best), _contender(job, _PLANNED, planned)], [], rounds)
+        _, row = _measure(job, [rival, _contender(job, _PLANNED, planned)], [], rounds)
         if (ratio := row["time_over_baseline"]) is None or ratio <= MOST_OVER_BEST:
             break
     return ratio
 
 
-def _contender(job: Job, name: str, settings: Settings | None = None) -> Contender:
-    return Contender.of(
-        name,
-        lambda: job.workload().make(job.inputs()),
-        functools.partial(session.under, settings or _settings_for(job, name)),
-    )
-
-
-def _settings_for(job: Job, name: str) -> Settings:
-    """A host competes unpatched."""
-    settings = session.only(job.op, name)
-    return settings._replace(hosts=()) if name == HOST else settings
+def _contender(job: Job, name: str, settings: Settings) -> Contender:
+    return Contender.of(name, lambda: job.workload().make(job.inputs()), lambda: session.under(settings))
 
 
 def _results_in_fp32(job: Job) -> Sequence[torch.Tensor]:
-    with session.under(_settings_for(job, HOST)):
+    with session.under(Candidate(HOST).settings(job)):
         return job.workload().make(job.inputs(widen=True))()
 
 
