@@ -18,6 +18,7 @@ from typing import IO, Any, Literal, TypeVar
 from rocm_accel.settings import TE_SWITCH
 
 GRACE_SECONDS = 5.0
+_POLL_SECONDS = 0.1
 #: Enough to import torch and reach the GPU, from a slow network drive.
 START_SECONDS = 600.0
 # The child must find what we find, and so nothing in the working directory that we would not.
@@ -38,8 +39,11 @@ class ChildFailed(Exception):
 class Child:
     """Starts on the first call, and again after a failure, which may have spoilt its GPU context."""
 
-    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
-        self._variables = variables or {}
+    def __init__(
+        self, variables: Mapping[str, str] | None = None, cancelled: threading.Event | None = None
+    ) -> None:
+        """Once ``cancelled`` is set, a call raises ``KeyboardInterrupt``, on whatever thread it waits."""
+        self._variables, self._cancelled = variables or {}, cancelled or threading.Event()
         self._running: tuple[subprocess.Popen[bytes], Connection, IO[bytes]] | None = None
 
     def __enter__(self) -> Child:
@@ -52,8 +56,11 @@ class Child:
         process, connection, log = self._running = self._running or self._start()
         try:
             connection.send((function, arguments))
-            if not connection.poll(seconds):
-                raise ChildFailed("hung", f"no answer in {seconds:.0f} s")
+            deadline = time.monotonic() + seconds
+            while not self._cancelled.is_set() and not connection.poll(_POLL_SECONDS):
+                if time.monotonic() > deadline:
+                    raise ChildFailed("hung", f"no answer in {seconds:.0f} s")
+            self._heed_cancellation()
             returned, answer = connection.recv()
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -66,7 +73,13 @@ class Child:
                 return answer
             failure = ChildFailed("raised", answer)
         self.stop()
+        # A scheduler signals every process of a job, and that is no failure of the child's.
+        self._heed_cancellation()
         raise failure
+
+    def _heed_cancellation(self) -> None:
+        if self._cancelled.is_set():
+            raise KeyboardInterrupt
 
     def stop(self) -> None:
         """Politely at first, so that a builder gives up its lock. The signals reach its compilers too."""
@@ -107,7 +120,7 @@ def summary(error: BaseException) -> str:
 def is_out_of_memory(error: Exception) -> bool:
     """Judged by the error's words: HIP raises a plain RuntimeError, and a child process sends only text."""
     words = f"{type(error).__name__}: {error}"
-    return "MemoryError" in words or "out of memory" in words
+    return any(sign in words for sign in ("MemoryError", "out of memory", "BLAS_STATUS_ALLOC_FAILED"))
 
 
 def _last_words(code: int, log: IO[bytes]) -> str:

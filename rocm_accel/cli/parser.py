@@ -38,7 +38,11 @@ def make_parser() -> Parser:
         ),
         ("warmup", _warmup, "build AITER's modules and fill the caches, so that no job waits for them"),
         ("verify", _verify, "check every usable back end against float64, and bar it from what it fails"),
-        ("tune", _tune, "time every back end and the host's own code, and write a plan of the fastest"),
+        (
+            "tune",
+            _tune,
+            "time the back ends, their tiles and the host's code, and write a plan of the fastest",
+        ),
         ("run", _run, "run an unchanged program enabled, workers included, and print the report at its end"),
         ("demo", _demo, "train and generate with a small model, stock and then enabled"),
         ("bench", _bench, "time our kernels beside the installed peers and a device copy"),
@@ -78,9 +82,14 @@ def _warmup(parser: Parser) -> None:
 
 
 def _verify(parser: Parser) -> None:
-    parser.epilog = "A later pass clears a stored failure. Exits with 1 if a row fails, or if none could run."
+    parser.epilog = (
+        "A later pass clears a stored failure. Exits with 1 if a row fails, if a usable back end passes "
+        "none, or if none could run."
+    )
     _add_backends(parser)
     parser.add_argument("--small", action="store_true", help="leave out the training sizes")
+    text = "how many rows to run at once (default: as many as the cores and the GPU's free memory allow)"
+    parser.add_argument("--jobs", type=_count, metavar="N", help=text)
     _add_timeout(parser, "row")
     _add_out(parser, "rocm-accel-verify.json", "the report, which holds no user name or home path")
     _add_json(parser)
@@ -181,6 +190,12 @@ def _architecture(text: str) -> str:
     if not re.fullmatch("gfx[0-9a-f]{3,4}", name):
         raise argparse.ArgumentTypeError(f"{text!r} is not one AMD GPU, such as mi300x or gfx942")
     return name
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 99")
+    return int(text)
 
 
 def _seconds(text: str) -> float:

@@ -1,11 +1,13 @@
 import getpass
 import json
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 
 import rocm_accel
+from rocm_accel import registry
 from rocm_accel.cli import verify
 from rocm_accel.cli.main import main
 from rocm_accel.cli.verify.redaction import redact
@@ -17,12 +19,14 @@ from rocm_accel.ops.attention.reference import reference_attention
 from rocm_accel.ops.rope.backends.pytorch import TorchRope
 from rocm_accel.routing import verdicts
 from rocm_accel.routing.machine import describe
+from rocm_accel.routing.samples import Inputs
 from rocm_accel.routing.tolerance import WrongResult, expect_close, expect_close_throughout
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*is barred"),
     pytest.mark.skipif(torch.cuda.is_available(), reason="plays machines on the CPU"),
 ]
+CPU = torch.device("cpu")
 
 
 def statuses(results, op):
@@ -35,6 +39,13 @@ def attend(dtype, **options):
     rocm_accel.disable()
     q, k = (torch.randn(2, 9, heads, 96).to(dtype) for heads in (4, 2))
     rocm_accel.attention(q, k, k, **options)
+
+
+def beyond_limits(op, backend):
+    limits, inputs = registry.backend(op, backend).limits_on(CPU), Inputs(CPU, torch.bfloat16)
+    for name, case in registry.cases(op).CASES.items():
+        if any(limits.broken_by(call.kind()) for call in case.sample(inputs, 37).calls):
+            yield op, name
 
 
 @pytest.mark.parametrize("backend", ["aotriton", "aiter"])
@@ -50,9 +61,8 @@ def test_the_whole_grid_on_doubles(command, in_process, request, monkeypatch, ba
     passed = [row for row in results["rows"] if row["status"] == "passed"]
     assert (code, {row["status"] for row in results["rows"]} - {"refused"}) == (0, {"passed"})
     assert {row["op"] for row in passed} == {row["op"] for row in results["rows"]}
-    # AITER's norm and activation serve only a few forms.
-    outcomes = [row["status"] for row in results["rows"] if row["op"] in ("rope", "attention")]
-    assert outcomes.count("passed") > 0.8 * len(outcomes)
+    refused = {(row["op"], row["case"]) for row in results["rows"] if row["status"] == "refused"}
+    assert refused == {pair for op in {row["op"] for row in passed} for pair in beyond_limits(op, backend)}
     assert all(0 < row["error"] < 0.02 for row in passed)
     assert json.loads(Path("rocm-accel-verify.json").read_text()) == results
 
@@ -147,6 +157,83 @@ def test_a_broken_back_end_is_given_up_and_no_memory_bars_nothing(command, in_pr
     bars = json.loads(file.read_text())["bars"]
     assert all(name.startswith("rope") for name in bars)
     assert "untried" in bars["rope on torch: float32, heads to 128, thd, angles, packed"]
+
+
+def test_a_usable_back_end_that_passed_no_row_is_not_verified(
+    in_process, typical_cases_only, monkeypatch, capsys
+):
+    def forward(self, call):
+        raise torch.OutOfMemoryError("HIP out of memory")
+
+    monkeypatch.setattr(TorchAttention, "forward", forward)
+    assert main(["verify", "--small", "--backend", "torch", "--backend", "aotriton"]) == 1
+    assert "Not verified, since no row passed: attention on torch." in capsys.readouterr().out
+    report = json.loads(Path("rocm-accel-verify.json").read_text())
+    assert report["unverified"] == [{"op": "attention", "backend": "torch"}]
+    assert "failed" not in {row["status"] for row in report["rows"]}
+
+
+@pytest.mark.parametrize(("number", "jobs"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
+def test_an_interrupted_run_keeps_and_shows_its_rows(in_children, monkeypatch, capsys, number, jobs):
+    in_children(f"""
+        import os, time, torch
+        from rocm_accel.ops.rope.backends.pytorch import TorchRope
+
+        def forward(self, call, original=TorchRope.forward):
+            if call.form.layout == "bshd":
+                # As a scheduler does, to each process of a job.
+                os.kill(os.getppid(), {int(number)})
+                if {number == signal.SIGTERM}:
+                    os.kill(os.getpid(), {int(number)})
+                time.sleep(1000)
+            return tuple(y * (1 + call.form.reverse) for y in original(self, call))
+
+        TorchRope.forward = forward
+    """)
+    monkeypatch.setattr(verify, "DTYPES", ("float32",))
+    monkeypatch.setattr(registry, "OPS", {"rope": registry.OPS["rope"]})
+    if jobs > 1:
+        # The wrong row might still be running when the other worker reached the signal.
+        others = {name: x for name, x in registry.cases("rope").CASES.items() if not x.form.reverse}
+        monkeypatch.setattr(registry.cases("rope"), "CASES", others)
+    handler = signal.getsignal(number)
+    assert main(["verify", "--small", "--backend", "torch", "--jobs", str(jobs)]) == 128 + number
+    assert signal.getsignal(number) == handler
+    assert "The run was interrupted" in capsys.readouterr().out
+    report = json.loads(Path("rocm-accel-verify.json").read_text())
+    rows = {row["case"]: row for row in report["rows"]}
+    assert report["interrupted"]
+    assert "passed" in [row["status"] for row in report["rows"]]
+    assert rows["batch first"]["detail"] == "the run was interrupted"
+    failed = [name for name, row in rows.items() if row["status"] == "failed"]
+    assert failed == ["transformers, reversed"] * (jobs == 1)
+    assert len(verdicts.verify_failures(describe(CPU))) == len(failed)
+
+
+def test_workers_share_the_rows_and_one_that_lacked_memory_runs_again(
+    command, typical_cases_only, in_children
+):
+    in_children("""
+        import os, pathlib, signal, torch
+        from rocm_accel.ops.rope.backends.pytorch import TorchRope
+
+        def forward(self, call, original=TorchRope.forward):
+            if not (mark := pathlib.Path(str(call.out_dtype))).exists():
+                mark.touch()
+                if call.out_dtype == torch.bfloat16:
+                    raise torch.OutOfMemoryError("HIP out of memory")
+                # Only the system sends SIGKILL. An abort is the kernel's fault, even if it would not recur.
+                os.kill(os.getpid(), signal.SIGKILL if call.out_dtype == torch.float16 else signal.SIGABRT)
+            return original(self, call)
+
+        TorchRope.forward = forward
+    """)
+    code, results = command("verify", "--small", "--backend", "torch", "--jobs", "2")
+    others = [
+        (row["op"], row["dtype"], row["status"]) for row in results["rows"] if row["status"] != "passed"
+    ]
+    assert (code, others) == (1, [("rope", "float32", "failed")])
+    assert len(results["rows"]) == 3 * len(registry.OPS)
 
 
 def test_a_failure_of_the_reference_bars_nothing(command, in_process, typical_cases_only, monkeypatch):

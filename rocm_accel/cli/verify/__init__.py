@@ -1,23 +1,25 @@
-"""``rocm-accel verify``: every usable back end against float64, each in a child process."""
+"""``rocm-accel verify``: every usable back end against float64, in child processes."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import platform
+import signal
 import sys
+import threading
 from collections import Counter
+from collections.abc import Iterator
 from itertools import groupby, product
 from typing import Any
-
-from tqdm import tqdm
 
 from rocm_accel import __version__, registry
 from rocm_accel.benchmarks import session
 from rocm_accel.child_process import START_SECONDS, Child
 from rocm_accel.cli import errors
 from rocm_accel.cli.parser import chosen_backends
-from rocm_accel.cli.verify import checks
+from rocm_accel.cli.verify import checks, workers
 from rocm_accel.cli.verify.checks import Outcome, Row, Survey
 from rocm_accel.cli.verify.redaction import redact
 from rocm_accel.routing import verdicts
@@ -25,9 +27,7 @@ from rocm_accel.text_table import format_table
 
 _FORMAT_VERSION = 1
 DTYPES = ("bfloat16", "float16", "float32")
-#: A back end that has passed nothing by then is broken as a whole, and each failure costs a restart.
-_MOST_FAILURES = 5
-_GIVEN_UP = Outcome("skipped", f"barred untried, since its first {_MOST_FAILURES} rows failed")
+_INTERRUPTED = Outcome("skipped", "the run was interrupted")
 _STATUSES = ("passed", "failed", "refused", "skipped")
 
 
@@ -44,43 +44,54 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     with Child() as child:
         device, machine = child.call(START_SECONDS, session.machine)
+        count = arguments.jobs or child.call(START_SECONDS, workers.how_many_fit)
         surveys = dict(zip(rows, child.call(START_SECONDS, checks.survey, rows), strict=True))
     outcomes = {row: survey.outcome for row, survey in surveys.items() if survey.outcome}
-    try:
-        _run_rows([row for row in rows if row not in outcomes], outcomes, arguments.timeout)
-    finally:
-        # Also when interrupted: what has failed is known.
-        _store_failures(machine, surveys, outcomes, may_clear=not arguments.small)
-
-    results = {
-        "format_version": _FORMAT_VERSION,
-        "device": device,
-        "versions": {"rocm-accel": __version__, "python": platform.python_version(), **machine},
-        "rows": [_as_data(row, outcomes[row]) for row in rows],
-    }
-    as_json = json.dumps(results, indent=2)
-    print(as_json if arguments.json else _as_text(results))
-    errors.write(arguments.out, as_json)
+    to_run = [row for row in rows if row not in outcomes]
+    with _signals_caught() as (cancelled, signals):
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                workers.Workers(to_run, outcomes, arguments.timeout, cancelled).run(count)
+        finally:
+            outcomes = {row: outcomes.get(row, _INTERRUPTED) for row in rows}
+            _store_failures(machine, surveys, outcomes, may_clear=not arguments.small)
+        verified = {row[:2] for row in to_run if outcomes[row].status == "passed"}
+        unverified = dict.fromkeys(row[:2] for row in to_run if row[:2] not in verified)
+        results = {
+            "format_version": _FORMAT_VERSION,
+            "device": device,
+            "versions": {"rocm-accel": __version__, "python": platform.python_version(), **machine},
+            "interrupted": _INTERRUPTED in outcomes.values(),
+            "unverified": [{"op": op, "backend": backend} for op, backend in unverified],
+            "rows": [_as_data(row, outcome) for row, outcome in outcomes.items()],
+        }
+        as_json = json.dumps(results, indent=2)
+        # First, since Ctrl-C also ends whoever reads our output.
+        try:
+            errors.write(arguments.out, as_json)
+        finally:
+            print(as_json if arguments.json else _as_text(results), flush=True)
     print(f"\nThe report is in {arguments.out}.", file=sys.stderr)
-    statuses = {outcome.status for outcome in outcomes.values()}
-    return int("failed" in statuses or "passed" not in statuses)
+    has_failed = any(outcome.status == "failed" for outcome in outcomes.values())
+    return 128 + signals[0] if signals else int(has_failed or bool(unverified) or not verified)
 
 
-def _run_rows(rows: list[Row], outcomes: dict[Row, Outcome], seconds: float) -> None:
-    with tqdm(total=len(rows), leave=False, disable=None) as progress:
-        for (op, backend), its_rows in groupby(rows, lambda row: (row.op, row.backend)):
-            progress.set_description(f"{op} on {backend}")
-            so_far: Counter[str] = Counter()
-            with Child() as child:
-                for row in its_rows:
-                    if so_far["failed"] >= _MOST_FAILURES and not so_far["passed"]:
-                        outcomes[row] = _GIVEN_UP
-                    else:
-                        # Starting, and importing torch, is not the row's time.
-                        child.call(START_SECONDS, session.machine)
-                        outcomes[row] = checks.run_in(child, row, seconds)
-                    so_far[outcomes[row].status] += 1
-                    progress.update()
+@contextlib.contextmanager
+def _signals_caught() -> Iterator[tuple[threading.Event, list[int]]]:
+    """SIGINT and SIGTERM only set the event and join the list, so that not even a second one loses a row."""
+    cancelled = threading.Event()
+    signals: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        signals.append(number)
+        # A second handler can run inside the first, which then holds the event's lock.
+        if len(signals) == 1:
+            cancelled.set()
+
+    with contextlib.ExitStack() as handlers:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            handlers.callback(signal.signal, number, signal.signal(number, note))
+        yield cancelled, signals
 
 
 def _store_failures(
@@ -93,14 +104,11 @@ def _store_failures(
             by_name.setdefault(name, []).append(row)
     changes: dict[str, str | None] = {}
     for name, rows in by_name.items():
-        statuses = [outcomes[row].status if row in outcomes else None for row in rows]
         if bad := [
-            row
-            for row, status in zip(rows, statuses, strict=True)
-            if status == "failed" or outcomes.get(row) == _GIVEN_UP
+            row for row in rows if outcomes[row].status == "failed" or outcomes[row] == workers.GIVEN_UP
         ]:
             changes[name] = f"{bad[0].case} at {bad[0].size} size: {outcomes[bad[0]].detail}"
-        elif may_clear and {*statuses} - {"refused"} == {"passed"}:
+        elif may_clear and {outcomes[row].status for row in rows} - {"refused"} == {"passed"}:
             changes[name] = None
     try:
         verdicts.update_verify_failures(machine, changes)
@@ -132,4 +140,8 @@ def _as_text(results: dict[str, Any]) -> str:
     ]:
         header = ("op", "back end", "case", "dtype", "size", "failure")
         parts.append(f"These kinds of call are now barred on this machine:\n\n{format_table(header, failed)}")
+    if unverified := ", ".join(f"{entry['op']} on {entry['backend']}" for entry in results["unverified"]):
+        parts.append(f"Not verified, since no row passed: {unverified}.")
+    if results["interrupted"]:
+        parts.append("The run was interrupted. The rows that it did not reach count as skipped.")
     return "\n\n".join(parts)

@@ -77,6 +77,8 @@ def run_in(child: Child, row: Row, seconds: float, heeds_verify: bool = False) -
 
 
 def _run(row: Row, heeds_verify: bool) -> Outcome:
+    # Other workers need the last row's memory.
+    torch.cuda.empty_cache()
     try:
         # First, so that its own failure cannot be taken for the back end's.
         sample = _sample(row)
