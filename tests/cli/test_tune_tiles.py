@@ -44,7 +44,7 @@ def toy(monkeypatch):
         ran.append(tile := dict(self.tiles).get("square", DEFAULT))
         if tile == TOO_BIG:
             raise RuntimeError("out of resource: shared memory")
-        is_wrong = tile == WRONG or (tile == WRONG_WHEN_LARGE and len(call.x) > 32)
+        is_wrong = tile == WRONG or (tile == WRONG_WHEN_LARGE and call.x.shape[1] > 32)
         return call.x * call.x * (1 + is_wrong)
 
     monkeypatch.setattr(registry, "OPS", {"toy": "tests.toy_op"})
