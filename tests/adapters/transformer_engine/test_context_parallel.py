@@ -7,7 +7,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as distributed
-from transformer_engine.pytorch.attention.dot_product_attention import context_parallel
+import transformer_engine
+from packaging.version import Version
+from transformer_engine.pytorch.attention.dot_product_attention import context_parallel, utils
 
 import rocm_accel
 from tests.adapters.transformer_engine.layers import Case, assert_rounding_only
@@ -66,3 +68,20 @@ def test_a_rescued_layer_matches_the_whole_sequence(scheme, fork, tmp_path, monk
         process.join(60)
         process.kill()
     assert [process.exitcode for process in ranks] == [0, 0]
+
+
+@pytest.mark.parametrize(("scheme", "since"), [("p2p", "2.2"), ("all_gather", "2.18"), ("a2a+p2p", "2.19")])
+def test_thd_is_rescued_only_under_the_schemes_that_take_it(scheme, since, fork):
+    rocm_accel.enable(anywhere=True)
+    params = utils.AttentionParams(
+        qkv_dtype=torch.float16,
+        qkv_layout="thd_thd_thd",
+        num_heads=4,
+        num_gqa_groups=2,
+        attn_mask_type="padding_causal",
+        window_size=(-1, 0),
+        context_parallel=True,
+        cp_comm_type=scheme,
+    )
+    takes_thd = Version(transformer_engine.__version__).release >= Version(since).release
+    assert bool(utils.get_attention_backend(params)[2]) == takes_thd

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ from rocm_accel.ops.attention.call import FULL, AttentionCall
 from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.schedules import dense_schedule, packed_schedule
 from rocm_accel.routing import router
+from rocm_accel.versions import is_outside
 
 #: The fields of TE's ``AttentionParams`` that are honoured or harmless. Any other must have its default.
 _KNOWN_FIELDS = frozenset(
@@ -43,6 +45,8 @@ _KNOWN_FIELDS = frozenset(
     cp_size_a2a deterministic is_training fp8 fp8_meta softmax_type return_max_logit cuda_graph softmax_scale
     checkpoint_core_attention device requires_backward""".split()  # noqa: SIM905
 )
+#: The releases of TE in which these schemes of context parallelism take thd. The others always have.
+_TAKES_THD = {"all_gather": ">=2.18", "a2a+p2p": ">=2.19"}
 _UPDATE = "backend_selection_requires_update"
 #: Whether a call is rescued, or why it must stay with TE's kernel even if a back end is named.
 Verdict = bool | str
@@ -204,6 +208,7 @@ def _why_not_context_parallel(params: Any, heads: Heads, masking: Masking) -> st
     scheme = getattr(params, "cp_comm_type", "p2p")
     causal = "causal" in masking.mask_type
     windowed = masking.window not in (FULL, FULL._replace(right=0))
+    version = sys.modules[HOST].__version__
     limits = {
         "a bottom-right mask": "bottom_right" in masking.mask_type,
         "a causal mask over unequal lengths": causal and params.max_seqlen_q != params.max_seqlen_kv,
@@ -211,6 +216,7 @@ def _why_not_context_parallel(params: Any, heads: Heads, masking: Masking) -> st
         "a window": windowed and "p2p" in scheme,
         "sinks": masking.softmax_type != "vanilla" and scheme != "a2a",
         "an odd number of heads": "a2a" in scheme and (params.num_heads % 2 or params.num_gqa_groups % 2),
+        "thd in this TE": heads.format == "thd" and is_outside(version, _TAKES_THD.get(scheme, "")),
         "thd on this GPU": heads.format == "thd" and not has_packed_statistics(),
     }
     return next((f"context parallelism ({scheme}) meets {what}" for what, met in limits.items() if met), None)
