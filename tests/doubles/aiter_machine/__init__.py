@@ -2,7 +2,7 @@
 
 ``AITER_FOLDER`` names the folder that holds the ``aiter`` package: the installed wheel, or a checkout with
 a ``_version.py``. ROCm's programs are the scripts in ``bin``, and what they "compile" is loaded as the stubs
-in ``attention.py`` and ``rope.py``. Nothing here imports rocm_accel.
+in ``attention.py``, ``rope.py`` and ``rowwise.py``. Nothing here imports rocm_accel.
 """
 
 import filecmp
@@ -19,6 +19,8 @@ MARK = "stub module"
 _HERE = Path(__file__).parent
 _DEFAULTS = {
     "architecture": "gfx942",
+    # Without one, as in a Dockerfile, nothing answers what AITER asks of the GPU.
+    "has_gpu": True,
     # The flags of modules that count as built already, all of them. With None, AITER has to build.
     "prebuilt": None,
     # As for a user who is not root in AMD's images.
@@ -77,15 +79,14 @@ class Machine:
         assert changes.keys() <= _DEFAULTS.keys()
         settings = self.settings | changes
         (self.folder / "settings.json").write_text(json.dumps(settings))
-        for_scripts = ("architecture", "broken_builds", "build_seconds")
+        for_scripts = ("architecture", "has_gpu", "broken_builds", "build_seconds")
         (self.folder / "settings.sh").write_text(
             "".join(f"{name}='{settings[name]}'\n" for name in for_scripts)
         )
         if changes.get("prebuilt"):
             names = json.loads((self.jit / "optCompilerConfig.json").read_text())
-            self.place(
-                *filter(re.compile("module_(aiter_|rope|f?mha)").match, names), flags=changes["prebuilt"]
-            )
+            ours = re.compile("module_(aiter_|rope|f?mha|rmsnorm|activation)")
+            self.place(*filter(ours.match, names), flags=changes["prebuilt"])
 
     def place(self, *modules, flags=ROUNDS):
         """Puts built modules into the package."""

@@ -1,8 +1,11 @@
 """Makes a process load a machine's stub modules where AITER imports compiled ones."""
 
 import contextlib
+import ctypes
+import functools
 import importlib
 import importlib.machinery
+import inspect
 import os
 import re
 import sys
@@ -12,6 +15,7 @@ from unittest import mock
 
 import wrapt
 
+from tests.doubles import current_gpu
 from tests.doubles.aiter_machine import MARK, REAL, Machine
 
 _PREFIXES = ("module_", "mha_")
@@ -19,6 +23,8 @@ _PREFIXES = ("module_", "mha_")
 _kept = {}
 #: Those that are patched when they are imported, here or by the code under test.
 _WATCHED = ("aiter.jit", "aiter.jit.core", "aiter")
+#: What each function that AITER calls through ctypes has loaded.
+_library_caches = []
 
 
 class _Finder:
@@ -47,6 +53,68 @@ class _Finder:
             modules.fill(module, self.machine, module.__spec__.loader_state, self.is_child)
 
 
+def _library_opener(machine, is_child):
+    """For ``ctypes.CDLL``, which opens the norm's module from 0.1.18: main's jit/core.py:1370."""
+
+    class Library(ctypes.CDLL):
+        def __new__(cls, name, *args, **options):
+            is_stub = name and Path(name).name.startswith(_PREFIXES)
+            if not is_stub:
+                return super().__new__(cls)
+            from tests.doubles.aiter_machine import modules
+
+            return modules.library(machine, Path(name).read_text(), is_child)
+
+    return Library
+
+
+def _with_the_gpu_played(function):
+    """For AITER's code that asks torch for the current GPU or stream, or makes a dummy tensor there."""
+
+    @functools.wraps(function)
+    def played(*args, **kwargs):
+        import torch
+
+        if not Machine(os.environ["AITER_MACHINE"]).settings["has_gpu"]:
+            return function(*args, **kwargs)
+        empty = torch.empty
+
+        def empty_on_the_cpu(*size, device=None, **options):
+            return empty(*size, device=None if device == "cuda" else device, **options)
+
+        with (
+            mock.patch.object(torch, "empty", empty_on_the_cpu),
+            mock.patch.object(torch.cuda, "current_stream", return_value=SimpleNamespace(cuda_stream=0)),
+            mock.patch.object(torch.cuda, "current_device", return_value=0),
+        ):
+            return function(*args, **kwargs)
+
+    return played
+
+
+def _adapt_norm(rmsnorm):
+    if hasattr(rmsnorm, "rms_norm_opus"):
+        rmsnorm.rms_norm_opus = _with_the_gpu_played(rmsnorm.rms_norm_opus)
+
+
+def _adapt_ctypes_calls(core):
+    make_caller = core._ctypes_call
+
+    def make_adapted(*args):
+        import torch
+
+        # It keeps these two for later calls: main's jit/core.py:1335-1341.
+        with (
+            mock.patch.object(torch._C, "_cuda_getCurrentRawStream", return_value=0, create=True),
+            mock.patch.object(torch.cuda, "current_device", return_value=0),
+        ):
+            caller = make_caller(*args)
+        _library_caches.append(inspect.getclosurevars(caller).nonlocals["_cache"])
+        return caller
+
+    core._ctypes_call = make_adapted
+
+
 def _adapt_core(core):
     if core.PY == "true":
         return
@@ -56,6 +124,8 @@ def _adapt_core(core):
     if hooks := getattr(core, "_pybind_develop_hooks", None):
         # The last two ask torch for the current stream and GPU.
         core._pybind_develop_hooks = lambda: (*hooks()[:2], lambda device: 0, lambda: 0)
+    if hasattr(core, "_ctypes_call"):
+        _adapt_ctypes_calls(core)
     if re.search(r"""0\.1\.5['"]""", (REAL / "aiter/_version.py").read_text()):
         import torch
 
@@ -63,10 +133,11 @@ def _adapt_core(core):
         for name in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"):
             vars(torch._C).setdefault(f"_PYBIND11_{name}", None)
         # Each of its ops makes a dummy tensor on the GPU.
-        empty = torch.empty
-        torch.empty = lambda *size, device=None, **options: empty(
-            *size, device=None if device == "cuda" else device, **options
-        )
+        if Machine(os.environ["AITER_MACHINE"]).settings["has_gpu"]:
+            empty = torch.empty
+            torch.empty = lambda *size, device=None, **options: empty(
+                *size, device=None if device == "cuda" else device, **options
+            )
 
 
 def _tidy_up(_):
@@ -86,6 +157,7 @@ def _triton_driver(machine):
 
 def _watch_imports():
     wrapt.register_post_import_hook(_adapt_core, "aiter.jit.core")
+    wrapt.register_post_import_hook(_adapt_norm, "aiter.ops.rmsnorm")
     wrapt.register_post_import_hook(_tidy_up, "aiter")
 
 
@@ -93,16 +165,19 @@ def in_child():
     """Run by the machine's ``sitecustomize``. If the child has rocm_accel, its CPU passes for the GPU."""
     machine = Machine(os.environ["AITER_MACHINE"])
     sys.meta_path.insert(0, _Finder(machine, is_child=True))
+    ctypes.CDLL = _library_opener(machine, is_child=True)
     _watch_imports()
+    wrapt.register_post_import_hook(lambda torch: current_gpu.watch().start(), "torch")
 
     def play_the_gpu(devices):
         devices.platform = lambda device: "rocm"
         devices.architecture = lambda device: machine.settings["architecture"]
 
-    wrapt.register_post_import_hook(play_the_gpu, "rocm_accel.devices")
-    wrapt.register_post_import_hook(
-        lambda triton: triton.runtime.driver.set_active(_triton_driver(machine)), "triton"
-    )
+    if machine.settings["has_gpu"]:
+        wrapt.register_post_import_hook(play_the_gpu, "rocm_accel.devices")
+        wrapt.register_post_import_hook(
+            lambda triton: triton.runtime.driver.set_active(_triton_driver(machine)), "triton"
+        )
     if machine.settings["read_only"]:
         # Permissions would not stop root.
         access = os.access
@@ -126,6 +201,8 @@ def in_this_process(machine):
         mock.patch.dict(os.environ, machine.variables),
         mock.patch.object(sys, "path", [str(machine.site), *sys.path]),
         mock.patch.object(driver, "_active", _triton_driver(machine)),
+        mock.patch.object(ctypes, "CDLL", _library_opener(machine, is_child=False)),
+        current_gpu.watch(),
     ):
         importlib.invalidate_caches()
         _watch_imports()
@@ -165,8 +242,10 @@ def _forget_what_was_loaded():
     for modules in (_kept, sys.modules):
         for name in [name for name in modules if name.removeprefix("aiter.jit.").startswith(_PREFIXES)]:
             del modules[name]
-    for name in _WATCHED:
+    for name in (*_WATCHED, "aiter.ops.rmsnorm"):
         wrapt.importer._post_import_hooks.pop(name, None)
+    for cache in _library_caches:
+        cache.clear()
     if core := _kept.get("aiter.jit.core"):
         core.build_module = core.own_build_module
         core.get_module.cache_clear()

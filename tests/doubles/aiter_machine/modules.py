@@ -7,11 +7,13 @@ import inspect
 import os
 import sys
 from fnmatch import fnmatch
+from types import SimpleNamespace
 
 import torch
 
+from tests.doubles import current_gpu
 from tests.doubles.aiter_machine import MARK
-from tests.doubles.kernel_math import Fault
+from tests.doubles.kernel_math import Fault, require
 
 _STUBS = ("tests.doubles.aiter_machine.attention", "tests.doubles.aiter_machine.rope")
 #: The name and arguments of every kernel call in this process.
@@ -65,9 +67,13 @@ class _Handle:
         dtype = next(
             d for d, n in sys.modules["aiter.utility.dtypes"]._torch_to_aiter_dtype.items() if n == number
         )
-        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        memory = (ctypes.c_char * (span * dtype.itemsize)).from_address(pointer)
-        return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
+        return _tensor_at(pointer, shape, strides, dtype)
+
+
+def _tensor_at(pointer, shape, strides, dtype):
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = (ctypes.c_char * (span * dtype.itemsize)).from_address(pointer)
+    return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
 
 
 class _Enum(type):
@@ -85,24 +91,48 @@ def _enum(name):
     return _Enum(name, (int,), {"__doc__": "Members:", "value": property(int)})
 
 
+def _call(name, arguments, machine, flags, is_child):
+    calls.append((name, arguments))
+    tables = [importlib.import_module(stubs).KERNELS for stubs in (*machine.settings["stubs"], *_STUBS)]
+    try:
+        stub = next((table[name] for table in tables if name in table), None)
+        require(stub, f"{name} has no stub")
+        # Main's jit/core.py:1955 and ops/rmsnorm.py:110 pass the current GPU's stream, whatever the tensors.
+        require(current_gpu.is_chosen(), f"{name} was launched on a GPU that may not be its tensors'")
+        return stub(Launch(name, arguments, machine, flags))
+    except Fault as fault:
+        if not is_child:
+            raise
+        print(fault, file=sys.stderr, flush=True)
+        os.abort()
+
+
+def library(machine, flags, is_child):
+    """A module that is opened with ctypes. It reports no errors, so it lacks the symbols that would."""
+
+    def rms_norm_opus(*values):
+        # Main's kernels/rmsnorm/rmsnorm_opus_norm_entry.cu:25-35. Streams follow these.
+        out, x, weight, epsilon, rows, width, stride, code, is_like_llama, adds_one = values[:10]
+        dtype = (torch.float16, torch.bfloat16, torch.float32)[code]
+        arguments = {
+            "out": _tensor_at(out, (rows, width), (width, 1), dtype),
+            "input": _tensor_at(x, (rows, width), (stride, 1), dtype),
+            "weight": _tensor_at(weight, (width,), (1,), dtype) + adds_one,
+            "epsilon": epsilon,
+            "use_model_sensitive_rmsnorm": is_like_llama,
+        }
+        _call("rms_norm_opus", arguments, machine, flags, is_child)
+
+    return SimpleNamespace(rms_norm_opus=rms_norm_opus)
+
+
 def fill(module, machine, flags, is_child):
     def kernel(name, *args, **keywords):
         # The caller is the wrapper in aiter/jit/core.py, whose `func` declares the parameters.
         bound = inspect.signature(sys._getframe(1).f_locals["func"]).bind(*args, **keywords)
         bound.apply_defaults()
         arguments = {key: x.tensor() if isinstance(x, _Handle) else x for key, x in bound.arguments.items()}
-        calls.append((name, arguments))
-        tables = [importlib.import_module(stubs).KERNELS for stubs in (*machine.settings["stubs"], *_STUBS)]
-        try:
-            stub = next((table[name] for table in tables if name in table), None)
-            if stub is None:
-                raise Fault(f"{name} has no stub")
-            return stub(Launch(name, arguments, machine, flags))
-        except Fault as fault:
-            if not is_child:
-                raise
-            print(fault, file=sys.stderr, flush=True)
-            os.abort()
+        return _call(name, arguments, machine, flags, is_child)
 
     def attribute(name):
         if name.startswith("__"):

@@ -62,6 +62,6 @@ def _activation(call):
 
 
 KERNELS = {
-    **dict.fromkeys(("rmsnorm2d_fwd", "rmsnorm"), _norm),
+    **dict.fromkeys(("rmsnorm2d_fwd", "rmsnorm", "rms_norm_opus"), _norm),
     **{f"{name}_and_mul": _activation for name in _ACTIVATIONS},
 }
