@@ -40,7 +40,8 @@ def test_the_hip_kernels_get_dense_rows_and_our_backward(aiter, routes):
         _assert_right(glu, plain_glu, (x,))
     assert routes.calls("norm") == routes.calls("glu") == {"aiter": 6}
     rms_norm(x, weight, cast_first=True)
-    assert machine.launches()[-1].endswith("like_llama=1")
+    function = "rms_norm_opus" if machine.release >= (0, 1, 18) else "rmsnorm2d_fwd"
+    assert machine.launches()[-1] == f"{function} like_llama=1"
 
 
 def test_what_the_hip_kernels_would_get_wrong_is_refused(aiter, routes):
@@ -80,6 +81,25 @@ def test_the_triton_norm_in_both_passes(aiter_triton_rows, routes):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.contiguous(), lambda x: x):
         _assert_right(rms_norm, plain_norm, next(_inputs()))
     assert routes.calls("norm") == {"aiter-triton": 7}
+
+
+@pytest.mark.parametrize(("width", "is_tiled"), [(128, True), (2048, True), (2056, False)])
+def test_narrow_rows_take_the_tiled_triton_norm(aiter_triton_rows, routes, monkeypatch, width, is_tiled):
+    module, name = registry.backend("norm", "aiter-triton").source.load(), "_rmsnorm_forward_large_m_small_n"
+    if installation.find().version.release < (0, 1, 10):
+        # The rule is that of main's aiter/ops/triton/normalization/rmsnorm.py:160.
+        rule, plain = (lambda rows, width: rows > 8192 and width <= 2048), module._rmsnorm_forward
+        vars(module).update({"_should_use_large_m_small_n": rule, name: lambda *args, **_: plain(*args)})
+    kernel, widths = getattr(module, name), set()
+
+    def tiled(x, weight, eps, return_rsigma=False):
+        widths.add(x.shape[1])
+        return kernel(x, weight, eps, return_rsigma=return_rsigma)
+
+    monkeypatch.setattr(module, name, tiled)
+    rocm_accel.enable(hosts=[], norm="aiter-triton")
+    _assert_right(rms_norm, plain_norm, (torch.randn(35, width).half(), torch.randn(width).half()))
+    assert (routes.calls("norm"), widths) == ({"aiter-triton": 1}, {width} if is_tiled else set())
 
 
 def _has_the_triton_activation():

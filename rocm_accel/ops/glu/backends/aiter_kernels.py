@@ -44,7 +44,8 @@ class AiterGlu(AiterHipBackend[GluKind, GluCall]):
         def forward(halves: Tensor, _: None) -> tuple[Tensor, None]:
             rows = order.to_matrix(halves)
             out = rows.new_empty(len(rows), width)
-            function(out=out, input=rows)
+            with torch.cuda.device(halves.get_device()):
+                function(out=out, input=rows)
             return order.from_matrix(out), None
 
         return forward

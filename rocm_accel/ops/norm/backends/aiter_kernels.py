@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,6 +21,9 @@ from rocm_accel.routing.backend import Limits
 
 #: The HIP kernel writes past a row of odd width, and the Triton one takes rows to be aligned.
 _LACKS = ("no weight", "1 + weight", "mixed dtypes", "unaligned")
+#: From 0.1.10, a kernel that takes several narrow rows at once.
+_TILED, _PREFERS_TILED = "_rmsnorm_forward_large_m_small_n", "_should_use_large_m_small_n"
+_ROWS_IN_TRAINING = 2**20
 
 
 class AiterNorm(AiterHipBackend[NormKind, NormCall]):
@@ -37,7 +43,8 @@ class AiterNorm(AiterHipBackend[NormKind, NormCall]):
         options = {"epsilon": form.eps, "use_model_sensitive_rmsnorm": int(form.round_to is not None)}
 
         def forward(x: Tensor, weight: Tensor) -> tuple[Tensor, None]:
-            out = self._forward(input=order.to_matrix(x), weight=dense(weight), **options)
+            with torch.cuda.device(x.get_device()):
+                out = self._forward(input=order.to_matrix(x), weight=dense(weight), **options)
             return order.from_matrix(out), None
 
         return forward
@@ -51,18 +58,23 @@ class AiterTritonNorm(AiterTritonBackend[NormKind, NormCall]):
     def __init__(self) -> None:
         paths = ("aiter.ops.triton.normalization.rmsnorm", "aiter.ops.triton.rmsnorm")
         self.source = Installed(*paths, having="_rmsnorm_forward")
+        self._forwards: dict[int, Callable[..., Any]] = {}
 
     def prepare(self, kind: NormKind) -> None:
         module = self.source.load()
-        self._forward = bind(module, "_rmsnorm_forward", ("x", "weight", "epsilon"))
+        # One kernel serves any number of rows, so that the one that training runs is the one that is vetted.
+        if hasattr(module, _PREFERS_TILED) and getattr(module, _PREFERS_TILED)(_ROWS_IN_TRAINING, kind.width):
+            self._forwards[kind.width] = bind(module, _TILED, ("x", "weight", "eps"), return_rsigma=True)
+        else:
+            self._forwards[kind.width] = bind(module, "_rmsnorm_forward", ("x", "weight", "epsilon"))
         self._backward = bind(module, "_rmsnorm_backward", ("dz", "x", "gamma", "rsigma"))
 
     def bind_forward(self, call: NormCall) -> Forward:
-        order, eps = RowOrder.of(call.x), call.form.eps
+        order, eps, function = RowOrder.of(call.x), call.form.eps, self._forwards[call.x.shape[-1]]
 
         def forward(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
             with torch.cuda.device(x.get_device()):
-                out, scales = self._forward(x=order.to_matrix(x), weight=dense(weight), epsilon=eps)
+                out, scales = function(order.to_matrix(x), dense(weight), eps)
             # Kept in the input's shape, since the input may come back from offloading in another order.
             return order.from_matrix(out), order.from_matrix(scales)
 
