@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rocm_accel.libraries import triton_runtime
+from rocm_accel.libraries.aiter.installation import Trait
 from rocm_accel.libraries.aiter.sources import Installed
 from rocm_accel.libraries.binding import bind
 from rocm_accel.libraries.hazard import Hazard
@@ -37,6 +38,8 @@ _MODEST_TILES = {
 }
 #: The result is bf16 unless ``preferred_element_type`` says otherwise, whatever the inputs are.
 _PASSED = ("lhs", "rhs", "group_sizes", "preferred_element_type", "config")
+#: ``gmm`` waits for the GPU to count its tiles, and raises if all tokens are skipped.
+_COUNTS_TILES = Trait(until=(0, 1, 16))
 
 
 class AiterTritonExperts(TritonExperts):
@@ -55,7 +58,8 @@ class AiterTritonExperts(TritonExperts):
 
     def prepare(self, kind: ExpertsKind) -> None:
         module = self._source.load()
-        self._gmm = bind(SimpleNamespace(gmm=_mended_gmm(module)), "gmm", (*_PASSED, "existing_out"))
+        gmm = _mended_gmm(module, self._source.has(_COUNTS_TILES))
+        self._gmm = bind(SimpleNamespace(gmm=gmm), "gmm", (*_PASSED, "existing_out"))
         self._ptgmm, self._get_config = bind(module, "ptgmm", _PASSED), module.get_config
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
@@ -95,18 +99,19 @@ class AiterTritonExperts(TritonExperts):
         }
 
 
-def _mended_gmm(module: ModuleType) -> FunctionType:
-    """A copy of ``gmm`` with two of its helpers replaced. AITER's module stays as it is."""
+def _mended_gmm(module: ModuleType, counts_tiles: bool) -> FunctionType:
+    """A copy of ``gmm`` with its faulty helpers replaced. AITER's module stays as it is."""
 
     def whole_grid(n: int, block_m: int, block_n: int, group_sizes: Tensor, grid_dim: int) -> tuple[int]:
-        # Before v0.1.16 it waits for the GPU to count its tiles, and raises if all tokens are skipped.
         return (grid_dim,)
 
     def transposition(lhs: Tensor, rhs: Tensor, out: Tensor) -> tuple[bool, int]:
         # Newer releases refuse a square row-major weight, such as gpt-oss's down projection, as ambiguous.
         return rhs.stride(1) == 1, max(rhs.stride()[1:])
 
-    namespace = {**vars(module), "_gmm_grid": whole_grid, "get_gmm_transposition": transposition}
+    namespace = {**vars(module), "get_gmm_transposition": transposition}
+    if counts_tiles:
+        namespace["_gmm_grid"] = whole_grid
     return FunctionType(module.gmm.__code__, namespace, argdefs=module.gmm.__defaults__)
 
 
