@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 from abc import ABC, abstractmethod
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -44,6 +45,10 @@ class Source(ABC):
     def hazard(self) -> Hazard | None:
         return None
 
+    def configs(self, *patterns: str) -> list[Path]:
+        """The files of launch settings that match, relative to their folder, if they can be seen unloaded."""
+        return []
+
 
 class Installed(Source):
     def __init__(self, *paths: str, having: str) -> None:
@@ -80,6 +85,12 @@ class Installed(Source):
 
     def hazard(self) -> Hazard | None:
         return None if "aiter" in sys.modules else builds.hazard(self._install, "import", runs_kernels=False)
+
+    def configs(self, *patterns: str) -> list[Path]:
+        if isinstance(self._found, Reason):
+            return []
+        folder = self._found.folder / "ops/triton/configs"
+        return [path.relative_to(folder) for pattern in patterns for path in folder.glob(pattern)]
 
 
 class Hub(Source):

@@ -1,8 +1,10 @@
 """AITER's real Triton kernels, installed and through the Hub's loader. Each of their silent faults is
 refused or repaired. The conformance grid has those that a declared limit covers."""
 
+import contextlib
 import copy
 import functools
+import os
 import re
 import sys
 
@@ -13,11 +15,13 @@ import transformers
 import rocm_accel
 from rocm_accel import devices, registry
 from rocm_accel.libraries import triton_runtime
-from rocm_accel.libraries.binding import import_first
+from rocm_accel.libraries.aiter import installation
 from rocm_accel.ops.attention.call import AttentionCall
+from rocm_accel.routing import samples
 from rocm_accel.routing.op import Baseline
 from tests import formulas
 from tests.adapters.transformers.models import IS_V5, batch, build, logits_and_gradients
+from tests.doubles import current_gpu
 from tests.ops.attention.cases import CAUSAL, Case
 from tests.support import assert_as_accurate, assert_near, needs_gpu, results_and_gradients
 
@@ -74,12 +78,16 @@ def test_head_sizes_that_its_backward_rejects(backend, device, routes, dims):
     assert served_by(Case(5, 5, (1, 1), dims, options=CAUSAL), routes, device) == {backend}
 
 
-@pytest.mark.filterwarnings("ignore:.*takes no sliding_window")
 def test_windows_only_where_the_backward_has_them(backend, device, routes):
-    served = served_by(Case(9, 12, (2, 1), sinks=True, options={"window": (3, 0)}), routes, device)
-    assert served == {backend} or "flash_attn_onekernel_backward takes no sliding_window" in routes.reasons(
-        "attention"
-    )
+    if backend == "hub" and "HUB_KERNELS_FOLDER" in os.environ:
+        pytest.skip("the Hub's own sources state no version")
+    has_windows = installation.find().version.release >= (0, 1, 12)
+    # Only loading it shows what a build from the Hub lacks.
+    warns = backend == "hub" and not has_windows
+    with pytest.warns(RuntimeWarning, match="takes no sliding_window") if warns else contextlib.nullcontext():
+        served = served_by(Case(9, 12, (2, 1), sinks=True, options={"window": (3, 0)}), routes, device)
+    assert served == {backend if has_windows else "host"}
+    assert ("upgrade AITER to 0.1.12" in routes.reasons("attention")) == (not has_windows and not warns)
     assert served_by(Case(9, 9, (2, 1), options={"window": (0, 0)}), routes, device) == {"host"}
 
 
@@ -88,13 +96,34 @@ def test_packed_keys_that_no_query_sees_get_zero_gradients(backend, device, rout
     assert served_by(case, routes, device) == {backend}
 
 
-def test_an_architecture_without_a_config(aiter_triton, device, routes):
-    aiter_triton("gfx90a")
+def test_an_architecture_without_a_config(aiter_triton, amd_gpu, routes, monkeypatch):
+    monkeypatch.setattr(devices, "architecture", lambda device: "gfx90a")
     rocm_accel.enable(hosts=[], attention="aiter-triton")
-    module = import_first("aiter.ops.triton.attention.mha", "aiter.ops.triton.mha", having="_attn_fwd")
-    module._attn_fwd = None
-    with pytest.warns(RuntimeWarning, match="configs/gfx90a-MHA-DEFAULT.json is missing"):
-        assert served_by(Case(), routes, device) == {"host"}
+    assert served_by(Case(), routes, "cpu") == {"host"}
+    assert "it has no config for gfx90a, only for gfx" in routes.reasons("attention")
+
+
+@pytest.mark.parametrize(
+    ("op", "case"),
+    [("rope", "transformers"), ("attention", "causal"), ("norm", "gpt-oss"), ("experts", None)],
+)
+def test_each_launch_is_on_its_tensors_gpu(aiter_triton_rows, device, monkeypatch, op, case):
+    from triton.runtime import KernelInterface
+
+    launcher, chosen = KernelInterface.__getitem__, []
+
+    def watched(kernel, grid):
+        if sys._getframe(1).f_globals["__name__"].startswith("aiter."):
+            chosen.append(current_gpu.is_chosen())
+        return launcher(kernel, grid)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", watched)
+    cases, backend = registry.cases(op).CASES, registry.backend(op, "aiter-triton")
+    sample = cases[case or next(iter(cases))].shrunk().sample(samples.Inputs(device, torch.float16), 2)
+    backend.prepare(sample.calls[0].kind())
+    with current_gpu.watch():
+        samples.check(sample, backend, samples.exact_results(sample))
+    assert set(chosen) == {True}
 
 
 def test_no_input_is_copied(aiter_triton, device, monkeypatch):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +12,6 @@ from torch import Tensor
 from rocm_accel import devices
 from rocm_accel.findings import Finding
 from rocm_accel.libraries import triton_runtime
-from rocm_accel.libraries.aiter import installation
 from rocm_accel.libraries.aiter.installation import Trait
 from rocm_accel.libraries.aiter.sources import Hub, Installed, Source
 from rocm_accel.libraries.binding import bind
@@ -24,7 +21,7 @@ from rocm_accel.ops.attention.backends.alignment import padded_head_dim, unpad, 
 from rocm_accel.ops.attention.backends.base import ALREADY_FUSED, AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
 from rocm_accel.ops.precision import HALVES, UP_TO_SINGLE
-from rocm_accel.reasons import Reason, Unusable, unsupported
+from rocm_accel.reasons import Reason, unsupported
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
 
@@ -35,12 +32,15 @@ _FIXED: dict[str, Any] = {
     **dict.fromkeys(("bias", "dbias", "alibi_slopes")),
     **{"dropout_p": 0.0, "window_size_right": -1, "return_softmax": False, "USE_INT64_STRIDES": True},
 }
+#: Its config in the flat layout, and in the nested one of later releases. The GPU's name comes first.
+_CONFIGS = ("*-MHA-DEFAULT.json", "*/triton/attention/mha/DEFAULT.json")
 #: What releases up to 0.1.7.post2 call the architectures in their config files' names.
-_PRODUCT_NAMES = {"gfx942": "MI300X", "gfx950": "MI350X"}
+_PRODUCT_NAMES = {"MI300X": "gfx942", "MI350X": "gfx950"}
 _SMALLEST_BLOCK = 16
 #: The backward raises on other head sizes.
 _NEEDS_POWER_OF_TWO = Trait(until=(0, 1, 12))
 _NEEDS_EQUAL_HEADS = Trait(until=(0, 1, 7))
+_BACKWARD_LACKS_WINDOWS = Trait(until=(0, 1, 12))
 #: With an older Triton, the backward for unequal heads does not compile for AMD GPUs.
 _TRITON_FOR_UNEQUAL_HEADS = (3, 6)
 #: Wider fp32 heads need 128 KiB of shared memory. These GPUs have that much, and the others 64.
@@ -74,6 +74,11 @@ class AiterTritonAttention(AttentionBackend):
         is_amd = devices.platform(kind.device) == "rocm"
         if is_wide and is_amd and devices.architecture(kind.device) not in _LARGE_SHARED_MEMORY:
             return [unsupported(f"fp32 heads of {kind.widest_head} exceed this GPU's shared memory")]
+        if is_amd and (missing := self._why_no_config(kind.device)):
+            return [unsupported(missing)]
+        is_installed = isinstance(self._source, Installed)
+        if kind.pattern.mask == "window" and is_installed and self._source.has(_BACKWARD_LACKS_WINDOWS):
+            return [unsupported("its backward has no windows", "upgrade AITER to 0.1.12 or later")]
         if reason := self._source.needs_naming(kind.device):
             return [reason]
         if baseline is Baseline.FUSED or (baseline is Baseline.MASKED and kind.dtype == torch.float32):
@@ -88,18 +93,23 @@ class AiterTritonAttention(AttentionBackend):
         return None
 
     def findings(self, device: torch.device) -> Iterator[Finding]:
-        if not isinstance(self._source, Installed) or isinstance(install := installation.find(), Reason):
-            return
-        if reason := why_no_config(install.folder / "ops/triton/configs", devices.architecture(device)):
+        if reason := self._why_no_config(device):
             remedy = "other back ends serve attention; a newer AITER may have one"
             yield Finding("advice", "no-attention-config", f"AITER's Triton attention: {reason}", remedy)
+
+    def _why_no_config(self, device: torch.device) -> str | None:
+        """There is no default. Where we find no GPU's config, the layout is unknown, and vetting tells."""
+        names = {path.parts[0].partition("-")[0] for path in self._source.configs(*_CONFIGS)}
+        known, architecture = sorted(_PRODUCT_NAMES.get(n, n) for n in names), devices.architecture(device)
+        if known and architecture not in known:
+            return f"it has no config for {architecture}, only for {', '.join(known)}"
+        return None
 
     def hazard(self, kind: AttentionKind) -> Hazard | None:
         return self._source.hazard()
 
     def prepare(self, kind: AttentionKind) -> None:
         module = self._source.load()
-        _require_config(module)
         self._forward = bind(module, "_flash_attn_forward", _FORWARD, **_FIXED)
         self._backward = bind(module, "flash_attn_onekernel_backward", _BACKWARD, **_FIXED)
         self._module = module
@@ -160,21 +170,3 @@ class HubAttention(AiterTritonAttention):
 def _padded(tensor: Tensor, channels: int) -> Tensor:
     missing = channels - tensor.shape[-1]
     return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
-
-
-def _require_config(module: ModuleType) -> None:
-    """Both directions open this file on first use, and there is no default."""
-    kernels = sys.modules[module._get_config.__module__] if hasattr(module, "_get_config") else None
-    folder = getattr(kernels, "AITER_TRITON_CONFIGS_PATH", None)
-    if kernels is None or folder is None:
-        return
-    if reason := why_no_config(Path(folder), kernels.arch_info.get_arch()):
-        raise Unusable(reason)
-
-
-def why_no_config(folder: Path, architecture: str) -> str | None:
-    by_product = any(folder.glob("MI*-MHA-DEFAULT.json"))
-    name = (
-        f"{_PRODUCT_NAMES.get(architecture, architecture) if by_product else architecture}-MHA-DEFAULT.json"
-    )
-    return None if (folder / name).is_file() else f"it has no config for this GPU: configs/{name} is missing"
