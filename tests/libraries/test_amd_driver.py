@@ -5,8 +5,8 @@ from tests.support import run_python
 
 
 def test_launches_reach_hip_through_tritons_amd_driver(tmp_path):
-    if triton_runtime.release() != (3, 7):
-        pytest.skip("the stand-in has the HIP functions that Triton 3.7 calls")
+    if not (3, 7) <= triton_runtime.release() <= (3, 9):
+        pytest.skip("the stand-in has the HIP functions that Triton 3.7 to 3.9 call")
     run_python(
         f"import sys; sys.argv[1:] = [{str(tmp_path)!r}]; import tests.libraries.amd_launches",
         TRITON_INTERPRET="0",
