@@ -125,11 +125,33 @@ def test_a_stale_lock_but_not_a_live_one(doctor, aiter):
     assert (folder / "lock_module_rope_bwd").exists()
 
 
-@pytest.mark.parametrize(("architecture", "is_missing"), [("gfx942", False), ("gfx90a", True)])
-def test_a_missing_attention_config(doctor, aiter, architecture, is_missing):
-    aiter(architecture=architecture)
-    finding = doctor()["findings"].get("no-attention-config", "")
-    assert (f"configs/{architecture}-MHA-DEFAULT.json is missing" in finding) == is_missing
+#: Up to 0.1.7.post2, then up to 0.1.20, and as resolve_config_dir finds it at commit 6de800e2.
+CONFIGS = ("MI300X-MHA-DEFAULT.json", "gfx942-MHA-DEFAULT.json", "gfx942/triton/attention/mha/DEFAULT.json")
+
+
+@pytest.mark.parametrize(
+    ("config", "architecture", "is_missing"),
+    [
+        *((config, "gfx942", False) for config in CONFIGS),
+        *((config, "gfx90a", True) for config in CONFIGS),
+        ("a layout/that we do not know.json", "gfx90a", False),
+    ],
+)
+def test_a_missing_attention_config(doctor, aiter, config, architecture, is_missing):
+    package = aiter(architecture=architecture).package
+    # The machine's folders are links into the real AITER.
+    rope = (package / "ops/rope.py").resolve()
+    (package / "ops").unlink()
+    (package / "ops/triton/configs" / config).parent.mkdir(parents=True)
+    (package / "ops/triton/configs" / config).touch()
+    (package / "ops/rope.py").symlink_to(rope)
+    finding = doctor()["findings"].get("no-attention-config")
+    assert finding is None if not is_missing else "no config for gfx90a, only for gfx942" in finding
+
+
+def test_a_radeon_is_not_told_to_build_attention(doctor, aiter):
+    aiter(architecture="gfx1201")
+    assert "modules for rope, norm, glu are not built" in doctor()["findings"]["aiter-unbuilt"]
 
 
 def test_what_cannot_be_read_is_unknown(in_process, aiter, monkeypatch, tmp_path, capsys):

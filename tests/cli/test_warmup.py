@@ -1,3 +1,5 @@
+import ctypes
+import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -10,6 +12,8 @@ import rocm_accel
 from rocm_accel import registry
 from rocm_accel.cli import parser
 from rocm_accel.cli.main import main
+from rocm_accel.libraries.aiter import prebuild
+from rocm_accel.ops.attention.backends.aiter_hip import AiterAttention
 from rocm_accel.routing import child_trial, samples, verdicts
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="plays machines on the CPU")
@@ -80,12 +84,75 @@ def test_a_failed_build_shows_its_error_and_log_and_the_rest_go_on(command, in_p
     assert {name[-3:] for name in results["built"]} == {"fwd"}
 
 
-def test_when_every_build_fails_it_says_so_once_and_stops(in_process, imported_once, capsys):
+def test_when_every_build_fails_it_says_so_once_and_stops(command, in_process, imported_once):
     imported_once.set(broken_builds="*")
-    assert main(["warmup", "--arch", "gfx942"]) == 1
-    output = capsys.readouterr().out
-    assert (output.count("hip_runtime.h"), output.count("every build, so warmup stopped")) == (1, 1)
-    assert len(imported_once.builds()) < 10
+    code, results = command("warmup", "--arch", "gfx942")
+    (row,) = results["failed"]
+    assert (code, row["failure"].count("hip_runtime.h")) == (1, 1)
+    assert "the rest of attention was not tried" in row["step"]
+    assert by_op(imported_once.builds())["attention"] == 4
+
+
+def by_op(modules):
+    words = {"rope": "rope", "attention": "mha", "norm": "rmsnorm", "glu": "activation"}
+    return {op: sum(word in name for name in modules) for op, word in words.items()}
+
+
+def every_module(release):
+    """How many each op has for gfx942."""
+    return {
+        "rope": 12 if release >= (0, 1, 12) else 2,
+        "attention": 52,
+        "norm": 2 if release >= (0, 1, 11) else 1,
+        "glu": 1,
+    }
+
+
+def test_a_dockerfile_builds_every_ops_modules(command, aiter):
+    machine = aiter(has_gpu=False)
+    code, results = command("warmup", "--arch", "mi300x")
+    assert (code, results["failed"], results["left_out"], machine.launches()) == (0, [], {}, [])
+    assert by_op(results["built"]) == every_module(machine.release)
+
+
+def test_a_module_that_is_opened_with_ctypes_is_built_but_not_run(imported_once):
+    """These are the steps that lead to such a kernel, for an AITER that has none."""
+    imported_once.place("module_rmsnorm")
+    prebuild.load_core()
+    reached = []
+    with prebuild.without_launching():
+        # Main's aiter/ops/rmsnorm.py:110, jit/utils/torch_guard.py:297 and jit/core.py:1370.
+        reached += [torch.cuda.current_stream().cuda_stream, torch.empty(1, device="cuda").numel()]
+        reached.append(ctypes.CDLL(str(imported_once.jit / "module_rmsnorm.so")))
+    assert reached == [0, 1]
+
+
+@pytest.mark.parametrize("fault", ["error", "compiler"])
+def test_one_ops_failures_stop_only_that_op(command, in_process, imported_once, monkeypatch, fault):
+    if fault == "error":
+        monkeypatch.setattr(AiterAttention, "prepare", mock.Mock(side_effect=TypeError("another signature")))
+    else:
+        imported_once.set(broken_builds="*mha*")
+    code, results = command("warmup", "--arch", "gfx942")
+    (row,) = results["failed"]
+    assert (code, len(row["step"].splitlines())) == (1, 5)
+    assert row["step"].endswith("the rest of attention was not tried")
+    assert by_op(results["built"]) == {**every_module(imported_once.release), "attention": 0}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "has_ck", "reason"),
+    [("gfx1100", "1", "has no backward for gfx1100"), ("gfx942", "0", "ENABLE_CK=0")],
+)
+def test_attention_is_not_built_where_it_could_not_run(
+    in_process, aiter, monkeypatch, capsys, architecture, has_ck, reason
+):
+    machine = aiter(architecture=architecture)
+    prebuild.load_core()
+    monkeypatch.setenv("ENABLE_CK", has_ck)
+    assert main(["warmup", "--arch", architecture]) == 0
+    assert re.search(f"Left out attention: .*{reason}", capsys.readouterr().out)
+    assert by_op(machine.builds()) == {**every_module(machine.release), "attention": 0}
 
 
 @pytest.mark.parametrize(
@@ -124,7 +191,6 @@ def test_on_a_gpu_it_leaves_the_verdicts_too(command, in_process, aiter, config_
     [
         (None, ["--arch", "gfx942"], 1, "Nothing was built. AITER is not installed"),
         ("0.1.20", ["--arch", "gfx803"], 1, "does not build for gfx803"),
-        ("0.1.5", ["--arch", "gfx942"], 1, "needs a GPU even to build"),
         ("0.1.20", [], 2, "name one, as with --arch gfx942"),
         ("0.1.20", ["--arch", "gfx942", "--model", "x"], 2, "leave out --model"),
     ],

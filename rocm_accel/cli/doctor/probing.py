@@ -16,8 +16,7 @@ from rocm_accel.child_process import Child, ChildFailed, summary
 from rocm_accel.cli.aiter_ops import compiled_kernels
 from rocm_accel.cli.verify import checks
 from rocm_accel.findings import Finding
-from rocm_accel.libraries.aiter import builds, installation
-from rocm_accel.reasons import Reason
+from rocm_accel.libraries.aiter import builds
 from rocm_accel.routing import verdicts
 
 _SECONDS = 300.0
@@ -46,9 +45,8 @@ def _findings(device: torch.device) -> Iterator[Finding]:
             for name in registry.op(op).backends:
                 if findings := getattr(registry.backend(op, name), "findings", None):
                     yield from findings(device)
-    if isinstance(installation.find(), Reason):
-        return
-    if missing := [op for op, kernels in compiled_kernels().items() if not kernels.is_built()]:
+    usable = {op: kernels for op, kernels in compiled_kernels().items() if not kernels.refusals(device)}
+    if missing := [op for op, kernels in usable.items() if not kernels.is_built()]:
         message = f"AITER's modules for {', '.join(missing)} are not built, so they are not used"
         yield Finding("advice", "aiter-unbuilt", message, builds.BUILD_REMEDY)
 

@@ -13,16 +13,17 @@ from tqdm import tqdm
 
 from rocm_accel.benchmarks import session, workloads
 from rocm_accel.child_process import Child, ChildFailed, is_out_of_memory
+from rocm_accel.cli.aiter_ops import compiled_kernels
 from rocm_accel.cli.errors import UsageError, settings_checked
 from rocm_accel.cli.warmup import steps
-from rocm_accel.libraries.aiter import installation, prebuild
+from rocm_accel.libraries.aiter import builds, installation, prebuild
 from rocm_accel.libraries.aiter.installation import Install
 from rocm_accel.reasons import Reason
 from rocm_accel.settings import BUILD_VARIABLE, build_seconds, resolve
 from rocm_accel.text_table import format_table
 
 _FORMAT_VERSION = 1
-#: So many failures for one cause show that the rest would fail too.
+#: So many failures for one cause show that the rest of an op would fail too.
 _ENOUGH_FAILURES = 4
 
 _Row = dict[str, str]
@@ -34,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.arch and arguments.model:
         raise UsageError("--arch only builds, for every model alike: leave out --model")
     results: dict[str, Any] = {"format_version": _FORMAT_VERSION, "built": [], "warmed": [], "failed": []}
+    results["left_out"] = {}
     with Child() as child:
         # First, so that a misspelt model does not wait for the builds.
         jobs = [] if arguments.arch else workloads.list_jobs(child, arguments.model, dtype=arguments.dtype)
@@ -62,57 +64,63 @@ def _build(arguments: argparse.Namespace, seconds: float, results: dict[str, Any
     install = installation.find()
     if isinstance(install, Reason):
         return str(install)
-    present = _amd_architecture()
-    if (architecture := arguments.arch or present) is None:
+    if (architecture := arguments.arch or _amd_architecture()) is None:
         raise UsageError("torch sees no AMD GPU to build AITER for: name one, as with --arch gfx942")
     if reason := installation.why_unusable() or install.why_not_for(architecture):
         return str(reason)
-    if obstacle := prebuild.why_not_for(install, architecture, has_gpu=present is not None):
+    if obstacle := prebuild.why_not_for(install, architecture):
         return obstacle
+    wanted = {op: kernels for op, kernels in compiled_kernels().items() if op not in arguments.skip}
+    reasons = {op: kernels.why_not_for(architecture) for op, kernels in wanted.items()}
+    results["left_out"] = {op: str(reason) for op, reason in reasons.items() if reason}
+    to_do = [list(steps.steps(op, arguments.skip)) for op in wanted if not reasons[op]]
     before = set(install.built_modules())
     with (
         tempfile.TemporaryDirectory(prefix="rocm_accel-") as scratch,
         Child(prebuild.variables_for(architecture, Path(scratch)) if arguments.arch else {}) as child,
     ):
-        results["failed"] += _failures(child, seconds, steps.steps(arguments.skip), install)
+        results["failed"] += _failures(child, seconds, to_do, install)
     results["built"] = sorted(set(install.built_modules()) - before)
     results["folder"] = str(install.jit_folder())
     return None
 
 
-def _failures(child: Child, seconds: float, to_do: list[steps.Step], install: Install) -> list[_Row]:
-    """Takes the steps, and gives a row for each cause of failure."""
+def _failures(child: Child, seconds: float, to_do: list[list[steps.Step]], install: Install) -> list[_Row]:
+    """Takes each op's steps, and gives a row for each cause of failure."""
     try:
         child.call(seconds, prebuild.load_core)
     except ChildFailed as failure:
-        return [_row("importing AITER", failure)]
-    before, rows = install.built_modules(), []
-    by_cause: dict[str, dict[str, Path]] = {}
+        return [{"step": "importing AITER", "failure": _cause(failure)}]
+    by_cause: dict[str, list[str]] = {}
+    logs: dict[str, str] = {}
+    for of_one_op in to_do:
+        for name, (cause, log) in _failures_of_op(child, seconds, of_one_op, install).items():
+            by_cause.setdefault(cause, []).append(name)
+            logs.setdefault(cause, f"\nfull log: {log}" if log else "")
+    return [{"step": "\n".join(names), "failure": cause + logs[cause]} for cause, names in by_cause.items()]
+
+
+def _failures_of_op(
+    child: Child, seconds: float, to_do: list[steps.Step], install: Install
+) -> dict[str, builds.Failure]:
+    """By the name of the module or the step that failed."""
+    before = install.built_modules()
+    failed: dict[str, builds.Failure] = {}
     for step in (progress := tqdm(to_do, leave=False, disable=None)):
         progress.set_description(str(step))
         try:
-            for module, (cause, log) in child.call(seconds, steps.build, step).items():
-                by_cause.setdefault(cause, {})[module] = log
+            failed |= child.call(seconds, steps.build, step)
         except ChildFailed as failure:
-            rows.append(_row(str(step), failure))
-        # An error outside the compiler, such as another signature, would recur in hundreds of steps.
-        if len(rows) == _ENOUGH_FAILURES and len({row["failure"] for row in rows}) == 1:
-            rows = [{**rows[0], "step": f"{rows[0]['step']}, and others, so warmup stopped"}]
-            break
-        if len(by_cause) == 1 and install.built_modules() == before:
-            ((cause, logs),) = by_cause.items()
-            if len(logs) >= _ENOUGH_FAILURES:
-                return [*rows, _build_row("every build, so warmup stopped", cause, logs)]
-    return rows + [_build_row("\n".join(logs), cause, logs) for cause, logs in by_cause.items()]
+            failed[str(step)] = builds.Failure(_cause(failure), None)
+        # The compiler's errors do not count once it has built a module. Any other would recur in each step.
+        signs = [it for it in failed.values() if not it.log or install.built_modules() == before]
+        if len(signs) >= _ENOUGH_FAILURES and len({it.cause for it in signs}) == 1:
+            return {**failed, f"and so the rest of {step.op} was not tried": signs[0]}
+    return failed
 
 
-def _row(step: str, failure: ChildFailed) -> _Row:
-    remedy = f"; {BUILD_VARIABLE} gives it longer" if failure.how == "hung" else ""
-    return {"step": step, "failure": f"{failure}{remedy}"}
-
-
-def _build_row(step: str, cause: str, logs: dict[str, Path]) -> _Row:
-    return {"step": step, "failure": f"{cause}\nfull log: {next(iter(logs.values()))}"}
+def _cause(failure: ChildFailed) -> str:
+    return f"{failure}; {BUILD_VARIABLE} gives it longer" if failure.how == "hung" else str(failure)
 
 
 def _as_text(results: dict[str, Any]) -> str:
@@ -123,6 +131,7 @@ def _as_text(results: dict[str, Any]) -> str:
         lines += [f"Built in {results['folder']}:", *(f"  {module}" for module in results["built"])]
     elif not results["failed"]:
         lines.append(f"AITER's modules in {results['folder']} were all built already.")
+    lines += [f"Left out {op}: {reason}." for op, reason in results["left_out"].items()]
     if backends := sorted({backend for step in results["warmed"] for backend in step["backends"]}):
         lines.append(f"Filled the caches with {len(results['warmed'])} calls, on {', '.join(backends)}.")
     if results["failed"]:

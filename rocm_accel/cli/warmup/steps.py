@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterator
-from itertools import chain, product, zip_longest
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 
 from rocm_accel import registry
-from rocm_accel.cli.aiter_ops import compiled_kernels
 from rocm_accel.libraries.aiter import builds, prebuild
 from rocm_accel.routing import samples
 
@@ -29,13 +28,7 @@ class Step(NamedTuple):
         return f"{self.op}: {', '.join((self.case, self.dtype, *self.options))}"
 
 
-def steps(skipped: Collection[str]) -> list[Step]:
-    """The ops take turns, so that a few failures show whether they all fail."""
-    in_turn = chain.from_iterable(zip_longest(*map(_steps_of, compiled_kernels())))
-    return [step for step in in_turn if step and not {step.op, step.dtype, *step.options} & {*skipped}]
-
-
-def _steps_of(op: str) -> Iterator[Step]:
+def steps(op: str, skipped: Collection[str]) -> Iterator[Step]:
     limits, inputs = registry.backend(op, "aiter").limits, samples.Inputs(torch.device("cpu"), torch.bfloat16)
     for name, case in registry.cases(op).CASES.items():
         kinds = [call.kind() for call in case.shrunk().sample(inputs, _TOKENS[0]).calls]
@@ -44,12 +37,14 @@ def _steps_of(op: str) -> Iterator[Step]:
         dropout = ("", "dropout") if hasattr(case, "dropout") else ("",)
         deterministic = ("", "deterministic") if hasattr(kinds[0], "determinism") else ("",)
         for dtype, *options in product(("bfloat16", "float16"), dropout, deterministic):
-            yield Step(op, name, dtype, tuple(filter(None, options)))
+            if not {dtype, *options} & {*skipped}:
+                yield Step(op, name, dtype, tuple(filter(None, options)))
 
 
 def build(step: Step) -> dict[str, builds.Failure]:
-    """Runs in a child process. Gives the modules that have failed to build there so far."""
+    """Runs in a child process. Gives the modules that this step was the first to find broken."""
     prebuild.load_core()
+    known = set(builds.failures)
     backend = registry.backend(step.op, "aiter")
     case: Any = registry.cases(step.op).CASES[step.case].shrunk()
     if hasattr(case, "dropout"):
@@ -62,7 +57,7 @@ def build(step: Step) -> dict[str, builds.Failure]:
             _run(backend, case.sample(samples.Inputs(device, getattr(torch, step.dtype)), tokens))
     finally:
         torch.use_deterministic_algorithms(False)
-    return dict(builds.failures)
+    return {module: failure for module, failure in builds.failures.items() if module not in known}
 
 
 def _run(backend: Any, sample: samples.Sample) -> None:

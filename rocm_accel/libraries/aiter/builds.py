@@ -30,7 +30,7 @@ _POLL_SECONDS = 0.5
 class Failure(NamedTuple):
     #: The compiler's first error, without its place in the source.
     cause: str
-    log: Path
+    log: Path | None
 
 
 class BuildFailed(Unusable):

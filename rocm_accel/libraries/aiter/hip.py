@@ -35,9 +35,11 @@ class HipKernels:
     def refusals(self, device: torch.device) -> list[Reason]:
         if devices.platform(device) != "rocm":
             return [NEEDS_AMD_GPU]
-        if reason := installation.why_unusable():
-            return [reason]
-        return [*filter(None, [self.install.why_not_for(devices.architecture(device))])]
+        return [*filter(None, [self.why_not_for(devices.architecture(device))])]
+
+    def why_not_for(self, architecture: str) -> Reason | None:
+        """Why these kernels could not be used on such a GPU, even once they were built."""
+        return installation.why_unusable() or self.install.why_not_for(architecture)
 
     def is_built(self) -> bool:
         """A quick look. Only a trial can tell whether the modules that a call needs are there."""

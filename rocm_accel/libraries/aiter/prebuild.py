@@ -7,6 +7,7 @@ AITER choose and build, and stop it before it launches anything.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib
 import mmap
 import os
@@ -20,15 +21,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-from packaging.version import Version
 
 from rocm_accel.libraries.aiter import builds, hip, installation
 from rocm_accel.libraries.aiter.installation import Install
 from rocm_accel.reasons import Reason, Unusable
 from rocm_accel.torch_internals import TorchDispatchMode
-
-#: Before, every op makes a tensor on the GPU.
-_BUILDS_WITHOUT_A_GPU = Version("0.1.5.post3")
 
 
 class _Loaded(Exception):
@@ -44,9 +41,7 @@ def variables_for(architecture: str, scratch: Path) -> dict[str, str]:
     return {"GPU_ARCHS": architecture, "PATH": path}
 
 
-def why_not_for(install: Install, architecture: str, has_gpu: bool) -> str | None:
-    if not has_gpu and install.version is not None and install.version < _BUILDS_WITHOUT_A_GPU:
-        return f"{install} needs a GPU even to build: upgrade it, or run this on the GPU's machine"
+def why_not_for(install: Install, architecture: str) -> str | None:
     for module in sorted(install.jit_folder().glob("*.so")):
         if (built_for := _architectures_in(module)) and architecture not in built_for:
             return (
@@ -90,7 +85,7 @@ def _name_the_gpu_to_triton(architecture: str) -> None:
 def without_launching() -> Iterator[None]:
     """Within this, a call of AITER's builds and loads its module, and gives zeros."""
     core = importlib.import_module("aiter.jit.core")
-    get_module = core.get_module
+    get_module, open_library, empty = core.get_module, ctypes.CDLL, torch.empty
 
     def stop_after(name: str) -> Any:
         # Where this raises, AITER builds the module and asks again.
@@ -99,8 +94,24 @@ def without_launching() -> Iterator[None]:
             return module
         raise _Loaded
 
-    with mock.patch.object(core, "get_module", stop_after), _ZerosOnceLoaded(), contextlib.suppress(_Loaded):
-        yield
+    def stop_before(path: Any, *args: Any, **kwargs: Any) -> Any:
+        # From 0.1.18 AITER opens some of its modules as plain libraries, once it has built them.
+        if path and Path(path).parent == Path(core.get_user_jit_dir()):
+            raise _Loaded
+        return open_library(path, *args, **kwargs)
+
+    def empty_off_the_gpu(*size: Any, device: Any = None, **options: Any) -> torch.Tensor:
+        return empty(*size, device="cpu" if device == "cuda" else device, **options)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(core, "get_module", stop_after))
+        stack.enter_context(mock.patch.object(ctypes, "CDLL", stop_before))
+        if not torch.cuda.is_available():
+            # Some calls ask for the stream, and make a dummy tensor on the GPU, before they build.
+            stack.enter_context(mock.patch.object(torch.cuda, "current_stream"))().cuda_stream = 0
+            stack.enter_context(mock.patch.object(torch, "empty", empty_off_the_gpu))
+        with _ZerosOnceLoaded(), contextlib.suppress(_Loaded):
+            yield
 
 
 class _ZerosOnceLoaded(TorchDispatchMode):  # type: ignore[misc]

@@ -51,21 +51,29 @@ _BROKEN_PACKED_BACKWARD = Trait((0, 1, 12), (0, 1, 14))
 _ASSEMBLY_ON_ANY_GPU = Trait(until=(0, 1, 16))
 
 
+class _CkKernels(HipKernels):
+    def why_not_for(self, architecture: str) -> Reason | None:
+        if reason := super().why_not_for(architecture):
+            return reason
+        if not architecture.startswith("gfx9"):
+            return unavailable(f"AITER's CK attention has no backward for {architecture}")
+        if os.environ.get("ENABLE_CK") == "0":
+            return unavailable("ENABLE_CK=0 turns AITER's CK kernels off")
+        return None
+
+
 class AiterAttention(AttentionBackend):
     limits = Limits(HALVES, OP.select("heads over 256", "bias"))
     picks_kernels_by_length = True
     truncation_remedy = builds.TRUNCATION_REMEDY
 
     def __init__(self) -> None:
-        self.kernels = HipKernels("aiter.ops.mha", built_as=("*mha*fwd*", "*mha*bwd*"))
+        self.kernels = _CkKernels("aiter.ops.mha", built_as=("*mha*fwd*", "*mha*bwd*"))
         self._functions: dict[bool, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
     def refusals(self, kind: AttentionKind, baseline: Baseline) -> list[Reason]:
-        if reasons := self.kernels.refusals(kind.device) or self.limits.broken_by(kind):
-            return reasons
-        if os.environ.get("ENABLE_CK") == "0":
-            return [unavailable("ENABLE_CK=0 turns AITER's CK kernels off")]
-        return [*self._defects(kind)] or self.kernels.why_not_built()
+        reasons = self.kernels.refusals(kind.device) or self.limits.broken_by(kind)
+        return reasons or [*self._defects(kind)] or self.kernels.why_not_built()
 
     def _defects(self, kind: AttentionKind) -> Iterator[Reason]:
         install, architecture = self.kernels.install, devices.architecture(kind.device)
