@@ -49,7 +49,7 @@ def patch_as_earlier(tmp_path, monkeypatch):
     checksum = earlier_series.checksum
     telling_lines = [checksum(b"# An earlier block."), checksum(b"from .aiter_rope import earlier")]
     block = earlier_series.Block(len(EARLIER_BLOCK), checksum(EARLIER_BLOCK), telling_lines)
-    files = {name: checksum(content) for name, content in EARLIER_FILES.items()}
+    files = {name: [checksum(content)] for name, content in EARLIER_FILES.items()}
     stored = {"hosts": {TE: {"blocks": {ROPE: [block._asdict()]}, "files": files}}}
     trees.write(tmp_path / "earlier.json", json.dumps(stored))
     monkeypatch.setattr(earlier_series, "_CHECKSUMS", tmp_path / "earlier.json")
@@ -138,7 +138,6 @@ def test_a_block_that_was_continued_is_not_cut(patch, tree):
         ("build_tools/VERSION.txt", "2.2.0", ">=2.3,<3, and this is 2.2.0"),
         (ROPE, None, "has no transformer_engine/pytorch/attention/rope.py"),
         (ROPE, "pass\n", "has no class FusedRoPEFunc"),
-        (ROPE, "class FusedRoPEFunc():\n    def has_aiter_rope(): ...\n", "has_aiter_rope of its own"),
         (MODULE, "mine", "is not the file that the patch adds"),
         ("tests", "mine", "is not a folder"),
         (f"{TE}/__init__.py", None, "holds none of the packages"),
@@ -149,6 +148,25 @@ def test_a_tree_is_refused_with_the_reason(patch, tree, name, text, reason):
     before = snapshot(tree)
     assert all(reason in patch(action, tree, status=1) for action in ("check", "apply"))
     assert snapshot(tree) == before
+
+
+@pytest.mark.parametrize("was_patched", [False, True])
+def test_a_fork_with_its_own_aiter_rope_gets_the_attention_patch(patch, tree, was_patched):
+    original, own = (tree / ROPE).read_bytes(), b"class FusedRoPEFunc():\n    def has_aiter_rope(): ...\n"
+    backends = tree / FOLDER / "dot_product_attention/backends.py"
+    unpatched = backends.read_bytes()
+    if was_patched:
+        patch("apply", tree)
+    (tree / ROPE).write_bytes((tree / ROPE).read_bytes().replace(original, own))
+    trees.write(tree / TEST, "# The fork's own test.")
+    assert f"Patch 0001 is left out: {ROPE} has a has_aiter_rope of its own" in patch("apply", tree)
+    assert "already applied" in patch("check", tree)
+    for is_applied in (True, False):
+        assert ((tree / ROPE).read_bytes(), (tree / TEST).read_text()) == (own, "# The fork's own test.")
+        assert not (tree / MODULE).exists()
+        assert backends.with_name("torch_aotriton.py").exists() == is_applied
+        assert (backends.read_bytes() != unpatched) == is_applied
+        patch("revert", tree)
 
 
 @pytest.mark.parametrize("error", [OSError("No space left on device"), KeyboardInterrupt()])
@@ -241,18 +259,19 @@ def test_an_edit_to_an_earlier_series_is_never_lost(patch, patch_as_earlier, tre
 
 @pytest.mark.parametrize("action", ["apply", "revert"])
 @pytest.mark.parametrize("host", HOSTS)
-def test_the_released_series_itself_is_replaced_or_removed(patch, tmp_path, host, action):
+@pytest.mark.parametrize("release", ["58eb618", "08b3ce8"])
+def test_each_released_series_is_replaced_or_removed(patch, tmp_path, release, host, action):
     def git(*arguments, cwd=ROOT, **options):
         return subprocess.run(["git", *arguments], cwd=cwd, capture_output=True, **options)
 
-    if not shutil.which("git") or git("cat-file", "-e", "58eb618:patches").returncode:
+    if not shutil.which("git") or git("cat-file", "-e", f"{release}:patches").returncode:
         pytest.skip("needs a clone with the project's history")
     tree = trees.sketch(tmp_path, host)
     patch(action, tree)
     expected = snapshot(tree)
     patch("revert", tree)
-    for name in git("ls-tree", "--name-only", "58eb618", f"patches/{host}/", text=True).stdout.split():
-        git("apply", cwd=tree, input=git("show", f"58eb618:{name}").stdout, check=True)
+    for name in git("ls-tree", "--name-only", release, f"patches/{host}/", text=True).stdout.split():
+        git("apply", cwd=tree, input=git("show", f"{release}:{name}").stdout, check=True)
     assert "series of an earlier rocm-accel" in patch("check", tree)
     patch(action, tree)
     assert snapshot(tree) == expected

@@ -21,12 +21,20 @@ def test_a_patch_only_adds_and_stands_alone(host):
     for patch in series_files.load(host):
         for diff in patch.text.split("\ndiff --git ")[1:]:
             assert all(line.startswith("+") for line in diff.partition(" @@\n")[2].splitlines())
+        assert sum(addition.content.count(b"\n") for addition in patch.additions) <= 480
         block, module, test = patch.additions
         assert (block.is_new_file, module.is_new_file, test.is_new_file) == (False, True, True)
         assert test.path.startswith("tests/")
         assert "_hip" not in module.path, "ROCm's Apex has that in its .gitignore"
         for addition in patch.additions:
             assert "rocm_accel" not in ast.unparse(ast.parse(addition.content))
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_patch_that_imports_aiter_states_its_versions(host):
+    for patch in series_files.load(host):
+        message, module = patch.text.partition("\n---\n")[0], patch.additions[1].content.decode()
+        assert ("import aiter" in module) == (">=0.1.5,<0.2" in message) == (">=0.1.5,<0.2" in module)
 
 
 def test_no_patch_is_stale():

@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from apex.transformer.functional import fused_rope
@@ -63,9 +64,21 @@ def _import_aiter() -> ModuleType:
 
     if not hasattr(aiter, "rope_fwd_impl"):
         raise ImportError(f"{aiter} has no RoPE kernels")
+    _check_version()
     # A read-only AITER builds in ~/.aiter/jit, but does not look for the result there.
     aiter.jit.__path__.append(aiter.jit.core.get_user_jit_dir())
     return aiter
+
+
+def _check_version() -> None:
+    """A build that lacked AITER's git tags passes: it cannot tell which release it is."""
+    try:
+        from aiter._version import __version__
+    except ImportError:
+        return
+    release = Version(__version__).release
+    if release > (0, 1, 0) and not (0, 1, 5) <= release < (0, 2):
+        raise ImportError(f"AITER {__version__} is outside the supported >=0.1.5,<0.2")
 
 
 @functools.cache

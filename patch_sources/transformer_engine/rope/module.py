@@ -3,11 +3,13 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from transformer_engine.pytorch.attention.rope import FusedRoPEFunc
 
@@ -39,9 +41,27 @@ def _import_aiter() -> ModuleType:
 
     if not hasattr(aiter, "rope_fwd_impl"):
         raise ImportError(f"{aiter} has no RoPE kernels")
+    _check_version()
     # A read-only AITER builds in ~/.aiter/jit, but does not look for the result there.
     aiter.jit.__path__.append(aiter.jit.core.get_user_jit_dir())
     return aiter
+
+
+def _check_version() -> None:
+    """A build that lacked AITER's git tags passes: it cannot tell which release it is."""
+    try:
+        from aiter._version import __version__
+    except ImportError:
+        return
+    release = Version(__version__).release
+    if release > (0, 1, 0) and not (0, 1, 5) <= release < (0, 2):
+        raise ImportError(f"AITER {__version__} is outside the supported >=0.1.5,<0.2")
+
+
+@functools.cache
+def _aiter_builds_for(device: torch.device) -> bool:
+    arch = torch.cuda.get_device_properties(device).gcnArchName
+    return re.match(r"gfx(90a|94|95|11|12)", arch) is not None
 
 
 def _as_sbhd(t: torch.Tensor, tensor_format: str) -> torch.Tensor:
@@ -56,7 +76,8 @@ def _can_use_aiter(t: torch.Tensor, freqs: torch.Tensor, tensor_format: str) -> 
         return False
     s, b, _, d = _as_sbhd(t, tensor_format).shape
     return (
-        t.dtype in _DTYPES
+        _aiter_builds_for(t.device)
+        and t.dtype in _DTYPES
         and freqs.shape[0] >= s
         and freqs.shape[1:3] == (1, 1)
         and 0 < freqs.shape[3] <= d

@@ -63,14 +63,9 @@ class AiterAttentionTest(unittest.TestCase):
         for padding in (None, "left", "right"):
             self.assertTrue(self.compare_with_default("llama", get_inputs(padding)), padding)
 
-    def test_sliding_window(self):
-        self.assertTrue(self.compare_with_default("mistral", get_inputs("left")))
-
-    def test_sinks(self):
-        self.assertTrue(self.compare_with_default("gpt_oss", get_inputs("right")))
-
-    def test_bidirectional(self):
-        self.assertTrue(self.compare_with_default("bert", get_inputs("right")))
+    def test_sliding_window_sinks_and_bidirectional(self):
+        for model_type, padding in (("mistral", "left"), ("gpt_oss", "right"), ("bert", "right")):
+            self.assertTrue(self.compare_with_default(model_type, get_inputs(padding)), model_type)
 
     def test_padding_between_tokens_falls_back(self):
         for model_type in ("llama", "gpt_oss"):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from packaging import version
+from torch import Tensor
 
 from ..masking_utils import sdpa_mask
 from ..utils import logging
@@ -29,6 +30,8 @@ logger = logging.get_logger(__name__)
 _MODELS_WITHOUT_SDPA = ("gemma2", "gpt_oss", "vaultgemma")
 # Their last layers keep only the last queries, which `is_causal` would align with the first keys.
 _MODELS_THAT_DROP_QUERIES = ("gemma4_text", "gemma4_unified_text")
+# CK has no backward for Radeon GPUs.
+_ARCHITECTURES = ("gfx90a", "gfx942", "gfx950")
 # The backward counts byte offsets in 32 bits, and keeps the gradient of the queries in float32.
 _MAX_ELEMENTS = 2**30 - 1
 _MAX_SEQUENCES = 2**16 - 1
@@ -38,6 +41,8 @@ _is_supported: dict[type, bool] = {}
 
 @functools.cache
 def _import_aiter() -> tuple[ModuleType, tuple[int, ...]]:
+    # By default AITER builds CK kernels that truncate to bfloat16. With this they round.
+    os.environ.setdefault("CK_TILE_FLOAT_TO_BFLOAT16_DEFAULT", "0")
     try:
         import aiter
         from aiter._version import __version__
@@ -72,7 +77,7 @@ def _check_model(config: Any) -> None:
         raise ValueError(f'{config.model_type} does not support SDPA, which `attn_implementation="aiter"` needs.')
 
 
-def aiter_mask(**kwargs: Any) -> torch.Tensor | None:
+def aiter_mask(**kwargs: Any) -> Tensor | None:
     """The mask of SDPA. See `sdpa_mask` for the arguments."""
     config = kwargs.get("config")
     _check_model(config)
@@ -91,21 +96,21 @@ def aiter_mask(**kwargs: Any) -> torch.Tensor | None:
 class _Sequences(NamedTuple):
     """The arguments of one kernel call. The indices are into the flattened batch, and `None` takes all of it."""
 
-    indices_q: torch.Tensor | None
-    indices_k: torch.Tensor | None
-    cu_seqlens_q: torch.Tensor
-    cu_seqlens_k: torch.Tensor
+    indices_q: Tensor | None
+    indices_k: Tensor | None
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
     max_seqlen_q: int
     max_seqlen_k: int
     causal: bool
     window_size_left: int = -1
 
 
-def _get_cu_seqlens(lengths: torch.Tensor, device: torch.device) -> torch.Tensor:
+def _get_cu_seqlens(lengths: Tensor, device: torch.device) -> Tensor:
     return F.pad(lengths.cumsum(0), (1, 0)).to(device, torch.int32)
 
 
-def _read_mask(mask: torch.Tensor) -> list[_Sequences] | None:
+def _read_mask(mask: Tensor) -> list[_Sequences] | None:
     """Turns a boolean `[batch_size, seq_len, seq_len]` mask into kernel calls, or `None` if there are no such."""
     batch_size, seq_len, _ = mask.shape
     first = mask.byte().argmax(-1, keepdim=True)
@@ -135,7 +140,7 @@ def _read_mask(mask: torch.Tensor) -> list[_Sequences] | None:
     return calls
 
 
-def _find_causal_sequences(tokens: torch.Tensor, first: torch.Tensor, device: torch.device) -> _Sequences | None:
+def _find_causal_sequences(tokens: Tensor, first: Tensor, device: torch.device) -> _Sequences | None:
     """`tokens` see the keys from `first` up to their own. Is that causal attention in sequences, with one window?"""
     is_start = tokens == first
     if not is_start[:1].any() or (tokens.diff() != 1)[~is_start[1:]].any():
@@ -149,9 +154,7 @@ def _find_causal_sequences(tokens: torch.Tensor, first: torch.Tensor, device: to
     return _Sequences(indices, indices, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, True, window)
 
 
-def _get_documents(
-    query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, kwargs: dict[str, Any]
-) -> torch.Tensor | None:
+def _get_documents(query: Tensor, key: Tensor, mask: Tensor | None, kwargs: dict[str, Any]) -> Tensor | None:
     """The document of each token in a packed row. As in flash attention, they stay apart even with a cache."""
     batch_size, _, seq_len, _ = query.shape
     cu_seqlens, position_ids = kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids")
@@ -169,7 +172,7 @@ def _get_documents(
     return is_start.cumsum(0).to(query.device) if is_packed else None
 
 
-def _separate_documents(mask: torch.Tensor | None, documents: torch.Tensor | None, causal: bool) -> Any:
+def _separate_documents(mask: Tensor | None, documents: Tensor | None, causal: bool) -> Any:
     if documents is None:
         return mask
     same_document = (documents[:, None] == documents)[None, None]
@@ -178,9 +181,7 @@ def _separate_documents(mask: torch.Tensor | None, documents: torch.Tensor | Non
     return mask.masked_fill(~same_document, False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min)
 
 
-def _get_calls(
-    query: torch.Tensor, mask: torch.Tensor | None, documents: torch.Tensor | None, causal: bool
-) -> list[_Sequences] | None:
+def _get_calls(query: Tensor, mask: Tensor | None, documents: Tensor | None, causal: bool) -> list[_Sequences] | None:
     batch_size, _, seq_len, _ = query.shape
     if mask is None:
         if documents is None:
@@ -190,7 +191,7 @@ def _get_calls(
             cu_seqlens, seq_len = _get_cu_seqlens(lengths, query.device), int(lengths.max())
         return [_Sequences(None, None, cu_seqlens, cu_seqlens, seq_len, seq_len, causal)]
 
-    if type(mask) is not torch.Tensor or mask.is_inference():
+    if type(mask) is not Tensor or mask.is_inference():
         return None
     if (mask.dtype, mask.device, mask.shape) != (torch.bool, query.device, (batch_size, 1, seq_len, seq_len)):
         return None
@@ -204,19 +205,20 @@ def _get_calls(
     return calls
 
 
-def _can_use_aiter(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+def _can_use_aiter(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """AITER checks little, and a failed check aborts the process, so check everything here."""
     if torch._C._are_functorch_transforms_active() or not query.is_cuda:
         return False
     _, release = _import_aiter()
     arch = torch.cuda.get_device_properties(query.device).gcnArchName.partition(":")[0]
-    if release < (0, 1, 5) or arch not in ("gfx90a", "gfx942", "gfx950") or os.getenv("ENABLE_CK") == "0":
-        logger.warning_once("AITER attention needs AITER 0.1.5 or later with CK, and an Instinct GPU. It is not used.")
+    if not (0, 1, 5) <= release < (0, 2) or arch not in _ARCHITECTURES or os.getenv("ENABLE_CK") == "0":
+        logger.warning_once("AITER attention needs AITER >=0.1.5,<0.2 with CK, and an Instinct GPU. It is not used.")
         return False
     batch_size, num_heads, seq_len, head_dim = query.shape
     has_faulty_gqa_backward = arch == "gfx950" and (0, 1, 12) <= release < (0, 1, 14)
+    picks_missing_assembly = arch == "gfx90a" and release < (0, 1, 16)
     return (
-        all(type(x) is torch.Tensor and x.device == query.device for x in (query, key, value))
+        all(type(x) is Tensor and x.device == query.device for x in (query, key, value))
         and query.dtype == key.dtype == value.dtype
         and query.dtype in (torch.float16, torch.bfloat16)
         and key.shape == value.shape == (batch_size, key.shape[1], seq_len, head_dim)
@@ -226,6 +228,7 @@ def _can_use_aiter(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) 
         and head_dim <= 256
         and 0 < query.numel() <= _MAX_ELEMENTS
         and not (has_faulty_gqa_backward and key.shape[1] != num_heads and torch.is_grad_enabled())
+        and not (picks_missing_assembly and query.dtype == torch.bfloat16 and head_dim == 128)
     )
 
 
@@ -237,7 +240,7 @@ def _get_forward_defaults() -> dict[str, Any]:
     return {name: default for name, default in defaults.items() if name in parameters}
 
 
-def _make_dense(x: torch.Tensor) -> torch.Tensor:
+def _make_dense(x: Tensor) -> Tensor:
     return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
 
 
@@ -250,14 +253,8 @@ class _AiterAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        sinks: torch.Tensor | None,
-        call: _Sequences,
-        scaling: float,
-    ) -> torch.Tensor:
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: _Sequences, scaling: float
+    ) -> Tensor:
         ctx.options = {
             **{name: value for name, value in call._asdict().items() if not name.startswith("indices")},
             "window_size_right": -1 if call.window_size_left == -1 else 0,
@@ -279,7 +276,7 @@ class _AiterAttention(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, rng_state, sinks = ctx.saved_tensors
         # The assembly kernel adds into the gradient of the queries, and not every release clears it first.
         grads = (torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v))
@@ -295,9 +292,7 @@ class _AiterAttention(torch.autograd.Function):
         return *grads, grad_sinks, None, None
 
 
-def _attend(
-    qkv: list[torch.Tensor], sinks: torch.Tensor | None, calls: list[_Sequences], scaling: float
-) -> torch.Tensor:
+def _attend(qkv: list[Tensor], sinks: Tensor | None, calls: list[_Sequences], scaling: float) -> Tensor:
     batch_size, _, seq_len, _ = qkv[0].shape
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in qkv)
     sinks = None if sinks is None else sinks.float()
@@ -313,13 +308,8 @@ def _attend(
 
 
 def aiter_attention_forward(
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    **kwargs: Any,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
     """Attention on AITER, with the arguments and the results of `sdpa_attention_forward`."""
     _check_model(getattr(module, "config", None))
     is_sparse = kwargs.get("indices") is not None or kwargs.get("block_indices") is not None
@@ -351,8 +341,8 @@ def aiter_attention_forward(
 
 
 def aiter_attention_paged_forward(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: None, **kwargs: Any
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
     """Continuous batching, in the releases that ask for it as `paged|aiter`. It gives lengths and no mask."""
     states = kwargs.pop("cache").update(key, value, module.layer_idx, kwargs["read_index"], kwargs["write_index"])
     key, value = (x.transpose(0, 1).unsqueeze(0) for x in states)

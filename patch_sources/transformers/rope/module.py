@@ -2,11 +2,13 @@
 """Rotary embeddings on the kernels of an installed AITER, for AMD GPUs. Enabled by `TRANSFORMERS_USE_AITER_ROPE=1`."""
 
 import functools
+import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from ..utils.import_utils import is_env_variable_true, is_tracing
 
@@ -45,9 +47,27 @@ def _import_aiter() -> ModuleType:
 
     if not hasattr(aiter, "rope_cached_2c_fwd_impl"):
         raise ImportError(f"{aiter} has no RoPE kernels")
+    _check_version()
     # A read-only AITER builds in ~/.aiter/jit, but does not look for the result there.
     aiter.jit.__path__.append(aiter.jit.core.get_user_jit_dir())
     return aiter
+
+
+def _check_version() -> None:
+    """A build that lacked AITER's git tags passes: it cannot tell which release it is."""
+    try:
+        from aiter._version import __version__
+    except ImportError:
+        return
+    release = Version(__version__).release
+    if release > (0, 1, 0) and not (0, 1, 5) <= release < (0, 2):
+        raise ImportError(f"AITER {__version__} is outside the supported >=0.1.5,<0.2")
+
+
+@functools.cache
+def _aiter_builds_for(device: torch.device) -> bool:
+    arch = torch.cuda.get_device_properties(device).gcnArchName
+    return re.match(r"gfx(90a|94|95|11|12)", arch) is not None
 
 
 def _prefer_aiter(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,7 +101,7 @@ def _can_use_aiter(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: tor
         return False
     if not all(type(x) is torch.Tensor and (x.device, x.dtype) == (q.device, q.dtype) for x in (q, k, cos, sin)):
         return False
-    if not (q.is_cuda and q.dtype in _DTYPES and q.ndim == k.ndim == 4):
+    if not (q.is_cuda and _aiter_builds_for(q.device) and q.dtype in _DTYPES and q.ndim == k.ndim == 4):
         return False
     batch_size, _, seq_len, head_dim = q.shape
     return (

@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _change(action: str, tree: trees.Tree) -> None:
     print(tree)
-    files = read_state(tree)
+    files, left_out = read_state(tree)
     if any(file.is_outdated for file in files):
         print("It has the series of an earlier rocm-accel, which apply replaces and revert removes.")
     if action == "revert":
@@ -57,6 +57,8 @@ def _change(action: str, tree: trees.Tree) -> None:
         blocks_first = sorted(files, key=lambda file: not file.is_appended_to)
         changes = [(file, file.reverted) for file in blocks_first if file.reverted != file.current]
     else:
+        for note in left_out:
+            print(note)
         changes = [(file, file.applied) for file in files if file.applied != file.current]
         if changes:
             tree.require_supported({file.path: file.reverted for file in files if file.is_appended_to})

@@ -33,7 +33,7 @@ class Block(NamedTuple):
 class EarlierSeries(NamedTuple):
     """By path in the host's repository."""
 
-    files: dict[str, str]
+    files: dict[str, list[str]]
     blocks: dict[str, list[Block]]
 
 

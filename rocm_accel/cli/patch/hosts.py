@@ -18,7 +18,7 @@ class Host(NamedTuple):
     version_file: tuple[str, str]
     #: By file name, what the appended blocks rely on. Forks keep upstream's version numbers.
     needs: dict[str, tuple[str, ...]]
-    #: What shows that a fork has made the same change in its own way.
+    #: What shows, in the file that a patch appends to, that a fork has made that change in its own way.
     clashes: tuple[str, ...] = ()
 
     def describe_versions(self) -> str:

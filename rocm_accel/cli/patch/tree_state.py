@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rocm_accel.cli.patch import earlier_series, series_files
-from rocm_accel.cli.patch.hosts import Refusal
+from rocm_accel.cli.patch.hosts import HOSTS, Refusal
 from rocm_accel.cli.patch.trees import Tree
 
 
@@ -25,33 +25,45 @@ class FileState(NamedTuple):
     is_outdated: bool = False
 
 
-def read_state(tree: Tree) -> list[FileState]:
-    """The new files, those that are appended to, and then those that only an earlier release added.
+def read_state(tree: Tree) -> tuple[list[FileState], list[str]]:
+    """The files, and why each patch that a fork has no use for is left out.
 
-    Changed in this order, every block finds its module at every moment.
+    First come the new files, then those that are appended to, and then those that only an earlier release
+    added. Changed in this order, every block finds its module at every moment.
     """
-    additions = [addition for patch in series_files.load(tree.host) for addition in patch.additions]
-    earlier = earlier_series.load(tree.host)
+    patches, earlier = series_files.load(tree.host), earlier_series.load(tree.host)
+    additions = [addition for patch in patches for addition in patch.additions]
     files = {addition.path: addition.content for addition in additions if addition.is_new_file}
     targets = [addition.path for addition in additions if not addition.is_new_file]
-    states = []
-    for name in dict.fromkeys((*files, *targets, *earlier.blocks, *earlier.files)):
-        if (path := tree.locate(name)) is None:
-            continue
-        if name in files or name in earlier.files:
-            states.append(_added_file(path, files.get(name), earlier.files.get(name)))
-        else:
-            blocks = [addition.content for addition in additions if addition.path == name]
-            states.append(_appended_file(path, blocks, earlier.blocks.get(name, [])))
-    return states
+    names = (*files, *targets, *earlier.blocks, *earlier.files)
+    paths = {name: path for name in names if (path := tree.locate(name))}
+    states = {}
+    for name in (*targets, *earlier.blocks):
+        blocks = [addition.content for addition in additions if addition.path == name]
+        states[name] = _appended_file(paths[name], blocks, earlier.blocks.get(name, []))
+    unwanted, notes = set(), []
+    for patch, target in zip(patches, targets, strict=True):
+        for clash in HOSTS[tree.host].clashes:
+            if clash.encode() in (states[target].reverted or b""):
+                unwanted |= {addition.path for addition in patch.additions}
+                notes.append(f"Patch {patch.number} is left out: {target} has a {clash} of its own.")
+    for name in [name for name in paths if name not in states]:
+        if state := _added_file(paths[name], files.get(name), earlier.files.get(name, [])):
+            states[name] = state
+        elif name not in unwanted:
+            raise _foreign(f"{paths[name]} is not the file that the patch adds")
+    for name in unwanted & states.keys():
+        states[name] = states[name]._replace(applied=states[name].reverted)
+    return [states[name] for name in paths if name in states], notes
 
 
-def _added_file(path: Path, content: bytes | None, earlier_checksum: str | None) -> FileState:
+def _added_file(path: Path, content: bytes | None, earlier_checksums: list[str]) -> FileState | None:
+    """None where a file of someone else's has that name."""
     current = _read(path)
     if current is None or current.replace(b"\r\n", b"\n") == content:
         return FileState(path, False, current, current or content, None)
-    if earlier_series.checksum(current) != earlier_checksum:
-        raise _foreign(f"{path} is not the file that the patch adds")
+    if earlier_series.checksum(current) not in earlier_checksums:
+        return None
     return FileState(path, False, current, content, None, is_outdated=True)
 
 

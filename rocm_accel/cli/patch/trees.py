@@ -53,9 +53,6 @@ class Tree(NamedTuple):
             for needed in host.needs[path.name]:
                 if needed.encode() not in content:
                     raise Refusal(f"{name} has no {needed.rstrip('(')}, which the patches rely on")
-            for clash in host.clashes:
-                if clash.encode() in content:
-                    raise Refusal(f"{name} already has a {clash} of its own, which the patches would hide")
 
 
 def find(target: str) -> Tree:

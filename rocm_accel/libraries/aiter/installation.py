@@ -134,5 +134,5 @@ def _version(folder: Path) -> Version | None:
         version = Version(found[0])
     except (IndexError, InvalidVersion):
         return None
-    # 0.1.0 is what a build without git history calls itself.
-    return None if version.release == (0, 1, 0) else version
+    # A build calls itself 0.1.0 without git history, and 0.1.dev1 in a shallow clone.
+    return None if version.release <= (0, 1, 0) else version
