@@ -35,6 +35,16 @@ _DEFAULTS = {
 }
 
 
+def _release_of(package):
+    found = re.search(r"(\d+)\.(\d+)\.(\d+)", (package / "_version.py").read_text())
+    return tuple(map(int, found.groups()))
+
+
+def real_release():
+    """That of the Python that runs, whatever a machine calls it."""
+    return _release_of(REAL / "aiter") if REAL.is_dir() else ()
+
+
 class Machine:
     """It lives in ``folder``, so that child processes share it."""
 
@@ -101,8 +111,7 @@ class Machine:
 
     @property
     def release(self):
-        found = re.search(r"(\d+)\.(\d+)\.(\d+)", (self.package / "_version.py").read_text())
-        return tuple(map(int, found.groups()))
+        return _release_of(self.package)
 
     @property
     def variables(self):

@@ -251,6 +251,11 @@ def _forget_what_was_loaded():
         core.get_module.cache_clear()
         vars(core)["__mds"].clear()
         sys.modules["cpp_extension"].JIT_EXTENSION_VERSIONER.entries.clear()
-        for chip_info in (sys.modules["chip_info"], _kept["aiter.jit.utils.chip_info"]):
-            for function in vars(chip_info).values():
-                getattr(function, "cache_clear", lambda: None)()
+        clear_caches(sys.modules["chip_info"], _kept["aiter.jit.utils.chip_info"])
+
+
+def clear_caches(*modules):
+    for module in modules:
+        for function in vars(module).values():
+            if isinstance(function, functools._lru_cache_wrapper):
+                function.cache_clear()

@@ -12,7 +12,6 @@ import torch
 import rocm_accel
 from rocm_accel import registry
 from rocm_accel.ops.attention.backends.aiter_hip import AiterAttention
-from rocm_accel.ops.attention.call import AttentionCall
 from rocm_accel.ops.rope import runner
 from rocm_accel.ops.rope.call import RopeCall, RopeForm
 from rocm_accel.routing import router, samples
@@ -81,23 +80,6 @@ def test_32_bit_offsets(aiter, routes, version, elements):
     x = buffer.as_strided((2, 1, 1, 8), (elements, 8, 8, 1)).copy_(torch.randn(2, 1, 1, 8))
     assert_near([rocm_accel.rope(x, angles=ANGLES)], [rotate(x.double())], 2**-10)
     assert routes.calls("rope") == {"aiter": 1}
-
-    def check_call(count):
-        dense = torch.empty(2, 1, count // 16, 8, dtype=torch.float16, device="meta")
-        return registry.backend("rope", "aiter").check_call(
-            RopeCall((dense,), ANGLES, None, RopeForm("bshd", 8), x.dtype)
-        )
-
-    assert "32-bit offsets" in check_call(elements).text
-    assert check_call(elements - 16) is None
-
-
-@pytest.mark.parametrize(("version", "backend"), [("0.1.11", "torch"), ("0.1.12", "aiter")])
-def test_a_batch_beyond_the_launch_grid(aiter, routes, version, backend):
-    aiter(version)
-    x = torch.randn(2**16, 1, 1, 8)
-    assert_near([rocm_accel.rope(x, angles=ANGLES)], [rotate(x)], 1e-6)
-    assert routes.calls("rope") == {backend: 1}
 
 
 @pytest.mark.parametrize(
@@ -256,29 +238,15 @@ PACKED = Case((0, 3, 20), (0, 3, 20), (2, 1), (128, 128), options=CAUSAL)
     ("version", "architecture", "case", "reason"),
     [
         ("0.1.20", "gfx942", Case(1, 9, (2, 1), (192, 128)), "one query with grouped heads"),
-        ("0.1.20", "gfx942", Case(1, 9, (2, 2), (192, 128)), ""),
         ("0.1.13.post1", "gfx950", PACKED, "a faulty packed, causal backward"),
-        ("0.1.14", "gfx950", PACKED, ""),
         ("0.1.15", "gfx90a", PACKED, "an assembly kernel that gfx90a does not have"),
-        ("0.1.15", "gfx90a", PACKED._replace(dims=(64, 64)), ""),
+        ("0.1.20", "gfx1201", PACKED, "has no backward for gfx1201"),
     ],
 )
-def test_known_defects_are_refused_and_no_more(aiter, routes, version, architecture, case, reason):
+def test_the_report_names_a_known_defect(aiter, routes, version, architecture, case, reason):
     aiter(version, architecture=architecture)
-    assert served_by(case, routes) == {"host" if reason else "aiter"}
+    assert served_by(case, routes) == {"host"}
     assert reason in routes.reasons("attention")
-
-
-@pytest.mark.parametrize(("version", "elements"), [("0.1.11", 2**30), ("0.1.12", 2**31)])
-def test_the_most_elements_that_attention_takes(aiter, version, elements):
-    aiter(version)
-
-    def objection(count):
-        x = torch.empty(1, count // 1024, 8, 128, dtype=torch.bfloat16, device="meta")
-        return registry.backend("attention", "aiter").check_call(AttentionCall(x, x, x, 1.0))
-
-    assert "32-bit offsets" in objection(elements).text
-    assert objection(elements - 1024) is None
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
-from apex.transformer.functional import fused_rope
+from apex.transformer.functional import fused_rope, fused_rope_aiter
 
 from tests.adapters.apex import double
 from tests.patches.patched.plugin import import_again, library_lent
 
 with library_lent():
+    from tests import known_faults
     from tests.adapters.apex import test_apex as adapter_tests
     from tests.adapters.apex.test_apex import FORMULAS, arguments, function
     from tests.support import Routes, assert_near, results_and_gradients
@@ -81,10 +82,28 @@ def test_sizes_that_aiter_cannot_launch_go_to_the_native_kernel(shape, aiter_cal
     assert not aiter_calls()
 
 
-def test_tables_with_gaps(aiter_calls):
-    t, freqs = arguments("", "cpu")
-    check("", function(fused_rope, ""), t, freqs[..., :8])
-    assert len(aiter_calls()) == 2
+@known_faults.each(known_faults.AITER_ROPE)
+def test_known_faults(row, play_aiter, aiter_calls):
+    def rotate(x, angles):
+        return function(fused_rope, "")(x.transpose(0, 1), angles[:, None, None]).transpose(0, 1)
+
+    play_aiter(*row.machine)
+    row.check(rotate)
+    assert len(aiter_calls()) == 2 * ("apex" in row.served_by)
+
+
+@known_faults.each(known_faults.AITER_ROPE_SIZES)
+def test_sizes(row, play_aiter):
+    play_aiter(*row.machine)
+    t, freqs = row.tensor().transpose(0, 1), torch.empty(row.tokens, 1, 1, 2, device="meta")
+    assert fused_rope_aiter._can_use_aiter_sbhd(t, freqs) == ("apex" in row.served_by)
+
+
+@pytest.mark.parametrize(("version", "is_taken"), known_faults.ROPE_PATCH_VERSIONS.items())
+def test_the_versions_that_it_takes(version, is_taken, play_aiter):
+    play_aiter(version)
+    with contextlib.nullcontext() if is_taken else pytest.warns(match=f"AITER {version} is outside"):
+        assert is_taken == import_again(fused_rope).AITER_ROPE_BACKEND
 
 
 @pytest.mark.parametrize("cause", ["float64", "flag"])
@@ -105,14 +124,12 @@ def assert_native(module, aiter_calls, native_calls):
     assert (aiter_calls(), native_calls.total()) == ([], 1)
 
 
-@pytest.mark.parametrize("cause", ["switch", "gfx908", "cuda"])
-def test_what_keeps_the_native_kernel_from_the_start(cause, aiter_calls, native_calls, monkeypatch, gpu):
+@pytest.mark.parametrize("cause", ["switch", "cuda"])
+def test_what_keeps_the_native_kernel_from_the_start(cause, aiter_calls, native_calls, monkeypatch):
     if cause == "switch":
         monkeypatch.setenv("USE_ROCM_AITER_ROPE_BACKEND", "0")
-    elif cause == "cuda":
-        monkeypatch.setattr(torch.version, "hip", None)
     else:
-        gpu.gcnArchName = cause
+        monkeypatch.setattr(torch.version, "hip", None)
     fresh = import_again(fused_rope)
     assert_native(fresh, aiter_calls, native_calls)
     assert hasattr(fresh, "fused_rope_aiter") == (cause != "cuda")

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from transformer_engine.pytorch.attention import rope
+from transformer_engine.pytorch.attention import rope, rope_aiter
 from transformer_engine.pytorch.attention.dot_product_attention import backends, torch_aotriton
 
 from tests.adapters.transformer_engine import formulas, stand_in
@@ -14,6 +14,7 @@ from tests.patches.patched.plugin import import_again, library_lent
 
 # The stand-in is in place already, and a second one would not be the one that TE holds.
 with library_lent(), mock.patch.object(stand_in, "prepare"):
+    from tests import known_faults
     from tests.adapters.transformer_engine.conftest import (
         fork,  # noqa: F401
         kernel_calls,  # noqa: F401
@@ -86,6 +87,52 @@ def test_shapes_that_aiter_would_get_wrong_go_to_te(shape, table, aiter_calls):
     with mock.patch.object(rope.tex, "fused_rope_forward", return_value=torch.zeros(1)) as native:
         rope.apply_rotary_pos_emb(torch.zeros(()).expand(shape), torch.zeros(table), fused=True)
     assert (aiter_calls(), native.call_count) == ([], 1)
+
+
+@known_faults.each(known_faults.AITER_ROPE)
+def test_known_faults_of_aiter(row, play_aiter, aiter_calls):
+    play_aiter(*row.machine)
+    row.check(lambda x, angles: rope.apply_rotary_pos_emb(x, angles[:, None, None], "bshd", fused=True))
+    assert len(aiter_calls()) == 2 * ("transformer_engine" in row.served_by)
+
+
+@known_faults.each(known_faults.AITER_ROPE_SIZES)
+def test_sizes_of_rope(row, play_aiter):
+    play_aiter(*row.machine)
+    freqs = torch.empty(row.tokens, 1, 1, 2, device="meta")
+    assert rope_aiter._can_use_aiter(row.tensor(), freqs, "bshd") == ("transformer_engine" in row.served_by)
+
+
+@pytest.mark.parametrize(("version", "is_taken"), known_faults.ROPE_PATCH_VERSIONS.items())
+def test_the_versions_that_rope_takes(version, is_taken, play_aiter):
+    play_aiter(version)
+    if is_taken:
+        assert import_again(rope).FusedRoPEFunc.has_aiter_rope()
+    else:
+        with pytest.raises(RuntimeError, match=f"AITER {version} is outside the supported"):
+            import_again(rope)
+
+
+class TestKnownFaultsOfAotriton:
+    @pytest.fixture
+    def torch_release(self, row):
+        return row.machine
+
+    @known_faults.each(known_faults.AOTRITON)
+    def test_attention(self, row, rocm):
+        case, layer = row.case, backends.UnfusedDotProductAttention(row.case.dims[0] ** -0.5)
+        mask, format, bounds = "causal_bottom_right" if case.options else "no_mask", "bshd", {}
+        if isinstance(case.queries, tuple):
+            mask, format = f"padding_{mask}".removesuffix("_no_mask"), "thd"
+            bounds = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv"), torch.tensor(case.queries).int())
+        options = {"qkv_layout": "_".join([format] * 3), "window_size": case.options.get("window"), **bounds}
+
+        def unfused(self, cache, *qkv, **options):
+            return case.formula(*(x.float() for x in qkv)).flatten(-2).to(row.dtype)
+
+        with mock.patch.object(type(layer).__base__, "forward", unfused):
+            row.check(lambda *qkv: layer({}, *qkv, attn_mask_type=mask, **options).unflatten(-1, (2, -1)))
+        assert rocm.launches == ["flash"] * 2 * ("transformer_engine" in row.served_by)
 
 
 @pytest.mark.parametrize("cause", ["unset", "0", "cuda"])

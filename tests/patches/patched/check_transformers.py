@@ -12,13 +12,16 @@ from transformers import modeling_utils
 from transformers.integrations import aiter_flash_attention, aiter_rotary, hub_kernels
 from transformers.integrations.aiter_flash_attention import aiter_attention_forward, aiter_mask
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from tests import formulas
 from tests.adapters.transformers import models
 from tests.adapters.transformers.models import DECODERS, ENCODERS, batch, build, logits_and_gradients
 from tests.doubles import kernel_math
 from tests.patches.patched.plugin import library_lent
 
 with library_lent():
+    from tests import known_faults
     from tests.adapters.transformers.test_models import FORMS, FP32
     from tests.support import Routes, assert_near, results_and_gradients
 
@@ -129,28 +132,63 @@ def test_an_edit_of_the_mask_is_seen(mode, aiter_calls):
     assert count("varlen", aiter_calls()) == 3
 
 
-@pytest.mark.parametrize(
-    ("architecture", "release", "is_served"),
-    [
-        ("gfx950", (0, 1, 12), False),
-        ("gfx950", (0, 1, 13), False),
-        ("gfx950", (0, 1, 14), True),
-        ("gfx942", (0, 1, 13), True),
-        ("gfx942", (0, 1, 4), False),
-        ("gfx1100", (0, 1, 14), False),
-    ],
-)
-def test_faulty_releases_and_other_gpus(architecture, release, is_served, gpu, aiter_calls, monkeypatch):
-    mha, gpu.gcnArchName = aiter_flash_attention._import_aiter()[0], architecture
-    monkeypatch.setattr(aiter_flash_attention, "_import_aiter", lambda: (mha, release))
-    assert_like_sdpa(None)
-    assert bool(aiter_calls()) == is_served
+@known_faults.each(known_faults.AITER_ATTENTION)
+def test_known_faults_of_attention(row, play_aiter, aiter_calls):
+    case, module, options = row.case, torch.nn.Module(), {}
+    module.num_key_value_groups, module.is_causal = case.heads[0] // case.heads[1], bool(case.options)
+    if is_packed := isinstance(case.queries, tuple):
+        options["cu_seq_lens_q"] = torch.tensor(case.queries)
+
+    def attend(*qkv):
+        q, k, v = (x[None].transpose(1, 2) if is_packed else x.transpose(1, 2) for x in qkv)
+        seen = formulas.visible(q.shape[2], k.shape[2], **case.options).expand(len(q), 1, -1, -1)
+        out, _ = aiter_attention_forward(
+            module, q, k, v, seen if "window" in case.options else None, **options
+        )
+        return out[0] if is_packed else out
+
+    play_aiter(*row.machine)
+    row.check(attend)
+    assert len(aiter_calls()) == 2 * ("transformers" in row.served_by)
 
 
-def test_the_limit_of_the_backward_offsets():
-    for tokens, is_served in ((2**17 - 1, True), (2**17, False)):
-        x = torch.zeros((), dtype=torch.float16).expand(1, 64, tokens, 128)
-        assert aiter_flash_attention._can_use_aiter(x, x, x) == is_served
+@known_faults.each(known_faults.AITER_ROPE)
+def test_known_faults_of_rope(row, play_aiter, aiter_calls):
+    def rotate(x, angles):
+        # The tables keep the gaps between their rows.
+        cos, sin = (
+            torch.empty_strided(angles.shape, angles.stride()).copy_(f(angles))
+            for f in (torch.cos, torch.sin)
+        )
+        return apply_rotary_pos_emb(*[x.transpose(1, 2)] * 2, cos[None], sin[None])[0].transpose(1, 2)
+
+    play_aiter(*row.machine)
+    row.check(rotate)
+    assert len(aiter_calls()) == 2 * ("transformers" in row.served_by)
+
+
+@known_faults.each(known_faults.AITER_ATTENTION_SIZES)
+def test_sizes_of_attention(row, play_aiter):
+    play_aiter(*row.machine)
+    x = row.tensor().transpose(1, 2)
+    assert aiter_flash_attention._can_use_aiter(x, x, x) == ("transformers" in row.served_by)
+
+
+@known_faults.each(known_faults.AITER_ROPE_SIZES)
+def test_sizes_of_rope(row, play_aiter):
+    play_aiter(*row.machine)
+    x = row.tensor().transpose(1, 2)
+    assert aiter_rotary._can_use_aiter(x, x, x[:, 0], x[:, 0]) == ("transformers" in row.served_by)
+
+
+@pytest.mark.parametrize(("version", "is_taken"), known_faults.ROPE_PATCH_VERSIONS.items())
+def test_the_versions_that_rope_takes(version, is_taken, play_aiter):
+    play_aiter(version)
+    if is_taken:
+        assert aiter_rotary.with_aiter_rope(print) is not print
+    else:
+        with pytest.raises(RuntimeError, match=f"AITER {version} is outside the supported"):
+            aiter_rotary.with_aiter_rope(print)
 
 
 def test_autocast_with_checkpointing(aiter_calls, monkeypatch):

@@ -13,7 +13,7 @@ import torch._dynamo
 import torch.utils.cpp_extension
 from torch.torch_version import TorchVersion
 
-from tests.doubles.aiter_machine import modules
+from tests.doubles.aiter_machine import Machine, loading, modules
 from tests.doubles.rocm import RELEASES, Rocm
 
 HOST = os.environ["PATCHED_HOST"]
@@ -95,19 +95,44 @@ def gpu(request, monkeypatch):
 
 
 @pytest.fixture
+def play_aiter(gpu, monkeypatch):
+    """Gives AITER another version and GPU, as ``Machine.create`` does, and makes the patches look again."""
+    machine = Machine(os.environ["AITER_MACHINE"])
+    version_file = machine.package / "_version.py"
+    text, settings = version_file.read_text(), machine.settings
+
+    def look_again():
+        names = ("chip_info", "rope_aiter", "aiter_rotary", "aiter_flash_attention")
+        loading.clear_caches(*(module for name, module in list(sys.modules.items()) if name.endswith(names)))
+
+    def play(version, architecture="gfx942", python=None):
+        monkeypatch.setattr(importlib.import_module("aiter._version"), "__version__", version)
+        version_file.write_text(f"__version__ = {version!r}\n")
+        machine.set(architecture=architecture)
+        gpu.gcnArchName = f"{architecture}:xnack-"
+        look_again()
+
+    yield play
+    version_file.write_text(text)
+    machine.set(architecture=settings["architecture"])
+    look_again()
+
+
+@pytest.fixture
 def torch_release():
     return "2.11"
 
 
 @pytest.fixture(autouse=HOST == "transformer_engine")
-def rocm(monkeypatch, tmp_path, torch_release):
+def rocm(monkeypatch, tmp_path, torch_release, gpu):
     """The double of ROCm's attention ops."""
     from transformer_engine.pytorch.attention.dot_product_attention import torch_aotriton
 
     monkeypatch.setattr(torch_aotriton, "_TORCH_DIR", tmp_path)
     torch_aotriton._get_aotriton_version.cache_clear()
     torch_aotriton._has_kernel_images.cache_clear()
-    double = Rocm(RELEASES[torch_release])
+    double = Rocm(RELEASES.get(torch_release, torch_release))
+    gpu.gcnArchName = f"{double.build.architecture}:xnack-"
     monkeypatch.setattr(torch_aotriton, "_TORCH_VERSION", TorchVersion("{}.{}.0".format(*double.build.torch)))
     with torch.library._scoped_library("aten", "IMPL") as library:
         double.install(monkeypatch, tmp_path, library, mock.MagicMock(), mock.MagicMock())
