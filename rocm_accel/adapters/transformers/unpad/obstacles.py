@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,6 @@ from transformers import PreTrainedModel
 from rocm_accel import devices
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.probing.definitions import hooks_of, is_intercepted
-from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.head import FSDP, module_of
 from rocm_accel.adapters.transformers.unpad.packed_batch import PaddingStays
 from rocm_accel.adapters.transformers.unpad.packed_pass import (
@@ -28,6 +28,8 @@ from rocm_accel.routing import router
 
 #: The hooks with which transformers and PEFT collect outputs, and let checkpointing work on frozen weights.
 _HOST_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad")
+#: These stand between a trainer and its model, and pass the output along unread.
+_GO_BETWEENS = ("torch.", "peft.", "accelerate.", "rocm_accel.", "contextlib")
 
 
 def tokens_of(arguments: Arguments) -> Any:
@@ -35,7 +37,8 @@ def tokens_of(arguments: Arguments) -> Any:
 
 
 def check_call(model: nn.Module, backbone: nn.Module, arguments: Arguments) -> None:
-    """Asks nothing that differs between the ranks of a job, so that all of them go on to the probe."""
+    if arguments.get("attention_mask") is None:
+        raise PaddingStays("the batch has no attention_mask")
     tokens = tokens_of(arguments)
     if not isinstance(tokens, Tensor) or tokens.ndim != (2 if tokens is arguments.get("input_ids") else 3):
         raise PaddingStays("its input is not a batch of token sequences")
@@ -43,8 +46,6 @@ def check_call(model: nn.Module, backbone: nn.Module, arguments: Arguments) -> N
         raise PaddingStays(str(reason))
     if devices.is_capturing(tokens.device):
         raise PaddingStays("lengths cannot be read during graph capture")
-    if getattr(model, "_is_replica", False):
-        raise PaddingStays("DataParallel makes a new model for every step", "use DistributedDataParallel")
     _check_callers(model)
     if getattr(model.config, "is_encoder_decoder", False):
         raise PaddingStays("it has an encoder and a decoder")
@@ -71,8 +72,7 @@ def _has_one_for_each_token(name: str, value: Any, tokens: Tensor) -> bool:
 
 def _check_callers(model: nn.Module) -> None:
     """Another library's forward, or ``generate``, may read padded positions where we cannot see it."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    for frame, _ in traceback.walk_stack(None):
         code = frame.f_code
         if code.co_varnames[:1] != ("self",) or not ("forward" in code.co_name or code.co_name == "generate"):
             continue
@@ -85,36 +85,44 @@ def _check_callers(model: nn.Module) -> None:
                 )
 
 
-def foreign_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
+def is_output_dropped() -> bool:
+    """Whether the caller is ``Trainer``, which keeps only the loss, and nobody else sees the output."""
+    for frame, _ in traceback.walk_stack(None):
+        package = frame.f_globals.get("__name__", "")
+        if (package, frame.f_code.co_name) == ("transformers.trainer", "compute_loss"):
+            return not (frame.f_locals["return_outputs"] or frame.f_locals["self"].compute_loss_func)
+        is_hooked = package == nn.Module.__module__ and any(_foreign_hooks(frame.f_locals["self"]))
+        if is_hooked or not package.startswith(_GO_BETWEENS):
+            break
+    return False
+
+
+def is_hosts_hook(hook: Callable[..., Any]) -> bool:
+    return getattr(hook, "__name__", "") in _HOST_HOOKS and owner_of(hook) in ("transformers", "peft")
+
+
+def _foreign_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
     for hook in hooks_of(module):
-        is_hosts = getattr(hook, "__name__", "") in _HOST_HOOKS and owner_of(hook) in ("transformers", "peft")
         # FLOP counters only note which module is running.
-        if not is_hosts and not module_of(hook).startswith((FSDP, "torch.utils.module_tracker")):
+        if not is_hosts_hook(hook) and not module_of(hook).startswith((FSDP, "torch.utils.module_tracker")):
             yield hook
 
 
-def why_observed(layers: Sequence[nn.Module]) -> str | None:
-    """Whether someone's code would see the packed shapes."""
-    for layer in filter(is_intercepted, layers):
-        name = type(layer).__name__
-        if next(foreign_hooks(layer), None):
-            return f"a hook on {name} would see other shapes"
-        # transformers 4.57 collects outputs by replacing a forward, and leaves the class's own behind.
-        is_own = inspect.ismethod(layer.forward) and owner_of(layer.forward) in (HOST, "torch", "rocm_accel")
-        if "forward" in vars(layer) and not is_own:
-            return f"the replaced forward of a {name} would see other shapes"
-    return None
-
-
-def check_wrappers(modules: Sequence[nn.Module]) -> None:
-    for module in modules:
-        package = type(module).__module__
-        if package.startswith("torch._dynamo") or getattr(module, "_compiled_call_impl", None):
+def check_layers(layers: Sequence[nn.Module]) -> None:
+    """Nobody's code may see the packed shapes, or read the padding before the model has returned."""
+    for layer in layers:
+        package, name = type(layer).__module__, type(layer).__name__
+        if package.startswith("torch._dynamo") or getattr(layer, "_compiled_call_impl", None):
             raise PaddingStays("its layers are compiled, and every batch would have another length")
         if package == "torch.distributed.fsdp.fully_sharded_data_parallel":
-            raise PaddingStays("FSDP1 does not allow a trial pass within a step", "use FSDP2 (fully_shard)")
-
-
-def is_sharded(modules: Sequence[nn.Module]) -> bool:
-    hooks = (hook for module in filter(is_intercepted, modules) for hook in hooks_of(module))
-    return any(module_of(hook).startswith(FSDP) for hook in hooks)
+            raise PaddingStays(
+                "FSDP1 hides the shapes of its weights from a trial", "use FSDP2 (fully_shard)"
+            )
+        if not is_intercepted(layer):
+            continue
+        if any(_foreign_hooks(layer)):
+            raise PaddingStays(f"a hook on {name} would see other tensors")
+        # transformers 4.57 collects outputs by replacing a forward, and leaves the class's own behind.
+        is_bound = getattr(layer.forward, "__self__", None) is layer
+        if not is_bound or inspect.unwrap(layer.forward.__func__) is not inspect.unwrap(type(layer).forward):
+            raise PaddingStays(f"the replaced forward of a {name} would see other tensors")

@@ -15,6 +15,12 @@ from rocm_accel.adapters.transformers.attention.mask_rules import MaskRule
 from rocm_accel.ops.attention.mask import Mask
 from rocm_accel.ops.attention.pieces import Span
 from rocm_accel.ops.attention.schedules import packed_schedule
+from rocm_accel.ops.interception import is_batched
+
+_GRADIENT_AT_PADDING = (
+    "rocm_accel: the loss depends on outputs at padded positions, which unpad=True does not compute. "
+    "Mask the padding in the loss, or leave out unpad=True."
+)
 
 
 class PaddingStays(Exception):
@@ -40,7 +46,9 @@ class PackedBatch:
         if before_rows:
             self.computed[:, :-1] |= real[:, 1:]
         tokens = np.flatnonzero(self.computed)
-        self._computed_count = len(tokens)
+        # Each padded position repeats the nearest token of its row.
+        last = np.cumsum(self.computed).reshape(real.shape) - 1
+        sources = np.minimum(last + (np.cumsum(self.computed, 1) == 0), len(tokens) - 1)
         ends = accumulate(counts := self.computed.sum(1).tolist())
         self._spans = [
             Span(range(end - count, end), range(end - keys, end), keys - count)
@@ -56,10 +64,13 @@ class PackedBatch:
             documents, is_key = np.append(documents, batch), np.append(is_key, True)
 
         self.length = len(tokens)
-        table = tokens, tokens % length, positions[tokens], documents, is_key, np.arange(self.length)
-        on_device = torch.from_numpy(np.stack(table).astype(np.int64)).to(device, non_blocking=True)
-        self._tokens, columns, positions_row, self.documents, keep, self._order = on_device
-        self._places = self.documents[: self._computed_count], columns[: self._computed_count]
+        table = np.stack((tokens, positions[tokens], documents, is_key, np.arange(self.length)))
+        tables = table, np.stack((sources, ~self.computed))
+        by_token, by_place = (
+            torch.from_numpy(x.astype(np.int64)).to(device, non_blocking=True) for x in tables
+        )
+        self._tokens, positions_row, self.documents, keep, self._order = by_token
+        self._sources, self._is_padding = by_place
         self.position_ids, self._keep = positions_row[None], keep[None].bool()
         self.masks: list[LazyMask] = []
 
@@ -68,19 +79,9 @@ class PackedBatch:
         rows = padded.expand(self.shape[0], *padded.shape[1:]).flatten(0, 1)
         return rows.index_select(0, self._tokens.to(rows.device))[None]
 
-    def pad(self, packed: Tensor, fill: Tensor | None = None) -> Tensor:
-        """From [1, tokens, ...] to [batch, length, ...], with zeros or ``fill`` for the padding."""
-        values = packed.squeeze(0)
-        if self._computed_count < self.length:
-            values = values[:-1]
-        shape = *self.shape, *values.shape[1:]
-        padded = values.new_zeros(shape) if fill is None else fill.to(values).expand(shape).clone()
-        return padded.index_put_(self._places, values)
-
-    def is_padding(self) -> Tensor:
-        """[batch x length]: where ``pad`` puts its fill."""
-        everywhere = self._keep.new_ones(self.computed.size)
-        return everywhere.index_fill_(0, self._tokens[: self._computed_count], False)
+    def pad(self, packed: Tensor) -> Tensor:
+        """From [1, tokens, ...] to [batch, length, ...]. Zeros would turn into NaN in code that normalises."""
+        return _Pad.apply(packed, self._sources, self._is_padding, self._tokens)
 
     def make_mask(self, rule: MaskRule | None, shape: tuple[int, ...], dtype: torch.dtype) -> LazyMask:
         """The model's mask for the packed row. Its schedule needs nothing from the device."""
@@ -91,3 +92,29 @@ class PackedBatch:
         mask.shared.is_unpadded = True
         self.masks.append(mask)
         return mask
+
+
+class _Pad(torch.autograd.Function):
+    """A loss of the caller's own is out of our sight, but its gradient shows whether it read the padding."""
+
+    @staticmethod
+    def forward(ctx: Any, packed: Tensor, sources: Tensor, is_padding: Tensor, tokens: Tensor) -> Tensor:
+        ctx.is_padding, ctx.tokens = is_padding, tokens
+        ctx.set_materialize_grads(False)
+        return packed[0][sources]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
+        rows = grad.reshape(-1, *grad.shape[2:])
+        with torch.no_grad():
+            sizes = torch.linalg.vector_norm(rows.reshape(len(rows), -1), torch.inf, dim=1)
+            # An overflow under loss scaling puts NaN everywhere, and says nothing about the loss.
+            reads_padding = sizes.nan_to_num(0, 0).mul(ctx.is_padding.flatten()).any()
+        if is_batched(grad):
+            # Python cannot branch on one of many gradients.
+            rows = rows * torch.where(reads_padding, torch.nan, 1).to(rows.dtype)
+        elif reads_padding:
+            raise RuntimeError(_GRADIENT_AT_PADDING)
+        return rows.index_select(0, ctx.tokens)[None], None, None, None

@@ -6,6 +6,7 @@ The head, the loss and the caller get the padded shapes back, so none of them ha
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -93,29 +94,28 @@ def is_plain_option(value: object) -> bool:
     return value is None or isinstance(value, (int, float, str, torch.dtype))
 
 
+def map_output(function: Callable[[Any], Any], output: Any) -> Any:
+    if isinstance(output, Mapping):
+        return type(output)(**{name: map_output(function, item) for name, item in output.items()})
+    if isinstance(output, (tuple, list)):
+        return type(output)(map_output(function, item) for item in output)
+    return output if output is None or isinstance(output, Cache) else function(output)
+
+
 def pad_output(batch: PackedBatch, output: Any, pad: Callable[[Tensor], Tensor]) -> Any:
     """The backbone's output in the host's shapes. ``pad`` is ``batch.pad``, or does more."""
-    done: dict[int, Tensor] = {}
 
-    def restore(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return type(value)(**{name: restore(item) for name, item in value.items()})
-        if isinstance(value, (tuple, list)):
-            return type(value)(map(restore, value))
-        if value is None or isinstance(value, Cache):
-            return value
-        if id(value) not in done:
-            shape = tuple(value.shape) if isinstance(value, Tensor) else ()
-            if shape[:2] == (1, batch.length):
-                done[id(value)] = pad(value)
-            elif shape[:1] == (batch.length,):
-                # Routers flatten the batch.
-                done[id(value)] = pad(value[None]).flatten(0, 1)
-            else:
-                raise PaddingStays("its backbone returns something that is not one value for each token")
-        return done[id(value)]
+    @functools.cache
+    def restore(value: Any) -> Tensor:
+        shape = tuple(value.shape) if isinstance(value, Tensor) else ()
+        if shape[:2] == (1, batch.length):
+            return pad(value)
+        if shape[:1] == (batch.length,):
+            # Routers flatten the batch.
+            return pad(value[None]).flatten(0, 1)
+        raise PaddingStays("its backbone returns something that is not one value for each token")
 
-    return restore(output)
+    return map_output(restore, output)
 
 
 def update_cache(
@@ -124,5 +124,8 @@ def update_cache(
     """The cache, which began empty, gets the padded shapes, so that generation can go on from it."""
     if any(x.ndim != 4 or (x.shape[0], x.shape[2]) != (1, batch.length) for x in (keys, values)):
         raise PaddingStays("it caches something other than a key and a value for each token")
-    update(*(batch.pad(x.transpose(1, 2)).transpose(1, 2) for x in (keys, values)), *args, **kwargs)
+    cached = update(*(batch.pad(x.transpose(1, 2)).transpose(1, 2) for x in (keys, values)), *args, **kwargs)
+    if keys.requires_grad or values.requires_grad:
+        # The gradient passes through the cached tensors, as in the host, where a caller may ask for it.
+        keys, values = (batch.pack(x.transpose(1, 2)).transpose(1, 2) for x in cached)
     return keys, values

@@ -27,8 +27,6 @@ from rocm_accel.adapters.transformers.unpad.packed_pass import (
     update_cache,
 )
 
-_histories = step.Histories()
-
 
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
     def wrap(original: Forward) -> Forward:
@@ -41,7 +39,6 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
         return update
 
     patches.wrap(Slot(Cache, "update"), wrap)
-    patches.on_restore(_histories.clear)
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:
@@ -83,13 +80,12 @@ def _unpadding(patches: Patches, original: Forward) -> Forward:
             with setting(current_pass, (None, None)):
                 return run_backbone(bound, arguments)
 
-        history = _histories.setdefault(self, step.History())
         try:
-            batch = step.plan(self, bound, arguments, history)
+            batch = step.plan(self, original, arguments)
         except PaddingStays as reason:
             step.report_padding(self, *reason.args)
         else:
-            return step.run(self, bound, arguments, batch, history)
+            return step.run(self, bound, arguments, batch)
         with setting(current_pass, (None, None)):
             return original(self, *args, **kwargs)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,19 +13,22 @@ import torch
 from torch import Tensor, nn
 
 from rocm_accel import devices
-from rocm_accel.adapters.transformers.unpad.obstacles import tokens_of
+from rocm_accel.adapters.probing.probe import Require
+from rocm_accel.adapters.transformers.unpad.known_model import ModelDefinition
 from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
 from rocm_accel.adapters.transformers.unpad.packed_pass import (
     LABELS,
     Arguments,
     BackboneRunner,
     Forward,
+    map_output,
     pad_output,
     run_model,
     run_packed,
 )
 from rocm_accel.adapters.transformers.unpad.token_flow import TokenFlow
-from rocm_accel.adapters.transformers.unpad.trial_state import leaving_no_trace
+from rocm_accel.adapters.transformers.unpad.twin import Twin
+from rocm_accel.routing import counts, router
 
 #: Padding on the left, on both sides and on the right. The packed row has 43 tokens, which no width equals.
 _LENGTH, _ROWS = 21, ((9, 21), (3, 14), (0, 18))
@@ -39,14 +43,53 @@ class Verdict(NamedTuple):
     #: Whether the position before a left-padded row comes out as the host's. In a causal model it sees no
     #: key, and attention kernels differ in what they make of that.
     matches_before_rows: bool = False
+    #: Whether the backbone returns tensors from its inner layers, as hidden states and router logits are.
+    returns_inner: bool = False
 
 
-def probe(model: nn.Module, forward: Forward, arguments: Arguments) -> Verdict:
-    """For calls with the same options as ``arguments``."""
+@dataclass(frozen=True)
+class Usage:
+    """All that a verdict depends on beside the model's code, and nothing that changes from batch to batch."""
+
+    forward: Forward
+    is_grad_enabled: bool
+    key: Hashable
+    #: The call's arguments, with an empty tensor for each one that has a value for every token.
+    options: Arguments = field(compare=False)
+
+    @classmethod
+    def of(cls, modules: Sequence[Any], forward: Forward, arguments: Arguments) -> Usage:
+        """The first of ``modules`` is the model."""
+        options = {name: _without_values(name, value) for name, value in arguments.items()}
+        described = [
+            (name, (x.dtype, x.shape) if isinstance(x, Tensor) else repr(x)) for name, x in options.items()
+        ]
+        config = [item for item in vars(modules[0].config).items() if isinstance(item[1], (bool, str))]
+        weights = {(type(weight), weight.dtype) for weight in modules[0].parameters()}
+        layers = tuple([(id(module), module.training) for module in modules])
+        key = frozenset(described), tuple(config), frozenset(weights), layers, router.settings_token
+        return cls(forward, torch.is_grad_enabled(), key, options)
+
+
+def _without_values(name: str, value: Any) -> Any:
+    if value is not None and name in ("logits_to_keep", "num_items_in_batch"):
+        return int(name == "num_items_in_batch")
+    if isinstance(value, Tensor):
+        return torch.empty(0, 0, *value.shape[2:], dtype=value.dtype, device="meta")
+    return value
+
+
+def run_trial(model: nn.Module, tokens: Tensor, usage: Usage, require: Require) -> Verdict:
+    require(ModelDefinition(model, usage.forward))
     try:
-        with warnings.catch_warnings(), torch.no_grad():
+        with (
+            warnings.catch_warnings(),
+            counts.paused(),
+            torch.random.fork_rng([] if tokens.is_cpu else [tokens.device]),
+            torch.set_grad_enabled(usage.is_grad_enabled),
+        ):
             warnings.simplefilter("ignore")
-            return _Probe(model, forward, arguments).verdict()
+            return _Trial(Twin(model, tokens.device), usage, tokens.device).verdict()
     except PaddingStays as reason:
         return Verdict(reason.args)
     except Exception as error:
@@ -54,17 +97,18 @@ def probe(model: nn.Module, forward: Forward, arguments: Arguments) -> Verdict:
         return Verdict((f"a trial pass raised {type(error).__name__}: {message}",))
 
 
-class _Probe:
-    def __init__(self, model: nn.Module, forward: Forward, arguments: Arguments) -> None:
-        self._model, self._forward = model, forward
-        self._device = tokens_of(arguments).device
+class _Trial:
+    def __init__(self, twin: Twin, usage: Usage, device: torch.device) -> None:
+        self._twin, self._model, self._device = twin, twin.model, device
+        self._forward = functools.partial(usage.forward, twin.model)
+        self._training = [module for module in twin.model.modules() if module.training]
         self._generator = torch.Generator().manual_seed(0)
         columns = np.arange(_LENGTH)
         real = np.stack([(start <= columns) & (columns < stop) for start, stop in _ROWS])
         self._batch = PackedBatch(real, None, self._device, before_rows=True)
         self._real = torch.from_numpy(real).to(self._device)
         self._computed = torch.from_numpy(self._batch.computed).to(self._device)
-        self._arguments = {name: self._small(name, value) for name, value in arguments.items()}
+        self._arguments = {name: self._small(name, value) for name, value in usage.options.items()}
         self._arguments["attention_mask"] = self._real.long()
         self._obstacle: str | None = None
 
@@ -80,13 +124,13 @@ class _Probe:
         if not all(row.median() <= 1 and row.max() <= _OUTLIER for row in rows):
             raise PaddingStays("a trial batch gave other results without its padding")
         self._check_head(packed)
-        return Verdict(matches_before_rows=bool((errors[self._computed & ~self._real] <= 1).all()))
+        matches_before_rows = bool((errors[self._computed & ~self._real] <= 1).all())
+        return Verdict((), matches_before_rows, returns_inner=len(list(_tensors(packed))) > 1)
 
     def _small(self, name: str, value: Any) -> Any:
-        if name == "logits_to_keep":
-            return 0
-        if not isinstance(value, Tensor) or name == "num_items_in_batch":
+        if not isinstance(value, Tensor):
             return value
+        value = torch.empty_like(value, device=self._device)
         shape = self._real.shape
         if name == "input_ids":
             vocabulary = self._model.config.get_text_config().vocab_size  # type: ignore[union-attr,operator]
@@ -100,14 +144,19 @@ class _Probe:
         return torch.where(self._real, 0, -100 if name in LABELS else 0).to(value)
 
     def _run(self, run_backbone: BackboneRunner, evaluate: bool) -> Any:
-        with leaving_no_trace(self._model, self._device, evaluate):
-            return run_model(self._model, self._forward, self._arguments, run_backbone)
+        for module in self._training:
+            module.training = not evaluate
+        with self._twin:
+            output = run_model(self._model, self._forward, self._arguments, run_backbone)
+        self._twin.check_buffers()
+        return output
 
     def _backbone_output(self, run_backbone: BackboneRunner, evaluate: bool) -> Any:
         outputs = []
 
         def run_and_keep(forward: Forward, arguments: Arguments) -> Any:
-            outputs.append(output := run_backbone(forward, arguments))
+            output = run_backbone(forward, arguments)
+            outputs.append(map_output(Tensor.detach, output))
             is_packed = next(_tensors(output)).shape[:2] != self._real.shape
             return pad_output(self._batch, output, self._batch.pad) if is_packed else output
 
@@ -160,14 +209,16 @@ class _Probe:
         return (expected - actual).norm(dim=-1) / expected.norm(dim=-1) / tolerance
 
     def _check_head(self, packed: Any) -> None:
-        """The results must not move when the backbone's padding holds noise in the place of zeros."""
+        """The results must not move when the backbone's padding holds noise."""
 
         def pad_with_noise(x: Tensor) -> Tensor:
-            return self._batch.pad(x, 30 * torch.randn(x.shape[2:], generator=self._generator))
+            padded = self._batch.pad(x)
+            padded[~self._computed] = 30 * torch.randn(x.shape[2:], generator=self._generator).to(x)
+            return padded
 
         def results(pad: Any) -> list[Tensor]:
             output = self._run(lambda *_: pad_output(self._batch, packed, pad), evaluate=False)
-            return [self._without_padding(x) for x in _tensors(output)]
+            return [self._without_padding(x.detach()) for x in _tensors(output)]
 
         for plain, noisy in zip(results(self._batch.pad), results(pad_with_noise), strict=True):
             if not torch.allclose(plain, noisy, rtol=1e-6, atol=0):

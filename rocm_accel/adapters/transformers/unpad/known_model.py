@@ -1,0 +1,64 @@
+"""Whether a whole model is known code, which alone may be given the packed row."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from rocm_accel.adapters.probing.definitions import Definition
+from rocm_accel.adapters.transformers import HOST_PACKAGES
+from rocm_accel.adapters.transformers.head import module_of
+
+#: Modules keep their checkpoint functions under these names. Such a function only repeats what it is given.
+CHECKPOINTS = ("_gradient_checkpointing_func", "checkpoint_fn")
+#: The rest of these packages is shared by all models, and is taken at its word.
+_MODEL_CODE = ("transformers.models.", "transformers.activations", "peft.tuners.lora.layer")
+#: Where transformers looks up the functions that a configuration names.
+_REGISTRIES = (
+    ("transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS", "_attn_implementation"),
+    ("transformers.masking_utils", "ALL_MASK_ATTENTION_FUNCTIONS", "_attn_implementation"),
+    ("transformers.integrations.moe", "ALL_EXPERTS_FUNCTIONS", "_experts_implementation"),
+)
+
+
+def is_four_bit(module: nn.Module) -> bool:
+    """Unlike most quantised layers, this one leaves its input as it is, so no token affects another."""
+    kinds = ((kind.__module__, kind.__name__) for kind in type(module).__mro__)
+    return ("bitsandbytes.nn.modules", "Linear4bit") in kinds
+
+
+def is_sharded(weight: Tensor) -> bool:
+    return type(weight).__name__ == "DTensor" and module_of(type(weight)).startswith("torch.")
+
+
+class ModelDefinition(Definition):
+    """Layers may hold state here, since all of them still run. Hooks are looked for on every call."""
+
+    def __init__(self, model: nn.Module, forward: Callable[..., Any]) -> None:
+        super().__init__((*HOST_PACKAGES, "peft", "bitsandbytes"), forward, model, ignore=CHECKPOINTS)
+        for module in model.modules():
+            if module is not model:
+                self._add_child(module)
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                if type(tensor) not in (Tensor, nn.Parameter) and not (
+                    is_sharded(tensor) or is_four_bit(module)
+                ):
+                    self._note_obstacle(f"{type(module).__name__} holds a {type(tensor).__name__}")
+            for file, registry, option in _REGISTRIES:
+                functions = getattr(sys.modules.get(file), registry, {})
+                if name := getattr(vars(module).get("config"), option, None):
+                    self._add_value(self._add_item(functions, name), ())
+
+    def _add_child(self, module: nn.Module, method: Callable[..., Any] | None = None) -> None:
+        if not self._is_new("child", id(module), method):
+            return
+        self._add_attributes(kind := type(module), ("__call__", "forward"))
+        if not is_four_bit(module):
+            self._add_module(module, method or kind.forward)
+
+    def _is_followed(self, function: FunctionType) -> bool:
+        return str(function.__globals__.get("__name__")).startswith(_MODEL_CODE)
