@@ -45,7 +45,7 @@ _CONVERSIONS = frozenset(
 
 
 class Recipe:
-    """A computation without gradients, the modes in which it was asked for, and its result once it has run."""
+    """A computation without gradients, the modes in which it was asked for, and in time its result."""
 
     def __init__(self, compute: Callable[[], Tensor], device: torch.device) -> None:
         self.compute = compute

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel import devices
-from rocm_accel.ops.interception import is_batched
+from rocm_accel.ops.interception import foreign_mode, is_batched
 from rocm_accel.ops.loss.backends.base import LossBackend
 from rocm_accel.ops.loss.call import Gradients, LossCall, Wanted
 from rocm_accel.ops.loss.reference import reference_loss
@@ -103,7 +103,7 @@ class _Loss(torch.autograd.Function):
         if grad is None:
             return (None,) * 5
         call, wanted = LossCall(*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad[:3]
-        if torch.is_grad_enabled() or is_batched(grad):
+        if torch.is_grad_enabled() or is_batched(grad) or foreign_mode():
             gradients = _plain_gradients(call, grad, wanted)
         elif gradients is None:
             gradients = ctx.backend.backward(call, grad, wanted)
@@ -115,7 +115,7 @@ class _Loss(torch.autograd.Function):
 
 
 def _plain_gradients(call: LossCall, grad: Tensor, wanted: Wanted) -> Gradients:
-    """Second derivatives and batched gradients are rare, so autograd over all the logits serves them."""
+    """Second derivatives, batched gradients and modes are rare, so autograd over all logits serves them."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Fresh views, so that a tied weight is not credited with its path through the model twice.

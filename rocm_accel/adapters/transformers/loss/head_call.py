@@ -62,10 +62,10 @@ class HeadCall:
             weight.untyped_storage().nbytes() and torch.equal(self._fingerprint, _fingerprint_of(weight))
         ):
             raise RuntimeError(
-                f"rocm_accel: the frozen head of {self.readings.model_name} has changed since the forward pass, "
-                'whose logits had not been computed yet. Read them before the change, or pass loss="host".'
+                f"rocm_accel: the frozen head of {self.readings.model_name} has changed since the forward "
+                'pass, whose logits had not been computed yet. Read them first, or pass loss="host".'
             )
-        return aten.linear(*self.operands)  # type: ignore[no-any-return]
+        return aten.linear(*self.operands)
 
     def defer(self, compute: Callable[[], Tensor]) -> Recipe:
         recipe = Recipe(compute, self._device)
@@ -111,8 +111,8 @@ class HeadCall:
         self.is_open, self.derived = False, []
         if not any(reference() is not None for reference in self._recipes):
             return
-        hidden, weight, bias = self.operands = tuple(None if x is None else x.detach() for x in self.operands)
-        assert hidden is not None and weight is not None
+        self.operands = tuple(None if x is None else x.detach() for x in self.operands)
+        hidden, weight, bias = self.operands
         is_borrowed = self._may_borrow and self._is_shared[1]
         kept = hidden.numel() + (0 if is_borrowed else weight.numel()) + (0 if bias is None else len(bias))
         if hidden.shape[:-1].numel() * len(weight) <= kept:

@@ -36,7 +36,7 @@ def hand_over(output: Any, is_fused: bool) -> Any:
         if isinstance(value, (ModelOutput, tuple)) and _holds_deferred(value):
             output[name] = hand_over(value, is_fused=False)
     if is_fused and any(isinstance(x, DeferredLogits) and not x.is_materialized for x in output.values()):
-        object.__setattr__(output, "__class__", _guarded(type(output)))
+        object.__setattr__(output, "__class__", _guarded(output.__class__))
     else:
         _reveal(output)
     return output

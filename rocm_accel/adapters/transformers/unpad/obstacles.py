@@ -123,6 +123,7 @@ def check_layers(layers: Sequence[nn.Module]) -> None:
         if any(_foreign_hooks(layer)):
             raise PaddingStays(f"a hook on {name} would see other tensors")
         # transformers 4.57 collects outputs by replacing a forward, and leaves the class's own behind.
-        is_bound = getattr(layer.forward, "__self__", None) is layer
-        if not is_bound or inspect.unwrap(layer.forward.__func__) is not inspect.unwrap(type(layer).forward):
+        method = layer.forward
+        own = inspect.ismethod(method) and method.__self__ is layer and inspect.unwrap(method.__func__)
+        if own is not inspect.unwrap(type(layer).forward):
             raise PaddingStays(f"the replaced forward of a {name} would see other tensors")

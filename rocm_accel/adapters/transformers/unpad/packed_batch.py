@@ -80,7 +80,7 @@ class PackedBatch:
         return rows.index_select(0, self._tokens.to(rows.device))[None]
 
     def pad(self, packed: Tensor) -> Tensor:
-        """From [1, tokens, ...] to [batch, length, ...]. Zeros would turn into NaN in code that normalises."""
+        """From [1, tokens, ...] to [batch, length, ...]. Zeros would become NaN if normalised."""
         return _Pad.apply(packed, self._sources, self._is_padding, self._tokens)
 
     def make_mask(self, rule: MaskRule | None, shape: tuple[int, ...], dtype: torch.dtype) -> LazyMask:

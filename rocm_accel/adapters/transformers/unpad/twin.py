@@ -49,7 +49,7 @@ class Twin(TorchDispatchMode):  # type: ignore[misc]
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         is_in_place = op.overloadpacket.__name__.endswith("_")
-        target = args[0] if is_in_place else (kwargs or {}).get("out")
+        target: Any = args[0] if is_in_place else (kwargs or {}).get("out")
         if type(target) in (Tensor, nn.Parameter) and target.untyped_storage().data_ptr() in self._shared:
             raise PaddingStays("its forward pass changes its weights")
         return op(*args, **(kwargs or {}))

@@ -16,7 +16,8 @@ def enable(**options):
 
 
 def tiny(model_type="llama", device="cpu", **changes):
-    return build(model_type, device, **{"num_hidden_layers": 1, **changes}).eval()
+    """Narrow enough for its logits to be larger than its head, or they would be computed at once."""
+    return build(model_type, device, **{"num_hidden_layers": 1, "hidden_size": 8, **changes}).eval()
 
 
 def labelled(device="cpu"):
