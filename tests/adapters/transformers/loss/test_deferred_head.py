@@ -68,6 +68,7 @@ def test_arguments_of_the_loss(form, device, routes, products):
     assert not products
 
 
+@pytest.mark.usefixtures("as_host_code")
 def test_a_model_that_shifts_and_picks_the_logits_itself(device, routes, products):
     def loss_of_our_own(logits, labels, **_):
         keep = labels[:, 1:] != -100
@@ -102,6 +103,7 @@ def _edit_after_a_copy(logits):
         (lambda x: x.detach().requires_grad_(), "go through requires_grad_"),
     ],
 )
+@pytest.mark.usefixtures("as_host_code")
 def test_an_unknown_step_after_the_head_goes_to_the_host(step, cause, device, routes):
     model = tiny(device=device)
     stock_loss = model.loss_function
@@ -167,6 +169,27 @@ def test_lora_on_the_layers_keeps_the_loss_fused(device, routes, products):
     assert_near(ours, stock, TOLERANCE)
     assert routes.calls("loss") == {BACKEND: 2}
     assert not products
+
+
+def test_a_tuple_holds_plain_logits(device, routes):
+    model = tiny(device=device)
+    stock, ours = before_and_after(lambda: model(**labelled(device), return_dict=False)[1])
+    assert type(ours) is torch.Tensor
+    assert torch.equal(ours, stock)
+    assert "return_dict=False" in routes.reasons("loss")
+
+
+def test_a_hook_that_calls_or_copies_the_head_sees_nothing_of_ours(device, routes):
+    model, seen = tiny(device=device), []
+
+    def lens(_, args):
+        seen.append((type(model.lm_head(args[0])), set(vars(copy.deepcopy(model.lm_head)))))
+
+    model.model.norm.register_forward_pre_hook(lens)
+    assert_as_stock(model, labelled(device))
+    assert seen[0] == seen[1]
+    assert routes.calls("loss") == {BACKEND: 1}
+    assert nn.Linear.forward.__code__.co_filename == inspect.getfile(nn.Linear)
 
 
 def test_strict_raises_only_for_a_named_back_end(device):

@@ -1,18 +1,18 @@
 """Whoever reads the logits of a fused loss gets stock's."""
 
 import contextlib
+import copy
+import dataclasses
 import gc
 import io
+import pickle
 import weakref
 
 import pytest
 import torch
-import torch.nn.functional as F
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import rocm_accel
-from rocm_accel.adapters.transformers.loss.deferred_logits import DeferredLogits
-from rocm_accel.adapters.transformers.loss.head_call import HeadCall
-from tests import tensor_uses
 from tests.adapters.transformers.loss.support import (
     BACKEND,
     before_and_after,
@@ -24,6 +24,7 @@ from tests.adapters.transformers.loss.support import (
 from tests.support import assert_near
 
 TOLERANCE = 1e-5
+READ = "its logits were read"
 CAPPED = {"model_type": "gemma2", "final_logit_softcapping": 2.0, "head_dim": 16}
 
 
@@ -55,7 +56,7 @@ def test_a_further_loss_on_a_slice_of_the_logits(compare):
         (loss + logits[:, 2:, ::3].square().mean() + logits.half().float().mean()).backward()
         return [loss, logits, best]
 
-    compare(use, return_dict=False)
+    compare(use, host=READ)
 
 
 def test_the_losses_gradient_reaches_hooks_on_the_logits(compare):
@@ -65,21 +66,19 @@ def test_the_losses_gradient_reaches_hooks_on_the_logits(compare):
         outputs.loss.backward()
         return [outputs.logits.grad]
 
-    compare(use, host="their gradient was asked for")
+    compare(use, host=READ)
 
 
 def test_the_losses_gradient_with_respect_to_the_logits(compare):
-    compare(
-        lambda outputs: torch.autograd.grad(outputs.loss, outputs.logits), host="their gradient was asked for"
-    )
+    compare(lambda outputs: torch.autograd.grad(outputs.loss, outputs.logits), host=READ)
 
 
 def test_an_edit_reaches_later_uses_but_not_earlier_copies(compare):
     def use(outputs):
-        copy = outputs.logits.to(torch.float32, copy=True)
+        copied = outputs.logits.to(torch.float32, copy=True)
         outputs.logits[:, 1] *= 3
-        (outputs.logits.square().mean() + copy.sin().mean()).backward()
-        return [outputs.logits, copy]
+        (outputs.logits.square().mean() + copied.sin().mean()).backward()
+        return [outputs.logits, copied]
 
     compare(use)
 
@@ -106,23 +105,109 @@ def test_logits_that_are_read_after_the_weights_have_changed(model, device, prod
     assert len(products) == 1
 
 
-def test_the_copy_of_the_weight_is_freed_with_the_logits(model, device):
+def _kept_weight(outputs):
+    return dict.__getitem__(outputs, "logits").head.operands[1]
+
+
+def test_the_copy_of_the_weight_is_freed_with_the_output(model, device):
     enable()
     with contextlib.ExitStack() as stack:
         gc.disable()
         stack.callback(gc.enable)
         outputs = model(**labelled(device))
-        loss, copy = outputs.loss, weakref.ref(outputs.logits.head.operands[1])
+        loss, kept = outputs.loss, weakref.ref(_kept_weight(outputs))
         del outputs
-        # As with stock, the graph keeps the result of a soft cap until the backward pass.
-        assert (copy() is None) == (model.config.model_type == "llama")
+        assert kept() is None
         loss.backward()
-        assert copy() is None
+
+
+def test_logits_that_are_smaller_than_the_head_are_kept_in_its_place(device, routes):
+    model = tiny(device=device, hidden_size=64)
+    stock, ours = before_and_after(lambda: model(**labelled(device)))
+    assert not dict.__getitem__(ours, "logits").head.operands
+    assert torch.equal(ours.logits, stock.logits)
+    assert routes.calls("loss") == {BACKEND: 1}
+
+
+def test_a_frozen_head_is_borrowed_and_must_not_change_before_the_logits_are_read(model, device):
+    weight = model.lm_head.weight.requires_grad_(False)
+    stock, ours = before_and_after(lambda: model(**labelled(device)))
+    later = model(**labelled(device))
+    assert _kept_weight(ours).data_ptr() == weight.data_ptr()
+    assert torch.equal(ours.logits, stock.logits)
+    weight.data[3, 1] += 1
+    with pytest.raises(RuntimeError, match=r"frozen head of \w+ has changed"):
+        later.logits.sum()
+
+
+READERS = {
+    "attribute": lambda outputs: outputs.logits,
+    "key": lambda outputs: outputs["logits"],
+    "get": lambda outputs: outputs.get("logits"),
+    "index": lambda outputs: outputs[1],
+    "slice": lambda outputs: outputs[:2][1],
+    "values": lambda outputs: list(outputs.values())[1],
+    "dict": lambda outputs: dict(outputs)["logits"],
+    "keywords": lambda outputs: (lambda logits, **_: logits)(**outputs),
+    "vars": lambda outputs: vars(outputs)["logits"],
+    "replace": lambda outputs: dataclasses.replace(outputs, loss=None).logits,
+    "pytree": lambda outputs: torch.utils._pytree.tree_leaves(outputs)[1],
+    "copy": lambda outputs: copy.copy(outputs).logits,
+    "pickle": lambda outputs: pickle.loads(pickle.dumps(outputs)).logits,
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_every_reader_gets_a_plain_tensor_and_leaves_the_hosts_output(model, device, products, reader):
+    stock, ours = before_and_after(lambda: model(**labelled(device), use_cache=False))
+    assert ours[0] is ours["loss"] is ours.loss
+    assert not products
+    logits = READERS[reader](ours)
+    assert type(logits) is torch.Tensor
+    assert torch.equal(logits, stock.logits)
+    assert type(ours) is CausalLMOutputWithPast
+
+
+def test_an_edit_through_a_view_after_the_loss_scales_only_later_gradients(compare):
+    def use(outputs):
+        logits = outputs.logits
+        logits[:, 2:].div_(3)
+        (outputs.loss + logits.square().mean()).backward()
+        return [logits]
+
+    compare(use, host=READ)
+
+
+def test_saved_tensor_hooks_get_plain_tensors(model, device, products):
+    kinds = set()
+
+    def step():
+        model.zero_grad()
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kinds.add(type(x)) or x.clone(), lambda x: x):
+            model(**labelled(device)).loss.backward()
+        return gradients(model)
+
+    assert_near(*before_and_after(step), TOLERANCE)
+    assert kinds <= {torch.Tensor, torch.nn.Parameter}
+    assert not products
+
+
+def test_logits_are_computed_without_the_modes_of_their_reader(model, device):
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            return 2 * result if isinstance(result, torch.Tensor) else result
+
+    stock, ours = before_and_after(lambda: model(**labelled(device)))
+    with Doubling(), torch.autocast(device.type), torch.no_grad():
+        logits = ours.logits
+    assert torch.equal(logits, stock.logits)
+    assert logits.requires_grad
 
 
 def test_logits_can_be_saved_and_given_to_compiled_code(compare):
     def use(outputs):
-        doubled = torch.compile(lambda x: x * 2, backend="eager")(outputs.logits)
+        doubled = torch.compile(lambda x: x * 2, backend="eager", fullgraph=True)(outputs.logits)
         torch.save(outputs.logits, file := io.BytesIO())
         file.seek(0)
         return [doubled, torch.load(file)]
@@ -130,15 +215,14 @@ def test_logits_can_be_saved_and_given_to_compiled_code(compare):
     compare(use)
 
 
-@pytest.mark.once
-def test_every_method_of_a_tensor_gives_the_real_logits_result():
-    operands = torch.randn(1, 2, 8), torch.randn(4, 8, requires_grad=True), None
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_the_whole_output_can_be_given_to_compiled_code(compare, fullgraph):
+    def use(outputs):
+        torch.compiler.reset()
+        total = torch.compile(
+            lambda x: x.loss + x.logits.square().mean(), backend="aot_eager", fullgraph=fullgraph
+        )
+        total(outputs).backward()
+        return []
 
-    def deferred():
-        logits = DeferredLogits.of(call := HeadCall("", None, operands, (False, False, False)))
-        call.close()
-        return logits
-
-    different = tensor_uses.differences(deferred, lambda: F.linear(*operands))
-    # These name the autograd node.
-    assert different == ["__format__", "__repr__", "__str__", "grad_fn"]
+    compare(use, host=READ)

@@ -37,7 +37,7 @@ WRAPPERS = {
 
 
 def _steps(model, rows, uses_logits):
-    """The logits of the last step, and the gradients of all."""
+    """The output of the last step, and the gradients of all."""
     inputs = {name: x[rows] for name, x in labelled().items()}
     for _ in range(2):
         outputs = model(**inputs, num_items_in_batch=10 * len(rows))
@@ -46,7 +46,7 @@ def _steps(model, rows, uses_logits):
     gradients = [
         p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in model.parameters()
     ]
-    return outputs.logits, gradients
+    return outputs, gradients
 
 
 def _rank(rank, store):
@@ -54,15 +54,18 @@ def _rank(rank, store):
     products, routes = watch_products(pytest.MonkeyPatch()), Routes()
     for uses_logits in (False, True):
         rocm_accel.disable()
-        stock_logits, stock = _steps(tiny(), [0, 1], uses_logits)
+        stock_output, stock = _steps(tiny(), [0, 1], uses_logits)
         enable()
         for name, wrap in WRAPPERS.items():
             print(name, uses_logits)
             products.clear(), routes.reset()
-            logits, ours = _steps(wrap(tiny()), [rank], uses_logits)
-            assert routes.calls("loss") == {"torch": 2}
+            output, ours = _steps(wrap(tiny()), [rank], uses_logits)
+            assert routes.calls("loss") == {"torch": 2} | ({"host": 2} if uses_logits else {})
             assert len(products) == 2 * uses_logits
-            assert_near([logits[0].detach(), *ours], [stock_logits[rank].detach(), *stock], 1e-5)
+            assert type(output.logits) is torch.Tensor
+            assert_near(
+                [output.logits[0].detach(), *ours], [stock_output.logits[rank].detach(), *stock], 1e-5
+            )
     distributed.destroy_process_group()
 
 

@@ -1,7 +1,6 @@
 """Padded batches, and comparing a step with stock's."""
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 import rocm_accel
 from rocm_accel import registry
@@ -60,6 +59,6 @@ def compare(model, inputs, stays=None, settings=None, **options):
 
 
 def product_flops(work):
-    with FlopCounterMode(display=False) as counter:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], with_flops=True) as profile:
         work()
-    return counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    return sum(event.flops for event in profile.events() if event.name == "aten::mm")

@@ -18,12 +18,13 @@ def test_a_layer_hook_sees_stocks_shapes_until_it_is_removed():
     compare(model, padded())
 
 
-def test_hooks_outside_the_backbone_see_one_padded_call():
+def test_only_a_hook_on_the_model_itself_lets_the_padding_go():
     model, shapes = build("llama"), []
-    for module in (model, model.model, model.lm_head):
-        module.register_forward_hook(lambda _, args, output: shapes.append(output[0].shape))
+    model.register_forward_hook(lambda _, args, output: shapes.append(output.logits.shape))
     compare(model, padded())
-    assert shapes[3:] == shapes[:3]
+    assert shapes == [(3, 14, 64)] * 2
+    model.lm_head.register_forward_hook(lambda _, args, output: output - output.mean(1, keepdim=True))
+    compare(model, padded(), stays="a hook on Linear")
 
 
 def test_a_replaced_forward():

@@ -1,10 +1,13 @@
 """Steps without their padding are stock's."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 import rocm_accel
 from tests.adapters.transformers.models import DECODERS, IS_V5, LENGTH, build
@@ -72,27 +75,79 @@ def test_the_device_is_read_once_and_the_trial_is_not_reported(waits, routes):
 
 
 @pytest.mark.parametrize("form", ["right", "left"])
-def test_hidden_states_and_a_loss_of_ones_own(form):
+def test_a_loss_of_ones_own(form):
     inputs = padded(form)
-    real, loss_of = inputs["attention_mask"].bool(), own_loss(dict(inputs))
+    loss_of = own_loss(dict(inputs))
     del inputs["labels"]
-    stock, ours = compare(build("llama"), inputs, loss_of=loss_of, output_hidden_states=True)
-    assert [x.shape for x in ours.hidden_states] == [x.shape for x in stock.hidden_states]
-    assert_near(*([x.detach()[real] for x in output.hidden_states] for output in (ours, stock)), 2e-5)
-    before_real = F.pad(real[:, 1:], (0, 1))
-    assert not any(x[~real & ~before_real].any() for x in (*ours.hidden_states, ours.logits))
+    compare(build("llama"), inputs, loss_of=loss_of)
 
 
-def test_router_logits_and_the_balancing_loss(routes):
-    model = build("mixtral", num_local_experts=4, router_aux_loss_coef=1.0, output_router_logits=True)
-    inputs = padded("both")
-    stock, ours = compare(model, inputs)
-    real = inputs["attention_mask"].flatten().bool()
-    assert [x.shape for x in ours.router_logits] == [x.shape for x in stock.router_logits]
-    assert_near(*([o.aux_loss.detach(), o.router_logits[1].detach()[real]] for o in (ours, stock)), 2e-5)
-    # No gradient of that loss reached the padding.
-    model(**inputs)
-    assert routes.calls("unpad") == {"packed": 2}
+def mixtral():
+    return build("mixtral", num_local_experts=4, router_aux_loss_coef=1.0, output_router_logits=True)
+
+
+def test_hidden_states_and_router_logits_without_gradients(routes):
+    model, inputs = mixtral(), padded("both")
+    real = inputs["attention_mask"].bool()
+
+    @torch.no_grad()
+    def results():
+        output = model(**inputs, output_hidden_states=True)
+        assert all(
+            (x / x.norm(dim=-1, keepdim=True))[real.any(1)].isfinite().all() for x in output.hidden_states[1:]
+        )
+        return [
+            output.aux_loss,
+            output.router_logits[1][real.flatten()],
+            *(x[real] for x in output.hidden_states),
+        ]
+
+    stock = results()
+    enable()
+    assert_near(results(), stock, 2e-5)
+    assert routes.calls("unpad") == {"packed": 1}
+
+
+def test_inner_tensors_with_gradients_keep_the_padding():
+    compare(build("llama"), padded(), stays="returns hidden states", output_hidden_states=True)
+    compare(mixtral(), padded(), stays="or router logits")
+
+
+def test_the_balancing_loss_under_trainer_which_drops_the_router_logits(routes, tmp_path):
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    trainer = transformers.Trainer(model := mixtral(), arguments)
+
+    def results():
+        loss = trainer.compute_loss(model, padded("both"))
+        return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)]
+
+    stock = results()
+    enable()
+    assert_near(results(), stock, 5e-5)
+    trainer.compute_loss(model, padded("both"), return_outputs=True)
+    assert routes.calls("unpad") == {"packed": 1, "host": 1}
+
+
+def test_the_loss_depends_on_the_returned_cache(routes):
+    model, inputs = build("llama"), padded()
+
+    def gradient():
+        output = model(**inputs)
+        return torch.autograd.grad(output.loss, output.past_key_values.layers[0].keys)
+
+    stock = gradient()
+    enable()
+    assert_near(gradient(), stock, 5e-5)
+    assert routes.calls("unpad") == {"packed": 1}
+
+
+def test_a_steps_graph_is_freed_without_the_cycle_collector(request):
+    model = build("llama").model
+    enable()
+    model(**padded(labels=False))
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    assert weakref.ref(model(**padded(labels=False)).last_hidden_state)() is None
 
 
 def test_decoding_goes_on_from_the_returned_cache():
@@ -134,14 +189,14 @@ def test_given_positions_and_embeddings():
     compare(model, inputs)
 
 
-def test_dynamic_rope_sees_the_padded_length():
+def test_dynamic_rope_sees_the_padded_length(routes):
     scaling = {"rope_type": "dynamic", "factor": 4.0}
     stock_model = build("llama", max_position_embeddings=LENGTH - 3, rope_scaling=scaling)
     model, inputs = copy.deepcopy(stock_model), padded("both")
     _, stock = step(stock_model, inputs)
     enable()
-    output, ours = step(model, inputs)
-    assert not output.logits[:, -1].any()
+    _, ours = step(model, inputs)
+    assert routes.calls("unpad") == {"packed": 1}
     assert_near(ours, stock, 5e-5)
 
 
@@ -152,14 +207,14 @@ def test_a_backbone_by_itself_and_a_tuple(routes):
     with torch.inference_mode():
         ours = model(*inputs.values(), return_dict=False)[0]
     assert routes.calls("unpad") == {"packed": 1}
-    assert_near([ours], [stock * inputs["attention_mask"][..., None]], 2e-5)
+    real = inputs["attention_mask"].bool()
+    assert_near([ours[real]], [stock[real]], 2e-5)
+    assert torch.equal(ours[1, -1], ours[1, 8])
 
 
-def test_a_loss_that_reads_the_padding_is_noticed(routes):
+def test_a_loss_that_reads_the_padding_raises_before_any_gradient_is_stored():
     model, inputs = build("llama"), padded(labels=False)
     enable()
-    model(**inputs).logits.sum().backward()
-    with pytest.warns(RuntimeWarning, match="depended on outputs at padded positions"):
-        model(**inputs)
-    assert model(**inputs).logits[-1, -1].any()
-    assert routes.calls("unpad") == {"packed": 1, "host": 2}
+    with pytest.raises(RuntimeError, match="depends on outputs at padded positions"):
+        model(**inputs).logits.sum().backward()
+    assert all(p.grad is None for p in model.parameters())

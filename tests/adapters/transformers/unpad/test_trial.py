@@ -64,6 +64,7 @@ def _keep_statistics(self, x):
         (_keep_statistics, "keeps statistics"),
     ],
 )
+@pytest.mark.usefixtures("as_host_code")
 def test_a_layer_that_is_added_later(change, reason):
     model = build("llama")
     enable()
@@ -90,6 +91,7 @@ def test_attention_that_no_back_end_takes_in_training():
     assert "it needs a dense attention mask" in routes.reasons("unpad")
 
 
+@pytest.mark.usefixtures("as_host_code")
 def test_a_host_that_gives_other_values_where_no_key_is_seen():
     model, inputs = build("llama"), padded("left")
     model.model.norm = After(model.model.norm, _unlike_before_rows)
@@ -107,10 +109,73 @@ def test_classifiers():
     compare(tagging, {**inputs, "labels": torch.where(inputs["attention_mask"] == 1, 1, -100)})
 
 
+@pytest.mark.usefixtures("as_host_code")
 def test_a_loss_function_that_reads_all_logits():
     model = build("llama")
     model.loss_function = lambda logits, **_: logits.logsumexp(-1).square().mean()
     compare(model, padded(), stays="its head or its loss reads padded positions")
+
+
+def _wrap_the_mlp(model, spy, monkeypatch):
+    model.model.layers[0].mlp = After(model.model.layers[0].mlp, lambda self, x: spy(x))
+
+
+def _replace_an_activation(model, spy, monkeypatch):
+    del model.model.layers[0].mlp.act_fn
+    model.model.layers[0].mlp.act_fn = spy
+
+
+def _replace_a_helper(model, spy, monkeypatch):
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", spy)
+
+
+def _replace_the_loss(model, spy, monkeypatch):
+    model.loss_function = lambda logits, **_: spy(logits).square().mean()
+
+
+@pytest.mark.parametrize(
+    "alter", [_wrap_the_mlp, _replace_an_activation, _replace_a_helper, _replace_the_loss]
+)
+def test_code_of_the_users_keeps_the_padding_and_is_never_tried(alter, monkeypatch):
+    model, rows = build("llama"), set()
+    enable()
+    model(**padded())
+    alter(model, lambda x: rows.add((len(x), 14 in x.shape)) or x, monkeypatch)
+    routes = Routes()
+    model(**padded())
+    assert "is not the host's code alone" in routes.reasons("unpad")
+    assert rows == {(3, True)}
+
+
+def test_the_verdict_follows_a_change_of_an_attribute():
+    model = build("llama")
+    compare(model, padded())
+    model.model.embed_tokens.max_norm = 0.5
+    before, routes = model.model.embed_tokens.weight.detach().clone(), Routes()
+    model(**(inputs := padded()))
+    assert "changes its weights" in routes.reasons("unpad")
+    changed = (model.model.embed_tokens.weight != before).any(1).nonzero().flatten()
+    assert set(changed.tolist()) <= set(inputs["input_ids"].flatten().tolist())
+
+
+def test_the_trial_calls_no_module_of_the_model_and_changes_none(monkeypatch):
+    model, called, call = (
+        build("llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0}),
+        [],
+        nn.Module._call_impl,
+    )
+    monkeypatch.setattr(
+        nn.Module, "_call_impl", lambda self, *a, **k: called.append(self) or call(self, *a, **k)
+    )
+    enable()
+    routes = Routes()
+    with torch.autocast("cpu"):
+        model(**padded()).loss.backward()
+    assert routes.calls("unpad") == {"packed": 1}
+    assert (
+        called.count(model.model.layers[0]) == 1 < sum(type(x) is type(model.model.layers[0]) for x in called)
+    )
+    assert all(p.grad is not None for p in model.parameters())
 
 
 def test_the_trial_draws_no_random_numbers_and_keeps_the_mode(routes):
