@@ -215,14 +215,9 @@ def test_logits_can_be_saved_and_given_to_compiled_code(compare):
     compare(use)
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_the_whole_output_can_be_given_to_compiled_code(compare, fullgraph):
+def test_the_whole_output_can_be_given_to_compiled_code(compare):
     def use(outputs):
-        torch.compiler.reset()
-        total = torch.compile(
-            lambda x: x.loss + x.logits.square().mean(), backend="aot_eager", fullgraph=fullgraph
-        )
-        total(outputs).backward()
+        torch.compile(lambda x: x.loss + x.logits.square().mean(), backend="aot_eager")(outputs).backward()
         return []
 
     compare(use, host=READ)

@@ -87,15 +87,13 @@ def mixtral():
 
 
 def test_hidden_states_and_router_logits_without_gradients(routes):
-    model, inputs = mixtral(), padded("both")
+    model, inputs = mixtral(), padded()
     real = inputs["attention_mask"].bool()
 
     @torch.no_grad()
     def results():
         output = model(**inputs, output_hidden_states=True)
-        assert all(
-            (x / x.norm(dim=-1, keepdim=True))[real.any(1)].isfinite().all() for x in output.hidden_states[1:]
-        )
+        assert all((x / x.norm(dim=-1, keepdim=True)).isfinite().all() for x in output.hidden_states[1:])
         return [
             output.aux_loss,
             output.router_logits[1][real.flatten()],
@@ -147,7 +145,8 @@ def test_a_steps_graph_is_freed_without_the_cycle_collector(request):
     model(**padded(labels=False))
     gc.disable()
     request.addfinalizer(gc.enable)
-    assert weakref.ref(model(**padded(labels=False)).last_hidden_state)() is None
+    hidden = weakref.ref(model(**padded(labels=False)).last_hidden_state)
+    assert hidden() is None
 
 
 def test_decoding_goes_on_from_the_returned_cache():
