@@ -31,7 +31,7 @@ WRAPPERS = (
 
 
 def _steps(wrap, rank):
-    """In the first step, in which rank 0 runs a trial by itself, rank 1 has a hook and no mask. The last has no labels."""
+    """In the first step rank 1 has a hook and no mask, so it runs no trial. The last has no labels."""
     model = build("llama")
     model.gradient_checkpointing_enable({"use_reentrant": False})
     layer, model, seen = model.model.layers[0], wrap(model), []
