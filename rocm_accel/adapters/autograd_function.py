@@ -15,8 +15,7 @@ from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.signature import Arguments, Signature
 from rocm_accel.ops.interception import foreign_mode, why_intercepted
 from rocm_accel.ops.rope.call import RopeCall
-from rocm_accel.ops.rope.repeated import RepeatedRope, tables_of
-from rocm_accel.ops.rope.runner import rotate_on
+from rocm_accel.ops.rope.runner import Rotation, rotate_on, tables_of
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route, RouteCache
@@ -38,7 +37,7 @@ class Translation(NamedTuple):
 class _Known(NamedTuple):
     route: Route
     #: None for the host's own code.
-    repeated: RepeatedRope | None = None
+    repeated: Rotation | None = None
     #: Where among the arguments each of the tables lies. An absent one is at -1.
     places: Sequence[int] = ()
 
@@ -138,9 +137,13 @@ def _learn(route: Route, found: Translation | Route, args: tuple[Any, ...]) -> _
     if found.finish is not None or call.tensors[0] is not args[0] or route.backend.repeater(call) is None:
         return None
     # The hosts give their tables no gradient, even those that ask for one.
-    starts = [(x.data_ptr(), x.dtype) if type(x) is Tensor and not x.requires_grad else None for x in args]
-    wanted = [None if table is None else (table.data_ptr(), table.dtype) for table in tables_of(call)]
+    starts = [_memory(x) if type(x) is Tensor and not x.requires_grad else None for x in args]
+    wanted = [None if table is None else _memory(table) for table in tables_of(call)]
     if any(start is not None and starts.count(start) != 1 for start in wanted):
         return None
     places = [-1 if start is None else starts.index(start) for start in wanted]
-    return _Known(route, RepeatedRope(route.backend, call, call.out_order), places)
+    return _Known(route, Rotation(route.backend, call, call.out_order), places)
+
+
+def _memory(tensor: Tensor) -> Hashable:
+    return tensor.data_ptr(), tensor.dtype, tensor.numel()

@@ -9,7 +9,7 @@ A call is a named tuple of a tensor, an optional tensor and a hashable form.
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from torch import Tensor
 from rocm_accel import devices
 from rocm_accel.libraries import row_layout, triton_runtime
 from rocm_accel.ops.edit_watch import kept_input, saved_tensors
-from rocm_accel.ops.interception import foreign_mode, is_batched, why_intercepted
+from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.ops.plain_gradients import needs_plain_backward, plain_gradients
 from rocm_accel.reasons import Reason, opt_in
 from rocm_accel.routing import router
 from rocm_accel.routing.backend import Backend, Call, Kind
@@ -27,7 +28,7 @@ from rocm_accel.routing.op import Baseline
 #: From a call's tensors: the result, and a tensor to keep for the backward pass if it needs one.
 Forward = Callable[[Tensor, Any], tuple[Tensor, Tensor | None]]
 #: From a call's tensors, what was kept and the result's gradient: the gradients of the two tensors.
-Backward = Callable[[Tensor, Any, Any, Tensor], tuple[Tensor, Tensor | None]]
+Backward = Callable[[Tensor, Any, Any, Tensor], Sequence[Any]]
 _MAX_AXES = 4
 
 
@@ -45,6 +46,9 @@ class RowwiseBackend(Backend[Kind, Call]):
     def bind_backward(self, call: Call, grad: Tensor, second_learns: bool) -> Backward:
         """The same, and for gradients with this one's strides."""
 
+    def formula(self, make_call: Callable[..., Call], form: Hashable) -> Callable[[Tensor, Any], Tensor]:
+        return lambda first, second: self.reference(make_call(first, second, form))
+
 
 class PlainBackend(RowwiseBackend[Any, Any]):
     """The op's reference. Like a kernel it keeps only the inputs, and so runs again in the backward pass."""
@@ -54,12 +58,12 @@ class PlainBackend(RowwiseBackend[Any, Any]):
         return self.limits.broken_by(kind) + [opt_in("no faster than the host on a GPU")] * on_gpu
 
     def bind_forward(self, call: Any) -> Forward:
-        make_call, form = type(call), call.form
-        return lambda first, second: (self.reference(make_call(first, second, form)), None)
+        formula = self.formula(type(call), call.form)
+        return lambda first, second: (formula(first, second), None)
 
     def bind_backward(self, call: Any, grad: Tensor, second_learns: bool) -> Backward:
-        make_call, form = type(call), call.form
-        return lambda first, second, _, grad: _plain_gradients(self, make_call(first, second, form), grad)
+        formula = self.formula(type(call), call.form)
+        return lambda first, second, _, grad: plain_gradients(formula, (first, second), grad)
 
 
 class TritonBackend(RowwiseBackend[Kind, Call]):
@@ -107,10 +111,9 @@ class _WithGradients(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         binding, second_learns = ctx.binding, ctx.needs_input_grad[1]
         first, second, kept = saved_tensors(ctx, binding.op)
-        if torch.is_grad_enabled() or is_batched(grad) or foreign_mode():
-            return *_plain_gradients(
-                binding.backend, binding.make_call(first, second, binding.form), grad
-            ), None
+        if needs_plain_backward(grad):
+            formula = binding.backend.formula(binding.make_call, binding.form)
+            return *plain_gradients(formula, (first, second), grad), None
         # Offloading hooks may hand saved tensors back with other strides.
         key = first.stride(), second is None or second.stride(), grad.stride(), second_learns
         if (backward := binding.backwards.get(key)) is None:
@@ -121,25 +124,6 @@ class _WithGradients(torch.autograd.Function):
 
 # Function.apply spends microseconds on torch.func's transforms, which callers have already ruled out.
 _apply: Any = super(torch.autograd.Function, _WithGradients).apply
-
-
-def _plain_gradients(
-    backend: RowwiseBackend[Any, Any], call: Any, grad: Tensor
-) -> tuple[Tensor, Tensor | None]:
-    """These can be differentiated again and batched, and a dispatch mode sees them."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Fresh views, so that a tensor given twice is not credited with both paths twice.
-        first, second = (
-            x if x is None else x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
-            for x in call[:2]
-        )
-        out = backend.reference(type(call)(first, second, call.form))
-    inputs = [x for x in (first, second) if x is not None]
-    gradients = torch.autograd.grad(out, inputs, grad, create_graph=create_graph)
-    return gradients[0], None if second is None else gradients[1]
-
-
 _bindings = router.RouteCache()
 
 

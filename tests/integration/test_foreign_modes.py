@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
 import rocm_accel
 from tests.adapters.transformers.models import batch, build
@@ -34,6 +35,18 @@ def test_the_backward_of_a_gated_activation(device, routes):
     inputs, formula = torch.randn(2, 5, 16, device=device), lambda x, y: torch.nn.functional.silu(x) * y
     assert_mode_is_seen(rocm_accel.glu, formula, inputs, aten.silu_backward)
     assert routes.calls("glu") == {"triton": 1}
+
+
+def test_the_backward_of_rope_on_a_first_and_a_repeated_call(device, routes):
+    def rotate(q, k):
+        return torch.stack(modeling_llama.apply_rotary_pos_emb(q, k, cos, sin))
+
+    inputs, (cos, sin) = torch.randn(2, 1, 2, 5, 8, device=device), torch.randn(2, 1, 5, 8, device=device)
+    modes = Scaling(aten.mul), contextlib.nullcontext(), Scaling(aten.mul)
+    stock = [x for mode in modes for x in gradients(rotate, inputs, mode)]
+    rocm_accel.enable(anywhere=True, rope="triton")
+    assert_near([x for mode in modes for x in gradients(rotate, inputs, mode)], stock, 1e-5)
+    assert routes.calls("rope") == {"triton": 3}
 
 
 def test_the_backward_of_the_experts(device, routes):

@@ -1,4 +1,4 @@
-"""Gradients in plain PyTorch, for a backward pass that is itself differentiated or batched."""
+"""Attention's launches in plain PyTorch, for a backward pass that no kernel can serve."""
 
 from __future__ import annotations
 
@@ -14,27 +14,15 @@ from rocm_accel.ops.attention.reference import reference_attention
 from rocm_accel.ops.precision import working_dtype
 
 
-def own_input(tensor: Tensor) -> Tensor:
-    """A view that takes a gradient. Without it, a tensor given twice is credited with both paths twice."""
-    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
-
-
-def attention_gradients(
-    calls: Sequence[AttentionCall],
-    sinks: Tensor | None,
-    grad_outs: Sequence[Tensor],
-    inputs: Sequence[Tensor | None],
-    kept: Sequence[Tensor] = (),
-) -> list[Tensor | None]:
-    """For ``inputs``, from which the calls' tensors were cut with gradients on. Dropout needs ``kept``."""
+def plain_outputs(
+    calls: Sequence[AttentionCall], sinks: Tensor | None, kept: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """Dropout needs ``kept``."""
     dtype = working_dtype(calls[0].query.dtype)
-    outs = [
+    return [
         reference_attention(call, sinks, dtype=dtype, kept=its_kept)[0].to(call.query.dtype)
         for call, its_kept in zip_longest(calls, kept)
     ]
-    learning = [x for x in inputs if x is not None and x.requires_grad]
-    gradients = iter(torch.autograd.grad(outs, learning, grad_outs, create_graph=True))
-    return [next(gradients) if x is not None and x.requires_grad else None for x in inputs]
 
 
 @torch.no_grad()

@@ -12,16 +12,13 @@ from rocm_accel import devices
 from rocm_accel.ops.attention import selective
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall, AttentionResult
-from rocm_accel.ops.attention.plain_gradients import (
-    attention_gradients,
-    kept_by_dropout,
-    own_input,
-)
+from rocm_accel.ops.attention.plain_gradients import kept_by_dropout, plain_outputs
 from rocm_accel.ops.attention.schedules import Launch, Schedule
 from rocm_accel.ops.attention.sinks import add_sinks, sink_gradient
 from rocm_accel.ops.attention.tokens import add_up, assemble, take
 from rocm_accel.ops.edit_watch import EditWatch
 from rocm_accel.ops.interception import foreign_mode, is_batched
+from rocm_accel.ops.plain_gradients import plain_gradients
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
@@ -173,7 +170,7 @@ class _Attention(torch.autograd.Function):
             with torch.no_grad():
                 out, _ = forward(ctx.backend, ctx.schedule, whole, sinks)
         if torch.is_grad_enabled() or is_batched(grad_out) or (not ctx.backend.is_aten and foreign_mode()):
-            plain = _plain_backward(ctx, (query, key, value, bias, sinks), out, results, grad_out)
+            plain = _plain_backward(ctx, whole, sinks, out, results, grad_out)
             return *plain, *(None,) * 4
         bias_learns, sinks_learn = ctx.needs_input_grad[3:5]
         learning_sinks = sinks if sinks_learn else None
@@ -235,20 +232,19 @@ def _put_bias_gradient(whole: Tensor, launch: Launch, part: Tensor) -> None:
     take(take(whole, queries, -2), keys, -1).copy_(part)
 
 
-@torch.enable_grad()
 def _plain_backward(
-    ctx: Any, saved: tuple[Any, ...], out: Tensor, statistics: Statistics, grad_out: Tensor
+    ctx: Any, whole: AttentionCall, sinks: Tensor | None, out: Tensor, statistics: Statistics, grad: Tensor
 ) -> list[Tensor | None]:
-    inputs: list[Any] = [own_input(x) if x is not None and x.requires_grad else x for x in saved]
-    query, key, value, bias, sinks = inputs
-    whole = AttentionCall(query, key, value, ctx.scale, bias=bias, dropout=ctx.dropout)
-    launches = ctx.schedule.launches
-    calls = [cut(whole, launch) for launch in launches]
+    backend, launches = ctx.backend, ctx.schedule.launches
     kept = [
-        kept_by_dropout(ctx.backend, call, AttentionResult(take(out, launch.queries), *its_statistics))
-        for call, launch, its_statistics in zip(calls, launches, statistics, strict=True)
-        if ctx.dropout
+        kept_by_dropout(backend, cut(whole, launch), AttentionResult(take(out, launch.queries), *its_own))
+        for launch, its_own in zip(launches, statistics, strict=True)
+        if whole.dropout
     ]
-    return attention_gradients(
-        calls, sinks, [take(grad_out, launch.queries) for launch in launches], inputs, kept
-    )
+
+    def formula(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, sinks: Tensor) -> list[Tensor]:
+        call = whole._replace(query=query, key=key, value=value, bias=bias)
+        return plain_outputs([cut(call, launch) for launch in launches], sinks, kept)
+
+    grads = [take(grad, launch.queries) for launch in launches]
+    return plain_gradients(formula, (*whole[:3], whole.bias, sinks), grads)

@@ -18,7 +18,7 @@ from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from rocm_accel.ops.experts.backends.pytorch import TorchExperts, group_of
 from rocm_accel.ops.experts.call import ExpertsCall, is_transposed
 from rocm_accel.ops.experts.groups import Groups
-from rocm_accel.ops.interception import foreign_mode, is_batched
+from rocm_accel.ops.plain_gradients import needs_plain_backward
 
 _DIFFERENTIABLE = TorchExperts()
 
@@ -157,10 +157,8 @@ class _Down(torch.autograd.Function):
 
 
 def _backend_for(ctx: Any, grad: Tensor) -> ExpertsBackend:
-    """Kernels cannot serve a backward pass that is differentiated, batched or under a dispatch mode."""
-    if isinstance(ctx.backend, TorchExperts):
-        return ctx.backend
-    return _DIFFERENTIABLE if torch.is_grad_enabled() or is_batched(grad) or foreign_mode() else ctx.backend
+    is_kernel = not isinstance(ctx.backend, TorchExperts)
+    return _DIFFERENTIABLE if is_kernel and needs_plain_backward(grad) else ctx.backend
 
 
 def _weight_gradient(

@@ -10,9 +10,9 @@ from torch import Tensor
 from rocm_accel.ops.arguments import as_flag, as_integer, check_choice, check_floats, check_index_vector
 from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.precision import working_dtype
-from rocm_accel.ops.rope import runner
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeForm
 from rocm_accel.ops.rope.reference import reference_rope
+from rocm_accel.ops.rope.runner import rotate_on
 from rocm_accel.routing import router
 from rocm_accel.settings import DIRECT
 
@@ -114,8 +114,8 @@ def _run(call: RopeCall) -> tuple[Tensor, ...]:
             router.decline(DIRECT, "rope", reason)
         elif call.tensors[0].is_meta or not all(x.numel() for x in call.tensors):
             router.leave(DIRECT, "rope", "there is nothing to compute")
-        elif not isinstance(results := runner.run(DIRECT, call), router.Route):
-            return results
+        elif backend := router.choose(DIRECT, "rope", (call,)).backend:
+            return rotate_on(backend, call)
     return tuple(y.to(call.out_dtype) for y in reference_rope(call, working_dtype(call.out_dtype)))
 
 

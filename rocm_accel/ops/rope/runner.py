@@ -2,102 +2,127 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.interception import is_batched
+from rocm_accel.ops.interception import foreign_mode, is_batched
+from rocm_accel.ops.plain_gradients import plain_gradients
 from rocm_accel.ops.precision import working_dtype
-from rocm_accel.ops.rope.backends.base import RopeBackend
+from rocm_accel.ops.rope.backends.base import Repeat, RopeBackend
 from rocm_accel.ops.rope.call import RopeCall
 from rocm_accel.ops.rope.reference import reference_rope
-from rocm_accel.routing import router
-from rocm_accel.routing.router import Route
 
-
-def run(host: str, call: RopeCall) -> tuple[Tensor, ...] | Route:
-    """The rotated tensors, or the route to the host's own code."""
-    route = router.choose(host, "rope", (call,))
-    return route if route.backend is None else rotate_on(route.backend, call)
+#: cos, sin, cu_seqlens and offsets. Each may have further axes of length one.
+Tables = Sequence[Any]
 
 
 def rotate_on(
     backend: RopeBackend, call: RopeCall, grad_order: tuple[int, ...] | None = None
 ) -> tuple[Tensor, ...]:
-    if needs_gradients((*call.tensors, call.cos, call.sin)):
-        return _Rope.apply(backend, (call, grad_order), call.cos, call.sin, *call.tensors)
-    return backend.forward(call)
+    return Rotation(backend, call, grad_order, repeats=False)(call.tensors, tables_of(call))
 
 
-def gradients_on(backend: RopeBackend, call: RopeCall) -> tuple[Tensor, ...]:
-    """For a call that holds the outputs' gradients and the transposed form."""
-    if any(map(is_batched, call.tensors)):
-        return reference_rope(call, working_dtype(call.out_dtype))
-    return rotate_on(backend, call)
+def tables_of(call: RopeCall) -> Tables:
+    return call.cos, call.sin, call.cu_seqlens, call.offsets
 
 
-def order_of(tensor: Tensor) -> tuple[int, ...]:
+class Rotation:
+    """Both passes of one call, and of later ones with the same shapes, strides, dtypes and device.
+
+    Small calls are bound by Python, so one that ``repeats`` keeps the back end's quicker functions.
+    """
+
+    def __init__(
+        self,
+        backend: RopeBackend,
+        call: RopeCall,
+        grad_order: tuple[int, ...] | None = None,
+        repeats: bool = True,
+    ) -> None:
+        self._backend, self._grad_order = backend, grad_order or _order_of(call.tensors[0])
+        self._form, self._out_dtype, self._out_order = call.form, call.out_dtype, call.out_order
+        self._dtype = call.tensors[0].dtype
+        self._shapes = [None if x is None else x.shape for x in tables_of(call)]
+        self._repeat = backend.repeater(call) if repeats else None
+        #: By the strides of the incoming gradients, and of the tables, which saved-tensor hooks may change.
+        self._backwards: dict[Hashable, Repeat | None] = {}
+
+    def __call__(self, tensors: tuple[Tensor, ...], tables: Tables) -> tuple[Tensor, ...]:
+        if torch.is_grad_enabled():
+            for x in (*tensors, *tables):
+                if x is not None and x.requires_grad:
+                    return _apply(self, tables, tables[0], tables[1], *tensors)
+        return self.forward(tensors, tables)
+
+    def forward(self, tensors: tuple[Tensor, ...], tables: Tables) -> tuple[Tensor, ...]:
+        if self._repeat is not None:
+            return self._repeat(tensors, *tables)
+        return self._backend.forward(self._call(tensors, tables))
+
+    def backward(self, grads: tuple[Tensor, ...], tables: Tables) -> tuple[Tensor, ...]:
+        cos, sin = tables[0], tables[1]
+        is_intercepted = any(map(is_batched, grads)) or foreign_mode()
+        may_repeat = self._repeat is not None and not (is_intercepted or torch.is_grad_enabled())
+        strides = grads[0].stride(), grads[-1].stride(), cos.stride(), sin is None or sin.stride()
+        if may_repeat and (repeat := self._backwards.get(strides)):
+            return repeat(grads, *tables)
+        call = self._call(grads, tables)._replace(
+            form=self._form.transpose(), out_dtype=self._dtype, out_order=self._grad_order
+        )
+        if is_intercepted:
+            return reference_rope(call, working_dtype(call.out_dtype))
+        if may_repeat:
+            self._backwards[strides] = self._backend.repeater(call)
+        return rotate_on(self._backend, call)
+
+    def table_gradients(
+        self, tensors: tuple[Tensor, ...], grads: tuple[Tensor, ...], tables: Tables
+    ) -> list[Tensor | None]:
+        """Learned tables are rare, so autograd over plain PyTorch serves them."""
+        call = self._call(tensors, tables)
+        dtype = working_dtype(call.out_dtype, call.cos.dtype)
+        return plain_gradients(
+            lambda cos, sin: reference_rope(call._replace(cos=cos, sin=sin), dtype),
+            (call.cos, call.sin),
+            [grad.to(dtype) for grad in grads],
+        )
+
+    def _call(self, tensors: tuple[Tensor, ...], tables: Tables) -> RopeCall:
+        cos, sin, cu_seqlens, offsets = (
+            x if x is None or x.shape == shape else x.view(shape)
+            for x, shape in zip(tables, self._shapes, strict=True)
+        )
+        return RopeCall(tensors, cos, sin, self._form, self._out_dtype, self._out_order, cu_seqlens, offsets)
+
+
+def _order_of(tensor: Tensor) -> tuple[int, ...]:
     """A gradient laid out like its input passes through the views before it without a copy."""
     strides = tensor.stride()
     return (*sorted(range(len(strides) - 1), key=lambda axis: -strides[axis]), len(strides) - 1)
 
 
-def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return False
-
-
 class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        backend: RopeBackend,
-        request: tuple[RopeCall, tuple[int, ...] | None],
-        cos: Tensor,
-        sin: Tensor | None,
-        *tensors: Tensor,
+        ctx: Any, rotation: Rotation, tables: Tables, cos: Tensor, sin: Tensor | None, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        call, ctx.order = request
-        tables_learn = any(ctx.needs_input_grad[2:4])
-        ctx.save_for_backward(cos, sin, call.cu_seqlens, call.offsets, *(tensors if tables_learn else ()))
-        ctx.backend, ctx.form, ctx.dtype = backend, call.form, tensors[0].dtype
-        ctx.order = ctx.order or order_of(tensors[0])
-        results = backend.forward(call)
-        if not tables_learn:
-            needs = ctx.needs_input_grad[4:]
-            ctx.mark_non_differentiable(*(y for y, needed in zip(results, needs, strict=True) if not needed))
+        ctx.rotation, (_, _, cos_learns, sin_learns, *learn) = rotation, ctx.needs_input_grad
+        ctx.save_for_backward(*tables, *(tensors if cos_learns or sin_learns else ()))
+        results = rotation.forward(tensors, tables)
+        if not (all(learn) or cos_learns or sin_learns):
+            ctx.mark_non_differentiable(*(y for y, learns in zip(results, learn, strict=True) if not learns))
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grad_outs: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin, cu_seqlens, offsets, *inputs = ctx.saved_tensors
-        call = RopeCall(grad_outs, cos, sin, ctx.form.transpose(), ctx.dtype, ctx.order, cu_seqlens, offsets)
-        grad_cos = grad_sin = None
-        if inputs:
-            forward = call._replace(tensors=tuple(inputs), form=ctx.form)
-            grad_cos, grad_sin = _table_gradients(forward, grad_outs, *ctx.needs_input_grad[2:4])
-        return None, None, grad_cos, grad_sin, *gradients_on(ctx.backend, call)
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        tables, inputs = saved[:4], saved[4:]
+        of_tables = ctx.rotation.table_gradients(inputs, grads, tables) if inputs else (None, None)
+        return None, None, *of_tables, *ctx.rotation.backward(grads, tables)
 
 
-def _table_gradients(
-    call: RopeCall, grad_outs: tuple[Tensor, ...], cos_learns: bool, sin_learns: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    """Learned tables are rare, so autograd over plain PyTorch serves them."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Fresh views, so that a table which also fed the inputs is not credited with that path twice.
-        cos, sin = call.cos[...], None if call.sin is None else call.sin[...]
-        dtype = working_dtype(call.out_dtype, cos.dtype)
-        outs = reference_rope(call._replace(cos=cos, sin=sin), dtype)
-        learning = [
-            table for table, learns in ((cos, cos_learns), (sin, sin_learns)) if learns and table is not None
-        ]
-        grads = torch.autograd.grad(
-            outs, learning, [g.to(dtype) for g in grad_outs], create_graph=create_graph
-        )
-    return grads[0] if cos_learns else None, grads[-1] if sin_learns else None
+# Function.apply spends microseconds on torch.func's transforms, which callers have already ruled out.
+_apply: Any = super(torch.autograd.Function, _Rope).apply

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
@@ -70,6 +71,19 @@ def test_our_kernel_is_launched_again_only_for_memory_that_is_laid_out_alike(dev
     assert in_full == [5]
     assert_near(results_and_gradients(modeling_llama.apply_rotary_pos_emb, usual), gradients, 1e-6)
     assert routes.calls("rope") == {"triton": 8}
+
+
+def test_a_hook_may_hand_the_tables_back_with_other_strides(device, routes):
+    def rotate(q, k):
+        return modeling_llama.apply_rotary_pos_emb(q, k, cos, sin)
+
+    inputs, (cos, sin) = [Q.to(device), K.to(device)], torch.randn(2, 3, 8, 2, device=device).unbind(-1)
+    stock = results_and_gradients(rotate, inputs)
+    rocm_accel.enable(anywhere=True, rope="triton")
+    for pack in (Tensor.detach, Tensor.detach, Tensor.contiguous, Tensor.contiguous, Tensor.detach):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            assert_near(results_and_gradients(rotate, inputs), stock, 1e-6)
+    assert routes.calls("rope") == {"triton": 5}
 
 
 @pytest.fixture

@@ -106,7 +106,8 @@ def test_the_2d_kernel(aiter):
         halves = zip(x.chunk(2, -1), rows, strict=True)
         return torch.cat([formulas.rotate(half, cos[at, None], sin[at, None]) for half, at in halves], -1)
 
-    ours = results_and_gradients(lambda x: runner.run("test", call._replace(tensors=(x,))), [x])
+    backend = router.find("test", "rope", (call,)).backend
+    ours = results_and_gradients(lambda x: runner.rotate_on(backend, call._replace(tensors=(x,))), [x])
     assert_near(ours, results_and_gradients(formula, [x], torch.float64), 1e-6)
     assert [name for name, _ in calls[-2:]] == ["rope_2d_fwd_impl", "rope_2d_bwd_impl"]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,8 +16,9 @@ from rocm_accel.ops.attention import lse_only, runner
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.pieces import aligned_span
-from rocm_accel.ops.attention.plain_gradients import attention_gradients
+from rocm_accel.ops.attention.plain_gradients import plain_outputs
 from rocm_accel.ops.attention.schedules import (
+    Launch,
     Schedule,
     cached,
     dense_schedule,
@@ -94,11 +94,7 @@ class KernelCall:
         self._sinks = None if offset is None else offset.reshape(q.shape[-2])
 
     def outlines(self) -> list[AttentionCall]:
-        return [
-            runner.outline(self._of_rows(rows), launch)
-            for rows, schedule in self._parts
-            for launch in schedule.launches
-        ]
+        return [runner.outline(self._of_rows(rows), launch) for rows, launch in self._launches()]
 
     def forward(self, backend: AttentionBackend) -> tuple[Tensor, Tensor]:
         """The contiguous output and TE's statistics."""
@@ -150,18 +146,17 @@ class KernelCall:
         ]
         return [*_packed_like(layout, gradients), grad_bias, grad_offset]
 
-    def differentiable_backward(
-        self, inputs: Sequence[Tensor | None], grad_out: Tensor
-    ) -> list[Tensor | None]:
-        """As ``backward``, in plain PyTorch. This call was made from ``inputs`` with gradients on.
+    def plain_outputs(self) -> list[Tensor]:
+        """Each launch's output, in a form that autograd can differentiate twice."""
+        calls = [runner.cut(self._of_rows(rows), launch) for rows, launch in self._launches()]
+        return plain_outputs(calls, self._sinks)
 
-        The gradients lie apart: TE would join views of one buffer behind autograd's back.
-        """
+    def for_each_launch(self, grad_out: Tensor) -> list[Tensor]:
         grad_out = self._neutral(grad_out.reshape(*self._tokens, self._whole.query.shape[-2], -1))
-        launches = [(rows, launch) for rows, schedule in self._parts for launch in schedule.launches]
-        calls = [runner.cut(self._of_rows(rows), launch) for rows, launch in launches]
-        grads = [take(_rows(grad_out, rows), launch.queries) for rows, launch in launches]
-        return attention_gradients(calls, self._sinks, grads, inputs)
+        return [take(_rows(grad_out, rows), launch.queries) for rows, launch in self._launches()]
+
+    def _launches(self) -> list[tuple[slice | None, Launch]]:
+        return [(rows, launch) for rows, schedule in self._parts for launch in schedule.launches]
 
     def _neutral(self, tensor: Tensor) -> Tensor:
         if self._packed:

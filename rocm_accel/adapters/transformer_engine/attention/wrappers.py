@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from rocm_accel import devices
 from rocm_accel.adapters.base import Unsupported, require_parameters
@@ -26,8 +27,8 @@ from rocm_accel.adapters.transformer_engine.attention.options import Heads, Mask
 from rocm_accel.adapters.transformer_engine.attention.selection import Selection, why_not_deterministic
 from rocm_accel.adapters.transformer_engine.locations import HOST, holders_of, home_of
 from rocm_accel.ops.attention.backends.unfused import UNFUSED
-from rocm_accel.ops.attention.plain_gradients import own_input
 from rocm_accel.ops.interception import foreign_mode
+from rocm_accel.ops.plain_gradients import plain_gradients
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
@@ -220,15 +221,18 @@ class _Kernels:
             return None
         bias = None if masking.bias_type == "no_bias" else extras[0]
         offset = None if masking.softmax_type == "vanilla" else extras[-1]
+
+        def call_on(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None) -> KernelCall:
+            return KernelCall({**arguments, "q": q, "k": k, "v": v}, heads, masking, *extras)
+
         inputs = [arguments["q"], arguments["k"], arguments["v"], bias, offset]
-        if is_differentiated:
-            inputs = [x if x is None else own_input(x) for x in inputs]
-            arguments = {**arguments, **dict(zip("qkv", inputs, strict=False))}
-        call = KernelCall(arguments, heads, masking, *inputs[3:])
+        call = call_on(*inputs)
         outlines = call.outlines()
         layout = arguments.get("dqkv_layout") or arguments["qkv_layout"]
         if is_differentiated and outlines:
-            gradients = call.differentiable_backward(inputs, arguments["d_o"])
+            # These gradients lie apart: TE would join views of one buffer behind autograd's back.
+            grads = call.for_each_launch(arguments["d_o"])
+            gradients = plain_gradients(lambda *own: call_on(*own).plain_outputs(), inputs, grads)
         else:
             baseline = Baseline.UNFUSED if rescued else Baseline.FUSED
             is_ours = outlines and not foreign_mode()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rocm_accel.adapters.base import code_of
 from rocm_accel.adapters.probing.rotations import Parameters
+from rocm_accel.adapters.transformers.rope.translation import Translator
 
 PARAMETERS = Parameters(("query", "key", "cos", "sin"), ("query", "key"), {})
 
@@ -24,20 +25,18 @@ def is_candidate(function: Callable[..., Any]) -> bool:
     return code is not None and code.co_argcount == 3 and "view_as_complex" in code.co_names
 
 
-def with_real_tables(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda query, key, cos, sin: function(query, key, torch.complex(cos, sin))
+class ComplexTranslator(Translator):
+    def _probed(self) -> Callable[..., Any]:
+        return lambda query, key, cos, sin: self._function(query, key, torch.complex(cos, sin))
 
-
-def real_arguments(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Tensor, ...] | None:
-    """None unless the call is of two tensors and a complex table."""
-    if kwargs:
-        args += tuple(kwargs.get(name) for name in _names(function)[len(args) :])
-    if len(args) != 3 or type(table := args[2]) is not Tensor or not table.is_complex():
-        return None
-    table = table.resolve_conj()
-    return *args[:2], table.real, table.imag
+    def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Tensor] | None:
+        if kwargs:
+            args += tuple(kwargs.get(name) for name in _names(self._function)[len(args) :])
+        if len(args) != 3 or type(table := args[2]) is not Tensor or not table.is_complex():
+            self._decline("was not given two tensors and a plain complex table")
+            return None
+        table = table.resolve_conj()
+        return super()._route((*args[:2], table.real, table.imag), {})
 
 
 @functools.cache

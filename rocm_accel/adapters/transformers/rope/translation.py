@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +17,11 @@ from rocm_accel.adapters.probing.definitions import Definition, WatchedFunction
 from rocm_accel.adapters.probing.probe import Probe, Require
 from rocm_accel.adapters.probing.rotations import Behaviour, Parameters, Usage
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
-from rocm_accel.ops.rope import runner
+from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall
+from rocm_accel.ops.rope.runner import Rotation
 from rocm_accel.routing import router
-from rocm_accel.routing.router import Route
+from rocm_accel.routing.router import RouteCache
 
 _OPTION_TYPES = (type(None), bool, int, str)
 
@@ -44,9 +45,12 @@ class Translator:
         self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
         self._probe = Probe(self._recognise)
         self._watched = WatchedFunction(function, self._forget)
+        #: Every layer repeats the first one's call, and translating it would cost more than its kernel.
+        self._calls = RouteCache()
 
     def _forget(self) -> None:
         self._parameters = Parameters.of(self._function) or self._parameters
+        self._calls.clear()
 
     def wrap_function(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def routed_rope(*args: Any, **kwargs: Any) -> Any:
@@ -74,20 +78,46 @@ class Translator:
 
         return wrap
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, ...] | None:
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | Sequence[Tensor] | None:
         if not self._patches.active or is_compiling(HOST, "rope"):
             return None
-        call = self._translate(args, kwargs)
-        results = None if call is None else runner.run(HOST, call)
-        if results is None or isinstance(results, Route):
-            return None
-        return results[0] if len(results) == 1 else results
+        results = self._route(args, kwargs)
+        return results[0] if results and len(results) == 1 else results
 
-    def _translate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RopeCall | None:
-        """The neutral call, or None after counting why there is none."""
+    def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Tensor] | None:
+        if args and type(args[0]) is Tensor and (unrouted := router.why_unrouted(args[0].device)):
+            router.leave(HOST, "rope", unrouted)
+            return None
         if reason := self._watched.obstacle():
             router.leave(HOST, "rope", f"{self._name} is not the stock function: {reason}")
             return None
+        layouts = [(x.shape, x.stride(), x.dtype, x.device) if type(x) is Tensor else x for x in args]
+        key = *layouts, *kwargs.items()
+        try:
+            route, rotation, count, cos_at, sin_at = self._calls[key]
+        except (KeyError, TypeError):
+            return self._route_anew(args, kwargs, key)
+        if rotation is not None and why_intercepted(args[: count + 2]):
+            return self._route_anew(args, kwargs, key)
+        route.counter.calls += 1
+        return rotation and rotation(args[:count], (args[cos_at], args[sin_at], None, None))
+
+    def _route_anew(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable
+    ) -> Sequence[Tensor] | None:
+        if (call := self._translate(args, kwargs)) is None:
+            return None
+        route, count = router.choose(HOST, "rope", (call,)), len(call.tensors)
+        cos_at, sin_at = map(self._parameters.names.index, ("cos", "sin"))
+        leading = [*map(type, args[: count + 2])]
+        repeats = route.is_stable and max(cos_at, sin_at) == count + 1 and leading == [Tensor] * (count + 2)
+        rotation = route.backend and Rotation(route.backend, call, repeats=repeats)
+        if repeats:
+            self._calls.keep(key, (route, rotation, count, cos_at, sin_at))
+        return rotation and rotation(call.tensors, (call.cos, call.sin, None, None))
+
+    def _translate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RopeCall | None:
+        """The neutral call, or None after counting why there is none."""
         names, tensor_names, defaults = self._parameters
         options = defaults.copy()
         options.update(zip(names, args, strict=False), **kwargs)

@@ -16,8 +16,8 @@ from rocm_accel import torch_internals
 from rocm_accel.ops.attention import lse_only, runner
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall
-from rocm_accel.ops.attention.plain_gradients import own_input
 from rocm_accel.ops.attention.schedules import Schedule
+from rocm_accel.ops.plain_gradients import plain_gradients
 from rocm_accel.ops.precision import working_dtype
 from rocm_accel.routing.op import Baseline
 
@@ -109,21 +109,18 @@ def _fallback_gradients(
 ) -> list[Tensor]:
     # Inside an op, autograd is switched off at the dispatcher.
     keys = torch_internals.DispatchKey.AutogradFunctionality, torch_internals.DispatchKey.ADInplaceOrView
-    with contextlib.ExitStack() as stack, torch.enable_grad():
+    with contextlib.ExitStack() as stack, torch.no_grad():
         for dispatch_key in keys:
             stack.enter_context(torch_internals.ExcludeDispatchKeyGuard(dispatch_key, False))
-        return _gradients(fallback, whole, sinks, grad_out, create_graph=False)
+        tensors = [x if x is None else x.detach() for x in (*whole[:3], whole.bias, sinks)]
+        return _gradients(fallback, tensors, whole.scale, grad_out)
 
 
-def _gradients(
-    fallback: Fallback, whole: AttentionCall, sinks: Tensor | None, grad_out: Tensor, create_graph: bool
-) -> list[Tensor]:
-    tensors = (whole.query, whole.key, whole.value, whole.bias, sinks)
-    inputs: list[Any] = [x if x is None else own_input(x if create_graph else x.detach()) for x in tensors]
-    out = fallback(AttentionCall(inputs[0], inputs[1], inputs[2], whole.scale, bias=inputs[3]), inputs[4])
-    return list(
-        torch.autograd.grad(out, [x for x in inputs if x is not None], grad_out, create_graph=create_graph)
-    )
+def _gradients(fallback: Fallback, tensors: Sequence[Any], scale: float, grad_out: Tensor) -> list[Tensor]:
+    def formula(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, sinks: Tensor) -> Tensor:
+        return fallback(AttentionCall(query, key, value, scale, bias=bias), sinks)
+
+    return [gradient for gradient in plain_gradients(formula, tensors, grad_out) if gradient is not None]
 
 
 def _plain(tensor: Tensor, like: Tensor) -> Tensor:
@@ -160,7 +157,7 @@ def _autograd_of(backward_op: Callable[..., list[Tensor]], scheduler: Scheduler)
         if torch.is_grad_enabled():
             whole = AttentionCall(inputs[0], inputs[1], inputs[2], inputs[5], bias=inputs[3])
             fallback = scheduler(whole, *inputs[6:])[3]
-            gradients = iter(_gradients(fallback, whole, inputs[4], grad_out, create_graph=True))
+            gradients = iter(_gradients(fallback, inputs[:5], whole.scale, grad_out))
         else:
             gradients = iter(backward_op(grad_out, out, lse, route, *inputs))
         return *(None if x is None else next(gradients) for x in inputs[:5]), *(None for _ in inputs[5:])
