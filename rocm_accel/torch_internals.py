@@ -15,6 +15,7 @@ _STAND_INS = "lazy attention masks and logits"
 _LAZY_MASKS = "lazy attention masks"
 _CHECKPOINTS = "keeping a recomputation on its forward's route"
 _SELECTIVE = "keeping attention's output in a selective checkpoint"
+_OVERRIDES = "noticing kernels that are registered over torch's"
 _COMPILED = "routing attention under torch.compile"
 
 #: By our name: where torch keeps it, and the feature. A path that ends in ``!attribute`` gives a function
@@ -33,6 +34,8 @@ NAMES = {
     "schema_of": ("torch:ops.aten.add.Tensor!_schema", "reading the signatures of torch ops"),
     "function_stack_length": ("torch._C:_len_torch_function_stack", _ROUTING),
     "function_stack_at": ("torch._C:_get_function_stack_at", _ROUTING),
+    "python_kernels": ("torch.library:_impls", _OVERRIDES),
+    "dispatch_dump": ("torch._C:_dispatch_dump", _OVERRIDES),
     "CheckpointFrame": ("torch.utils.checkpoint:_CheckpointFrame", _CHECKPOINTS),
     "SelectiveForward": ("torch.utils.checkpoint:_CachingTorchDispatchMode", _SELECTIVE),
     "SelectiveReplay": ("torch.utils.checkpoint:_CachedTorchDispatchMode", _SELECTIVE),

@@ -61,6 +61,9 @@ class Patches:
         slot.set(replacement)
         self._made.append((slot, original, replacement))
 
+    def has_wrapped(self, slot: Slot) -> bool:
+        return any(made.owner is slot.owner and made.name == slot.name for made, _, _ in self._made)
+
     def rely_on(self, slot: Slot) -> None:
         """Record a slot that we did not change, but through which a replacement is reached."""
         self._made.append((slot, slot.get(), slot.get()))

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from rocm_accel.ops.overrides import foreign_kernel
+
 try:
     from rocm_accel.torch_internals import (
         DispatchModeKey,
@@ -64,10 +66,10 @@ def is_batched(gradient: Tensor) -> bool:
 
 
 def foreign_mode() -> str | None:
-    """Names an active mode that may change values, and so has to see the host's own ops."""
-    around, in_forward = _recomputation.replaced or ((), None)
-    if in_forward or not (_CAN_TELL and (dispatch_stack_length() or function_stack_length())):
-        return in_forward
+    """Names a mode or a registered kernel that may change values, and so has to see the host's own ops."""
+    around, reason = _recomputation.replaced or ((), foreign_kernel())
+    if reason or not (_CAN_TELL and (dispatch_stack_length() or function_stack_length())):
+        return reason
     for mode in _active_modes():
         if mode not in around and not type(mode).__module__.startswith(_KNOWN_MODES):
             return f"{type(mode).__name__} is active, and may redefine any torch function"

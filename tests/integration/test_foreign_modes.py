@@ -112,3 +112,32 @@ def test_a_recomputation_takes_its_forward_s_route(device, routes, reentrant, co
     assert_near(step(), stock, 1e-4)
     assert routes.calls("attention") == {backend: 4}
     assert routes.calls("glu") == {"host" if backend == "host" else "triton": 4}
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once for all operators")
+@pytest.mark.parametrize(
+    ("name", "kernel", "op"),
+    [
+        ("rsqrt", lambda x: 1.5 / x.sqrt(), "norm"),
+        ("silu", lambda x: x.relu(), "glu"),
+        ("neg", lambda x: x * 1, "rope"),
+    ],
+)
+def test_a_kernel_that_is_registered_over_torch_s_runs_until_it_is_removed(device, routes, name, kernel, op):
+    def logits():
+        return model(**batch("plain", device)).logits.detach()
+
+    def before_with_and_after():
+        results = [logits()]
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl(name, kernel, device.type.upper())
+            results.append(logits())
+        return [*results, logits()]
+
+    model = build("llama", device)
+    stock = before_with_and_after()
+    assert not torch.allclose(stock[0], stock[1], atol=1e-2)
+    rocm_accel.enable(anywhere=True, rope="torch", norm="torch", glu="torch")
+    assert_near(before_with_and_after(), stock, 1e-4)
+    assert routes.calls(op)["torch"] == 2 * routes.calls(op)["host"]
+    assert f"registered over torch's own for aten/{name}/" in routes.reasons(op)

@@ -214,9 +214,11 @@ class Definition:
             self._add_attributes(value if isinstance(value, type) else type(value), names)
 
     def _is_known(self, value: Any) -> bool:
-        """Objects of torch's and Python's, such as a scripted function or an op, hold anybody's code."""
+        """Objects of torch's and Python's, such as a scripted function, hold anybody's code."""
         if (package := _package(value)) in ("typing", "numpy") or isinstance(value, _PLAIN_CODE):
             return package in self._known
+        if type(value).__name__ == "OpOverloadPacket":
+            return str(value).partition(".")[0] in self._known
         if package in _TRUSTED:
             return hasattr(value, "__wrapped__") and self._is_known(value.__wrapped__)
         return package in self._known

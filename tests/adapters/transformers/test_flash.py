@@ -63,6 +63,17 @@ def test_restarting_positions_separate_documents_even_with_a_cache(routes, model
     assert routes.calls("attention") == {"torch": 2}
 
 
+@pytest.mark.parametrize("name", [FLASH, "flash_attention_3", "kernels-community/aiter-flash-attn@v1"])
+def test_so_they_do_where_the_request_was_for_the_hub_s_kernel(routes, monkeypatch, name):
+    expected = one_by_one("llama", [DOCUMENTS])
+    rocm_accel.enable(anywhere=True, attention="hub,torch")
+    with monkeypatch.context() as on_rocm:
+        on_rocm.setattr(torch.version, "hip", "7.0")
+        model = build("llama", attn_implementation=name)
+    assert_near(results(model, model(**packed_row(), use_cache=True).logits), expected, 1e-4)
+    assert routes.calls("attention") == {"torch": 2}
+
+
 def test_every_row_is_separated(routes):
     expected = one_by_one("llama", [DOCUMENTS, [LENGTH], [7, 7]])
     rocm_accel.enable(anywhere=True, rope="torch")

@@ -1,4 +1,4 @@
-"""Models that name flash attention, where its package is missing.
+"""Models that name flash attention, where its package is missing or the Hub's kernel would be unguarded.
 
 The name stays in the config, and transformers' own flash code runs, on our functions. So padding,
 ``position_ids`` and ``cu_seq_lens`` mean what they do with the package, and so do the checks of trainers.
@@ -22,11 +22,13 @@ from torch import Tensor
 
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.patching import Patches, Slot
-from rocm_accel.adapters.transformers import HOST, hub_requests
-from rocm_accel.adapters.transformers.attention import flash_functions, unserved
+from rocm_accel.adapters.transformers import HOST, hub_requests, unserved
+from rocm_accel.adapters.transformers.attention import flash_functions
 from rocm_accel.routing import router
 
 _PACKAGES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_interface"}
+#: On ROCm transformers answers this name with the repository's kernel, whatever is installed.
+_HUB_NAME, _HUB_REPOSITORY = "flash_attention_3", "kernels-community/aiter-flash-attn"
 #: A modeling module that has one of these imports its flash code only if the package is there.
 _PACKAGE_TESTS = {"is_flash_attn_available", "is_flash_attn_2_available"}
 #: The flash code of such a module separates packed documents, which its default attention would not.
@@ -48,9 +50,8 @@ def stands_in(implementation: object) -> bool:
     """A model is loaded before it is moved, so this asks whether any device is routed."""
     package = _PACKAGES.get(implementation) if isinstance(implementation, str) else None
     is_routed = bool(torch.version.hip) or router.settings().anywhere
-    return (
-        package is not None and is_routed and not hub_requests.is_ours("attention") and _is_missing(package)
-    )
+    is_for_the_hub = package == _PACKAGES[_HUB_NAME] and hub_requests.is_ours("attention")
+    return package is not None and is_routed and (is_for_the_hub or _is_missing(package))
 
 
 def patch(modeling_utils: ModuleType, masking_utils: ModuleType, patches: Patches) -> None:
@@ -60,8 +61,13 @@ def patch(modeling_utils: ModuleType, masking_utils: ModuleType, patches: Patche
 
     def wrap_check(original: Callable[..., str]) -> Callable[..., str]:
         def check(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> str:
-            if not (patches.active and stands_in(attn_implementation) and _supports_flash(self)):
+            has_hub = patches.active and hub_requests.is_ours("attention")
+            if has_hub and str(attn_implementation).partition("@")[0] == _HUB_REPOSITORY:
+                attn_implementation = _HUB_NAME
+            if not (patches.active and stands_in(attn_implementation)):
                 return original(self, attn_implementation, *args, **kwargs)
+            if not _supports_flash(self):
+                return original(self, None if has_hub else attn_implementation, *args, **kwargs)
             modeling: Any = sys.modules.get(type(self).__module__)
             if _PACKAGE_TESTS & set(dir(modeling)):
                 if not _PASSES_POSITIONS.search(inspect.getsource(modeling)):
@@ -135,7 +141,8 @@ def _separating_every_row(original: Callable[..., Any], name: str, patches: Patc
         batch, _, length, _ = query.shape
         positions = kwargs.get("position_ids")
         if patches.active and not stands_in(name):
-            unserved.leave(module, f"its attn_implementation is '{name}', which we do not stand in for here")
+            cause = f"its attn_implementation is '{name}', which we do not stand in for here"
+            unserved.leave("attention", f"{type(module).__name__}: {cause}")
         elif (
             patches.active
             and attention_mask is kwargs.get("cu_seq_lens_q") is None

@@ -17,7 +17,7 @@ from rocm_accel.adapters.guards import route_to_host
 from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention import compiled
-from rocm_accel.adapters.transformers.attention.unserved import SOFT_CAP
+from rocm_accel.adapters.transformers.unserved import SOFT_CAP
 from rocm_accel.ops.attention import cu_seqlens, runner
 from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.selective import unseen

@@ -27,7 +27,7 @@ def is_eager_by_default(config: object) -> bool:
 
 
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
-    hub_requests.patch(modeling_utils, patches, NAME)
+    hub_requests.patch(patches)
     model_class = getattr(modeling_utils, "PreTrainedModel", None)
     resolver = Slot(model_class, "get_correct_attn_implementation")
     setter = Slot(model_class, "set_attn_implementation")

@@ -14,7 +14,7 @@ from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.break_even import is_small, why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.packing import leak_check
-from rocm_accel.adapters.transformers.attention.unserved import SOFT_CAP
+from rocm_accel.adapters.transformers.unserved import SOFT_CAP
 from rocm_accel.ops.attention import runner
 from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall
 from rocm_accel.ops.attention.pieces import Span

@@ -14,15 +14,14 @@ from torch.compiler import is_dynamo_compiling
 from rocm_accel.adapters.base import Unsupported, foreign_note, owner_of, require_parameters
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Patches, Slot
-from rocm_accel.adapters.probing.definitions import WatchedFunction
-from rocm_accel.adapters.transformers import HOST
+from rocm_accel.adapters.probing.traced import TracedWatch
+from rocm_accel.adapters.transformers import HOST, unserved
 from rocm_accel.adapters.transformers.attention import (
     compiled,
     fallback_cache,
     flash,
     mask_builder,
     translation,
-    unserved,
 )
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.loading import (
@@ -33,7 +32,6 @@ from rocm_accel.adapters.transformers.attention.loading import (
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader, TracedMaskReader
 from rocm_accel.adapters.transformers.attention.packing import leak_check
 from rocm_accel.routing.router import Route
-from rocm_accel.torch_internals import function_stack_at, function_stack_length
 
 _PARAMETERS = ("module", "query", "key", "value", "attention_mask")
 _EAGER_BY_CHOICE = "the model asked for eager attention, or was loaded before enable()"
@@ -42,7 +40,7 @@ _EAGER_BY_CHOICE = "the model asked for eager attention, or was loaded before en
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
     masking_utils = importlib.import_module("transformers.masking_utils")
     flash.patch(modeling_utils, masking_utils, patches)
-    unserved.patch_core(modeling_utils, patches)
+    unserved.count_flex_attention(modeling_utils.ALL_ATTENTION_FUNCTIONS, patches)
     attention = _entry(modeling_utils, "ALL_ATTENTION_FUNCTIONS", "sdpa")
     masks = {name: _entry(masking_utils, "ALL_MASK_ATTENTION_FUNCTIONS", name) for name in ("sdpa", "eager")}
     # Going around someone's sequence-parallel attention, say, would be silently wrong.
@@ -63,7 +61,7 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:
-    unserved.patch_model(module, patches, flash.stands_in)
+    unserved.count_attention(module, patches, flash.stands_in)
     if module.__name__.split(".")[-2] not in SINK_MODELS:
         return
     slot = Slot(module, "eager_attention_forward")
@@ -83,27 +81,8 @@ def _entry(module: ModuleType, registry_name: str, name: str) -> Slot:
     raise Unsupported(f"{registry_name} has no {name!r} entry")
 
 
-class _Watched(WatchedFunction):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        #: The compiler does not trace into an attribute of a Python module. It reads it again before each
-        #: run, and compiles anew once it differs.
-        self._live: Any = ModuleType("live")
-        vars(self._live)["__getattr__"] = self._attribute
-
-    def is_stock(self) -> bool:
-        """For traced code. Function modes show only here, since the compiler takes them off their stack."""
-        modes = [function_stack_at(number) for number in range(function_stack_length())]
-        return self._live.is_stock and all(type(mode).__module__.startswith("torch.") for mode in modes)
-
-    def _attribute(self, name: str) -> bool:
-        if name != "is_stock":
-            raise AttributeError(name)
-        return not self.obstacle()
-
-
 def _routed_attention(original: Callable[..., Any], patches: Patches, eager: bool) -> Callable[..., Any]:
-    watched = _Watched(original)
+    watched = TracedWatch(original)
 
     def routed_attention(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
@@ -127,7 +106,7 @@ def _routed_attention(original: Callable[..., Any], patches: Patches, eager: boo
 
 
 def _route(
-    watched: _Watched,
+    watched: TracedWatch,
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -143,7 +122,7 @@ def _route(
             return compiled.run(module, query, key, value, mask, options, eager)
         count_trace(HOST, "attention", "")
     elif is_by_choice:
-        unserved.leave(module, _EAGER_BY_CHOICE, unserved.SWITCH)
+        unserved.leave("attention", f"{type(module).__name__}: {_EAGER_BY_CHOICE}", unserved.SWITCH)
     elif args:
         translation.decline(module, "its options were passed by position")
     else:
@@ -161,7 +140,7 @@ def _described_mask(
     readers: tuple[MaskReader, TracedMaskReader],
     eager: bool,
 ) -> Callable[..., Any]:
-    watched = _Watched(original)
+    watched = TracedWatch(original)
 
     def described_mask(*args: Any, **kwargs: Any) -> Any:
         if not patches.active or args:

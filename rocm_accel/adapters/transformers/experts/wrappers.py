@@ -19,17 +19,18 @@ from rocm_accel.adapters.probing import gates
 from rocm_accel.adapters.probing.definitions import Definition
 from rocm_accel.adapters.probing.observation import isolated
 from rocm_accel.adapters.probing.probe import Probe, Require
-from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
-from rocm_accel.adapters.transformers.experts import unserved
-from rocm_accel.adapters.transformers.experts.unserved import OP
+from rocm_accel.adapters.probing.traced import TracedWatch
+from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES, unserved
 from rocm_accel.ops.experts import compiled, runner
 from rocm_accel.ops.experts.activation import Activation
 from rocm_accel.ops.experts.call import ExpertsCall
 from rocm_accel.ops.precision import UP_TO_DOUBLE
 from rocm_accel.routing import router
 
+OP = "experts"
 #: "auto" calls the other two directly, and generate() switches to "batched_mm" by itself.
 _SERVED = ("auto", "grouped_mm", "batched_mm")
+_CHANGED = "the experts function is not the stock one"
 _INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
 
 
@@ -46,11 +47,11 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
         entries = registry._local_mapping if name in registry._local_mapping else registry._global_mapping
         patches.wrap(Slot(entries, name), lambda original: _replacement(original, patches))
     if hasattr(registry, "get_interface"):
-        unserved.count_other_functions(registry, served, patches)
+        unserved.count_expert_functions(registry, served, patches)
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:
-    unserved.count_unregistered(module, _registry_module() is not None, patches)
+    unserved.count_expert_layers(module, _registry_module() is not None, patches)
 
 
 def _registry_module() -> ModuleType | None:
@@ -73,18 +74,20 @@ def _watch_remote_code(modeling_utils: ModuleType, patches: Patches) -> None:
 
 
 def _replacement(original: Callable[..., Tensor], patches: Patches) -> Callable[..., Tensor]:
+    watched = TracedWatch(original)
+
     def experts_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
-        out = _serve(module, args, kwargs) if patches.active else None
+        out = _serve(watched, module, args, kwargs) if patches.active else None
         return original(module, *args, **kwargs) if out is None else out
 
     return experts_forward
 
 
-def _serve(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+def _serve(watched: TracedWatch, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """None where the host's function has to run."""
     call = _translate(module, args, kwargs)
     if isinstance(call, str):
-        unserved.decline(module, args, call)
+        unserved.decline_experts(call, "", (module, *args))
         return None
     dtype = call.x.dtype
     if dtype != call.up_weight.dtype:
@@ -93,8 +96,15 @@ def _serve(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor
         call = ExpertsCall(x.to(call.up_weight.dtype), *others)  # type: ignore[arg-type]
     out = None
     if torch.compiler.is_compiling():
-        out = compiled.run(HOST, call)
-    elif not guards.route_to_host(HOST, OP, call[:-1]):
+        if watched.is_stock():
+            out = compiled.run(HOST, call)
+        else:
+            guards.count_trace(HOST, OP, _CHANGED)
+    elif guards.route_to_host(HOST, OP, call[:-1]):
+        return None
+    elif obstacle := watched.obstacle():
+        router.leave(HOST, OP, f"{type(module).__name__}: {_CHANGED}: {obstacle}")
+    else:
         usage = _gate_name(module), call.up_weight.shape[1]
         # Any other gate runs between our products, as the module's own code.
         if isinstance(activation := _gates.behaviour(module, call.x, usage), Activation):

@@ -8,8 +8,8 @@ from types import ModuleType
 from rocm_accel.adapters.base import foreign_note, owner_of
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.probing.rotations import Parameters
-from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.rope import complex_tables, unserved
+from rocm_accel.adapters.transformers import HOST, unserved
+from rocm_accel.adapters.transformers.rope import complex_tables
 from rocm_accel.adapters.transformers.rope.early_imports import EarlyImports
 from rocm_accel.adapters.transformers.rope.translation import Translator, function_of
 
@@ -48,4 +48,4 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
                 translator(function, parameters, patches).wrap_layer(value),
             )
             patches.rely_on(slot)
-    unserved.patch_model(module, patches)
+    unserved.count_rope(module, patches)

@@ -221,3 +221,25 @@ def test_experts_that_stay_with_the_host_are_named(device, routes, change, cause
         module(*inputs)
     rocm_accel.enable(anywhere=True, strict=True)
     assert torch.equal(module(*inputs), stock), "strict applies only to a back end that was named"
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_patched_helper_of_the_host_s_runs_until_it_is_undone(device, routes, fresh_compiler, is_compiled):
+    from transformers.integrations import moe
+
+    def outputs(function):
+        results = [function(*inputs)]
+        with pytest.MonkeyPatch.context() as patched:
+            patched.setattr(moe, "_batched_linear", lambda *args, **kwargs: 2 * linear(*args, **kwargs))
+            results.append(function(*inputs))
+        return [*results, function(*inputs)]
+
+    module, linear = experts_of("qwen3_moe", device).requires_grad_(False), moe._batched_linear
+    module.config._experts_implementation = "batched_mm"
+    inputs = [x.to(device) for x in (torch.randn(5, 64), torch.randint(4, (5, 2)), torch.rand(5, 2))]
+    stock = outputs(module)
+    enable()
+    ours = torch.compile(module, backend="eager", fullgraph=True) if is_compiled else module
+    assert_near(outputs(ours), stock, 1e-5)
+    assert routes.calls("experts") == {"torch": 2, "host": 1}
+    assert "the experts function is not the stock one" in routes.reasons("experts")
