@@ -48,7 +48,7 @@ class Routes:
 
 
 class Scaling(TorchDispatchMode):
-    """A user's mode that changes the first result of the given aten ops."""
+    """A user's mode that changes the first result of the given aten ops, if it holds floats."""
 
     def __init__(self, *ops):
         super().__init__()
@@ -57,8 +57,9 @@ class Scaling(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.seen.add(op.overloadpacket)
         out = op(*args, **(kwargs or {}))
-        if op.overloadpacket in self.ops:
-            (out[0] if isinstance(out, tuple) else out).mul_(1.5)
+        first = out[0] if isinstance(out, tuple) else out
+        if op.overloadpacket in self.ops and first.is_floating_point():
+            first.mul_(1.5)
         return out
 
 

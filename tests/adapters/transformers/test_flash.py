@@ -66,7 +66,7 @@ def test_restarting_positions_separate_documents_even_with_a_cache(routes, model
 @pytest.mark.parametrize("name", [FLASH, "flash_attention_3", "kernels-community/aiter-flash-attn@v1"])
 def test_so_they_do_where_the_request_was_for_the_hub_s_kernel(routes, monkeypatch, name):
     expected = one_by_one("llama", [DOCUMENTS])
-    rocm_accel.enable(anywhere=True, attention="hub,torch")
+    rocm_accel.enable(anywhere=True, attention="torch,hub")
     with monkeypatch.context() as on_rocm:
         on_rocm.setattr(torch.version, "hip", "7.0")
         model = build("llama", attn_implementation=name)
