@@ -1,5 +1,5 @@
 """Finding out which formula a host's code computes, for any host.
 
 ``definitions`` decides whether code is known, ``probe`` runs it once and remembers, and ``observation``
-compares it with a formula. Each other module proposes the formulas of one op.
+compares it with a formula. ``norms``, ``gated_mlps``, ``gates`` and ``rotations`` propose an op's formulas.
 """

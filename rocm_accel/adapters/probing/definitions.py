@@ -18,8 +18,6 @@ import weakref
 from collections.abc import Callable, Collection, Iterable
 from types import (
     BuiltinFunctionType,
-    CellType,
-    CodeType,
     FunctionType,
     MethodDescriptorType,
     MethodType,
@@ -31,8 +29,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from rocm_accel.adapters.checkpointing import checkpoints
+from rocm_accel.adapters.probing.reflection import (
+    ABSENT,
+    LOOK_UPS,
+    contents_of,
+    function_in,
+    names_in,
+    package_of,
+)
 from rocm_accel.ops.interception import foreign_mode
 from rocm_accel.torch_internals import (
     GLOBAL_MODULE_HOOKS,
@@ -42,14 +49,11 @@ from rocm_accel.torch_internals import (
     MODULE_PARAMETERS,
 )
 
-_ABSENT: Any = object()
 _OURS = __name__.partition(".")[0]
 #: Known beside any host.
 _TRUSTED = {_OURS, "torch", "numpy", *sys.stdlib_module_names} - {"unittest"}
 _PLAIN_CODE = (FunctionType, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, type)
 _CARRIERS = (FunctionType, MethodType, functools.partial, nn.Module)
-#: With these, code names an attribute by a string.
-_LOOK_UPS = frozenset(("getattr", "hasattr"))
 _TENSOR_NAMESPACE = vars(Tensor)
 _OPERATORS = (
     *("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__pow__", "__neg__", "__getitem__"),
@@ -74,20 +78,28 @@ class _ModuleState(NamedTuple):
     """It holds modules weakly, so that a definition can be stored under its module as a weak key."""
 
     module: weakref.ref[nn.Module]
+    #: Without parametrizations. PEFT adds them for each call, which makes a new class every time.
     kind: type
     #: None where the module is not called, so that its hooks play no part.
     is_intercepted: bool | None
     attributes: list[tuple[str, Any]]
     children: list[tuple[str, weakref.ref[nn.Module]]]
+    #: For each name that the code reads, whether it is parametrized.
+    parametrized: dict[str, bool]
 
     def holds(self) -> bool:
-        reference, kind, was_intercepted, attributes, children = self
+        reference, kind, was_intercepted, attributes, children, parametrized = self
         module = reference()
-        if module is None or type(module) is not kind:
+        if module is None:
+            return False
+        if (type(module) is not kind or True in parametrized.values()) and (
+            type_before_parametrizations(module) is not kind
+            or any(is_parametrized(module, name) != was for name, was in parametrized.items())
+        ):
             return False
         state = module.__dict__
         for name, value in attributes:
-            if (now := state.get(name, _ABSENT)) is not value and not _is_equal(now, value):
+            if (now := state.get(name, ABSENT)) is not value and not _is_equal(now, value):
                 return False
         for name, child in children:
             if state[MODULE_CHILDREN].get(name) is not child():
@@ -141,7 +153,7 @@ class Definition:
 
     def _is_unchanged(self) -> bool:
         for mapping, key, value in self._items:
-            if mapping.get(key, _ABSENT) is not value:
+            if mapping.get(key, ABSENT) is not value:
                 return False
         try:
             for owner, name, value in self._attributes:
@@ -167,15 +179,15 @@ class Definition:
         self.obstacle = self.obstacle or reason
 
     def _add_item(self, mapping: Any, key: str) -> Any:
-        value = mapping.get(key, _ABSENT)
+        value = mapping.get(key, ABSENT)
         if self._is_new("item", id(mapping), key):
             self._items.append((mapping, key, value))
         return value
 
     def _add_value(self, value: Any, names: Collection[str]) -> None:
         """``names`` are those that the reading code uses."""
-        package = _package(value)
-        if value is _ABSENT or not self._is_new("value", id(value), tuple(names)):
+        package = package_of(value)
+        if value is ABSENT or not self._is_new("value", id(value), tuple(names)):
             return
         if package == _OURS and hasattr(value, "__wrapped__"):
             self._add_value(value.__wrapped__, names)
@@ -206,7 +218,7 @@ class Definition:
         elif isinstance(value, FunctionType) and self._is_followed(value):
             self._add_function(value)
         elif isinstance(value, FunctionType):
-            self._add_inside(map(_contents, value.__closure__ or ()))
+            self._add_inside(map(contents_of, value.__closure__ or ()))
         elif package not in _TRUSTED or isinstance(value, SimpleNamespace):
             if not isinstance(value, type) and hasattr(value, "__dict__"):
                 for name in names:
@@ -215,10 +227,10 @@ class Definition:
 
     def _is_known(self, value: Any) -> bool:
         """Objects of torch's and Python's, such as a scripted function, hold anybody's code."""
-        if (package := _package(value)) in ("typing", "numpy") or isinstance(value, _PLAIN_CODE):
+        if (package := package_of(value)) in ("typing", "numpy") or isinstance(value, _PLAIN_CODE):
             return package in self._known
         if type(value).__name__ == "OpOverloadPacket":
-            return str(value).partition(".")[0] in self._known
+            return str(value).partition(".")[0] in self._known - _TRUSTED
         if package in _TRUSTED:
             return hasattr(value, "__wrapped__") and self._is_known(value.__wrapped__)
         return package in self._known
@@ -226,22 +238,22 @@ class Definition:
     def _add_inside(self, values: Iterable[Any]) -> None:
         """What a decorator or a method holds may be anybody's code, as with torch.compile."""
         for value in filter(callable, values):
-            if isinstance(value, _CARRIERS) or _package(value) not in _TRUSTED:
+            if isinstance(value, _CARRIERS) or package_of(value) not in _TRUSTED:
                 self._add_value(value, ())
 
     def _is_followed(self, function: FunctionType) -> bool:
         """Otherwise it is taken at its word, so only its replacement is noticed."""
-        return _package(function) not in _TRUSTED
+        return package_of(function) not in _TRUSTED
 
     def _add_attributes(self, kind: type, names: Collection[str]) -> None:
         for name in names:
-            if (value := inspect.getattr_static(kind, name, _ABSENT)) is _ABSENT:
+            if (value := inspect.getattr_static(kind, name, ABSENT)) is ABSENT:
                 continue
             self._watch_member(kind, name)
-            self._add_value(_function_in(value), ())
+            self._add_value(function_in(value), ())
 
     def _watch_member(self, kind: type, name: str) -> None:
-        if getattr(kind, name, None) is getattr(kind, name, _ABSENT):
+        if getattr(kind, name, None) is getattr(kind, name, ABSENT):
             self._add_attribute(kind, name)
         else:
             # A class method is a new object at each look-up.
@@ -258,7 +270,7 @@ class Definition:
         if not self._is_new("function", function):
             return
         code = self._add_attribute(function, "__code__")
-        names = _names_in(code)
+        names = names_in(code)
         file = function.__globals__.get("__file__")
         if file and os.path.basename(file) != os.path.basename(code.co_filename):
             self._note_obstacle(f"the code of {function.__name__} was replaced")
@@ -266,7 +278,7 @@ class Definition:
             if getattr(function, name):
                 self._add_value(self._add_attribute(function, name), names)
         for cell in function.__closure__ or ():
-            if _contents(cell) is not _ABSENT:
+            if contents_of(cell) is not ABSENT:
                 self._add_value(self._add_attribute(cell, "cell_contents"), names)
         for name in names:
             if name in function.__globals__ or hasattr(builtins, name):
@@ -276,20 +288,19 @@ class Definition:
     def _add_child(self, module: nn.Module, method: Callable[..., Any] | None = None) -> None:
         """A module that the code calls, and that we would skip with all that it holds."""
         self._add_module(module, method)
-        if any(vars(module)[table] for table in (MODULE_PARAMETERS, MODULE_BUFFERS, MODULE_CHILDREN)):
+        tables = (vars(module)[table] for table in (MODULE_PARAMETERS, MODULE_BUFFERS, MODULE_CHILDREN))
+        if any(tables) or any(isinstance(value, Tensor) for value in vars(module).values()):
             self._note_obstacle(f"{type(module).__name__} has tensors or layers of its own")
 
     def _add_module(self, module: nn.Module, entry: Callable[..., Any] | str | None = None) -> None:
         """``entry`` is the method or the member that runs. With none, the module is called."""
-        kind = type(module)
-        state = _ModuleState(weakref.ref(module), kind, None if entry else is_intercepted(module), [], [])
+        kind = type_before_parametrizations(module)
+        state = _ModuleState(weakref.ref(module), kind, None if entry else is_intercepted(module), [], [], {})
         self._modules.append(state)
         if state.is_intercepted:
             self._note_obstacle(f"{kind.__name__} has a hook, or a forward of its own")
-        elif nn.utils.parametrize.is_parametrized(module):
-            self._note_obstacle(f"{kind.__name__} is parametrized")
-        elif any(_changes_look_ups(base) for base in kind.__mro__ if _package(base) not in self._known):
-            self._note_obstacle(f"{kind.__name__} is {_package(kind)}'s")
+        elif any(_changes_look_ups(base) for base in kind.__mro__ if package_of(base) not in self._known):
+            self._note_obstacle(f"{kind.__name__} is {package_of(kind)}'s")
         elif isinstance(entry, str):
             self._add_member(state, module, entry, [])
         elif entry:
@@ -305,16 +316,16 @@ class Definition:
             return
         if function is None:
             self._watch_member(kind, name)
-            function = _function_in(inspect.getattr_static(kind, name))
-        if not isinstance(function, FunctionType) or _package(function) not in self._known:
-            self._note_obstacle(f"{kind.__name__}.{name} is {_package(function)}'s")
+            function = function_in(inspect.getattr_static(kind, name))
+        if not isinstance(function, FunctionType) or package_of(function) not in self._known:
+            self._note_obstacle(f"{kind.__name__}.{name} is {package_of(function)}'s")
             return
         self._add_value(function, ())
         # Beneath any decorators lies the function that reads the module. It is followed even if torch's.
         if isinstance(inner := inspect.unwrap(function), FunctionType):
             function = inner
         self._add_function(function)
-        names = _names_in(function.__code__)
+        names = names_in(function.__code__)
         bases = [base for base in kind.__mro__ if name in vars(base)][1:]
         for used in names:
             if used == name and "super" in names and bases:
@@ -323,21 +334,25 @@ class Definition:
                 self._add_member(state, module, used, names)
 
     def _add_member(self, state: _ModuleState, module: nn.Module, name: str, names: list[str]) -> None:
-        value = vars(module).get(name, _ABSENT)
-        if (child := vars(module)[MODULE_CHILDREN].get(name)) is not None:
+        value = vars(module).get(name, ABSENT)
+        state.parametrized[name] = is_parametrized(module, name)
+        if state.parametrized[name]:
+            self._note_obstacle(f"{state.kind.__name__} is parametrized")
+        elif (child := vars(module)[MODULE_CHILDREN].get(name)) is not None:
             state.children.append((name, weakref.ref(child)))
             self._add_value(child, ())
-        elif value is not _ABSENT and not isinstance(value, Tensor):
-            state.attributes.append((name, value))
+        elif value is not ABSENT and not isinstance(value, Tensor):
+            # A function that is bound to the module would keep it alive.
+            state.attributes.append((name, weakref.ref(value) if isinstance(value, _CARRIERS) else value))
             self._add_value(value, names)
         elif hasattr(state.kind, name) and not hasattr(nn.Module, name):
-            state.attributes.append((name, _ABSENT))
-            if isinstance(_function_in(inspect.getattr_static(state.kind, name, None)), FunctionType):
+            state.attributes.append((name, ABSENT))
+            if isinstance(function_in(inspect.getattr_static(state.kind, name, None)), FunctionType):
                 self._add_method(state, module, state.kind, name)
             else:
                 self._add_attributes(state.kind, (name,))
-        elif value is _ABSENT and not _LOOK_UPS.isdisjoint(names):
-            state.attributes.append((name, _ABSENT))
+        elif value is ABSENT and not LOOK_UPS.isdisjoint(names):
+            state.attributes.append((name, ABSENT))
 
 
 class WatchedFunction:
@@ -350,7 +365,7 @@ class WatchedFunction:
     def obstacle(self) -> str | None:
         if self._definition is None or not self._definition.holds():
             self._forget()
-            self._definition = Definition((_package(self._function),), self._function)
+            self._definition = Definition((package_of(self._function),), self._function)
         return self._definition.obstacle or foreign_mode()
 
 
@@ -360,40 +375,6 @@ def _changes_look_ups(kind: type) -> bool:
 
 
 def _is_equal(now: Any, then: Any) -> bool:
+    if type(then) is weakref.ref:
+        return now is not None and then() is now
     return type(now) is type(then) and type(now) in (int, float, str, list) and now == then
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _ABSENT
-
-
-def _function_in(member: Any) -> Any:
-    return member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> list[str]:
-    """The globals and attributes that the code, or a function or comprehension inside it, refers to."""
-    names = [*code.co_names]
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names += _names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier() and not _LOOK_UPS.isdisjoint(names):
-            names.append(constant)
-    return list(dict.fromkeys(names))
-
-
-def _package(value: Any) -> str:
-    """By a function's globals, since ``functools.wraps`` copies ``__module__``."""
-    if type(value) is FunctionType:
-        name = value.__globals__.get("__name__")
-    elif isinstance(value, ModuleType):
-        name = value.__name__
-    elif isinstance(value, BuiltinFunctionType):
-        name = value.__module__ or type(value.__self__).__module__
-    else:
-        name = (value if isinstance(value, type) else type(value)).__module__
-    return str(name).partition(".")[0]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from rocm_accel.child_process import is_out_of_memory
 from rocm_accel.torch_internals import MODULE_BUFFERS, MODULE_CHILDREN, MODULE_PARAMETERS, TorchDispatchMode
@@ -116,9 +117,10 @@ def isolated(method: Callable[..., Any], module: nn.Module, members: Mapping[str
     tensors = (name for name, value in vars(module).items() if isinstance(value, Tensor))
     # Entries of the instance hide those that nn.Module keeps in its own tables.
     tables = (state[table] for table in (MODULE_PARAMETERS, MODULE_BUFFERS, MODULE_CHILDREN))
-    state |= dict.fromkeys(chain(tensors, *tables), _OUT_OF_REACH)
+    parametrized = state[MODULE_CHILDREN].get("parametrizations") or ()
+    state |= dict.fromkeys(chain(tensors, parametrized, *tables), _OUT_OF_REACH)
     state |= members
-    copy = object.__new__(type(module))
+    copy = object.__new__(type_before_parametrizations(module))
     vars(copy).update(state)
     result = method(copy, x)
     if vars(copy).keys() != state.keys() or any(vars(copy)[name] is not state[name] for name in state):

@@ -1,0 +1,47 @@
+"""Reading Python's own objects without running them."""
+
+from __future__ import annotations
+
+import functools
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+ABSENT: Any = object()
+#: With these, code names an attribute by a string.
+LOOK_UPS = frozenset(("getattr", "hasattr"))
+
+
+def contents_of(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return ABSENT
+
+
+def function_in(member: Any) -> Any:
+    return member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+
+
+@functools.lru_cache(maxsize=1024)
+def names_in(code: CodeType) -> list[str]:
+    """The globals and attributes that the code, or a function or comprehension inside it, refers to."""
+    names = [*code.co_names]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names += names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier() and not LOOK_UPS.isdisjoint(names):
+            names.append(constant)
+    return list(dict.fromkeys(names))
+
+
+def package_of(value: Any) -> str:
+    """By a function's globals, since ``functools.wraps`` copies ``__module__``."""
+    if type(value) is FunctionType:
+        name = value.__globals__.get("__name__")
+    elif isinstance(value, ModuleType):
+        name = value.__name__
+    elif isinstance(value, BuiltinFunctionType):
+        name = value.__module__ or type(value.__self__).__module__
+    else:
+        name = (value if isinstance(value, type) else type(value)).__module__
+    return str(name).partition(".")[0]
