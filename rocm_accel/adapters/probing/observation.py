@@ -120,7 +120,7 @@ def isolated(method: Callable[..., Any], module: nn.Module, members: Mapping[str
     parametrized = state[MODULE_CHILDREN].get("parametrizations") or ()
     state |= dict.fromkeys(chain(tensors, parametrized, *tables), _OUT_OF_REACH)
     state |= members
-    copy = object.__new__(type_before_parametrizations(module))
+    copy: nn.Module = object.__new__(type_before_parametrizations(module))
     vars(copy).update(state)
     result = method(copy, x)
     if vars(copy).keys() != state.keys() or any(vars(copy)[name] is not state[name] for name in state):

@@ -225,7 +225,7 @@ class _Kernels:
         def call_on(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None) -> KernelCall:
             return KernelCall({**arguments, "q": q, "k": k, "v": v}, heads, masking, *extras)
 
-        inputs = [arguments["q"], arguments["k"], arguments["v"], bias, offset]
+        inputs: list[Any] = [arguments["q"], arguments["k"], arguments["v"], bias, offset]
         call = call_on(*inputs)
         outlines = call.outlines()
         layout = arguments.get("dqkv_layout") or arguments["qkv_layout"]

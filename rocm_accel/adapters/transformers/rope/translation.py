@@ -111,7 +111,7 @@ class Translator:
         cos_at, sin_at = map(self._parameters.names.index, ("cos", "sin"))
         leading = [*map(type, args[: count + 2])]
         repeats = route.is_stable and max(cos_at, sin_at) == count + 1 and leading == [Tensor] * (count + 2)
-        rotation = route.backend and Rotation(route.backend, call, repeats=repeats)
+        rotation: Any = route.backend and Rotation(route.backend, call, repeats=repeats)
         if repeats:
             self._calls.keep(key, (route, rotation, count, cos_at, sin_at))
         return rotation and rotation(call.tensors, (call.cos, call.sin, None, None))
