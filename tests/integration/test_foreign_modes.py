@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
 import rocm_accel
 from tests.adapters.transformers.models import batch, build
@@ -34,6 +35,18 @@ def test_the_backward_of_a_gated_activation(device, routes):
     inputs, formula = torch.randn(2, 5, 16, device=device), lambda x, y: torch.nn.functional.silu(x) * y
     assert_mode_is_seen(rocm_accel.glu, formula, inputs, aten.silu_backward)
     assert routes.calls("glu") == {"triton": 1}
+
+
+def test_the_backward_of_rope_on_a_first_and_a_repeated_call(device, routes):
+    def rotate(q, k):
+        return torch.stack(modeling_llama.apply_rotary_pos_emb(q, k, cos, sin))
+
+    inputs, (cos, sin) = torch.randn(2, 1, 2, 5, 8, device=device), torch.randn(2, 1, 5, 8, device=device)
+    modes = Scaling(aten.mul), contextlib.nullcontext(), Scaling(aten.mul)
+    stock = [x for mode in modes for x in gradients(rotate, inputs, mode)]
+    rocm_accel.enable(anywhere=True, rope="triton")
+    assert_near([x for mode in modes for x in gradients(rotate, inputs, mode)], stock, 1e-5)
+    assert routes.calls("rope") == {"triton": 3}
 
 
 def test_the_backward_of_the_experts(device, routes):
@@ -99,3 +112,32 @@ def test_a_recomputation_takes_its_forward_s_route(device, routes, reentrant, co
     assert_near(step(), stock, 1e-4)
     assert routes.calls("attention") == {backend: 4}
     assert routes.calls("glu") == {"host" if backend == "host" else "triton": 4}
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once for all operators")
+@pytest.mark.parametrize(
+    ("name", "kernel", "op"),
+    [
+        ("rsqrt", lambda x: 1.5 / x.sqrt(), "norm"),
+        ("silu", lambda x: x.relu(), "glu"),
+        ("neg", lambda x: x * 1, "rope"),
+    ],
+)
+def test_a_kernel_that_is_registered_over_torch_s_runs_until_it_is_removed(device, routes, name, kernel, op):
+    def logits():
+        return model(**batch("plain", device)).logits.detach()
+
+    def before_with_and_after():
+        results = [logits()]
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl(name, kernel, device.type.upper())
+            results.append(logits())
+        return [*results, logits()]
+
+    model = build("llama", device)
+    stock = before_with_and_after()
+    assert not torch.allclose(stock[0], stock[1], atol=1e-2)
+    rocm_accel.enable(anywhere=True, rope="torch", norm="torch", glu="torch")
+    assert_near(before_with_and_after(), stock, 1e-4)
+    assert routes.calls(op)["torch"] == 2 * routes.calls(op)["host"]
+    assert f"registered over torch's own for aten/{name}/" in routes.reasons(op)
