@@ -36,7 +36,7 @@ def names_in(code: CodeType) -> list[str]:
 
 def package_of(value: Any) -> str:
     """By a function's globals, since ``functools.wraps`` copies ``__module__``."""
-    if type(value) is FunctionType:
+    if type(value) is FunctionType or type(value).__name__ == "cython_function_or_method":
         name = value.__globals__.get("__name__")
     elif isinstance(value, ModuleType):
         name = value.__name__
