@@ -26,8 +26,8 @@ class Unrecognized(Exception):
 class Values:
     """Random tensors that are the same in every process, and leave the user's random stream alone."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._generator = device, torch.Generator("cpu").manual_seed(0)
+    def __init__(self, device: torch.device, seed: int = 0) -> None:
+        self._device, self._generator = device, torch.Generator("cpu").manual_seed(seed)
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=torch.float64).to(self._device)
@@ -52,7 +52,8 @@ class Observation:
             self.results = _as_tuple(code(*self._inputs))
         if not all(isinstance(y, Tensor) and y.is_floating_point() and y.requires_grad for y in self.results):
             raise Unrecognized("passes no gradient back")
-        values = Values(inputs[0].device)
+        # Gradients in proportion to the inputs would cancel in a rotation and in a norm.
+        values = Values(inputs[0].device, seed=1)
         # Small, since a norm's smallest rows multiply them by thousands, and fp16 would overflow.
         self._grads = [(values.normal(*y.shape) / 16).to(y) for y in self.results]
         self._gradients = self._differentiate(self.results)

@@ -67,11 +67,16 @@ def test_a_function_mode_sees_the_host_s_attention(device, enable, routes):
             return out * 2 if function is torch.nn.functional.scaled_dot_product_attention else out
 
     model, inputs = build("llama", device, num_hidden_layers=1), batch("left", device)
+
+    def logits():
+        torch.compiler.reset()
+        return torch.compile(model, backend="eager", fullgraph=True)(**inputs, use_cache=False).logits
+
+    # The standard is compiled too: torch's compiler applies such a mode again when its graph runs.
     with torch.no_grad(), Doubling():
-        stock = model(**inputs, use_cache=False).logits
+        stock = logits()
         enable()
-        fast = torch.compile(model, backend="eager", fullgraph=True)
-        assert_near([fast(**inputs, use_cache=False).logits], [stock], 1e-4)
+        assert_near([logits()], [stock], 1e-4)
     assert routes.backends("attention") == {"host"}
 
 
