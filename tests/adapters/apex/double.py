@@ -18,10 +18,17 @@ _VARIANTS = {
     "_thd": ("FusedRoPETHDFunc", "cu_seqlens, freqs"),
     "_2d": ("FusedRoPE2DFunc", "img_h, img_w, cos_h, sin_h, cos_w, sin_w"),
 }
+_BACKWARD = """
+ @staticmethod
+ def backward(ctx, grad): return kernels.backward(grad, *ctx.saved_tensors, False), None, None"""
 
 
 def plain(t, freqs):
     return rotate(t, freqs.to(t.dtype).cos(), freqs.to(t.dtype).sin(), width=freqs.shape[-1])
+
+
+def _plain_backward(grad, freqs, transpose):
+    return torch.func.vjp(lambda t: plain(t, freqs), grad)[1](grad)[0]
 
 
 def cached(t, cos, sin):
@@ -42,11 +49,12 @@ def image(t, img_h, img_w, cos_h, sin_h, cos_w, sin_w):
 
 
 def extension():
-    """Forward kernels only, and no checks, like Apex's AITER path. ``calls`` counts their use."""
+    """No checks, like Apex's AITER path, and a backward for sbhd only. ``calls`` counts the kernels' use."""
     module = types.ModuleType(EXTENSION)
     module.calls = Counter()
     kernels = {
         "forward": lambda t, freqs, _: plain(t, freqs),
+        "backward": _plain_backward,
         "forward_cached": lambda t, cos, sin, _: cached(t, cos, sin),
         "forward_thd": packed,
         "forward_2d": lambda t, *tables: image(t.flatten(1, 2), *t.shape[1:3], *tables),
@@ -64,6 +72,9 @@ def source(subclasses):
         kernel_arguments = arguments.replace("img_h, img_w,", "")
         first = "t.unflatten(1, (img_h, img_w))" if suffix == "_2d" else "t"
         works = f"return kernels.forward{suffix}({first}, {kernel_arguments})"
+        if not suffix:
+            # As in FusedRoPEFuncApex of Apex's apex/transformer/functional/fused_rope.py.
+            works = f"ctx.save_for_backward(freqs); {works}{_BACKWARD}"
         classes = [(name, "torch.autograd.Function", "raise ValueError('stub')" if subclasses else works)]
         classes += [(name + path, name, works) for path in ("Apex", "Aiter") if subclasses]
         for own, base, body in classes:

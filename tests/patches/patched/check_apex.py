@@ -83,13 +83,13 @@ def test_sizes_that_aiter_cannot_launch_go_to_the_native_kernel(shape, aiter_cal
 
 
 @known_faults.each(known_faults.AITER_ROPE)
-def test_known_faults(row, play_aiter, aiter_calls):
+def test_known_faults(row, play_aiter, aiter_calls, native_calls):
     def rotate(x, angles):
         return function(fused_rope, "")(x.transpose(0, 1), angles[:, None, None]).transpose(0, 1)
 
     play_aiter(*row.machine)
     row.check(rotate)
-    assert len(aiter_calls()) == 2 * ("apex" in row.served_by)
+    assert (len(aiter_calls()), native_calls.total()) == ((2, 0) if "apex" in row.served_by else (0, 2))
 
 
 @known_faults.each(known_faults.AITER_ROPE_SIZES)
