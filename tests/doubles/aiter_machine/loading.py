@@ -68,6 +68,10 @@ def _library_opener(machine, is_child):
     return Library
 
 
+def _has_gpu():
+    return Machine(os.environ["AITER_MACHINE"]).settings["has_gpu"]
+
+
 def _with_the_gpu_played(function):
     """For AITER's code that asks torch for the current GPU or stream, or makes a dummy tensor there."""
 
@@ -75,8 +79,6 @@ def _with_the_gpu_played(function):
     def played(*args, **kwargs):
         import torch
 
-        if not Machine(os.environ["AITER_MACHINE"]).settings["has_gpu"]:
-            return function(*args, **kwargs)
         empty = torch.empty
 
         def empty_on_the_cpu(*size, device=None, **options):
@@ -93,7 +95,7 @@ def _with_the_gpu_played(function):
 
 
 def _adapt_norm(rmsnorm):
-    if hasattr(rmsnorm, "rms_norm_opus"):
+    if _has_gpu() and hasattr(rmsnorm, "rms_norm_opus"):
         rmsnorm.rms_norm_opus = _with_the_gpu_played(rmsnorm.rms_norm_opus)
 
 
@@ -121,10 +123,10 @@ def _adapt_core(core):
     core.own_build_module = core.build_module
     # The interpreter that generates CK's sources, which takes seconds for each module.
     core.PY = "true"
-    if hooks := getattr(core, "_pybind_develop_hooks", None):
+    if _has_gpu() and (hooks := getattr(core, "_pybind_develop_hooks", None)):
         # The last two ask torch for the current stream and GPU.
         core._pybind_develop_hooks = lambda: (*hooks()[:2], lambda device: 0, lambda: 0)
-    if hasattr(core, "_ctypes_call"):
+    if _has_gpu() and hasattr(core, "_ctypes_call"):
         _adapt_ctypes_calls(core)
     if re.search(r"""0\.1\.5['"]""", (REAL / "aiter/_version.py").read_text()):
         import torch
@@ -133,7 +135,7 @@ def _adapt_core(core):
         for name in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"):
             vars(torch._C).setdefault(f"_PYBIND11_{name}", None)
         # Each of its ops makes a dummy tensor on the GPU.
-        if Machine(os.environ["AITER_MACHINE"]).settings["has_gpu"]:
+        if _has_gpu():
             empty = torch.empty
             torch.empty = lambda *size, device=None, **options: empty(
                 *size, device=None if device == "cuda" else device, **options
