@@ -131,6 +131,9 @@ AITER_ATTENTION = {
         Attention(Aiter("0.1.4"), _PACKED, NOBODY),
         # Only the library can vet a release that it does not know.
         Attention(Aiter("0.2.0"), _PACKED, LIBRARY),
+        # A build without AITER's git tags may have any of these faults.
+        Attention(Aiter("0.1.0"), _PACKED, LIBRARY),
+        Attention(Aiter("0.1.0", "gfx90a"), _LLAMA, NOBODY),
     ],
 }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import sys
 from unittest import mock
 
@@ -18,6 +19,7 @@ from tests import formulas
 from tests.adapters.transformers import models
 from tests.adapters.transformers.models import DECODERS, ENCODERS, batch, build, logits_and_gradients
 from tests.doubles import kernel_math
+from tests.doubles.aiter_machine import ROUNDS, TRUNCATES
 from tests.patches.patched.plugin import library_lent
 
 with library_lent():
@@ -130,6 +132,18 @@ def test_an_edit_of_the_mask_is_seen(mode, aiter_calls):
         mask[..., 4:, :4] = False
     assert_like_sdpa(mask, batch_size=1)
     assert count("varlen", aiter_calls()) == 3
+
+
+@pytest.mark.parametrize(("chosen", "flag"), [(None, ROUNDS), ("2", TRUNCATES)])
+def test_its_builds_round_to_bf16_unless_the_user_chose(chosen, flag):
+    name = "CK_TILE_FLOAT_TO_BFLOAT16_DEFAULT"
+    with mock.patch.dict(os.environ):
+        os.environ.pop(name, None)
+        os.environ.update({name: chosen} if chosen else {})
+        aiter_flash_attention._import_aiter.__wrapped__()
+        for module in ("module_mha_varlen_fwd", "module_mha_varlen_bwd"):
+            flags = sys.modules["aiter.jit.core"].get_args_of_build(module)["flags_extra_hip"]
+            assert [it for it in flags if name in it] == [flag]
 
 
 @known_faults.each(known_faults.AITER_ATTENTION)
