@@ -61,7 +61,6 @@ def cpu_as_gpu():
     replacements = {
         "current_device": lambda: "cpu",
         "get_device_properties": lambda device=None: properties,
-        "device": lambda device: contextlib.nullcontext(),
         "is_current_stream_capturing": lambda: False,
         "current_stream": lambda device=None: stream,
         "stream": lambda stream: contextlib.nullcontext(),
@@ -75,8 +74,13 @@ def cpu_as_gpu():
         with mock.patch.object(torch.cuda, "is_available", return_value=True):
             build(*args, **kwargs)
 
+    def choose_no_gpu(guard, device):
+        guard.idx = -1
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(torch.cuda, **replacements))
+        # The class stays, since the double of AITER watches it.
+        stack.enter_context(mock.patch.object(torch.cuda.device, "__init__", choose_no_gpu))
         stack.enter_context(mock.patch.object(base, "__init__", build_without_gpu))
         stack.enter_context(mock.patch.object(torch.Tensor, "is_cuda", property(lambda self: True)))
         stack.enter_context(_CudaIsCpu())
