@@ -127,6 +127,14 @@ def test_a_module_that_is_opened_with_ctypes_is_built_but_not_run(imported_once)
     assert reached == [0, 1]
 
 
+def test_a_norm_that_does_not_compile_is_named(command, in_process, imported_once):
+    """From 0.1.18 that build starts in AITER's ctypes path."""
+    imported_once.set(broken_builds="module_rmsnorm")
+    code, results = command("warmup", "--arch", "gfx942", "--skip", "rope", "--skip", "attention")
+    assert (code, [row["step"] for row in results["failed"]]) == (1, ["module_rmsnorm"])
+    assert "module_activation" in results["built"]
+
+
 @pytest.mark.parametrize("fault", ["error", "compiler"])
 def test_one_ops_failures_stop_only_that_op(command, in_process, imported_once, monkeypatch, fault):
     if fault == "error":
