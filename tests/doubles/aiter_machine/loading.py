@@ -251,7 +251,10 @@ def _forget_what_was_loaded():
     if core := _kept.get("aiter.jit.core"):
         core.build_module = core.own_build_module
         core.get_module.cache_clear()
-        vars(core)["__mds"].clear()
+        # What the import loaded stays, since a revived AITER asks for it again but would not build it.
+        loaded = vars(core)["__mds"]
+        for name in [name for name in loaded if not name.startswith("module_aiter_")]:
+            del loaded[name]
         sys.modules["cpp_extension"].JIT_EXTENSION_VERSIONER.entries.clear()
         clear_caches(sys.modules["chip_info"], _kept["aiter.jit.utils.chip_info"])
 
