@@ -28,7 +28,8 @@ def clock(monkeypatch):
         route = next(reversed(router.routes_so_far()), None)
         if route is None or route.name == HOST:
             return 1.0
-        return 0.5 if route.request.size > 5000 else 2.0
+        large = {"glu": 20000, "loss": 20000, "experts": 64}.get(route.request.op, 5000)
+        return 0.5 if route.request.size > large else 2.0
 
     monkeypatch.setattr(session, "wall_seconds", wall_seconds)
 

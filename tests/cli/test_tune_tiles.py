@@ -92,9 +92,10 @@ def test_the_experts_products_are_searched(command, monkeypatch):
     # Vetting has its own tests, and takes the interpreter long.
     monkeypatch.setattr(registry.cases("experts"), "trial", lambda *_: ())
     code, results = command("tune", "--small", "--dtype", "float32", "--backend", "triton")
-    assert (code, [search["problems"] for search in results["tiles"]]) == (0, [{}, {}])
+    assert (code, [search["problems"] for search in results["tiles"]]) == (0, [{}] * 3)
     stored = json.loads(Path("rocm-accel-plan.json").read_text())["tiles"]
     assert [(x["kernel"], x["tile"]["m"]) for x in stored] == [
-        ("middle product", 32),
+        ("short product", 8),
         ("weight gradient", 64),
+        ("middle product", 32),
     ]

@@ -14,13 +14,16 @@ from rocm_accel.routing import router
 from rocm_accel.routing.samples import Case, Inputs, ModelShape
 from rocm_accel.settings import DIRECT
 
+#: A step of generation for a small batch. It has tiles of its own, which a training length may not reach.
+_FEW_TOKENS = 16
+
 
 def workloads(model: ModelShape, lengths: Sequence[int]) -> list[Workload]:
     return [
         Workload(DIRECT, op, f"{name}, {length} tokens long", functools.partial(work, op, case, length))
         for op in registry.OPS
         for name, case in registry.cases(op).timed(model).items()
-        for length in lengths
+        for length in sorted({*lengths, _FEW_TOKENS} if registry.op(op).tiled_kernels else lengths)
     ]
 
 
