@@ -79,6 +79,8 @@ class Probe(Generic[Behaviour]):
                 raise Unrecognized(f"is not the host's code alone: {definition.obstacle}")
 
         def recognise() -> Behaviour | str:
+            # Leaving the outermost autocast of any thread would empty the cache of the caller's.
+            torch.autocast_increment_nesting()
             # A probe can begin inside a backward pass, whose own thread is then waiting for it.
             with (
                 torch.autocast(kind, *autocast, cache_enabled=False),

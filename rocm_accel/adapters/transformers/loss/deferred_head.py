@@ -69,7 +69,7 @@ class _Deferrer:
         elif devices.is_capturing(device):
             self._outcome = "a replayed graph would not refresh deferred logits", False
         elif not _fit_together(*(operands := autocast_operands(*given))):
-            self._outcome = "its head's input is empty, or does not fit its weight", True
+            self._outcome = "its head's input is empty, or does not fit its weight and bias", True
         else:
             hidden, weight, bias = operands
             # The labels are not known yet, and play no part in the route.
@@ -93,6 +93,8 @@ class _Deferrer:
 
 def _fit_together(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if hidden.ndim < 2 or not hidden.numel() or hidden.shape[-1:] != weight.shape[1:]:
+        return False
+    if weight.layout != torch.strided or (bias is not None and bias.shape != weight.shape[:1]):
         return False
     return all(x is None or (x.dtype, x.device) == (hidden.dtype, hidden.device) for x in (weight, bias))
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rocm_accel import devices
 from rocm_accel.adapters.signature import is_default
 from rocm_accel.adapters.transformers import HOST
+from rocm_accel.adapters.transformers.loss.fingerprint import Fingerprint
 from rocm_accel.adapters.transformers.loss.formula import Formula, apply_steps, aten
 from rocm_accel.adapters.transformers.loss.label_preview import LabelPreview
 from rocm_accel.adapters.transformers.loss.nodes import EitherWay, Readings, Shell
@@ -44,7 +45,8 @@ class HeadCall:
         self._is_shared = [x is not None and x is cast for x, cast in zip(given, operands, strict=True)]
         # FSDP frees even a frozen weight.
         self._may_borrow = not given[1].requires_grad and not hasattr(head, "_is_fsdp_managed_module")
-        self._fingerprint: Tensor | None = None
+        self._fingerprint: Fingerprint | None = None
+        self._is_borrowed = False
         self.readings = Readings(model_name)
         self.is_grad_enabled = torch.is_grad_enabled()
         #: Until the model's forward returns.
@@ -57,10 +59,7 @@ class HeadCall:
         self._recipes: list[weakref.ref[Recipe]] = []
 
     def product(self) -> Tensor:
-        weight = self.operands[1]
-        if self._fingerprint is not None and not (
-            weight.untyped_storage().nbytes() and torch.equal(self._fingerprint, _fingerprint_of(weight))
-        ):
+        if self._is_borrowed and self._fingerprint and not self._fingerprint.matches(self.operands[1]):
             raise RuntimeError(
                 f"rocm_accel: the frozen head of {self.readings.model_name} has changed since the forward "
                 'pass, whose logits had not been computed yet. Read them first, or pass loss="host".'
@@ -119,7 +118,8 @@ class HeadCall:
             self.compute_all()
             return
         if is_borrowed:
-            self._is_shared[1], self._fingerprint = False, _fingerprint_of(weight)
+            self._is_shared[1], self._is_borrowed = False, True
+            self._fingerprint = self._fingerprint or Fingerprint(weight)
         self.copy_operands()
 
     def cross_entropy(
@@ -161,10 +161,5 @@ class HeadCall:
                 formulas.append(logits.formula)
                 # A second shell, since the reader of the first may edit it.
                 shells.append(Shell.apply(logits.shell()))
-        return EitherWay.apply(loss, call, self.readings, formulas, *shells)
-
-
-def _fingerprint_of(weight: Tensor) -> Tensor:
-    """A version counter would miss edits through ``.data``, which is how most code makes them."""
-    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.itemsize]
-    return weight.view(bits).sum(-1, dtype=bits)
+        self._fingerprint = Fingerprint(call.weight) if self._is_shared[1] else None
+        return EitherWay.apply(loss, call, self.readings, self._fingerprint, formulas, *shells)

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rocm_accel.adapters.transformers import HOST
+from rocm_accel.adapters.transformers.loss.fingerprint import Fingerprint
 from rocm_accel.adapters.transformers.loss.formula import Formula, apply_steps, aten
 from rocm_accel.ops.loss.call import LossCall
 from rocm_accel.ops.precision import working_dtype
@@ -30,6 +31,8 @@ class Readings:
 
     model_name: str
     formulas: list[Formula] = field(default_factory=list)
+    #: Those in the model's output, which can be handed out later.
+    offered: list[Formula] = field(default_factory=list)
 
 
 class Linear(torch.autograd.Function):
@@ -98,24 +101,39 @@ class EitherWay(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, loss: Tensor, call: LossCall, readings: Readings, formulas: list[Formula], *shells: Tensor
+        ctx: Any,
+        loss: Tensor,
+        call: LossCall,
+        readings: Readings,
+        fingerprint: Fingerprint | None,
+        formulas: list[Formula],
+        *shells: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(*call[:4])
         ctx.set_materialize_grads(False)
         ctx.options, ctx.readings, ctx.formulas, ctx.shells = call[4:], readings, formulas, shells
+        ctx.fingerprint = fingerprint
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         grads: list[Tensor | None] = [None] * len(ctx.shells)
-        read = [ctx.formulas.index(formula) for formula in ctx.readings.formulas if formula in ctx.formulas]
+        call, readings = LossCall(*ctx.saved_tensors, *ctx.options), ctx.readings
+        if ctx.fingerprint and not ctx.fingerprint.matches(call.weight):
+            raise RuntimeError(
+                f"rocm_accel: the head of {readings.model_name} has changed between the forward and the backward "
+                'pass, and the fused loss has no logits from before. Change it later, or pass loss="host".'
+            )
+        # The graph of this pass is kept for a second derivative, and the logits may be read before that.
+        given = readings.formulas or (readings.offered if torch.is_grad_enabled() else [])
+        read = [ctx.formulas.index(formula) for formula in given if formula in ctx.formulas]
         if grad is None or not read:
-            return grad, None, None, None, *grads
+            return grad, None, None, None, None, *grads
         reason = "its logits were read, so the backward pass went through all of them"
-        router.leave(HOST, "loss", f"{ctx.readings.model_name}: {reason}")
-        call, place = LossCall(*ctx.saved_tensors, *ctx.options), read[-1]
+        router.leave(HOST, "loss", f"{readings.model_name}: {reason}")
+        place = read[-1]
         grads[place] = _gradient_of(ctx.shells[place], ctx.formulas[place], ctx.formulas[-1], call, grad)
-        return None, None, None, None, *grads
+        return None, None, None, None, None, *grads
 
 
 def _gradient_of(shell: Tensor, before: Formula, whole: Formula, call: LossCall, grad: Tensor) -> Tensor:

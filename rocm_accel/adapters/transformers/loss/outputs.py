@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 from collections import OrderedDict
 from types import FrameType
 from typing import Any
@@ -27,6 +28,7 @@ _PASS_ALONG = (
 _GO_BETWEENS = ("transformers.utils.generic", "dataclasses", "torch.utils._pytree")
 #: These hand out every field.
 _ALL_FIELDS = frozenset(("__dict__", "items", "values", "to_tuple", "copy", "popitem"))
+_revealing = threading.RLock()
 
 
 def hand_over(output: Any, is_fused: bool) -> Any:
@@ -35,6 +37,8 @@ def hand_over(output: Any, is_fused: bool) -> Any:
     for name, value in list(output.items()):
         if isinstance(value, (ModelOutput, tuple)) and _holds_deferred(value):
             output[name] = hand_over(value, is_fused=False)
+        elif isinstance(value, DeferredLogits) and value.formula is not None:
+            value.head.readings.offered.append(value.formula)
     if is_fused and any(isinstance(x, DeferredLogits) and not x.is_materialized for x in output.values()):
         object.__setattr__(output, "__class__", _guarded(output.__class__))
     else:
@@ -50,11 +54,12 @@ def _holds_deferred(value: Any) -> bool:
 
 @torch.compiler.disable
 def _reveal(output: ModelOutput) -> None:
-    if isinstance(output, _Guarded):
-        object.__setattr__(output, "__class__", type(output).__bases__[-1])
-    for name, value in list(OrderedDict.items(output)):
-        if isinstance(value, DeferredLogits):
-            output[name] = value.materialize()
+    with _revealing:
+        for name, value in list(OrderedDict.items(output)):
+            if isinstance(value, DeferredLogits):
+                output[name] = value.materialize()
+        if isinstance(output, _Guarded):
+            object.__setattr__(output, "__class__", type(output).__bases__[-1])
 
 
 @functools.cache

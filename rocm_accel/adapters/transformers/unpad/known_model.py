@@ -13,7 +13,7 @@ from rocm_accel.adapters.probing.definitions import Definition
 from rocm_accel.adapters.transformers import HOST_PACKAGES
 from rocm_accel.adapters.transformers.head import module_of
 
-#: Modules keep their checkpoint functions under these names. Such a function only repeats what it is given.
+#: Modules keep their checkpoint functions under these names. torch's only repeats what it is given.
 CHECKPOINTS = ("_gradient_checkpointing_func", "checkpoint_fn")
 #: The rest of these packages is shared by all models, and is taken at its word.
 _MODEL_CODE = ("transformers.models.", "transformers.activations", "peft.tuners.lora.layer")

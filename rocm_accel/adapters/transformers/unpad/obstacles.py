@@ -14,6 +14,7 @@ from rocm_accel import devices
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.probing.definitions import hooks_of, is_intercepted
 from rocm_accel.adapters.transformers.head import FSDP, module_of
+from rocm_accel.adapters.transformers.unpad.known_model import CHECKPOINTS
 from rocm_accel.adapters.transformers.unpad.packed_batch import PaddingStays
 from rocm_accel.adapters.transformers.unpad.packed_pass import (
     HEAD_OPTIONS,
@@ -51,6 +52,8 @@ def check_call(model: nn.Module, backbone: nn.Module, arguments: Arguments) -> N
         raise PaddingStays("it has an encoder and a decoder")
     if router.settings().leaves_alone("attention"):
         raise PaddingStays("attention is left to the host", 'leave out attention="host"')
+    if arguments.get("past_key_values") is not None:
+        raise PaddingStays("it was given a cache")
     for name, value in arguments.items():
         if name in (*PER_TOKEN_INPUTS, *LABELS, "attention_mask") and value is not None:
             if not _has_one_for_each_token(name, value, tokens):
@@ -118,6 +121,9 @@ def check_layers(layers: Sequence[nn.Module]) -> None:
             raise PaddingStays(
                 "FSDP1 hides the shapes of its weights from a trial", "use FSDP2 (fully_shard)"
             )
+        for function in filter(None, map(vars(layer).get, CHECKPOINTS)):
+            if owner_of(getattr(function, "func", function)) not in ("torch", "transformers", "rocm_accel"):
+                raise PaddingStays(f"the checkpoint function of a {name} would see other tensors")
         if not is_intercepted(layer):
             continue
         if any(_foreign_hooks(layer)):

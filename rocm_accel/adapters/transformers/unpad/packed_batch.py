@@ -17,6 +17,8 @@ from rocm_accel.ops.attention.pieces import Span
 from rocm_accel.ops.attention.schedules import packed_schedule
 from rocm_accel.ops.interception import is_batched
 
+#: Code that masks the padding can leave this share of the largest gradient there, as an FFT does.
+_ROUNDING = 2e-6
 _GRADIENT_AT_PADDING = (
     "rocm_accel: the loss depends on outputs at padded positions, which unpad=True does not compute. "
     "Mask the padding in the loss, or leave out unpad=True."
@@ -111,7 +113,8 @@ class _Pad(torch.autograd.Function):
         with torch.no_grad():
             sizes = torch.linalg.vector_norm(rows.reshape(len(rows), -1), torch.inf, dim=1)
             # An overflow under loss scaling puts NaN everywhere, and says nothing about the loss.
-            reads_padding = sizes.nan_to_num(0, 0).mul(ctx.is_padding.flatten()).any()
+            sizes = sizes.nan_to_num(0, 0).float()
+            reads_padding = sizes.mul(ctx.is_padding.flatten()).max() > _ROUNDING * sizes.max()
         if is_batched(grad):
             # Python cannot branch on one of many gradients.
             rows = rows * torch.where(reads_padding, torch.nan, 1).to(rows.dtype)

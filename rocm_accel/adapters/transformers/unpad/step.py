@@ -99,4 +99,7 @@ def run(model: nn.Module, forward: Forward, given: Arguments, batch: PackedBatch
         return batch.pad(F.linear(batch.pack(input), head.weight, head.bias))
 
     run_all = functools.partial(run_model, model, forward, given, run_backbone)
-    return run_all() if head is None or why_not_plain(head) else run_with_head(head, run_head, run_all)
+    # A tensor of positions may give the head the tokens in another order.
+    if head is None or why_not_plain(head) or isinstance(given.get("logits_to_keep"), Tensor):
+        return run_all()
+    return run_with_head(head, run_head, run_all)

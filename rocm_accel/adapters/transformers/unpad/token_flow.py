@@ -37,6 +37,10 @@ class TokenFlow(TorchDispatchMode):  # type: ignore[misc]
             return result
         name = op.overloadpacket
         if name is aten.embedding:
+            if any(args[3:]):
+                self._note(
+                    "its embedding is sparse or counts its tokens, so the padding affects its gradient"
+                )
             return self.poison(result)
         if name is aten.slice and id(args[0]) in self._tables and result.shape != args[0].shape:
             if self._length in result.shape:

@@ -65,9 +65,10 @@ class Usage:
             (name, (x.dtype, x.shape) if isinstance(x, Tensor) else repr(x)) for name, x in options.items()
         ]
         config = [item for item in vars(modules[0].config).items() if isinstance(item[1], (bool, str))]
-        weights = {(type(weight), weight.dtype) for weight in modules[0].parameters()}
+        tables = [table for module in modules for table in (module._parameters, module._buffers)]
+        weights = [(type(x), x.dtype, x.shape) for table in tables for x in table.values() if x is not None]
         layers = tuple([(id(module), module.training) for module in modules])
-        key = frozenset(described), tuple(config), frozenset(weights), layers, router.settings_token
+        key = frozenset(described), tuple(config), tuple(weights), layers, router.settings_token
         return cls(forward, torch.is_grad_enabled(), key, options)
 
 
