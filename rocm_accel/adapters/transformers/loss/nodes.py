@@ -121,8 +121,8 @@ class EitherWay(torch.autograd.Function):
         call, readings = LossCall(*ctx.saved_tensors, *ctx.options), ctx.readings
         if ctx.fingerprint and not ctx.fingerprint.matches(call.weight):
             raise RuntimeError(
-                f"rocm_accel: the head of {readings.model_name} has changed between the forward and the backward "
-                'pass, and the fused loss has no logits from before. Change it later, or pass loss="host".'
+                f"rocm_accel: the head of {readings.model_name} has changed since the forward pass, whose "
+                'logits the fused loss did not keep. Change it after backward(), or pass loss="host".'
             )
         # The graph of this pass is kept for a second derivative, and the logits may be read before that.
         given = readings.formulas or (readings.offered if torch.is_grad_enabled() else [])

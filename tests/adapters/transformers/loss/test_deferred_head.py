@@ -171,6 +171,13 @@ def test_lora_on_the_layers_keeps_the_loss_fused(device, routes, products):
     assert not products
 
 
+def test_a_bias_for_each_position_goes_to_the_host(device, routes):
+    model, inputs = tiny(device=device), labelled(device)
+    model.lm_head.bias = nn.Parameter(torch.randn(inputs["labels"].shape[1], VOCABULARY, device=device))
+    assert_as_stock(model, inputs)
+    assert routes.calls("loss") == {"host": 1}
+
+
 def test_a_tuple_holds_plain_logits(device, routes):
     model = tiny(device=device)
     stock, ours = before_and_after(lambda: model(**labelled(device), return_dict=False)[1])

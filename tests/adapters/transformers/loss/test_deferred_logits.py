@@ -7,6 +7,7 @@ import gc
 import io
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -138,6 +139,32 @@ def test_a_frozen_head_is_borrowed_and_must_not_change_before_the_logits_are_rea
     weight.data[3, 1] += 1
     with pytest.raises(RuntimeError, match=r"frozen head of \w+ has changed"):
         later.logits.sum()
+
+
+@pytest.mark.parametrize("edit", [lambda w: w.mul_(0.5), torch.Tensor.neg_, lambda w: w.copy_(w.roll(1, 1))])
+def test_a_head_that_changes_before_the_backward_pass_raises(device, edit):
+    model = tiny(device=device, hidden_size=512)
+    enable()
+    loss = model(**labelled(device)).loss
+    edit(model.lm_head.weight.data)
+    with pytest.raises(RuntimeError, match="has changed since the forward pass"):
+        loss.backward()
+
+
+def test_threads_that_read_at_once_get_one_plain_tensor(model, device):
+    enable()
+    outputs = model(**labelled(device))
+    with ThreadPoolExecutor(8) as pool:
+        read = list(pool.map(lambda _: outputs.logits, range(8)))
+    assert {(type(x), id(x)) for x in read} == {(torch.Tensor, id(outputs.logits))}
+
+
+def test_logits_that_are_read_between_two_derivatives(model, compare):
+    def use(outputs):
+        (gradient,) = torch.autograd.grad(outputs.loss, model.model.norm.weight, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), outputs.logits)
+
+    compare(use, host=READ)
 
 
 READERS = {

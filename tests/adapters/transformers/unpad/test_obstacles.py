@@ -27,6 +27,12 @@ def test_only_a_hook_on_the_model_itself_lets_the_padding_go():
     compare(model, padded(), stays="a hook on Linear")
 
 
+def test_a_checkpoint_function_of_the_users():
+    model = build("llama")
+    model._set_gradient_checkpointing(True, lambda layer, x, *rest: layer(x - x.mean(1, keepdim=True), *rest))
+    compare(model, padded(), stays="the checkpoint function")
+
+
 def test_a_replaced_forward():
     model = build("llama")
     mlp = model.model.layers[0].mlp

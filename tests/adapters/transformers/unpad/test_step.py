@@ -82,6 +82,18 @@ def test_a_loss_of_ones_own(form):
     compare(build("llama"), inputs, loss_of=loss_of)
 
 
+def test_logits_in_another_order():
+    model, inputs, order = build("llama"), padded(labels=False), torch.arange(LENGTH).flip(0)
+    stock = model(**inputs, logits_to_keep=order).logits.detach()
+    enable()
+    ours, real = (
+        model(**inputs, logits_to_keep=order).logits.detach(),
+        inputs["attention_mask"].flip(1).bool(),
+    )
+    assert_near([ours[real]], [stock[real]], 2e-5)
+    assert not torch.equal(ours[~real], stock[~real])
+
+
 def mixtral():
     return build("mixtral", num_local_experts=4, router_aux_loss_coef=1.0, output_router_logits=True)
 

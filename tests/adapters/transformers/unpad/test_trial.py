@@ -158,6 +158,19 @@ def test_the_verdict_follows_a_change_of_an_attribute():
     assert set(changed.tolist()) <= set(inputs["input_ids"].flatten().tolist())
 
 
+def test_the_verdict_follows_the_shape_of_a_weight():
+    model = build("llama", mlp_bias=True)
+    compare(model, padded())
+    model.model.layers[0].mlp.down_proj.bias = nn.Parameter(torch.randn(14, 64))
+    compare(model, padded(), stays="a trial pass raised")
+
+
+def test_an_embedding_whose_gradient_counts_the_padding():
+    model = build("llama")
+    model.model.embed_tokens.scale_grad_by_freq = True
+    compare(model, padded(), stays="counts its tokens")
+
+
 def test_the_trial_calls_no_module_of_the_model_and_changes_none(monkeypatch):
     model, called, call = (
         build("llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0}),
