@@ -68,7 +68,7 @@ class Usage:
         tables = [table for module in modules for table in (module._parameters, module._buffers)]
         weights = [(type(x), x.dtype, x.shape) for table in tables for x in table.values() if x is not None]
         layers = tuple([(id(module), module.training) for module in modules])
-        key = frozenset(described), tuple(config), tuple(weights), layers, router.settings_token
+        key: Any = frozenset(described), tuple(config), tuple(weights), layers, router.settings_token
         return cls(forward, torch.is_grad_enabled(), key, options)
 
 
