@@ -8,18 +8,13 @@ from torch import Tensor
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Fingerprint:
+def fingerprint_of(weight: Tensor) -> Tensor:
     """A version counter would miss edits through ``.data``, which is how most code makes them."""
-
-    def __init__(self, weight: Tensor) -> None:
-        self._taken = _summary(weight)
-
-    def matches(self, weight: Tensor) -> bool:
-        """It waits for the device."""
-        return bool(weight.untyped_storage().nbytes()) and torch.equal(self._taken, _summary(weight))
-
-
-def _summary(weight: Tensor) -> Tensor:
-    """Sums of bits are exact in any order. They wrap around, so a column of values shows a scaling."""
     bits = weight.detach().view(_INTEGERS[weight.itemsize])
+    # Sums of bits are exact in any order. They wrap around, so a row and a column of values show a scaling.
     return torch.cat((bits.sum(-1, dtype=bits.dtype), bits[:, 0], bits[len(bits) // 2]))
+
+
+def has_changed(weight: Tensor, fingerprint: Tensor) -> bool:
+    """It waits for the device."""
+    return not weight.untyped_storage().nbytes() or not torch.equal(fingerprint, fingerprint_of(weight))

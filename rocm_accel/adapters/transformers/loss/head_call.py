@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rocm_accel import devices
 from rocm_accel.adapters.signature import is_default
 from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.loss.fingerprint import Fingerprint
+from rocm_accel.adapters.transformers.loss.fingerprint import fingerprint_of, has_changed
 from rocm_accel.adapters.transformers.loss.formula import Formula, apply_steps, aten
 from rocm_accel.adapters.transformers.loss.label_preview import LabelPreview
 from rocm_accel.adapters.transformers.loss.nodes import EitherWay, Readings, Shell
@@ -45,8 +45,7 @@ class HeadCall:
         self._is_shared = [x is not None and x is cast for x, cast in zip(given, operands, strict=True)]
         # FSDP frees even a frozen weight.
         self._may_borrow = not given[1].requires_grad and not hasattr(head, "_is_fsdp_managed_module")
-        self._fingerprint: Fingerprint | None = None
-        self._is_borrowed = False
+        self._fingerprint: Tensor | None = None
         self.readings = Readings(model_name)
         self.is_grad_enabled = torch.is_grad_enabled()
         #: Until the model's forward returns.
@@ -59,7 +58,7 @@ class HeadCall:
         self._recipes: list[weakref.ref[Recipe]] = []
 
     def product(self) -> Tensor:
-        if self._is_borrowed and self._fingerprint and not self._fingerprint.matches(self.operands[1]):
+        if self._fingerprint is not None and has_changed(self.operands[1], self._fingerprint):
             raise RuntimeError(
                 f"rocm_accel: the frozen head of {self.readings.model_name} has changed since the forward "
                 'pass, whose logits had not been computed yet. Read them first, or pass loss="host".'
@@ -118,8 +117,7 @@ class HeadCall:
             self.compute_all()
             return
         if is_borrowed:
-            self._is_shared[1], self._is_borrowed = False, True
-            self._fingerprint = self._fingerprint or Fingerprint(weight)
+            self._is_shared[1], self._fingerprint = False, fingerprint_of(weight)
         self.copy_operands()
 
     def cross_entropy(
@@ -142,7 +140,8 @@ class HeadCall:
             return None
         hidden, weight, bias = self.operands
         options = ignore_index, reduction, *formula.scale_and_softcap()
-        call = LossCall(apply_steps(formula.selections, hidden), weight, bias, labels, *options)
+        # As torch's own product does, a view keeps these values if the weight's ``.data`` is replaced.
+        call = LossCall(apply_steps(formula.selections, hidden), aten.alias(weight), bias, labels, *options)
         if (route := router.find(HOST, "loss", (call,))).backend is None:
             self.obstacle = "; ".join(counts.as_texts(route.reasons))
             return None
@@ -161,5 +160,5 @@ class HeadCall:
                 formulas.append(logits.formula)
                 # A second shell, since the reader of the first may edit it.
                 shells.append(Shell.apply(logits.shell()))
-        self._fingerprint = Fingerprint(call.weight) if self._is_shared[1] else None
-        return EitherWay.apply(loss, call, self.readings, self._fingerprint, formulas, *shells)
+        fingerprint = fingerprint_of(call.weight) if self._is_shared[1] else None
+        return EitherWay.apply(loss, call, self.readings, fingerprint, formulas, *shells)

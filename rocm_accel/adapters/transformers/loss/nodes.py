@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.loss.fingerprint import Fingerprint
+from rocm_accel.adapters.transformers.loss.fingerprint import has_changed
 from rocm_accel.adapters.transformers.loss.formula import Formula, apply_steps, aten
 from rocm_accel.ops.loss.call import LossCall
 from rocm_accel.ops.precision import working_dtype
@@ -105,21 +105,24 @@ class EitherWay(torch.autograd.Function):
         loss: Tensor,
         call: LossCall,
         readings: Readings,
-        fingerprint: Fingerprint | None,
+        fingerprint: Tensor | None,
         formulas: list[Formula],
         *shells: Tensor,
     ) -> Tensor:
-        ctx.save_for_backward(*call[:4])
+        ctx.save_for_backward(fingerprint, *call[:4])
         ctx.set_materialize_grads(False)
         ctx.options, ctx.readings, ctx.formulas, ctx.shells = call[4:], readings, formulas, shells
-        ctx.fingerprint = fingerprint
+        ctx.address = call.weight.data_ptr()
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         grads: list[Tensor | None] = [None] * len(ctx.shells)
-        call, readings = LossCall(*ctx.saved_tensors, *ctx.options), ctx.readings
-        if ctx.fingerprint and not ctx.fingerprint.matches(call.weight):
+        fingerprint, *tensors = ctx.saved_tensors
+        call, readings = LossCall(*tensors, *ctx.options), ctx.readings
+        # A saved-tensor hook may hand back a rounded copy.
+        is_shared = fingerprint is not None and call.weight.data_ptr() == ctx.address
+        if is_shared and has_changed(call.weight, fingerprint):
             raise RuntimeError(
                 f"rocm_accel: the head of {readings.model_name} has changed since the forward pass, whose "
                 'logits the fused loss did not keep. Change it after backward(), or pass loss="host".'
