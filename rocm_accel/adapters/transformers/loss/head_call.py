@@ -39,7 +39,8 @@ class HeadCall:
         self, model_name: str, labels: LabelPreview, head: nn.Module, given: Operands, operands: Operands
     ) -> None:
         """``operands`` are the ``given`` ones after autocast."""
-        self.operands: tuple[Any, ...] = operands
+        # As in torch's own product, a view keeps these values if the weight's ``.data`` is replaced.
+        self.operands: tuple[Any, ...] = operands[0], aten.alias(operands[1]), operands[2]
         self._labels, self._device = labels, operands[0].device
         #: Whether something else can change each operand.
         self._is_shared = [x is not None and x is cast for x, cast in zip(given, operands, strict=True)]
@@ -140,8 +141,7 @@ class HeadCall:
             return None
         hidden, weight, bias = self.operands
         options = ignore_index, reduction, *formula.scale_and_softcap()
-        # As torch's own product does, a view keeps these values if the weight's ``.data`` is replaced.
-        call = LossCall(apply_steps(formula.selections, hidden), aten.alias(weight), bias, labels, *options)
+        call = LossCall(apply_steps(formula.selections, hidden), weight, bias, labels, *options)
         if (route := router.find(HOST, "loss", (call,))).backend is None:
             self.obstacle = "; ".join(counts.as_texts(route.reasons))
             return None
