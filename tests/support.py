@@ -15,6 +15,9 @@ ROOT = Path(__file__).parent.parent
 #: The attention back end that this machine's best device has.
 ATTENTION = "aotriton" if torch.version.hip and torch.cuda.is_available() else "torch"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+routes_when_compiled = pytest.mark.skipif(
+    torch.__version__ < "2.8", reason="compiled attention is routed from torch 2.8"
+)
 
 
 class Routes:

@@ -14,7 +14,7 @@ from rocm_accel.reasons import unsupported
 from tests.adapters.transformers import models
 from tests.adapters.transformers.models import IS_V5, LENGTH, batch, build
 from tests.compile_fixtures import Recorder
-from tests.support import ATTENTION, assert_near, needs_gpu
+from tests.support import ATTENTION, assert_near, needs_gpu, routes_when_compiled
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -32,6 +32,7 @@ def compiled(model, recorder, **options):
         *[("modernbert", "right")] * IS_V5,
     ],
 )
+@routes_when_compiled
 def test_one_graph_with_our_op_and_no_dense_mask(device, enable, routes, recorder, model_type, form):
     model, inputs = build(model_type, device), batch(form, device)
     stock = models.logits_and_gradients(model, inputs)
@@ -42,6 +43,7 @@ def test_one_graph_with_our_op_and_no_dense_mask(device, enable, routes, recorde
     assert not [shape for shape in recorder.shapes() if shape[-2:] == (LENGTH, LENGTH)]
 
 
+@routes_when_compiled
 def test_a_helper_that_changes_after_compiling_is_followed(device, enable, routes, recorder, monkeypatch):
     from transformers.integrations import sdpa_attention
 
@@ -141,6 +143,7 @@ def test_changing_lengths_recompile_no_more_than_stock(device, enable, routes, m
 
 
 @pytest.mark.parametrize("model_type", ["gemma3_text", pytest.param("gpt_oss", marks=pytest.mark.once)])
+@routes_when_compiled
 def test_modules_compiled_one_by_one_share_one_wait(device, enable, routes, recorder, waits, model_type):
     inputs = batch("left", device)
     stock = models.logits_and_gradients(build(model_type, device), inputs)

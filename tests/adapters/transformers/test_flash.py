@@ -14,7 +14,7 @@ from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransforme
 import rocm_accel
 from rocm_accel.ops.attention import cu_seqlens
 from tests.adapters.transformers.models import IS_V5, LENGTH, WINDOW, batch, build, generate
-from tests.support import assert_near
+from tests.support import assert_near, routes_when_compiled
 
 FLASH = "flash_attention_2"
 DOCUMENTS = (5, 1, 8)
@@ -161,6 +161,7 @@ def test_after_disable_the_model_stays_right_and_says_what_to_do(routes):
     assert routes.calls("attention") == {"torch": 2}
 
 
+@routes_when_compiled
 def test_it_compiles_into_one_graph():
     rocm_accel.enable(anywhere=True, rope="torch")
     model, targets = build("llama", dtype=torch.float16, attn_implementation=FLASH), []

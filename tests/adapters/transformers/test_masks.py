@@ -19,7 +19,7 @@ from rocm_accel.ops.attention.call import CAUSAL
 from rocm_accel.ops.attention.mask import Mask
 from tests.adapters.transformers import models
 from tests.adapters.transformers.models import IS_V5, LENGTH, batch, build
-from tests.support import ATTENTION, assert_near, needs_gpu, results_and_gradients
+from tests.support import ATTENTION, assert_near, needs_gpu, results_and_gradients, routes_when_compiled
 from tests.tensor_uses import differences
 
 
@@ -328,6 +328,7 @@ def test_a_captured_graph_follows_new_padding(enable, routes):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt_oss"] if IS_V5 else ["llama"])
+@routes_when_compiled
 def test_compiled_static_cache_generate(device, enable, routes, model_type):
     stock, _ = models.generate(build(model_type, device), batch("left", device))
     enable()

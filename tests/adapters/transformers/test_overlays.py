@@ -14,7 +14,7 @@ from tests.adapters.transformers.models import (
     generate,
     logits_and_gradients,
 )
-from tests.support import assert_near
+from tests.support import assert_near, routes_when_compiled
 
 OPTIONS = {
     "llama4_text": {
@@ -75,6 +75,7 @@ def test_only_an_empty_image_overlay_is_routed(routes, form, image, backend):
 
 
 @pytest.mark.parametrize("form", ["left", "packed"])
+@routes_when_compiled
 def test_chunks_under_the_compiler(routes, form):
     model = build("llama4_text", **OPTIONS["llama4_text"])
     stock = logits_and_gradients(model, batch(form))

@@ -114,6 +114,10 @@ class LazyMask(StandIn):
             return None
         return NotImplemented
 
+    def as_subclass(self, cls: Any) -> Any:
+        """In torch 2.6 this method skips ``__torch_function__``."""
+        return self.materialize().as_subclass(cls)
+
     def _alias(self) -> LazyMask:
         original = self.shared.recipe
         recipe = Recipe(lambda: original.materialize().detach(), self.device)

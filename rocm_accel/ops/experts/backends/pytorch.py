@@ -31,7 +31,7 @@ class TorchExperts(ExpertsBackend):
         return Groups(order.int().view_as(expert_index), bounds, bounds.new_zeros((len(order), 3)))
 
     def gather(self, tokens: Tensor, groups: Groups) -> Tensor:
-        return tokens.index_select(0, groups.order.flatten() // groups.order.shape[1])
+        return tokens.index_select(0, groups.order.flatten().long() // groups.order.shape[1])
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
         rows = self.gather(x, groups) if gather else x
