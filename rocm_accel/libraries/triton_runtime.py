@@ -94,6 +94,9 @@ def bind(
     if isinstance(arguments, Mapping):
         arguments = [arguments[name] for name in kernel.arg_names[len(example) :]]
     grid, options = (programs, 1, 1), {"num_warps": warps, **COMPILER_OPTIONS, **options}
+    if is_interpreted():
+        # Triton 3.2's interpreter takes the compiler's options for arguments.
+        options = {}
     device = next(tensor for tensor in example if tensor is not None).get_device()
 
     def launch_through_triton(pointers: Pointers) -> None:

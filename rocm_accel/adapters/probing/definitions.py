@@ -60,6 +60,9 @@ _OPERATORS = (
     *("__radd__", "__rsub__", "__rmul__", "__iadd__", "__imul__"),
 )
 _GLOBAL_HOOKS = [getattr(torch_module, name) for name in GLOBAL_MODULE_HOOKS]
+#: Calling a module goes through these.
+CALL_PATH = ("__call__", "_call_impl")
+_OWN_CALLS = frozenset(("forward", "_call_impl", "_compiled_call_impl"))
 _own_hooks = operator.itemgetter(*MODULE_HOOKS)
 
 
@@ -71,7 +74,7 @@ def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
 def is_intercepted(module: nn.Module) -> bool:
     """Whether calling the module does more than run its class's ``forward``."""
     state = module.__dict__
-    return "forward" in state or any(_own_hooks(state)) or any(_GLOBAL_HOOKS)
+    return any(map(state.get, _OWN_CALLS)) or any(_own_hooks(state)) or any(_GLOBAL_HOOKS)
 
 
 class _ModuleState(NamedTuple):
@@ -129,6 +132,8 @@ class Definition:
         self._modules: list[_ModuleState] = []
         self._seen: set[tuple[Any, ...]] = set()
         self._known, self._ignore = {*hosts, *_TRUSTED}, ignore
+        #: A class that gains a member may hide what its instances or its bases hold.
+        self._sizes = [(_TENSOR_NAMESPACE, len(_TENSOR_NAMESPACE))]
         self._last_checkpoint = checkpoints.count
         if module is not None:
             self._add_module(module, target)
@@ -138,20 +143,18 @@ class Definition:
             if name in _TENSOR_NAMESPACE:
                 self._add_attribute(Tensor, name)
             self._add_value(getattr(Tensor, name), ())
-        # Tensor inherits most methods from C++, and replacing one of those adds an entry.
-        self._tensor_entries = len(_TENSOR_NAMESPACE)
         self._seen.clear()
 
     def holds(self) -> bool:
         """If not, make a new definition and probe again."""
-        if self._is_unchanged():
+        if self.is_unchanged():
             self._last_checkpoint = checkpoints.count
             return True
         # A hook may be gone by the time of the backward, but a recomputation must take its forward's route.
         recomputing = checkpoints.recomputing.number
         return recomputing is not None and recomputing <= self._last_checkpoint
 
-    def _is_unchanged(self) -> bool:
+    def is_unchanged(self) -> bool:
         for mapping, key, value in self._items:
             if mapping.get(key, ABSENT) is not value:
                 return False
@@ -168,7 +171,10 @@ class Definition:
         except (AttributeError, ValueError, RuntimeError):
             # Deleted, or replaced by an array, whose comparison has no truth value.
             return False
-        return len(_TENSOR_NAMESPACE) == self._tensor_entries
+        for namespace, size in self._sizes:  # noqa: SIM110
+            if len(namespace) != size:
+                return False
+        return True
 
     def _is_new(self, *key: Any) -> bool:
         is_new = key not in self._seen
@@ -297,6 +303,11 @@ class Definition:
         kind = type_before_parametrizations(module)
         state = _ModuleState(weakref.ref(module), kind, None if entry else is_intercepted(module), [], [], {})
         self._modules.append(state)
+        for base in kind.__mro__[:-1]:
+            if base is not nn.Module and self._is_new("class", base):
+                self._sizes.append((vars(base), len(vars(base))))
+                for name in ("__getattr__", "__getattribute__"):
+                    self._add_value(vars(base).get(name, ABSENT), ())
         if state.is_intercepted:
             self._note_obstacle(f"{kind.__name__} has a hook, or a forward of its own")
         elif any(_changes_look_ups(base) for base in kind.__mro__ if package_of(base) not in self._known):
@@ -306,7 +317,7 @@ class Definition:
         elif entry:
             self._add_method(state, module, kind, entry.__name__, entry)
         else:
-            self._add_attributes(kind, ("__call__",))
+            self._add_attributes(kind, CALL_PATH)
             self._add_method(state, module, kind, "forward")
 
     def _add_method(
@@ -334,25 +345,28 @@ class Definition:
                 self._add_member(state, module, used, names)
 
     def _add_member(self, state: _ModuleState, module: nn.Module, name: str, names: list[str]) -> None:
+        """It looks where Python would: at a property, the instance, the class, and then torch's tables."""
         value = vars(module).get(name, ABSENT)
+        member = ABSENT if hasattr(nn.Module, name) else inspect.getattr_static(state.kind, name, ABSENT)
+        child = vars(module)[MODULE_CHILDREN].get(name)
         state.parametrized[name] = is_parametrized(module, name)
         if state.parametrized[name]:
             self._note_obstacle(f"{state.kind.__name__} is parametrized")
-        elif (child := vars(module)[MODULE_CHILDREN].get(name)) is not None:
-            state.children.append((name, weakref.ref(child)))
-            self._add_value(child, ())
-        elif value is not ABSENT and not isinstance(value, Tensor):
-            # A function that is bound to the module would keep it alive.
-            state.attributes.append((name, weakref.ref(value) if isinstance(value, _CARRIERS) else value))
-            self._add_value(value, names)
-        elif hasattr(state.kind, name) and not hasattr(nn.Module, name):
-            state.attributes.append((name, ABSENT))
-            if isinstance(function_in(inspect.getattr_static(state.kind, name, None)), FunctionType):
+        elif value is not ABSENT and not isinstance(member, property):
+            if not isinstance(value, Tensor):
+                # A function that is bound to the module would keep it alive.
+                state.attributes.append((name, weakref.ref(value) if isinstance(value, _CARRIERS) else value))
+                self._add_value(value, names)
+        elif member is not ABSENT or child is not None or not LOOK_UPS.isdisjoint(names):
+            if value is ABSENT:
+                state.attributes.append((name, ABSENT))
+            if isinstance(function_in(member), FunctionType):
                 self._add_method(state, module, state.kind, name)
-            else:
+            elif member is not ABSENT:
                 self._add_attributes(state.kind, (name,))
-        elif value is ABSENT and not LOOK_UPS.isdisjoint(names):
-            state.attributes.append((name, ABSENT))
+            elif child is not None:
+                state.children.append((name, weakref.ref(child)))
+                self._add_value(child, ())
 
 
 class WatchedFunction:

@@ -107,8 +107,7 @@ def _candidates(calls: list[tuple[str, bool]]) -> Iterator[Structure]:
 def recognise_activation(activation: Layer, dtype: torch.dtype, device: torch.device) -> str:
     """Its key in ``ACTIVATIONS``. The two forms of GELU differ by 5e-4, which takes float64 to see."""
     x = Values(device).rows(2, _WIDTH, SCALES)
-    # Copies, since an activation may work in place.
-    hosts = [Observation(lambda x: activation(x.clone()), x.to(each)) for each in (torch.float64, dtype)]
+    hosts = [Observation(activation, x.to(each)) for each in (torch.float64, dtype)]
     for key, function in ACTIVATIONS.items():
         if all(host.is_matched_by(function) for host in hosts) and hosts[1].results[0].dtype == dtype:
             return key

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from rocm_accel.adapters.probing.gated_mlps import SCALES
-from rocm_accel.adapters.probing.observation import Observation, Unrecognized, Values
+from rocm_accel.adapters.probing.observation import Observation, Values
 from rocm_accel.ops.experts.activation import FUNCTIONS, Activation, Function
 
 #: Past any clamp, and exact in fp32, in which some gates compute.
@@ -17,17 +18,19 @@ _HUGE = 2.0**20
 #: Below any clamp.
 _SMALL = 0.25
 _VALUES_AT_EACH_SCALE = 512
+#: Shrinks the values to where a small threshold shows.
+_TINY = 2.0**-30
 
 
-def recognise(own: Function, gated: bool, like: Tensor, width: int) -> Activation:
-    """For rows of this width, and of ``like``'s dtype and device."""
+def recognise(own: Function, gated: bool, like: Tensor, width: int) -> Activation | Literal[False]:
+    """For rows of this width, and of ``like``'s dtype and device. False for another pure function."""
     x = Values(like.device).rows(2, width, SCALES * math.ceil(_VALUES_AT_EACH_SCALE / max(width, 1)))
     # Copies, since a gate may work in place.
-    hosts = [Observation(lambda x: own(x.clone()), x.to(dtype)) for dtype in (torch.float64, like.dtype)]
+    hosts = [Observation(lambda x: own(x.clone()), rows) for rows in (x, x * _TINY, x.to(like.dtype))]
     for candidate in _candidates(own, gated, x[:1]):
         if all(host.is_matched_by(candidate.apply) for host in hosts):
             return candidate
-    raise Unrecognized("has a gate that our kernels do not compute")
+    return False
 
 
 def _candidates(own: Function, gated: bool, row: Tensor) -> Iterator[Activation]:

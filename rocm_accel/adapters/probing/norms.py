@@ -69,6 +69,8 @@ def _measure_eps(run: Callable[..., Tensor], ones: Tensor, *weight: Tensor) -> f
     eps = ((huge / tiny).flatten()[0].item() ** 2 - 1) * _TINY**2
     if not -1e-20 < eps < 1:
         raise Unrecognized(_NOT_A_NORM)
+    if eps <= 1e-20 and Observation(run, ones * 0, *weight).results[0].isfinite().any():
+        raise Unrecognized("has an epsilon that is too small to measure")
     # The last digits are rounding errors.
     return float(f"{eps:.5e}") if eps > 1e-20 else 0.0
 

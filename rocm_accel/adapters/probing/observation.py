@@ -44,9 +44,9 @@ class Observation:
     """The results of ``code(*inputs)``, and their gradients."""
 
     def __init__(self, code: Callable[..., Any], *inputs: Tensor) -> None:
-        self._inputs = [x.detach().requires_grad_() for x in inputs]
         if not all(x.is_floating_point() for x in inputs):
             raise Unrecognized("was given no floats")
+        self._inputs = [x.detach().requires_grad_() for x in inputs]
         with without_surprises():
             # As leaves, the inputs also make code that writes to them raise.
             self.results = _as_tuple(code(*self._inputs))

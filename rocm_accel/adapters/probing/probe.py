@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel import devices
+from rocm_accel.adapters.checkpointing import checkpoints
 from rocm_accel.adapters.probing.definitions import Definition
 from rocm_accel.adapters.probing.observation import Unrecognized
 from rocm_accel.ops.interception import foreign_mode, why_intercepted
@@ -23,6 +25,36 @@ Require = Callable[[Definition], None]
 _MOST_PROBES = 64
 
 
+class _Findings(Generic[Behaviour]):
+    """What is known about one owner in one kind of call."""
+
+    def __init__(self) -> None:
+        #: The latest to hold comes first.
+        self.entries: list[tuple[Definition, Behaviour | str]] = []
+        #: What calls have got, in order, each with the number of the last checkpoint before its last call.
+        self._history: deque[list[Any]] = deque(maxlen=_MOST_PROBES)
+
+    def current(self) -> Behaviour | str | None:
+        for place, (definition, behaviour) in enumerate(self.entries):
+            if definition.is_unchanged():
+                if place:
+                    self.entries.insert(0, self.entries.pop(place))
+                return behaviour
+        return None
+
+    def route(self, now: Behaviour | str) -> Behaviour | str:
+        """A recomputation sees the module as it is now, but saves what its forward saved: ours or the host's."""
+        history = self._history
+        if (number := checkpoints.recomputing.number) is not None:
+            then = next((behaviour for behaviour, last in tuple(history) if last >= number), now)
+            now = then if isinstance(then, str) or isinstance(now, str) else now
+        if history and history[-1][0] is now:
+            history[-1][1] = checkpoints.count
+        else:
+            history.append([now, checkpoints.count])
+        return now
+
+
 class Probe(Generic[Behaviour]):
     def __init__(self, recognise: Callable[[Any, Tensor, Any, Require], Behaviour]) -> None:
         """``recognise`` gets the arguments of ``behaviour``, and may raise ``Unrecognized``.
@@ -31,8 +63,9 @@ class Probe(Generic[Behaviour]):
         code of the host's, and its result stands while the last such definition holds.
         """
         self._recognise = recognise
-        self._known: weakref.WeakKeyDictionary[Any, dict[Hashable, list[tuple[Definition, Behaviour | str]]]]
-        self._known = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakKeyDictionary[Any, dict[Hashable, _Findings[Behaviour]]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def behaviour(self, owner: Any, x: Tensor, usage: Hashable) -> Behaviour | str:
         """What a module or function does, or else a reason that follows its name.
@@ -44,19 +77,16 @@ class Probe(Generic[Behaviour]):
         kind = "cuda" if x.is_cuda else "cpu"
         key = x.dtype, x.device, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind), usage
         try:
-            found = self._known[owner][key]
+            findings = self._known[owner][key]
         except KeyError:
-            found = []
-        for place, (definition, behaviour) in enumerate(found):
-            if definition.holds():
-                if place:
-                    found[0], found[place] = found[place], found[0]
-                return behaviour
-        if reason := self._why_not_now(owner, x):
-            return reason
-        learned = self._learn(owner, x, usage)
-        self._known.setdefault(owner, {})[key] = [learned, *found]
-        return learned[1]
+            findings = _Findings()
+        except TypeError:
+            return "defines __eq__, and so cannot be told from others"
+        if (now := findings.current()) is None and (now := self._why_not_now(owner, x)) is None:
+            findings.entries.insert(0, self._learn(owner, x, usage))
+            self._known.setdefault(owner, {})[key] = findings
+            now = findings.entries[0][1]
+        return findings.route(now)
 
     def _why_not_now(self, owner: Any, x: Tensor) -> str | None:
         if reason := why_intercepted((x,)):
@@ -65,7 +95,7 @@ class Probe(Generic[Behaviour]):
             return "has not been probed yet, and a probe cannot run during graph capture"
         if getattr(owner, MODULE_IS_REPLICA, False):
             return "is a replica, which DataParallel makes anew at each step: use DistributedDataParallel"
-        if sum(map(len, self._known.get(owner, {}).values())) >= _MOST_PROBES:
+        if sum(len(findings.entries) for findings in self._known.get(owner, {}).values()) >= _MOST_PROBES:
             return "keeps changing, or is called in ever new ways"
         return None
 

@@ -127,12 +127,13 @@ class _Down(torch.autograd.Function):
         backend: ExpertsBackend,
     ) -> Tensor:
         ctx.backend, ctx.activation = backend, activation
-        ctx.save_for_backward(projected, weight, bias, routing_weights, index, *groups)
+        experts = None if bias is None else group_of(index, bias.shape[0])
+        ctx.save_for_backward(projected, weight, bias, routing_weights, experts, *groups)
         return _down(projected, weight, bias, routing_weights, index, activation, groups, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        projected, weight, bias, routing_weights, index, *grouping = ctx.saved_tensors
+        projected, weight, bias, routing_weights, experts, *grouping = ctx.saved_tensors
         backend, groups, grad = _backend_for(ctx, grad), Groups(*grouping), grad.contiguous()
         grad_projected, weighted_hidden, grad_routing = backend.activate_backward(
             projected,
@@ -150,8 +151,9 @@ class _Down(torch.autograd.Function):
             grad_bias = backend.bias_gradient(grad_rows, routing_weights, groups)
         if bias is not None and ctx.needs_input_grad[3]:
             # The routing weight scales the bias too. The extra column is for skipped slots.
-            by_expert = functional.pad(grad @ bias.T, (0, 1))
-            grad_routing = grad_routing + by_expert.gather(1, group_of(index, bias.shape[0]))
+            with torch.autocast(grad.device.type, enabled=False):
+                by_expert = functional.pad(grad @ bias.T, (0, 1))
+            grad_routing = grad_routing + by_expert.gather(1, experts)
         grad_routing = grad_routing.to(routing_weights.dtype)
         return grad_projected, grad_weight, grad_bias, grad_routing, None, None, None, None
 

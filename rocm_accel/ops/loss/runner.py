@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from rocm_accel import devices
-from rocm_accel.ops.interception import foreign_mode, is_batched
 from rocm_accel.ops.loss.backends.base import LossBackend
-from rocm_accel.ops.loss.call import Gradients, LossCall, Wanted
+from rocm_accel.ops.loss.call import LossCall
 from rocm_accel.ops.loss.reference import reference_loss
+from rocm_accel.ops.plain_gradients import needs_plain_backward, plain_gradients
 from rocm_accel.routing.op import Baseline
 
 #: With fewer logits the host's kernels are done before ours are launched.
@@ -103,8 +103,11 @@ class _Loss(torch.autograd.Function):
         if grad is None:
             return (None,) * 5
         call, wanted = LossCall(*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad[:3]
-        if torch.is_grad_enabled() or is_batched(grad) or foreign_mode():
-            gradients = _plain_gradients(call, grad, wanted)
+        if needs_plain_backward(grad):
+            # These are rare, so autograd over all the logits serves them.
+            gradients = plain_gradients(
+                lambda *inputs: reference_loss(LossCall(*inputs, *call[3:])), call[:3], grad
+            )
         elif gradients is None:
             gradients = ctx.backend.backward(call, grad, wanted)
         else:
@@ -112,16 +115,3 @@ class _Loss(torch.autograd.Function):
                 if gradient is not None:
                     ctx.backend.scale(gradient, grad)
         return *gradients, None, None
-
-
-def _plain_gradients(call: LossCall, grad: Tensor, wanted: Wanted) -> Gradients:
-    """Second derivatives, batched gradients and modes are rare, so autograd over all logits serves them."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Fresh views, so that a tied weight is not credited with its path through the model twice.
-        inputs: list[Any] = [None if x is None else x[...] for x in (call.hidden, call.weight, call.bias)]
-        loss = reference_loss(call._replace(hidden=inputs[0], weight=inputs[1], bias=inputs[2]))
-    learning = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
-    found = iter(torch.autograd.grad(loss, learning, grad, create_graph=create_graph))
-    hidden, weight, bias = (next(found) if is_wanted else None for is_wanted in wanted)
-    return hidden, weight, bias

@@ -112,16 +112,25 @@ class _Rope(torch.autograd.Function):
         ctx.rotation, (_, _, cos_learns, sin_learns, *learn) = rotation, ctx.needs_input_grad
         ctx.save_for_backward(*tables, *(tensors if cos_learns or sin_learns else ()))
         results = rotation.forward(tensors, tables)
+        ctx.set_materialize_grads(False)
+        ctx.shapes = [y.shape for y in results]
         if not (all(learn) or cos_learns or sin_learns):
             ctx.mark_non_differentiable(*(y for y, learns in zip(results, learn, strict=True) if not learns))
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
+        if (some := given[0] if given[0] is not None else given[-1]) is None:
+            return (None,) * (4 + len(given))
         saved = ctx.saved_tensors
         tables, inputs = saved[:4], saved[4:]
+        grads = tuple(
+            [some.new_zeros(shape) if x is None else x for x, shape in zip(given, ctx.shapes, strict=True)]
+        )
         of_tables = ctx.rotation.table_gradients(inputs, grads, tables) if inputs else (None, None)
-        return None, None, *of_tables, *ctx.rotation.backward(grads, tables)
+        rotated = zip(given, ctx.rotation.backward(grads, tables), strict=True)
+        # An optimiser skips a weight that has no gradient, but decays one whose gradient is zero.
+        return None, None, *of_tables, *[None if x is None else grad for x, grad in rotated]
 
 
 # Function.apply spends microseconds on torch.func's transforms, which callers have already ruled out.

@@ -34,6 +34,8 @@ from rocm_accel.adapters.transformers.attention.packing import leak_check
 from rocm_accel.routing.router import Route
 
 _PARAMETERS = ("module", "query", "key", "value", "attention_mask")
+#: Their hooks on an attention layer do not read its weights.
+_FRAMEWORKS = (HOST, "torch", "peft", "accelerate", "deepspeed")
 _EAGER_BY_CHOICE = "the model asked for eager attention, or was loaded before enable()"
 
 
@@ -123,6 +125,8 @@ def _route(
         count_trace(HOST, "attention", "")
     elif is_by_choice:
         unserved.leave("attention", f"{type(module).__name__}: {_EAGER_BY_CHOICE}", unserved.SWITCH)
+    elif eager and any(owner_of(hook) not in _FRAMEWORKS for hook in module._forward_hooks.values()):
+        translation.decline(module, "a hook may read the attention weights, which only eager attention gives")
     elif args:
         translation.decline(module, "its options were passed by position")
     else:

@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -106,8 +106,12 @@ def _serve(watched: TracedWatch, module: Any, args: tuple[Any, ...], kwargs: dic
         router.leave(HOST, OP, f"{type(module).__name__}: {_CHANGED}: {obstacle}")
     else:
         usage = _gate_name(module), call.up_weight.shape[1]
-        # Any other gate runs between our products, as the module's own code.
-        if isinstance(activation := _gates.behaviour(module, call.x, usage), Activation):
+        if isinstance(activation := _gates.behaviour(module, call.x, usage), str):
+            # It may depend on the order of its rows, which differs between the host's functions and ours.
+            router.leave(HOST, OP, f"{type(module).__name__}: its gate {activation}")
+            return None
+        # A gate that our kernels do not compute runs between our products.
+        if activation:
             call = call._replace(activation=activation)
         if backend := router.choose(HOST, OP, (call,)).backend:
             out = runner.run(backend, call)
@@ -120,6 +124,10 @@ def _translate(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ex
         return "it is called with other arguments"
     if module.__dict__.get("has_post_expert_norm"):
         return "it normalises each expert's output"
+    # Reading a weight runs its parametrizations, which may draw numbers or keep state.
+    for steps in (module._modules.get("parametrizations") or {}).values():
+        if not all(type(step).__module__.startswith("peft.") for step in steps):
+            return "its weights have a parametrization that is not PEFT's"
     inputs = (*args, *[kwargs.get(name) for name in _INPUTS[len(args) :]])
     up = "gate_up_proj" if module.has_gate else "up_proj"
     up_weight, down_weight = getattr(module, up), module.down_proj
@@ -148,7 +156,9 @@ def _gate_name(module: Any) -> str:
     return "_apply_gate" if module.has_gate else "act_fn"
 
 
-def _recognise_gate(module: Any, x: Tensor, usage: tuple[str, int], require: Require) -> Activation:
+def _recognise_gate(
+    module: Any, x: Tensor, usage: tuple[str, int], require: Require
+) -> Activation | Literal[False]:
     name, width = usage
     require(Definition(HOST_PACKAGES, name, module))
     members = {"act_fn": getattr(module, "act_fn", None)}

@@ -57,5 +57,4 @@ patch_model = NormRouter.patch
 def _weight_of(module: nn.Module) -> Tensor | None:
     """Without running a parametrisation. FSDP's first version holds the weight as a plain attribute."""
     state = module.__dict__
-    weight = state[MODULE_PARAMETERS].get("weight")
-    return state.get("weight") if weight is None else weight
+    return state["weight"] if "weight" in state else state[MODULE_PARAMETERS].get("weight")

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rocm_accel.adapters.probing.definitions import Definition
+from rocm_accel.adapters.probing.definitions import CALL_PATH, Definition
 from rocm_accel.adapters.transformers import HOST_PACKAGES
 from rocm_accel.adapters.transformers.head import module_of
 
@@ -56,7 +56,7 @@ class ModelDefinition(Definition):
     def _add_child(self, module: nn.Module, method: Callable[..., Any] | None = None) -> None:
         if not self._is_new("child", id(module), method):
             return
-        self._add_attributes(kind := type(module), ("__call__", "forward"))
+        self._add_attributes(kind := type(module), (*CALL_PATH, "forward"))
         if not is_four_bit(module):
             self._add_module(module, method or kind.forward)
 

@@ -131,5 +131,5 @@ def check_layers(layers: Sequence[nn.Module]) -> None:
         # transformers 4.57 collects outputs by replacing a forward, and leaves the class's own behind.
         method = layer.forward
         own = inspect.ismethod(method) and method.__self__ is layer and inspect.unwrap(method.__func__)
-        if own is not inspect.unwrap(type(layer).forward):
+        if "_call_impl" in vars(layer) or own is not inspect.unwrap(type(layer).forward):
             raise PaddingStays(f"the replaced forward of a {name} would see other tensors")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from rocm_accel import devices
@@ -26,4 +27,7 @@ class TorchRope(RopeBackend):
     def forward(self, call: RopeCall) -> tuple[Tensor, ...]:
         dtype = working_dtype(call.tensors[0].dtype, call.out_dtype)
         rotated = reference_rope(call, dtype)
-        return tuple(call.new_result(x).copy_(y) for x, y in zip(call.tensors, rotated, strict=True))
+        # Not in place, since a selective checkpoint may have kept the empty tensor.
+        return tuple(
+            torch.ops.aten.copy(call.new_result(x), y) for x, y in zip(call.tensors, rotated, strict=True)
+        )

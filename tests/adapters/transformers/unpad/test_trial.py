@@ -171,6 +171,7 @@ def test_an_embedding_whose_gradient_counts_the_padding():
     compare(model, padded(), stays="counts its tokens")
 
 
+@pytest.mark.usefixtures("as_host_code")
 def test_the_trial_calls_no_module_of_the_model_and_changes_none(monkeypatch):
     model, called, call = (
         build("llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0}),
