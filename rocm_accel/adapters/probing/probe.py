@@ -43,7 +43,7 @@ class _Findings(Generic[Behaviour]):
         return None
 
     def route(self, now: Behaviour | str) -> Behaviour | str:
-        """A recomputation sees the module as it is now, but saves what its forward saved: ours or the host's."""
+        """A recomputation sees the module as it is now, but stays ours or the host's as in its forward."""
         history = self._history
         if (number := checkpoints.recomputing.number) is not None:
             then = next((behaviour for behaviour, last in tuple(history) if last >= number), now)

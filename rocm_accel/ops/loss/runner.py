@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -105,9 +106,7 @@ class _Loss(torch.autograd.Function):
         call, wanted = LossCall(*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad[:3]
         if needs_plain_backward(grad):
             # These are rare, so autograd over all the logits serves them.
-            gradients = plain_gradients(
-                lambda *inputs: reference_loss(LossCall(*inputs, *call[3:])), call[:3], grad
-            )
+            gradients = plain_gradients(functools.partial(_formula, call), call[:3], grad)
         elif gradients is None:
             gradients = ctx.backend.backward(call, grad, wanted)
         else:
@@ -115,3 +114,7 @@ class _Loss(torch.autograd.Function):
                 if gradient is not None:
                     ctx.backend.scale(gradient, grad)
         return *gradients, None, None
+
+
+def _formula(call: LossCall, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return reference_loss(call._replace(hidden=hidden, weight=weight, bias=bias))

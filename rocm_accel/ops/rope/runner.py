@@ -120,7 +120,7 @@ class _Rope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
-        if (some := given[0] if given[0] is not None else given[-1]) is None:
+        if (some := next((x for x in given if x is not None), None)) is None:
             return (None,) * (4 + len(given))
         saved = ctx.saved_tensors
         tables, inputs = saved[:4], saved[4:]
