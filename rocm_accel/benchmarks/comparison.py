@@ -39,6 +39,8 @@ class Contender(NamedTuple):
     #: Entering sets the contender up and gives the work to time.
     prepare: Callable[[], AbstractContextManager[Work]]
     checked: bool = True
+    #: A baseline that is not timed still shows how much error rounding explains.
+    timed: bool = True
 
     @classmethod
     def of(

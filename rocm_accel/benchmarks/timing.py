@@ -38,7 +38,7 @@ def measure(case: Comparison, setup: Setup) -> dict[str, Any]:
 
     for turn in range(1 if setup.small else case.rounds):
         for contender, row, seconds in zip(case.contenders, rows, samples, strict=True):
-            if row["problem"]:
+            if row["problem"] or (turn and not contender.timed):
                 continue
             try:
                 before = _calls()
@@ -50,6 +50,8 @@ def measure(case: Comparison, setup: Setup) -> dict[str, Any]:
                             row["problem"] = f"wrong: relative error {found:.1e}"
                             continue
                         row["error"] = found
+                    if not contender.timed:
+                        continue
                     work()
                     session.reset_peak_memory(setup.device)
                     seconds += _time(work, case, setup)
@@ -59,7 +61,7 @@ def measure(case: Comparison, setup: Setup) -> dict[str, Any]:
                 row["problem"] = f"failed: {summary(error)}"
 
     for row, seconds in zip(rows, samples, strict=True):
-        if not row["problem"]:
+        if seconds and not row["problem"]:
             row["seconds"] = statistics.median(seconds)
             row["noise"] = _standard_error(seconds)
         row["time_over_baseline"] = (

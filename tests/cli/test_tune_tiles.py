@@ -10,6 +10,7 @@ import rocm_accel
 from rocm_accel import registry
 from rocm_accel.benchmarks import session, workloads
 from rocm_accel.benchmarks.workloads import megatron, replay
+from rocm_accel.cli import tune
 from rocm_accel.cli.main import main
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.tile import Tile
@@ -79,6 +80,24 @@ def test_the_table_shows_the_winner_and_why_a_tile_was_left_out(toy, capsys):
     output = capsys.readouterr().out
     assert f"toy on torch in float32, square: {FAST}" in output
     assert f"  {WRONG_WHEN_LARGE}: wrong: relative error" in output
+
+
+def test_the_search_spends_no_time_on_the_host(command, toy, monkeypatch):
+    timed = set()
+
+    def wall_seconds(work, device, original=session.wall_seconds):
+        timed.update(router.settings().named["toy"])
+        return original(work, device)
+
+    def search(*arguments, original=tune._search_tiles):
+        with monkeypatch.context() as searching:
+            searching.setattr(session, "wall_seconds", wall_seconds)
+            return original(*arguments)
+
+    monkeypatch.setattr(tune, "_search_tiles", search)
+    code, results = command("tune", "--small", "--dtype", "float32")
+    assert (code, timed) == (0, {"torch"})
+    assert all("host" in case["seconds"] for case in results["cases"])
 
 
 def test_the_experts_products_are_searched(command, monkeypatch):

@@ -80,8 +80,7 @@ def _search_tiles(child: Child, jobs: list[Job], plan: Plan, arguments: argparse
                     arguments.timeout, candidates.tile_choices, job, name
                 ).items():
                     contenders = {str(x): Candidate(name, plan._replace(tiles={kernel: x})) for x in tiles}
-                    timing = _time_job(child, job, contenders, arguments.timeout)
-                    timing.seconds.pop(HOST, None)
+                    timing = _time_job(child, job, contenders, arguments.timeout, host_competes=False)
                     searches.setdefault(kernel, (tiles, []))[1].append(timing._replace(default=str(tiles[0])))
     return searches
 
@@ -95,7 +94,9 @@ def _best_tiles(searches: _Searches) -> dict[Kernel, Tile]:
     }
 
 
-def _time_job(child: Child, job: Job, contenders: dict[str, Candidate], seconds: float) -> Timing:
+def _time_job(
+    child: Child, job: Job, contenders: dict[str, Candidate], seconds: float, host_competes: bool = True
+) -> Timing:
     """Each is first tried on its own, so that a crash costs no other its turn."""
     timing, takers = Timing({}, {}, {}, {}), {}
     for name, candidate in contenders.items():
@@ -115,7 +116,7 @@ def _time_job(child: Child, job: Job, contenders: dict[str, Candidate], seconds:
     if not takers:
         return timing
     try:
-        timed = child.call(seconds, candidates.time_candidates, job, takers)
+        timed = child.call(seconds, candidates.time_candidates, job, takers, host_competes)
     except ChildFailed as failure:
         return timing._replace(problems=timing.problems | dict.fromkeys(takers, str(failure)))
     problems = timing.problems | timed.problems

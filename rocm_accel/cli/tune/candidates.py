@@ -76,7 +76,7 @@ def tile_choices(job: Job, name: str) -> dict[Kernel, list[Tile]]:
     }
 
 
-def time_candidates(job: Job, takers: Mapping[str, Candidate]) -> Timing:
+def time_candidates(job: Job, takers: Mapping[str, Candidate], host_competes: bool = True) -> Timing:
     """Where fp32 does not fit, vetting alone vouches for the results."""
     expected = []
     try:
@@ -85,15 +85,16 @@ def time_candidates(job: Job, takers: Mapping[str, Candidate]) -> Timing:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-    everyone = {HOST: Candidate(HOST), **takers}
-    rows = _measure(job, [_contender(job, name, x.settings(job)) for name, x in everyone.items()], expected)
-    right = [row for row in rows if not row["problem"]]
+    host = _contender(job, HOST, Candidate(HOST).settings(job))._replace(timed=host_competes)
+    others = [_contender(job, name, x.settings(job)) for name, x in takers.items()]
+    rows = _measure(job, [host, *others], expected)
+    right = [row for row in rows if row["seconds"] is not None]
     return Timing(
         seconds={row["name"]: row["seconds"] for row in right},
         noise={row["name"]: row["noise"] for row in right},
         problems={row["name"]: row["problem"] for row in rows if row["problem"]},
         absent={},
-        default=_default(job) if right else HOST,
+        default=_default(job) if right and host_competes else HOST,
     )
 
 
