@@ -151,7 +151,7 @@ class _Down(torch.autograd.Function):
             grad_bias = backend.bias_gradient(grad_rows, routing_weights, groups)
         if bias is not None and ctx.needs_input_grad[3]:
             # The routing weight scales the bias too. The extra column is for skipped slots.
-            with torch.autocast(grad.device.type, enabled=False):
+            with torch.autocast("cuda" if grad.is_cuda else "cpu", enabled=False):
                 by_expert = functional.pad(grad @ bias.T, (0, 1))
             grad_routing = grad_routing + by_expert.gather(1, experts)
         grad_routing = grad_routing.to(routing_weights.dtype)

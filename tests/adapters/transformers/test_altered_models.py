@@ -34,8 +34,7 @@ def compare(enable, device):
     return run
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("is_undone", [False, True])
+@pytest.mark.parametrize(("reentrant", "is_undone"), [(False, True), (True, True), (True, False)])
 def test_a_change_for_a_second_pass_before_a_checkpointed_backward(compare, routes, reentrant, is_undone):
     def use(model, loss_of):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})

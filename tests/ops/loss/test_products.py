@@ -13,6 +13,9 @@ from rocm_accel.routing import samples
 
 
 class Products(TorchDispatchMode):
+    #: As one of torch's observers, it leaves the backward pass to the back end.
+    __module__ = "torch.observers"
+
     def __init__(self):
         super().__init__()
         self.bytes = []

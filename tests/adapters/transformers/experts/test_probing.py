@@ -1,4 +1,4 @@
-"""Which gates our kernels replace. Any other runs as it is, between our products."""
+"""Which gates our kernels replace. Another known one runs between our products, and the rest on the host."""
 
 import gc
 import types
@@ -84,7 +84,7 @@ def test_gpt_oss_follows_its_attributes(fused):
         (lambda g, u: silu(g.clamp(max=500)) * u, None),
         (lambda g, u: silu(u) * g, None),
         (lambda g, u: g * torch.sigmoid(g).detach() * u, None),
-        (lambda g, u: silu(g) * (u @ torch.eye(16)), None),
+        (lambda g, u: silu(g) * (u @ torch.eye(16).to(u)), None),
     ],
 )
 def test_only_a_host_s_gate_that_the_kernels_match_is_replaced(fused, as_host_code, gate, expected):
@@ -102,7 +102,7 @@ def test_a_gate_that_draws_leaves_the_random_stream_as_in_stock(fused, as_host_c
     stock = state_after()
     enable()
     assert torch.equal(state_after(), stock)
-    assert fused == [None]
+    assert not fused
 
 
 def test_a_host_s_clamp_in_fp16_is_kept_and_costs_fp32_nothing(fused, as_host_code):
@@ -118,7 +118,7 @@ def test_a_learned_activation_or_a_custom_backward_gets_stock_s_gradients(fused,
     del module.act_fn
     module.act_fn = activation
     assert_as_stock(module)
-    assert fused == [None]
+    assert not fused
 
 
 @pytest.mark.parametrize("where", ["class", "instance", "hook"])
@@ -134,24 +134,32 @@ def test_a_user_s_gate_runs_once_for_each_call_and_never_in_a_probe(fused, where
         module.act_fn.register_forward_hook(lambda _, args, out: seen.append(out.shape))
     enable()
     call(module).sum().backward()
-    assert (seen, fused) == ([(3, 16)], [None])
+    assert (seen, fused) == ([(3, 16)], [])
 
 
 @pytest.mark.parametrize(
     "change",
     [
         lambda module, patch: module.act_fn.register_forward_hook(lambda _, args, out: 2 * out),
-        lambda module, patch: setattr(module, "act_fn", ACT2FN["mish"]),
         lambda module, patch: setattr(module, "act_fn", nn.PReLU(init=0)),
-        lambda module, patch: setattr(module, "_apply_gate", lambda x: x[:, ::2]),
-        lambda module, patch: patch.setattr(type(module), "_apply_gate", lambda self, x: x[:, ::2]),
+        lambda module, patch: setattr(module, "_apply_gate", lambda x: x[:, ::2].clone()),
+        lambda module, patch: patch.setattr(type(module), "_apply_gate", lambda self, x: x[:, ::2].clone()),
         lambda module, patch: patch.setattr(nn.functional, "silu", lambda x, inplace=False: x.tanh()),
     ],
 )
-def test_after_a_change_the_module_s_own_gate_runs(fused, change, monkeypatch):
+def test_after_a_change_to_unknown_code_the_host_runs(fused, routes, change, monkeypatch):
     enable()
     call(module := experts_of("qwen3_moe", "cpu"))
     change(module, monkeypatch)
+    call(module)
+    assert fused == [Activation("silu")]
+    assert "its gate is not the host's code alone" in routes.reasons("experts")
+
+
+def test_after_a_change_to_another_known_gate_it_runs_between_our_products(fused):
+    enable()
+    call(module := experts_of("qwen3_moe", "cpu"))
+    module.act_fn = ACT2FN["mish"]
     call(module)
     assert fused == [Activation("silu"), None]
 
