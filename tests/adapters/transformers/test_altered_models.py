@@ -20,7 +20,7 @@ needs_experts = pytest.mark.skipif(not IS_V5, reason="4.57 has no registry of ex
 def compare(enable, device):
     """``use`` gets a new model and a function that gives its loss. It returns further results, or None."""
 
-    def run(use, model_type="llama", **changes):
+    def run(use, model_type="llama", settings=None, **changes):
         def results():
             model, inputs = build(model_type, device, **changes), batch("plain", device)
             more = use(model, lambda: model(**inputs, use_cache=False).logits.square().mean())
@@ -28,7 +28,7 @@ def compare(enable, device):
 
         rocm_accel.disable()
         stock = results()
-        enable()
+        enable(**settings or {})
         assert_near(results(), stock, 5e-5)
 
     return run
@@ -111,7 +111,7 @@ def test_a_key_that_nothing_uses_has_no_gradient(enable, device, routes):
     assert routes.backends("rope") - {"host"}
 
 
-def test_a_selective_checkpoint_that_saves_everything(compare, routes):
+def test_a_selective_checkpoint_that_saves_everything(compare, routes, device):
     def use(model, loss_of):
         contexts = functools.partial(
             create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE
@@ -126,7 +126,8 @@ def test_a_selective_checkpoint_that_saves_everything(compare, routes):
         )
         return torch.autograd.grad(rotated.sum(), query)
 
-    compare(use)
+    # Triton's interpreter edits tensors that the checkpoint has kept.
+    compare(use, settings={"rope": "torch" if device.type == "cpu" else None})
     assert routes.backends("rope") - {"host"}
 
 

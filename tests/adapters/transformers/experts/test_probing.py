@@ -84,7 +84,7 @@ def test_gpt_oss_follows_its_attributes(fused):
         (lambda g, u: silu(g.clamp(max=500)) * u, None),
         (lambda g, u: silu(u) * g, None),
         (lambda g, u: g * torch.sigmoid(g).detach() * u, None),
-        (lambda g, u: silu(g) * (u @ torch.eye(16).to(u)), None),
+        (lambda g, u: silu(g) * (u @ torch.eye(16).flip(0).to(u)), None),
     ],
 )
 def test_only_a_host_s_gate_that_the_kernels_match_is_replaced(fused, as_host_code, gate, expected):
