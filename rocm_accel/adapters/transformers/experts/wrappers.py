@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Any, Literal
 
@@ -23,7 +23,7 @@ from rocm_accel.adapters.probing.traced import TracedWatch
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES, unserved
 from rocm_accel.ops.experts import compiled, runner
 from rocm_accel.ops.experts.activation import Activation
-from rocm_accel.ops.experts.call import ExpertsCall
+from rocm_accel.ops.experts.call import ExpertsCall, allows_tf32
 from rocm_accel.ops.precision import UP_TO_DOUBLE
 from rocm_accel.routing import router
 
@@ -32,6 +32,7 @@ OP = "experts"
 _SERVED = ("auto", "grouped_mm", "batched_mm")
 _CHANGED = "the experts function is not the stock one"
 _INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
+_routes = router.RouteCache()
 
 
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
@@ -86,8 +87,9 @@ def _replacement(original: Callable[..., Tensor], patches: Patches) -> Callable[
 def _serve(watched: TracedWatch, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """None where the host's function has to run."""
     call = _translate(module, args, kwargs)
-    if isinstance(call, str):
-        unserved.decline_experts(call, "", (module, *args))
+    routes = call if isinstance(call, str) else _routes_for(call, module.num_experts)
+    if isinstance(call, str) or isinstance(routes, str):
+        unserved.decline_experts(str(routes), "", (module, *args))
         return None
     dtype = call.x.dtype
     if dtype != call.up_weight.dtype:
@@ -112,8 +114,10 @@ def _serve(watched: TracedWatch, module: Any, args: tuple[Any, ...], kwargs: dic
             return None
         # A gate that our kernels do not compute runs between our products.
         if activation:
-            call = call._replace(activation=activation)
-        if backend := router.choose(HOST, OP, (call,)).backend:
+            call = ExpertsCall(*call[:-1], activation)
+        if (route := routes.get(activation)) is None or not route.is_stable:
+            route = routes[activation] = router.find(HOST, OP, (call,))
+        if backend := route.count().backend:
             out = runner.run(backend, call)
     return out if out is None or out.dtype == dtype else out.to(dtype)
 
@@ -146,10 +150,23 @@ def _translate(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ex
         *(biases or (None, None)),
         getattr(module, _gate_name(module)),
     )
-    call = ExpertsCall(*fields)
-    if call.why_malformed() or up_weight.shape[0] != module.num_experts:
+    return ExpertsCall(*fields)
+
+
+def _routes_for(call: ExpertsCall, experts: int) -> dict[Hashable, router.Route] | str:
+    """Those of earlier calls with these shapes, by activation. Decoding is bound by Python."""
+    is_traced, up_weight = torch.compiler.is_compiling(), call.up_weight
+    if not is_traced:
+        tensors = [x is None or (x.shape, x.dtype, x.device) for x in call[:-1]]
+        key = experts, up_weight.stride(), allows_tf32(up_weight.device, up_weight.dtype), *tensors
+        if (known := _routes.get(key)) is not None:
+            return known
+    if call.why_malformed() or up_weight.shape[0] != experts:
         return "its tensors do not fit together in shape, dtype or device"
-    return call
+    routes: dict[Hashable, router.Route] = {}
+    if not is_traced:
+        _routes.keep(key, routes)
+    return routes
 
 
 def _gate_name(module: Any) -> str:

@@ -80,6 +80,8 @@ class HeadCall:
         def on_stream() -> _T:
             if stream is not None:
                 torch.cuda.set_stream(stream)
+                # A thread gets its GPU context at its first request, and cuBLAS warns if it has none.
+                stream.query()
             return function()
 
         return on_fresh_thread(on_stream)

@@ -81,9 +81,12 @@ class PackedBatch:
         rows = padded.expand(self.shape[0], *padded.shape[1:]).flatten(0, 1)
         return rows.index_select(0, self._tokens.to(rows.device))[None]
 
-    def pad(self, packed: Tensor) -> Tensor:
-        """From [1, tokens, ...] to [batch, length, ...]. Zeros would become NaN if normalised."""
-        return _Pad.apply(packed, self._sources, self._is_padding, self._tokens)
+    def pad(self, packed: Tensor, own_gradients: list[Tensor] | None = None) -> Tensor:
+        """From [1, tokens, ...] to [batch, length, ...]. Zeros would become NaN if normalised.
+
+        ``own_gradients`` collects gradients that come from ``pack``, and so need no check and no wait.
+        """
+        return _Pad.apply(packed, self._sources, self._is_padding, self._tokens, own_gradients)
 
     def make_mask(self, rule: MaskRule | None, shape: tuple[int, ...], dtype: torch.dtype) -> LazyMask:
         """The model's mask for the packed row. Its schedule needs nothing from the device."""
@@ -100,24 +103,32 @@ class _Pad(torch.autograd.Function):
     """A loss of the caller's own is out of our sight, but its gradient shows whether it read the padding."""
 
     @staticmethod
-    def forward(ctx: Any, packed: Tensor, sources: Tensor, is_padding: Tensor, tokens: Tensor) -> Tensor:
-        ctx.is_padding, ctx.tokens = is_padding, tokens
+    def forward(
+        ctx: Any, packed: Tensor, sources: Tensor, is_padding: Tensor, tokens: Tensor, own_gradients: Any
+    ) -> Tensor:
+        ctx.is_padding, ctx.tokens, ctx.own_gradients = is_padding, tokens, own_gradients
         ctx.set_materialize_grads(False)
         return packed[0][sources]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return None, None, None, None
-        rows = grad.reshape(-1, *grad.shape[2:])
-        with torch.no_grad():
-            sizes = torch.linalg.vector_norm(rows.reshape(len(rows), -1), torch.inf, dim=1)
-            # An overflow under loss scaling puts NaN everywhere, and says nothing about the loss.
-            sizes = sizes.nan_to_num(0, 0).float()
-            reads_padding = sizes.mul(ctx.is_padding.flatten()).max() > _ROUNDING * sizes.max()
-        if is_batched(grad):
-            # Python cannot branch on one of many gradients.
-            rows = rows * torch.where(reads_padding, torch.nan, 1).to(rows.dtype)
-        elif reads_padding:
-            raise RuntimeError(_GRADIENT_AT_PADDING)
-        return rows.index_select(0, ctx.tokens)[None], None, None, None
+            return (None,) * 5
+        own = ctx.own_gradients.pop() if ctx.own_gradients else None
+        if own is None or is_batched(grad) or not own.is_set_to(grad):
+            grad = _checked(grad, ctx.is_padding)
+        return grad.reshape(-1, *grad.shape[2:]).index_select(0, ctx.tokens)[None], None, None, None, None
+
+
+def _checked(grad: Tensor, is_padding: Tensor) -> Tensor:
+    with torch.no_grad():
+        sizes = torch.linalg.vector_norm(grad.reshape(is_padding.numel(), -1), torch.inf, dim=1)
+        # An overflow under loss scaling puts NaN everywhere, and says nothing about the loss.
+        sizes = sizes.nan_to_num(0, 0).float()
+        reads_padding = sizes.mul(is_padding.flatten()).max() > _ROUNDING * sizes.max()
+    if is_batched(grad):
+        # Python cannot branch on one of many gradients.
+        return grad * torch.where(reads_padding, torch.nan, 1).to(grad.dtype)
+    if reads_padding:
+        raise RuntimeError(_GRADIENT_AT_PADDING)
+    return grad

@@ -124,8 +124,19 @@ def update_cache(
     """The cache, which began empty, gets the padded shapes, so that generation can go on from it."""
     if any(x.ndim != 4 or (x.shape[0], x.shape[2]) != (1, batch.length) for x in (keys, values)):
         raise PaddingStays("it caches something other than a key and a value for each token")
-    cached = update(*(batch.pad(x.transpose(1, 2)).transpose(1, 2) for x in (keys, values)), *args, **kwargs)
-    if keys.requires_grad or values.requires_grad:
-        # The gradient passes through the cached tensors, as in the host, where a caller may ask for it.
-        keys, values = (batch.pack(x.transpose(1, 2)).transpose(1, 2) for x in cached)
+    gradients: tuple[list[Tensor], ...] = [], []
+    padded = [
+        batch.pad(x.transpose(1, 2), own).transpose(1, 2)
+        for x, own in zip((keys, values), gradients, strict=True)
+    ]
+    cached = update(*padded, *args, **kwargs)
+    keys, values = map(functools.partial(_through_the_cache, batch), (keys, values), cached, gradients)
     return keys, values
+
+
+def _through_the_cache(batch: PackedBatch, packed: Tensor, cached: Tensor, gradients: list[Tensor]) -> Tensor:
+    """The gradient passes through the cached tensor, as in the host, where a caller may ask for it."""
+    if not packed.requires_grad:
+        return packed
+    (rows := cached.transpose(1, 2)).register_hook(gradients.append)
+    return batch.pack(rows).transpose(1, 2)

@@ -210,7 +210,9 @@ def test_saved_tensor_hooks_get_plain_tensors(model, device, products):
 
     def step():
         model.zero_grad()
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: kinds.add(type(x)) or x.clone(), lambda x: x):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: kinds.add(type(x)) or x.detach(), lambda x: x
+        ):
             model(**labelled(device)).loss.backward()
         return gradients(model)
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 import rocm_accel
+from rocm_accel.adapters.transformers.unpad import packed_batch
 from tests.adapters.transformers.models import DECODERS, IS_V5, LENGTH, build
 from tests.adapters.transformers.unpad.support import compare, enable, padded, product_flops, step
 from tests.support import assert_near
@@ -149,6 +150,17 @@ def test_the_loss_depends_on_the_returned_cache(routes):
     enable()
     assert_near(gradient(), stock, 5e-5)
     assert routes.calls("unpad") == {"packed": 1}
+
+
+def test_the_cache_is_checked_only_where_a_loss_reads_it(monkeypatch):
+    model, checks, check = build("llama"), [], packed_batch._checked
+    monkeypatch.setattr(packed_batch, "_checked", lambda *args: checks.append(1) or check(*args))
+    enable()
+    model(**padded()).loss.backward()
+    assert len(checks) == 1
+    output = model(**padded())
+    with pytest.raises(RuntimeError, match="padded positions"):
+        (output.loss + output.past_key_values.layers[1].values.sum()).backward()
 
 
 def test_a_steps_graph_is_freed_without_the_cycle_collector(request):
