@@ -249,7 +249,8 @@ class Definition:
 
     def _is_followed(self, function: FunctionType) -> bool:
         """Otherwise it is taken at its word, so only its replacement is noticed."""
-        return package_of(function) not in _TRUSTED
+        asks_what_is_installed = str(function.__globals__.get("__name__")).endswith(".import_utils")
+        return package_of(function) not in _TRUSTED and not asks_what_is_installed
 
     def _add_attributes(self, kind: type, names: Collection[str]) -> None:
         for name in names:

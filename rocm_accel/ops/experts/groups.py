@@ -27,5 +27,5 @@ class Groups(NamedTuple):
 
     @staticmethod
     def empty(expert_index: Tensor, experts: int) -> Groups:
-        shapes = expert_index.shape, (experts + 1,), (expert_index.numel(), 3)
-        return Groups(*[expert_index.new_empty(shape, dtype=torch.int32) for shape in shapes])
+        order = torch.empty_like(expert_index, dtype=torch.int32, memory_format=torch.contiguous_format)
+        return Groups(order, order.new_empty(experts + 1), order.new_empty(order.numel(), 3))

@@ -32,6 +32,7 @@ OP = "experts"
 _SERVED = ("auto", "grouped_mm", "batched_mm")
 _CHANGED = "the experts function is not the stock one"
 _INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
+_PLAIN = (Tensor, torch.nn.Parameter)
 _routes = router.RouteCache()
 
 
@@ -137,20 +138,14 @@ def _translate(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ex
     up_weight, down_weight = getattr(module, up), module.down_proj
     biases = (getattr(module, f"{up}_bias"), module.down_proj_bias) if module.has_bias else ()
     for tensor in (*inputs, up_weight, down_weight, *biases):
-        if type(tensor) not in (Tensor, torch.nn.Parameter):
+        if type(tensor) not in _PLAIN:
             return f"it has a {type(tensor).__name__} in place of a plain tensor"
     if up_weight.dtype not in UP_TO_DOUBLE:
         return f"its weights are {up_weight.dtype}"
     if module.is_transposed:
         up_weight, down_weight = up_weight.mT, down_weight.mT
-    fields: Any = (
-        *inputs,
-        up_weight,
-        down_weight,
-        *(biases or (None, None)),
-        getattr(module, _gate_name(module)),
-    )
-    return ExpertsCall(*fields)
+    fields: Any = *inputs, up_weight, down_weight, *(biases or (None, None))
+    return ExpertsCall._make((*fields, getattr(module, _gate_name(module))))
 
 
 def _routes_for(call: ExpertsCall, experts: int) -> dict[Hashable, router.Route] | str:

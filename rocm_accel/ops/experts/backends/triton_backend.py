@@ -47,12 +47,12 @@ class TritonExperts(ExpertsBackend):
         return groups
 
     def gather(self, tokens: Tensor, groups: Groups) -> Tensor:
-        out = tokens.new_empty((groups.order.numel(), tokens.shape[1]))
+        out = tokens.new_empty(groups.order.numel(), tokens.shape[1])
         self._launch(triton_launch.gather, (tokens, groups.order, out))
         return out
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
-        out = x.new_empty((groups.order.numel(), weight.shape[1]))
+        out = x.new_empty(groups.order.numel(), weight.shape[1])
         pointers = x, weight, bias, out, groups.order, groups.tiles
         self._launch(triton_launch.matmul, pointers, weight.stride(), gather, self.tiles)
         return out
@@ -69,7 +69,7 @@ class TritonExperts(ExpertsBackend):
 
     def activate(self, projected: Tensor, activation: Activation) -> Tensor:
         slots, width = projected.shape
-        hidden = projected.new_empty((slots, width // 2 if activation.gated else width))
+        hidden = projected.new_empty(slots, width // 2 if activation.gated else width)
         self._launch(triton_launch.activate, (projected, hidden), activation)
         return hidden
 
@@ -89,6 +89,6 @@ class TritonExperts(ExpertsBackend):
 
     def combine(self, rows: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
         tokens, top_k = groups.order.shape
-        out = rows.new_empty((tokens, rows.shape[1]))
+        out = rows.new_empty(tokens, rows.shape[1])
         self._launch(triton_launch.combine, (rows, routing_weights, out), top_k)
         return out
