@@ -294,12 +294,14 @@ class Definition:
 
     def _add_child(self, module: nn.Module, method: Callable[..., Any] | None = None) -> None:
         """A module that the code calls, and that we would skip with all that it holds."""
-        self._add_module(module, method)
-        tables = (vars(module)[table] for table in (MODULE_PARAMETERS, MODULE_BUFFERS, MODULE_CHILDREN))
-        if any(tables) or any(isinstance(value, Tensor) for value in vars(module).values()):
+        followed = {name for name, _ in self._add_module(module, method).children}
+        state = vars(module)
+        # A container calls layers that its code does not name, so a change to them would go unseen.
+        tables = state[MODULE_PARAMETERS], state[MODULE_BUFFERS], state[MODULE_CHILDREN].keys() - followed
+        if any(tables) or any(isinstance(value, Tensor) for value in state.values()):
             self._note_obstacle(f"{type(module).__name__} has tensors or layers of its own")
 
-    def _add_module(self, module: nn.Module, entry: Callable[..., Any] | str | None = None) -> None:
+    def _add_module(self, module: nn.Module, entry: Callable[..., Any] | str | None = None) -> _ModuleState:
         """``entry`` is the method or the member that runs. With none, the module is called."""
         kind = type_before_parametrizations(module)
         state = _ModuleState(weakref.ref(module), kind, None if entry else is_intercepted(module), [], [], {})
@@ -320,6 +322,7 @@ class Definition:
         else:
             self._add_attributes(kind, CALL_PATH)
             self._add_method(state, module, kind, "forward")
+        return state
 
     def _add_method(
         self, state: _ModuleState, module: nn.Module, kind: type, name: str, function: Any = None
