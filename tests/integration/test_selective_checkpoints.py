@@ -36,6 +36,9 @@ def with_trl(model):
 def step(model, batches, between=lambda: None):
     """All forward passes come before the backward, as in preference training."""
     logits = torch.cat([model(**inputs, use_cache=False).logits for inputs in batches])
+    if logits.is_cuda and "attention_mask" in batches[0]:
+        # A padded query may see no key in its window, and a GPU's kernels differ in what they make of that.
+        logits = logits * torch.cat([inputs["attention_mask"] for inputs in batches])[..., None]
     between()
     logits.backward(torch.randn(logits.shape, generator=torch.Generator().manual_seed(2)).to(logits))
     return [logits.detach(), *(p.grad for p in model.parameters())]
