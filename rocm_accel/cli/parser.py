@@ -16,7 +16,10 @@ _GPUS = {
     "gfx90a": ("mi200", "mi210", "mi250", "mi250x"),
     "gfx942": ("mi300", "mi300a", "mi300x", "mi308x", "mi325", "mi325x"),
     "gfx950": ("mi350", "mi350x", "mi355", "mi355x"),
-    "gfx1100": ("rx7900xt", "rx7900xtx", "w7800", "w7900"),
+    "gfx1100": ("rx7900gre", "rx7900xt", "rx7900xtx", "w7800", "w7900"),
+    "gfx1101": ("rx7700xt", "rx7800xt", "w7700"),
+    "gfx1151": ("8050s", "8060s"),
+    "gfx1200": ("rx9060", "rx9060xt"),
     "gfx1201": ("rx9070", "rx9070xt", "r9700"),
 }
 
@@ -185,7 +188,12 @@ def _add_out(parser: Parser, default: str, what: str) -> None:
 
 
 def _architecture(text: str) -> str:
-    name = re.sub(r"amd|instinct|radeon|\bpro\b|\bai\b|[\s_-]", "", text.lower())
+    # ROCm's tools print names such as "AMD Instinct MI250X/MI250" and "gfx942:sramecc+:xnack-".
+    name = re.sub(
+        r"amd|instinct|radeon|\b(pro|ai|vf|oam|graphics)\b|/\s*mi250$|:(sramecc|xnack)[+-]|[\s_-]",
+        "",
+        text.lower(),
+    )
     name = next((architecture for architecture, gpus in _GPUS.items() if name in gpus), name)
     if not re.fullmatch("gfx[0-9a-f]{3,4}", name):
         raise argparse.ArgumentTypeError(f"{text!r} is not one AMD GPU, such as mi300x or gfx942")

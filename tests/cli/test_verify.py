@@ -139,8 +139,11 @@ def test_an_abort_and_a_hang_are_failed_rows(command, typical_cases_only, in_chi
 
 
 def test_a_broken_back_end_is_given_up_and_no_memory_bars_nothing(command, in_process, monkeypatch, capsys):
+    tried = []
+
     def raising(error):
         def fail(self, call):
+            tried.append(type(error))
             raise error
 
         return fail
@@ -153,6 +156,7 @@ def test_a_broken_back_end_is_given_up_and_no_memory_bars_nothing(command, in_pr
     assert output.count("KeyError: 'gfx000'") == 5
     assert "its first 5 rows failed" in output
     assert "out of memory" in output
+    assert tried.count(torch.OutOfMemoryError) == 5
     (file,) = (cache_folder() / "bars").iterdir()
     bars = json.loads(file.read_text())["bars"]
     assert all(name.startswith("rope") for name in bars)

@@ -12,6 +12,7 @@ import rocm_accel
 from rocm_accel import registry
 from rocm_accel.cli import parser
 from rocm_accel.cli.main import main
+from rocm_accel.cli.parser import make_parser
 from rocm_accel.libraries.aiter import prebuild
 from rocm_accel.ops.attention.backends.aiter_hip import AiterAttention
 from rocm_accel.routing import child_trial, samples, verdicts
@@ -174,6 +175,20 @@ def test_attention_is_not_built_where_it_could_not_run(
 )
 def test_the_names_of_gpus(name, architecture):
     assert parser._architecture(name) == architecture
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [
+        ("AMD Instinct MI300X VF", "gfx942"),
+        ("AMD Instinct MI250X/MI250", "gfx90a"),
+        ("gfx942:sramecc+:xnack-", "gfx942"),
+        ("AMD Radeon RX 7800 XT", "gfx1101"),
+        ("Radeon 8060S Graphics", "gfx1151"),
+    ],
+)
+def test_names_that_rocm_prints(name, architecture):
+    assert make_parser().parse_args(["warmup", "--arch", name]).arch == architecture
 
 
 def test_an_unknown_gpu(capsys):

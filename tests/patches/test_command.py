@@ -152,7 +152,7 @@ def test_a_tree_is_refused_with_the_reason(patch, tree, name, text, reason):
 
 @pytest.mark.parametrize("was_patched", [False, True])
 def test_a_fork_with_its_own_aiter_rope_gets_the_attention_patch(patch, tree, was_patched):
-    original, own = (tree / ROPE).read_bytes(), b"class FusedRoPEFunc():\n    def has_aiter_rope(): ...\n"
+    original, own = (tree / ROPE).read_bytes(), b"class RenamedRoPE():\n    def has_aiter_rope(): ...\n"
     backends = tree / FOLDER / "dot_product_attention/backends.py"
     unpatched = backends.read_bytes()
     if was_patched:

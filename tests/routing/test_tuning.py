@@ -134,6 +134,7 @@ def test_one_edited_by_hand_loads_the_same(use, backend_at, edit):
         (tiled(kernel="product"), r"tiles\[0\].kernel: unknown name 'product'"),
         (tiled({"m": 16}), r"tiles\[0\].tile.n is missing"),
         (tiled(TILE | {"m": 0}), r"tiles\[0\].tile.m must be from 1 to 1024"),
+        (tiled(TILE | {"n": 48}), r"tiles\[0\].tile.n must be a power of two"),
         (tiled(TILE | {"kpack": "2"}), r"tiles\[0\].tile.kpack must be a whole number"),
         (tiled(TILE | {"debug": 1}), r"tiles\[0\].tile: unknown name 'debug'"),
     ],

@@ -61,7 +61,8 @@ def _change(action: str, tree: trees.Tree) -> None:
             print(note)
         changes = [(file, file.applied) for file in files if file.applied != file.current]
         if changes:
-            tree.require_supported({file.path: file.reverted for file in files if file.is_appended_to})
+            patched = [file for file in files if file.is_appended_to and file.applied != file.reverted]
+            tree.require_supported({file.path: file.reverted for file in patched})
     for file, content in changes:
         print(f"  {_verb(file, content):9} {file.path.relative_to(tree.root)}")
     if action == "check":

@@ -64,12 +64,15 @@ def _survey(row: Row, kinds: Sequence[Any]) -> Survey:
     return Survey(names, None, bool(reasons) or row.backend in registry.op(row.op).only_when_named)
 
 
+NO_MEMORY = Outcome("skipped", "out of memory")
+
+
 def run_in(child: Child, row: Row, seconds: float, heeds_verify: bool = False) -> Outcome:
     try:
         outcome = child.call(seconds, _run, row, heeds_verify)
     except ChildFailed as failure:
         lacks_memory = failure.how == "raised" and is_out_of_memory(failure)
-        return Outcome("skipped", "out of memory") if lacks_memory else Outcome("failed", str(failure))
+        return NO_MEMORY if lacks_memory else Outcome("failed", str(failure))
     if outcome.status == "failed":
         # A kernel that was wrong may have written anywhere.
         child.stop()

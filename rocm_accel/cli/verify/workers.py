@@ -77,6 +77,9 @@ class Workers:
                     with self._lock:
                         self._outcomes[row] = outcome
                         self._progress.update()
+                elif row.size == "small" and outcome == checks.NO_MEMORY:
+                    # The memory is short even for this row, so there is no room for so many workers.
+                    return
 
     def _outcome(self, child: Child, row: Row) -> Outcome:
         first = [
@@ -84,6 +87,8 @@ class Workers:
         ]
         if all(outcome and outcome.status == "failed" for outcome in first):
             return GIVEN_UP
+        if all(outcome == checks.NO_MEMORY for outcome in first):
+            return checks.NO_MEMORY
         # Starting, and importing torch, is not the row's time.
         child.call(START_SECONDS, session.machine)
         return checks.run_in(child, row, self._seconds)
