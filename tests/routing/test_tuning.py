@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rocm_accel
+from rocm_accel import plan_file
 from rocm_accel.adapters.transformers.attention import break_even
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.routing.machine import describe
@@ -186,8 +187,11 @@ def test_a_backward_pass_keeps_the_tiles_that_sorted_its_rows(use, device, heigh
     assert heights == {32, 64, 128}
 
 
-def test_a_tile_that_cannot_run_fails_vetting(use, device, routes, fresh_backends):
-    use(tiled(TILE | {"m": 24}, describe(device)), experts="triton,torch")
+def test_a_tile_that_cannot_run_fails_vetting(use, device, routes, fresh_backends, monkeypatch):
+    # No tile that a plan may hold is too large for Triton's interpreter.
+    read = plan_file._tile
+    monkeypatch.setattr(plan_file, "_tile", lambda *args: (read(*args)[0], read(*args)[1]._replace(m=24)))
+    use(tiled(TILE, describe(device)), experts="triton,torch")
     index = calls.random_index(device)
     with pytest.warns(RuntimeWarning, match="failed vetting.*try without the plan's tiles"):
         calls.assert_right(index, calls.random_tensors(index))
