@@ -297,7 +297,7 @@ class Definition:
         followed = {name for name, _ in self._add_module(module, method).children}
         state = vars(module)
         # A container calls layers that its code does not name, so a change to them would go unseen.
-        tables = state[MODULE_PARAMETERS], state[MODULE_BUFFERS], state[MODULE_CHILDREN].keys() - followed
+        tables = state[MODULE_PARAMETERS], state[MODULE_BUFFERS], {*state[MODULE_CHILDREN].keys()} - followed
         if any(tables) or any(isinstance(value, Tensor) for value in state.values()):
             self._note_obstacle(f"{type(module).__name__} has tensors or layers of its own")
 

@@ -101,6 +101,15 @@ def test_an_activation_that_works_in_place_is_seen_to(compare, routes):
     assert routes.calls("glu")["host"] == 1
 
 
+def test_a_scripted_activation(compare, routes):
+    def use(model, loss_of):
+        model.model.layers[0].mlp.act_fn = torch.jit.script(nn.Softsign())
+        loss_of().backward()
+
+    compare(use)
+    assert routes.calls("glu")["host"] == 1
+
+
 def test_a_key_that_nothing_uses_has_no_gradient(enable, device, routes):
     enable()
     query, key = (torch.randn(1, 2, 5, 8, device=device, requires_grad=True) for _ in range(2))
