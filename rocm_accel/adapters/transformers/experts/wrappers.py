@@ -26,13 +26,16 @@ from rocm_accel.ops.experts.activation import Activation
 from rocm_accel.ops.experts.call import ExpertsCall, allows_tf32
 from rocm_accel.ops.precision import UP_TO_DOUBLE
 from rocm_accel.routing import router
+from rocm_accel.torch_internals import MODULE_CHILDREN
 
 OP = "experts"
 #: "auto" calls the other two directly, and generate() switches to "batched_mm" by itself.
 _SERVED = ("auto", "grouped_mm", "batched_mm")
 _CHANGED = "the experts function is not the stock one"
+_MALFORMED = "its tensors do not fit together in shape, dtype or device"
 _INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
 _PLAIN = (Tensor, torch.nn.Parameter)
+#: Decoding is bound by Python, so a repeated call is neither checked nor routed again.
 _routes = router.RouteCache()
 
 
@@ -87,10 +90,11 @@ def _replacement(original: Callable[..., Tensor], patches: Patches) -> Callable[
 
 def _serve(watched: TracedWatch, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """None where the host's function has to run."""
-    call = _translate(module, args, kwargs)
-    routes = call if isinstance(call, str) else _routes_for(call, module.num_experts)
-    if isinstance(call, str) or isinstance(routes, str):
-        unserved.decline_experts(str(routes), "", (module, *args))
+    if isinstance(call := _translate(module, args, kwargs), str):
+        unserved.decline_experts(call, "", (module, *args))
+        return None
+    if (routes := _routes_for(call, module.num_experts)) is None:
+        unserved.decline_experts(_MALFORMED, "", (module, *args))
         return None
     dtype = call.x.dtype
     if dtype != call.up_weight.dtype:
@@ -130,7 +134,7 @@ def _translate(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ex
     if module.__dict__.get("has_post_expert_norm"):
         return "it normalises each expert's output"
     # Reading a weight runs its parametrizations, which may draw numbers or keep state.
-    for steps in (module._modules.get("parametrizations") or {}).values():
+    for steps in (getattr(module, MODULE_CHILDREN).get("parametrizations") or {}).values():
         if not all(type(step).__module__.startswith("peft.") for step in steps):
             return "its weights have a parametrization that is not PEFT's"
     inputs = (*args, *[kwargs.get(name) for name in _INPUTS[len(args) :]])
@@ -148,8 +152,8 @@ def _translate(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ex
     return ExpertsCall._make((*fields, getattr(module, _gate_name(module))))
 
 
-def _routes_for(call: ExpertsCall, experts: int) -> dict[Hashable, router.Route] | str:
-    """Those of earlier calls with these shapes, by activation. Decoding is bound by Python."""
+def _routes_for(call: ExpertsCall, experts: int) -> dict[Hashable, router.Route] | None:
+    """Those of earlier calls with these shapes, by activation, or None for a malformed call."""
     is_traced, up_weight = torch.compiler.is_compiling(), call.up_weight
     if not is_traced:
         tensors = [x is None or (x.shape, x.dtype, x.device) for x in call[:-1]]
@@ -157,7 +161,7 @@ def _routes_for(call: ExpertsCall, experts: int) -> dict[Hashable, router.Route]
         if (known := _routes.get(key)) is not None:
             return known
     if call.why_malformed() or up_weight.shape[0] != experts:
-        return "its tensors do not fit together in shape, dtype or device"
+        return None
     routes: dict[Hashable, router.Route] = {}
     if not is_traced:
         _routes.keep(key, routes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -46,7 +47,8 @@ class HeadCall:
         self._is_shared = [x is not None and x is cast for x, cast in zip(given, operands, strict=True)]
         # FSDP frees even a frozen weight.
         self._may_borrow = not given[1].requires_grad and not hasattr(head, "_is_fsdp_managed_module")
-        self._fingerprint: Tensor | None = None
+        #: The fingerprint of a weight that is kept without a copy.
+        self._borrowed: Tensor | None = None
         self.readings = Readings(model_name)
         self.is_grad_enabled = torch.is_grad_enabled()
         #: Until the model's forward returns.
@@ -58,8 +60,13 @@ class HeadCall:
         self.derived: list[DeferredLogits] = []
         self._recipes: list[weakref.ref[Recipe]] = []
 
+    @functools.cached_property
+    def _fingerprint(self) -> Tensor:
+        """The loss and a borrowed weight share it, since it reads the whole weight."""
+        return fingerprint_of(self.operands[1])
+
     def product(self) -> Tensor:
-        if self._fingerprint is not None and has_changed(self.operands[1], self._fingerprint):
+        if self._borrowed is not None and has_changed(self.operands[1], self._borrowed):
             raise RuntimeError(
                 f"rocm_accel: the frozen head of {self.readings.model_name} has changed since the forward "
                 'pass, whose logits had not been computed yet. Read them first, or pass loss="host".'
@@ -114,13 +121,13 @@ class HeadCall:
             return
         self.operands = tuple(None if x is None else x.detach() for x in self.operands)
         hidden, weight, bias = self.operands
-        is_borrowed = self._may_borrow and self._is_shared[1]
-        kept = hidden.numel() + (0 if is_borrowed else weight.numel()) + (0 if bias is None else len(bias))
+        may_borrow = self._may_borrow and self._is_shared[1]
+        kept = hidden.numel() + (0 if may_borrow else weight.numel()) + (0 if bias is None else len(bias))
         if hidden.shape[:-1].numel() * len(weight) <= kept:
             self.compute_all()
             return
-        if is_borrowed:
-            self._is_shared[1], self._fingerprint = False, fingerprint_of(weight)
+        if may_borrow:
+            self._is_shared[1], self._borrowed = False, self._fingerprint
         self.copy_operands()
 
     def cross_entropy(
@@ -162,5 +169,5 @@ class HeadCall:
                 formulas.append(logits.formula)
                 # A second shell, since the reader of the first may edit it.
                 shells.append(Shell.apply(logits.shell()))
-        fingerprint = fingerprint_of(call.weight) if self._is_shared[1] else None
+        fingerprint = self._fingerprint if self._is_shared[1] else None
         return EitherWay.apply(loss, call, self.readings, fingerprint, formulas, *shells)

@@ -29,6 +29,7 @@ from rocm_accel.adapters.transformers.unpad.packed_pass import (
 from rocm_accel.adapters.transformers.unpad.token_flow import TokenFlow
 from rocm_accel.adapters.transformers.unpad.twin import Twin
 from rocm_accel.routing import counts, router
+from rocm_accel.torch_internals import MODULE_BUFFERS, MODULE_PARAMETERS
 
 #: Padding on the left, on both sides and on the right. The packed row has 43 tokens, which no width equals.
 _LENGTH, _ROWS = 21, ((9, 21), (3, 14), (0, 18))
@@ -65,7 +66,7 @@ class Usage:
             (name, (x.dtype, x.shape) if isinstance(x, Tensor) else repr(x)) for name, x in options.items()
         ]
         config = [item for item in vars(modules[0].config).items() if isinstance(item[1], (bool, str))]
-        tables = [table for module in modules for table in (module._parameters, module._buffers)]
+        tables = [vars(module)[name] for module in modules for name in (MODULE_PARAMETERS, MODULE_BUFFERS)]
         weights = [(type(x), x.dtype, x.shape) for table in tables for x in table.values() if x is not None]
         layers = tuple([(id(module), module.training) for module in modules])
         key: Any = frozenset(described), tuple(config), tuple(weights), layers, router.settings_token
