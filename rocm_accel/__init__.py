@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from rocm_accel import registry
 from rocm_accel.control import disable, enable, report
-from rocm_accel.reporting import Report
+from rocm_accel.reporting.report import Report
+from rocm_accel.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from rocm_accel.ops.attention.api import attention
@@ -31,8 +32,6 @@ __all__ = [
     "rms_norm",
     "rope",
 ]
-__version__ = "0.1.0"
-
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:

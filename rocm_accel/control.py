@@ -9,13 +9,14 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from rocm_accel import registry, torch_internals
+from rocm_accel import registry
 from rocm_accel.adapters.base import Adapter
 from rocm_accel.adapters.checkpointing import checkpoints
-from rocm_accel.process_hooks import at_exit
-from rocm_accel.reporting import Report, save_for_rank
+from rocm_accel.reporting.report import Report, save_for_rank
 from rocm_accel.routing import counts, router
 from rocm_accel.settings import Settings, read_switch, report_destination, resolve
+from rocm_accel.system import torch_internals
+from rocm_accel.system.process_hooks import at_exit
 
 ADAPTERS: dict[str, Adapter] = {name: pkgutil.resolve_name(path)() for name, path in registry.HOSTS.items()}
 

@@ -10,6 +10,11 @@ if TYPE_CHECKING:
     from rocm_accel.libraries.tile import Tiles
     from rocm_accel.routing.op import Op
 
+#: This stands in the place of a back end for the code that the host library itself would run.
+HOST_BACKEND = "host"
+#: The report lists calls of the public functions under this host.
+DIRECT = "direct"
+
 #: By the name in settings, reports and plans: the op's folder.
 OPS = {
     "rope": "rocm_accel.ops.rope",

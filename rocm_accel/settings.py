@@ -9,14 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rocm_accel import registry
+from rocm_accel.registry import HOST_BACKEND
 
 if TYPE_CHECKING:
-    from rocm_accel.plan_file import Plan
+    from rocm_accel.routing.plan_file import Plan
 
-#: In the place of a back end: the code that the host library itself would run.
-HOST = "host"
-#: The report's name for callers of the public ops.
-DIRECT = "direct"
 TE_SWITCH = "NVTE_USE_AITER_ROPE"
 APEX_SWITCH = "USE_ROCM_AITER_ROPE_BACKEND"
 PLAN_VARIABLE = "ROCM_ACCEL_PLAN"
@@ -45,7 +42,7 @@ class Settings(NamedTuple):
     unpad: bool = False
 
     def leaves_alone(self, op: str) -> bool:
-        return self.named.get(op) == (HOST,)
+        return self.named.get(op) == (HOST_BACKEND,)
 
 
 def resolve(
@@ -80,7 +77,7 @@ def resolve_strictly(**options: Any) -> Settings:
 def settings_without_enable() -> Settings:
     """What the public functions follow until ``enable`` is called."""
     is_off = read_switch("ROCM_ACCEL") is False
-    return _resolve_routing(None, None, dict.fromkeys(registry.OPS, HOST) if is_off else {})
+    return _resolve_routing(None, None, dict.fromkeys(registry.OPS, HOST_BACKEND) if is_off else {})
 
 
 def _resolve_routing(
@@ -89,9 +86,11 @@ def _resolve_routing(
     named = {}
     for op in registry.OPS:
         setting, value = _argument_or_variable(op, backends.get(op))
-        if order := _parse_names(setting, value, (*registry.op(op).backends, HOST)):
-            if HOST in order[:-1]:
-                raise ValueError(f"{setting}={value!r}: {HOST!r} takes every call, so it can only come last")
+        if order := _parse_names(setting, value, (*registry.op(op).backends, HOST_BACKEND)):
+            if HOST_BACKEND in order[:-1]:
+                raise ValueError(
+                    f"{setting}={value!r}: {HOST_BACKEND!r} takes every call, so it can only come last"
+                )
             named[op] = order
     return Settings(
         anywhere=bool(_parse_switch(*_argument_or_variable("anywhere", anywhere))),
@@ -131,7 +130,7 @@ def build_seconds() -> float:
 def _read_plan() -> Plan | None:
     if not (text := _unquote(os.environ.get(PLAN_VARIABLE, ""))):
         return None
-    from rocm_accel import plan_file
+    from rocm_accel.routing import plan_file
 
     try:
         return plan_file.read(Path(os.path.expanduser(text)))

@@ -3,11 +3,12 @@
 import importlib.util
 import sys
 
-from rocm_accel import control, run_reports, settings
+from rocm_accel import control, settings
+from rocm_accel.reporting import gathering
 
 
 def _act() -> None:
-    run_reports.start_if_asked()
+    gathering.start_if_asked(control.report)
     try:
         if settings.read_switch("ROCM_ACCEL"):
             control.enable()

@@ -34,11 +34,11 @@ from tqdm import tqdm
 from triton.backends.compiler import GPUTarget
 
 from rocm_accel import registry
-from rocm_accel.files import write_atomically
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.tile import Tiles
 from rocm_accel.libraries.triton_runtime import Pointers, Target
 from rocm_accel.routing.samples import Case, Inputs, ModelShape
+from rocm_accel.system.files import write_atomically
 
 #: An MI250X's die, MI300X, MI355X, RX 7900 XTX and RX 9070 XT. On the last two, HIP counts pairs of units.
 TARGETS = {

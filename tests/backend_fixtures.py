@@ -12,12 +12,13 @@ import pytest
 import torch
 
 import rocm_accel
-from rocm_accel import devices, registry
+from rocm_accel import registry
 from rocm_accel.libraries import aotriton_install
 from rocm_accel.libraries.aiter import builds
 from rocm_accel.ops.attention.backends.aotriton import AotritonAttention
 from rocm_accel.ops.attention.backends.aotriton_v3 import AotritonV3Attention
 from rocm_accel.routing import child_trial
+from rocm_accel.system import devices
 from tests import real_aiter
 from tests.doubles import pyaotriton
 from tests.doubles.aiter_machine import Machine, loading, modules

@@ -15,7 +15,7 @@ if importlib.metadata.version("transformers").startswith("4."):
     sys.modules["datasets"] = None
 
 import rocm_accel
-from rocm_accel.ops import readback
+from rocm_accel.ops.attention import readback
 from rocm_accel.routing import verdicts, vetting
 from tests.support import Routes
 

@@ -1,6 +1,7 @@
 """The rules of docs/development.md that a reader could not check at a glance."""
 
 import ast
+import graphlib
 import re
 
 import pytest
@@ -11,7 +12,10 @@ from tests.support import ROOT
 PACKAGE = ROOT / "rocm_accel"
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 #: Each may import only from those after it.
-LAYERS = ("cli", "benchmarks", "adapters", "ops", "routing", "libraries")
+LAYERS = (
+    *("cli", "benchmarks", "measuring", "adapters", "ops"),
+    *("running", "routing", "libraries", "reporting", "system"),
+)
 
 
 def imports(tree):
@@ -32,6 +36,23 @@ def test_imports_run_one_way(layer):
     assert [(path, name) for path, name in found if name.startswith(above)] == []
 
 
+def test_there_is_no_circle_of_imports():
+    """Imports inside functions count too, and those for type checking do not."""
+    trees = {
+        ".".join(("rocm_accel", *path.with_suffix("").parts)).removesuffix(".__init__"): tree
+        for path, tree in SOURCES.items()
+    }
+
+    def at_run_time(tree):
+        nodes = (
+            x for x in tree.body if not (isinstance(x, ast.If) and ast.unparse(x.test) == "TYPE_CHECKING")
+        )
+        names = (name for node in nodes for name in imports(node))
+        return {name if name in trees else name.rpartition(".")[0] for name in names} & trees.keys()
+
+    graphlib.TopologicalSorter({name: at_run_time(tree) for name, tree in trees.items()}).prepare()
+
+
 def test_routing_the_libraries_and_the_commands_name_no_op():
     def names_an_op(tree):
         texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
@@ -39,7 +60,9 @@ def test_routing_the_libraries_and_the_commands_name_no_op():
         return texts & set(registry.OPS) or any(name.startswith(folders) for name in imports(tree))
 
     generic = {
-        path: tree for path, tree in SOURCES.items() if path.parts[0] in ("routing", "libraries", "cli")
+        path: tree
+        for path, tree in SOURCES.items()
+        if path.parts[0] in ("running", "routing", "libraries", "cli")
     }
     assert [path for path, tree in generic.items() if names_an_op(tree)] == []
 

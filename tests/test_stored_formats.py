@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import rocm_accel
-from rocm_accel import plan_file, run_reports
-from rocm_accel.files import cache_folder
-from rocm_accel.routing import machine, verdicts
+from rocm_accel.reporting import gathering
+from rocm_accel.routing import machine, plan_file, verdicts
+from rocm_accel.system.files import cache_folder
 
 STORED = Path(__file__).with_name("stored") / "format_1"
 PLAN = json.loads((STORED / "plan.json").read_text())
@@ -58,5 +58,5 @@ def test_verify_s_failures_still_bar_their_kinds(routes):
 
 def test_a_report_opens_with_every_key_and_value(tmp_path):
     stored = json.loads(shutil.copy(STORED / "report.json", tmp_path / "report.json").read_text())
-    opened = run_reports.merge(tmp_path).to_dict()
+    opened = gathering.merge(tmp_path).to_dict()
     assert {key: opened[key] for key in stored} == stored

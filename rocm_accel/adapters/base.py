@@ -11,8 +11,8 @@ from types import CodeType, ModuleType
 from typing import ClassVar
 
 from rocm_accel.adapters.patching import Patches
-from rocm_accel.reasons import Reason
-from rocm_accel.reporting import HostStatus
+from rocm_accel.reporting.reasons import Reason
+from rocm_accel.reporting.report import HostStatus
 from rocm_accel.settings import Settings
 
 
@@ -143,7 +143,7 @@ class Adapter:
                 self._restore()
 
     def _on_entry(self, entry: ModuleType) -> None:
-        from rocm_accel.versions import is_outside
+        from rocm_accel.system.versions import is_outside
 
         if is_outside(self.version(), self.versions):
             raise Unsupported(f"needs a version {self.versions}")

@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from rocm_accel import torch_internals
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.settings import Settings
+from rocm_accel.system import torch_internals
 
 _TORCH = "torch.utils.checkpoint"
 #: By module: a class whose instances store such a function, and the attribute. The reentrant checkpoints of
@@ -127,13 +127,13 @@ checkpoints = Checkpoints()
 
 class _Recomputation:
     def __init__(self, function: Callable[..., Any], settings: Settings | None, number: int | None) -> None:
-        from rocm_accel.ops.interception import foreign_mode
+        from rocm_accel.running.interception import foreign_mode
 
         self._function, self._settings, self._number = function, settings, number
         self._mode = foreign_mode()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from rocm_accel.ops.interception import modes_as_in_forward
+        from rocm_accel.running.interception import modes_as_in_forward
 
         with checkpoints.as_in_forward(self._settings, self._number), modes_as_in_forward(self._mode):
             return self._function(*args, **kwargs)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from rocm_accel.ops.interception import foreign_mode, why_intercepted
 from rocm_accel.routing import router
 from rocm_accel.routing.router import Route
+from rocm_accel.running.interception import foreign_mode, why_intercepted
 
 
 def is_compiling(host: str, op: str) -> bool:
@@ -32,5 +32,5 @@ def route_to_host(host: str, op: str, tensors: Sequence[object]) -> Route | None
     if isinstance(first, torch.Tensor) and (unrouted := router.why_unrouted(first.device)):
         return router.leave(host, op, unrouted, is_stable=True)
     if reason := why_intercepted(tensors) or foreign_mode():
-        return router.decline(host, op, reason)
+        return router.leave_or_raise(host, op, reason)
     return None

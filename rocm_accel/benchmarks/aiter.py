@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from rocm_accel import attention, rope
-from rocm_accel.benchmarks import session
-from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.benchmarks.peers import OURS, has_aiter
 from rocm_accel.benchmarks.rope import BATCH, SHAPES, TOKENS, Pass, rotary_angles
+from rocm_accel.measuring import session
+from rocm_accel.measuring.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.ops.attention.backends import aiter_triton as aiter_attention
 from rocm_accel.ops.rope.backends import aiter_triton as aiter_rope
 from rocm_accel.ops.rope.call import RopeCall, RopeForm

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from rocm_accel import attention
-from rocm_accel.benchmarks import session
-from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.benchmarks.peers import OURS, OURS_IN_TE, first_module, is_installed
+from rocm_accel.measuring import session
+from rocm_accel.measuring.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.ops.attention.call import Window
 
 _HEADS, _KEY_HEADS, _HEAD_DIM = 32, 8, 128

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel.benchmarks import session
-from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.benchmarks.peers import OURS, is_installed
+from rocm_accel.measuring import session
+from rocm_accel.measuring.comparison import Comparison, Contender, Setup, Work
 
 _TOKENS = 8192
 _SMALL = {"hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32, "num_local_experts": 8}

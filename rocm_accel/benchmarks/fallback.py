@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import torch
 
-from rocm_accel.benchmarks import session
-from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.benchmarks.peers import OURS
+from rocm_accel.measuring import session
+from rocm_accel.measuring.comparison import Comparison, Contender, Setup, Work
 
 
 def _rope(x: torch.Tensor) -> Work:

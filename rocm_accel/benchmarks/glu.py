@@ -8,9 +8,9 @@ from collections.abc import Callable
 from torch import Tensor
 
 from rocm_accel import glu
-from rocm_accel.benchmarks.comparison import Comparison, Setup
 from rocm_accel.benchmarks.peers import OURS, first_module, is_installed
 from rocm_accel.benchmarks.rowwise import compare
+from rocm_accel.measuring.comparison import Comparison, Setup
 from rocm_accel.ops.glu.reference import ACTIVATIONS
 
 _LIGER = {"silu": ("swiglu", "LigerSiLUMulFunction"), "gelu_tanh": ("geglu", "LigerGELUMulFunction")}

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.benchmarks.peers import OURS, is_installed
+from rocm_accel.measuring.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.ops.loss.api import linear_cross_entropy
 
 _TOKENS = 8192

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from rocm_accel import rms_norm
-from rocm_accel.benchmarks.comparison import Comparison, Setup
 from rocm_accel.benchmarks.peers import OURS, first_module, is_installed
 from rocm_accel.benchmarks.rowwise import compare
+from rocm_accel.measuring.comparison import Comparison, Setup
 
 _EPS = 1e-6
 #: The input's shape, and whether the norm is Gemma's.

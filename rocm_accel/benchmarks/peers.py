@@ -9,9 +9,9 @@ from types import ModuleType
 
 import torch
 
-from rocm_accel.benchmarks.comparison import Setup
 from rocm_accel.libraries.aiter import installation
-from rocm_accel.reasons import Reason
+from rocm_accel.measuring.comparison import Setup
+from rocm_accel.reporting.reasons import Reason
 
 OURS = "rocm_accel"
 OURS_IN_TE = f"{OURS} in TE"

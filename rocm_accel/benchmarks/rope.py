@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from rocm_accel import rope
-from rocm_accel.benchmarks import session
-from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.benchmarks.peers import OURS, OURS_IN_TE, first_module, has_aiter, is_installed
+from rocm_accel.measuring import session
+from rocm_accel.measuring.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.ops.rope.backends import aiter_triton as aiter_rope
 from rocm_accel.ops.rope.call import RopeCall, RopeForm
 from rocm_accel.ops.rope.reference import reference_rope

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from rocm_accel.benchmarks.comparison import Comparison, Contender, Work
+from rocm_accel.measuring.comparison import Comparison, Contender, Work
 
 Function = Callable[..., Tensor]
 

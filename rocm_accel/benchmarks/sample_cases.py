@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable
 
 from rocm_accel import registry
-from rocm_accel.benchmarks import session
-from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup
 from rocm_accel.benchmarks.peers import OURS
-from rocm_accel.benchmarks.workloads import direct
+from rocm_accel.measuring import session
+from rocm_accel.measuring.comparison import Comparison, Contender, Setup
+from rocm_accel.measuring.workloads import direct
+from rocm_accel.registry import HOST_BACKEND
 from rocm_accel.routing.samples import Inputs, ModelShape
-from rocm_accel.settings import HOST
 
 _LENGTH = 2048
 
@@ -19,7 +19,7 @@ _LENGTH = 2048
 def _comparison(op: str, name: str, setup: Setup) -> Comparison:
     model = ModelShape().shrunk() if setup.small else ModelShape()
     work = functools.partial(direct.work, op, registry.cases(op).timed(model)[name], setup.length(_LENGTH))
-    unrouted = functools.partial(session.under, session.only(op, HOST)._replace(hosts=()))
+    unrouted = functools.partial(session.under, session.only(op, HOST_BACKEND)._replace(hosts=()))
     with unrouted():
         expected = [y.detach().cpu() for y in work(Inputs(setup.device, setup.dtype, 0, widen=True))()]
     contenders = [

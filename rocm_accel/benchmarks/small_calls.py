@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from rocm_accel.benchmarks import session
-from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.benchmarks.peers import OURS, is_installed
-from rocm_accel.benchmarks.workloads import megatron
+from rocm_accel.measuring import session
+from rocm_accel.measuring.comparison import Comparison, Contender, Setup, Work
+from rocm_accel.measuring.workloads import megatron
 from rocm_accel.routing.samples import Inputs, ModelShape
 
 _LENGTH = 256

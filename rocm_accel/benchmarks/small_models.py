@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel.benchmarks import session
-from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.benchmarks.peers import OURS
+from rocm_accel.measuring import session
+from rocm_accel.measuring.comparison import Comparison, Contender, Setup, Work
 
 _VOCABULARY, _LENGTH, _ROWS, _DOCUMENTS = 8192, 4096, 4, 16
 

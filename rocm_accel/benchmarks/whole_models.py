@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from rocm_accel import registry
-from rocm_accel.benchmarks import session
-from rocm_accel.benchmarks.comparison import Comparison, Contender, Setup, Work
 from rocm_accel.benchmarks.peers import OURS, is_installed
-from rocm_accel.settings import HOST
+from rocm_accel.measuring import session
+from rocm_accel.measuring.comparison import Comparison, Contender, Setup, Work
+from rocm_accel.registry import HOST_BACKEND
 
 _IGNORED = -100
 _PLAIN_LENGTHS = (2048,) * 4
@@ -125,7 +125,9 @@ def _liger(model: Any, batch: dict[str, Tensor], on_our_attention: bool) -> Iter
         stack.enter_context(mock.patch.dict(vars(sys.modules[type(model).__module__])))
         _apply_liger_kernel_to_instance(twin)
         if on_our_attention:
-            stack.enter_context(session.enabled(**{op: HOST for op in registry.OPS if op != "attention"}))
+            stack.enter_context(
+                session.enabled(**{op: HOST_BACKEND for op in registry.OPS if op != "attention"})
+            )
         yield step(twin, batch)
 
 

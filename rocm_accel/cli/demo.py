@@ -13,9 +13,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from rocm_accel import report
-from rocm_accel.benchmarks import session
 from rocm_accel.cli.errors import UsageError
-from rocm_accel.text_table import format_table
+from rocm_accel.measuring import session
+from rocm_accel.reporting.text_table import format_table
 
 _NEW_TOKENS = 24
 _LOSS_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}

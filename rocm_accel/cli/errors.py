@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from rocm_accel.files import descriptor_of, is_stream, write_atomically
-from rocm_accel.reasons import UsageError as UsageError
+from rocm_accel.reporting.reasons import UsageError as UsageError
+from rocm_accel.system.files import descriptor_of, is_stream, write_atomically
 
 _MOUNTS = Path("/proc/self/mounts")
 

@@ -10,9 +10,9 @@ import sys
 from collections.abc import Sequence
 
 from rocm_accel import disable, enable
-from rocm_accel.child_process import ChildFailed
 from rocm_accel.cli.errors import UsageError, settings_checked
 from rocm_accel.cli.parser import make_parser
+from rocm_accel.system.child_process import ChildFailed
 
 _REMEDIES = {
     "torch": "install the build for your GPU, from https://pytorch.org/get-started/locally/",

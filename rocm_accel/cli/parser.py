@@ -6,7 +6,8 @@ import argparse
 import re
 from pathlib import Path
 
-from rocm_accel import __version__, registry
+from rocm_accel import registry
+from rocm_accel.version import __version__
 
 _MODEL = "this transformers model, on the Hub or in a folder, from its config alone"
 Parser = argparse.ArgumentParser

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from rocm_accel import torch_internals
-from rocm_accel.reasons import Unusable
+from rocm_accel.reporting.reasons import Unusable
+from rocm_accel.system import torch_internals
 
 
 def import_first(*names: str, having: str) -> ModuleType:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from rocm_accel.reasons import Reason, unsupported
+from rocm_accel.reporting.reasons import Reason, unsupported
 
 #: Rows are counted in 32 bits. Addresses are not.
 _MAX_ROWS = 2**30

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from packaging.version import Version
 
-from rocm_accel import devices, torch_internals
-from rocm_accel.reasons import Reason, unavailable, unsupported
+from rocm_accel.reporting.reasons import Reason, unavailable, unsupported
+from rocm_accel.system import devices, torch_internals
 
 _OLDEST = (3, 2)
 #: From here on a compiled kernel is called with the same arguments as its source.

@@ -1,1 +1,1 @@
-"""Private. The two ops: autograd, and everything that is added around a kernel."""
+"""One folder for each op: its call, its formula, its public function, sample cases and back ends."""

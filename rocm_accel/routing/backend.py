@@ -10,7 +10,7 @@ import torch
 
 from rocm_accel.libraries.hazard import Hazard
 from rocm_accel.libraries.tile import Tile, Tiles
-from rocm_accel.reasons import Reason, unsupported
+from rocm_accel.reporting.reasons import Reason, unsupported
 from rocm_accel.routing.op import Baseline, Feature
 
 Kind = TypeVar("Kind")

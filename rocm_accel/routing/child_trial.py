@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
-from rocm_accel import __version__, devices, registry
-from rocm_accel.child_process import GRACE_SECONDS, Child, ChildFailed, is_out_of_memory
+from rocm_accel import registry
 from rocm_accel.libraries.hazard import Hazard
-from rocm_accel.reasons import Code, Reason, Unusable
+from rocm_accel.reporting.reasons import Code, Reason, Unusable
 from rocm_accel.routing import samples, verdicts
 from rocm_accel.routing.tolerance import WrongResult
 from rocm_accel.settings import BUILD_VARIABLE, build_seconds
+from rocm_accel.system import devices
+from rocm_accel.system.child_process import GRACE_SECONDS, Child, ChildFailed, is_out_of_memory
+from rocm_accel.version import __version__
 
 _TRIAL_SECONDS = 300.0
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from rocm_accel.process_hooks import after_fork
-from rocm_accel.reasons import Reason
-from rocm_accel.reporting import RouteCount
+from rocm_accel.reporting.reasons import Reason
+from rocm_accel.reporting.report import RouteCount
+from rocm_accel.system.process_hooks import after_fork
 
 #: Each with the back end that it is about, or None where it is about the call.
 Reasons = tuple[tuple[str | None, Reason], ...]

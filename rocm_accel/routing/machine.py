@@ -6,10 +6,10 @@ import importlib.util
 
 import torch
 
-from rocm_accel import devices
 from rocm_accel.libraries import aotriton_install
 from rocm_accel.libraries.aiter import installation
-from rocm_accel.reasons import Reason
+from rocm_accel.reporting.reasons import Reason
+from rocm_accel.system import devices
 
 
 def describe(device: torch.device) -> dict[str, str | None]:

@@ -16,8 +16,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from rocm_accel import torch_internals
-from rocm_accel.process_hooks import after_fork
+from rocm_accel.system import torch_internals
+from rocm_accel.system.process_hooks import after_fork
 
 _EXIT_SECONDS = 2.0
 

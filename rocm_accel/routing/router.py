@@ -8,10 +8,12 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rocm_accel import registry
-from rocm_accel.reasons import Code, Reason, no_gain, unavailable
+from rocm_accel.registry import HOST_BACKEND
+from rocm_accel.reporting.reasons import Code, Reason, no_gain, unavailable
 from rocm_accel.routing import counts, ranks, tuning
 from rocm_accel.routing.op import Baseline
-from rocm_accel.settings import HOST, Settings, settings_without_enable
+from rocm_accel.settings import Settings, settings_without_enable
+from rocm_accel.system.bounded_cache import BoundedCache
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
 #: What naming a back end, or a plan's choice of it, overrides.
 OVERRIDABLE = (Code.NOT_BUILT, Code.OPT_IN, Code.NO_GAIN)
 _TOO_SMALL = no_gain("the call is too small for a back end to gain")
-_MAX_CACHED = 512
 
 
 class NoBackend(RuntimeError):
@@ -53,7 +54,7 @@ class Route:
     def __init__(self, host: str, op: str, name: str, reasons: counts.Reasons, tiles: Tiles = ()) -> None:
         self.name, self.reasons = name, reasons
         #: None for the host's own code.
-        self.backend: Any = None if name == HOST else registry.backend(op, name, tiles)
+        self.backend: Any = None if name == HOST_BACKEND else registry.backend(op, name, tiles)
         self.counter = counts.counter(host, op, name, reasons)
         self.request: Request | None = None
         self.is_vetted = False
@@ -68,20 +69,15 @@ class Route:
         return [reason for about, reason in self.reasons if about == name]
 
 
-class RouteCache(dict[Hashable, Any]):
+class RouteCache(BoundedCache):
     """What has been worked out for calls that recur. It empties when the settings change.
 
     Small calls are bound by Python, so an adapter keeps one for each function that it wraps.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = 512) -> None:
+        super().__init__(most)
         _caches[id(self)] = self
-
-    def keep(self, key: Hashable, value: object) -> None:
-        # Lengths that never repeat must leave nothing behind.
-        if len(self) >= _MAX_CACHED:
-            self.clear()
-        self[key] = value
 
 
 _caches: weakref.WeakValueDictionary[int, RouteCache] = weakref.WeakValueDictionary()
@@ -122,7 +118,7 @@ def is_planned(host: str, op: str, device: torch.device, baseline: Baseline, siz
 def why_unrouted(device: torch.device) -> Reason | None:
     """Why a host's tensors on this device are not ours to route, or None if they are."""
     if device not in _devices:
-        from rocm_accel import devices
+        from rocm_accel.system import devices
 
         platform = devices.platform(device)
         if platform == "other":
@@ -143,8 +139,8 @@ def leave(host: str, op: str, why: str | Reason, remedy: str = "", *, is_stable:
     return _host_route(host, op, Code.NO_GAIN, why, remedy, is_stable).count()
 
 
-def decline(host: str, op: str, text: str, remedy: str = "") -> Route:
-    """Count a call that no back end can serve, for a reason common to them all."""
+def leave_or_raise(host: str, op: str, text: str, remedy: str = "") -> Route:
+    """Count a call that no back end can serve, for a reason common to them all. ``strict`` raises."""
     route = _host_route(host, op, Code.UNSUPPORTED, text, remedy, False)
     if _is_strict(op):
         raise NoBackend(host, op, route.reasons)
@@ -153,7 +149,7 @@ def decline(host: str, op: str, text: str, remedy: str = "") -> Route:
 
 @functools.cache
 def _host_route(host: str, op: str, code: Code, text: str, remedy: str, is_stable: bool) -> Route:
-    route = Route(host, op, HOST, ((None, Reason(code, text, remedy)),))
+    route = Route(host, op, HOST_BACKEND, ((None, Reason(code, text, remedy)),))
     route.is_stable = is_stable
     return route
 
@@ -253,13 +249,13 @@ def _first_candidate(
         reasons.append(("plan", Reason(Code.CHOSEN, choice)))
     for name in named or dict.fromkeys(filter(None, (planned, *registry.op(op).default_order()))):
         is_chosen = bool(named) or name == planned
-        if name == HOST:
+        if name == HOST_BACKEND:
             if named:
-                reasons.append((HOST, Reason(Code.CHOSEN, "named in the settings")))
-            return route_to(HOST)
+                reasons.append((HOST_BACKEND, Reason(Code.CHOSEN, "named in the settings")))
+            return route_to(HOST_BACKEND)
         if baseline is Baseline.SMALL and not is_chosen:
             reasons.append((None, _TOO_SMALL))
-            return route_to(HOST)
+            return route_to(HOST_BACKEND)
         if name in turned_away:
             against = [turned_away[name]]
         else:
@@ -269,7 +265,7 @@ def _first_candidate(
         reasons += [(name, reason) for reason in against]
     if _is_strict(op) and not any(reason.code is Code.NO_GAIN for _, reason in reasons):
         raise NoBackend(host, op, tuple(reasons))
-    return route_to(HOST)
+    return route_to(HOST_BACKEND)
 
 
 def refusals(backend: Any, kinds: Sequence[Any], baseline: Baseline, is_chosen: bool) -> list[Reason]:

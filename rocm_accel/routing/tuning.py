@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rocm_accel import registry
-from rocm_accel.reasons import Reason, unavailable
+from rocm_accel.registry import DIRECT, HOST_BACKEND
+from rocm_accel.reporting.reasons import Reason, unavailable
 from rocm_accel.routing.op import Baseline
-from rocm_accel.settings import DIRECT, HOST
 
 if TYPE_CHECKING:
     import torch
 
     from rocm_accel.libraries.tile import Tiles
-    from rocm_accel.plan_file import Choice, Plan
+    from rocm_accel.routing.plan_file import Choice, Plan
 
 #: A timing says little about a call that is more than this many times larger or smaller.
 _REACH = 16
@@ -32,7 +32,7 @@ class PlanInForce:
 
     def takes_any(self, host: str, op: str, device: torch.device, baseline: Baseline, size: int) -> bool:
         return self._fits(device) and any(
-            nearest(choices, size) not in (None, HOST)
+            nearest(choices, size) not in (None, HOST_BACKEND)
             for (caller, its_op, words), choices in self._choices.items()
             if (caller, its_op) == (host, op) and baseline.word in words
         )
@@ -42,7 +42,9 @@ class PlanInForce:
             return []
         words = registry.op(op).words_of(kinds, baseline)
         # Where this host was not timed, the public functions still tell which back end is the fastest.
-        direct = [choice for choice in self._choices.get((DIRECT, op, words), ()) if choice.backend != HOST]
+        direct = [
+            choice for choice in self._choices.get((DIRECT, op, words), ()) if choice.backend != HOST_BACKEND
+        ]
         return self._choices.get((host, op, words), direct)
 
     def tiles_for(self, op: str, backend: str, kind: Any) -> Tiles:

@@ -16,10 +16,11 @@ from typing import Any
 
 import filelock
 
-from rocm_accel import __version__, registry
-from rocm_accel.files import cache_folder, write_atomically
-from rocm_accel.reasons import Code, Reason
+from rocm_accel import registry
+from rocm_accel.reporting.reasons import Code, Reason
 from rocm_accel.routing.machine import describe
+from rocm_accel.system.files import cache_folder, write_atomically
+from rocm_accel.version import __version__
 
 _FORMAT_VERSION = 1
 _VERIFY, _TRIALS = "bars", "verdicts"

@@ -6,14 +6,15 @@ import threading
 import warnings
 from typing import Any
 
-from rocm_accel import devices, registry
-from rocm_accel.child_process import is_out_of_memory, summary
+from rocm_accel import registry
 from rocm_accel.libraries.tile import Tiles
-from rocm_accel.reasons import Code, Reason, Unusable, unsupported
+from rocm_accel.reporting.reasons import Code, Reason, Unusable, unsupported
 from rocm_accel.routing import child_trial, samples, verdicts
 from rocm_accel.routing.tolerance import Truncated, WrongResult
 from rocm_accel.settings import Settings
-from rocm_accel.threads import on_fresh_thread
+from rocm_accel.system import devices
+from rocm_accel.system.child_process import is_out_of_memory, summary
+from rocm_accel.system.threads import on_fresh_thread
 
 _lock = threading.Lock()
 _warned: set[tuple[str, str]] = set()

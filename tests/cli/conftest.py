@@ -5,11 +5,12 @@ import pytest
 import torch
 import transformers
 
-from rocm_accel import child_process, registry
-from rocm_accel.benchmarks import workloads
+from rocm_accel import registry
 from rocm_accel.cli.main import main
 from rocm_accel.libraries import triton_runtime
-from rocm_accel.reasons import unavailable
+from rocm_accel.measuring import workloads
+from rocm_accel.reporting.reasons import unavailable
+from rocm_accel.system import child_process
 
 
 @pytest.fixture(autouse=True)

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from rocm_accel.child_process import Child
 from rocm_accel.cli.doctor import display, probing, system
 from rocm_accel.cli.main import main
+from rocm_accel.system.child_process import Child
 from tests.doubles.rocm import Build
 from tests.support import run_python
 

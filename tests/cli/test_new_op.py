@@ -8,8 +8,8 @@ import torch
 
 import rocm_accel
 from rocm_accel import registry
-from rocm_accel.benchmarks.workloads import megatron, replay
 from rocm_accel.cli.main import main
+from rocm_accel.measuring.workloads import megatron, replay
 
 
 @pytest.fixture(autouse=True)

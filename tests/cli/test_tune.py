@@ -6,14 +6,15 @@ import pytest
 import torch
 
 from rocm_accel import registry
-from rocm_accel.benchmarks import session, workloads
-from rocm_accel.benchmarks.workloads import megatron
 from rocm_accel.cli import tune
 from rocm_accel.cli.main import main
 from rocm_accel.cli.tune import candidates
+from rocm_accel.measuring import session, workloads
+from rocm_accel.measuring.workloads import megatron
 from rocm_accel.ops.rope.backends.pytorch import TorchRope
+from rocm_accel.registry import HOST_BACKEND
 from rocm_accel.routing import router
-from rocm_accel.settings import HOST, resolve
+from rocm_accel.settings import resolve
 from tests.adapters.apex import double
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="names the CPU's back ends")
@@ -26,7 +27,7 @@ def clock(monkeypatch):
     def wall_seconds(work, device):
         work()
         route = next(reversed(router.routes_so_far()), None)
-        if route is None or route.name == HOST:
+        if route is None or route.name == HOST_BACKEND:
             return 1.0
         large = {"glu": 20000, "loss": 20000, "experts": 64}.get(route.request.op, 5000)
         return 0.5 if route.request.size > large else 2.0
@@ -57,10 +58,10 @@ def test_the_plan_gives_each_case_its_fastest(command, in_process, clock, config
 
 
 @pytest.mark.parametrize(
-    ("host", "noise", "winner"), [(0.99, 0.0, "torch"), (0.9, 0.05, "torch"), (0.9, 0.01, HOST)]
+    ("host", "noise", "winner"), [(0.99, 0.0, "torch"), (0.9, 0.05, "torch"), (0.9, 0.01, HOST_BACKEND)]
 )
 def test_a_lead_within_the_noise_leaves_the_default(host, noise, winner):
-    seconds = {HOST: host, "torch": 1.0}
+    seconds = {HOST_BACKEND: host, "torch": 1.0}
     timing = candidates.Timing(seconds, dict.fromkeys(seconds, noise), {}, {}, default="torch")
     assert tune._winner([timing]) == winner
 
@@ -72,9 +73,11 @@ def test_a_wrong_back_end_is_not_timed(command, in_process, clock, config_folder
     monkeypatch.setattr(TorchRope, "forward", forward)
     code, results = command("tune", "--model", config_folder())
     large = [case for case in results["cases"] if case["op"] == "rope" and "128" in case["case"]]
-    assert all(case["problems"]["torch"].startswith("wrong") and case["best"] == HOST for case in large)
+    assert all(
+        case["problems"]["torch"].startswith("wrong") and case["best"] == HOST_BACKEND for case in large
+    )
     choices = json.loads(Path("rocm-accel-plan.json").read_text())["choices"]
-    assert (code, {choice["backend"] for choice in choices if choice["op"] == "rope"}) == (1, {HOST})
+    assert (code, {choice["backend"] for choice in choices if choice["op"] == "rope"}) == (1, {HOST_BACKEND})
 
 
 def test_with_nothing_to_time_the_old_plan_stays(command, in_process, config_folder):

@@ -8,13 +8,13 @@ import torch
 
 import rocm_accel
 from rocm_accel import registry
-from rocm_accel.benchmarks import session, workloads
-from rocm_accel.benchmarks.workloads import megatron, replay
 from rocm_accel.cli import tune
 from rocm_accel.cli.main import main
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.tile import Tile
 from rocm_accel.libraries.triton_runtime import refusals
+from rocm_accel.measuring import session, workloads
+from rocm_accel.measuring.workloads import megatron, replay
 from rocm_accel.ops.experts.backends import triton_tiles
 from rocm_accel.routing import router
 from tests import toy_op

@@ -11,7 +11,6 @@ from rocm_accel import registry
 from rocm_accel.cli import verify
 from rocm_accel.cli.main import main
 from rocm_accel.cli.verify.redaction import redact
-from rocm_accel.files import cache_folder
 from rocm_accel.ops.attention import cases
 from rocm_accel.ops.attention.backends.aiter_hip import AiterAttention
 from rocm_accel.ops.attention.backends.pytorch import TorchAttention
@@ -21,6 +20,7 @@ from rocm_accel.routing import verdicts
 from rocm_accel.routing.machine import describe
 from rocm_accel.routing.samples import Inputs
 from rocm_accel.routing.tolerance import WrongResult, expect_close, expect_close_throughout
+from rocm_accel.system.files import cache_folder
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*is barred"),

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import rocm_accel
-from rocm_accel import devices
 from rocm_accel.ops.attention import schedules
+from rocm_accel.system import devices
 from tests import formulas
 from tests.adapters.transformers.models import batch, build, logits_and_gradients
 from tests.ops.attention.cases import CASES

@@ -5,7 +5,7 @@ import pytest
 from tests.support import run_python
 
 PROGRAM = """
-    from rocm_accel import torch_internals
+    from rocm_accel.system import torch_internals
     for name in {names!r}:
         torch_internals.NAMES[name] = ("torch:_gone_" + name, torch_internals.NAMES[name][1])
 

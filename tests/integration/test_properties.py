@@ -5,7 +5,7 @@ import torch
 
 import rocm_accel
 from rocm_accel import registry
-from rocm_accel.ops.precision import UP_TO_DOUBLE
+from rocm_accel.ops.shared.precision import UP_TO_DOUBLE
 from rocm_accel.routing import samples
 from tests.integration import random_calls
 from tests.support import error, results_and_gradients

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as distributed
 
 import rocm_accel
-from rocm_accel import torch_internals
 from rocm_accel.ops.attention.call import AttentionCall
-from rocm_accel.reasons import Code, Reason
+from rocm_accel.reporting.reasons import Code, Reason
 from rocm_accel.routing import ranks
+from rocm_accel.system import torch_internals
 from tests.adapters.transformers.models import batch, build
 from tests.support import assert_near, run_python
 

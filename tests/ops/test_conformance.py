@@ -8,7 +8,7 @@ import torch
 
 from rocm_accel import registry
 from rocm_accel.libraries.aiter import installation
-from rocm_accel.ops.precision import UP_TO_DOUBLE
+from rocm_accel.ops.shared.precision import UP_TO_DOUBLE
 from rocm_accel.routing import router, samples
 from tests.backend_fixtures import setups
 from tests.support import assert_near

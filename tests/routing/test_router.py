@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import rocm_accel
-from rocm_accel import devices, registry
+from rocm_accel import registry
 from rocm_accel.ops.attention.backends.pytorch import TorchAttention
 from rocm_accel.ops.rope.backends.pytorch import TorchRope
-from rocm_accel.reasons import unsupported
+from rocm_accel.reporting.reasons import unsupported
+from rocm_accel.system import devices
 from tests import formulas
 from tests.support import assert_near, needs_gpu
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import rocm_accel
-from rocm_accel import plan_file
 from rocm_accel.adapters.transformers.attention import break_even
 from rocm_accel.libraries import triton_runtime
+from rocm_accel.routing import plan_file
 from rocm_accel.routing.machine import describe
 from tests.adapters.transformers import models
 from tests.ops.experts import calls

@@ -2,8 +2,8 @@ from typing import NamedTuple
 
 import torch
 
+from rocm_accel.registry import DIRECT
 from rocm_accel.routing import router
-from rocm_accel.settings import DIRECT
 
 
 class Kind(NamedTuple):

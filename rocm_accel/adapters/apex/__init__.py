@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import ClassVar
 
 from rocm_accel.adapters.base import Adapter, installed_version
-from rocm_accel.reasons import Code, Reason, unavailable
+from rocm_accel.reporting.reasons import Code, Reason, unavailable
 from rocm_accel.settings import APEX_SWITCH, Settings
 
 _MODULE = "apex.transformer.functional.fused_rope"

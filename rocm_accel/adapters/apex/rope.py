@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from rocm_accel.adapters.apex import rope_checks
-from rocm_accel.adapters.autograd_function import Translation, route_apply
 from rocm_accel.adapters.guards import route_to_host
 from rocm_accel.adapters.patching import Patches
+from rocm_accel.adapters.rope_function import Translation, route_apply
 from rocm_accel.adapters.signature import Arguments, Signature
 from rocm_accel.ops.rope.call import RopeCall, RopeForm
 from rocm_accel.routing import router
@@ -70,7 +70,7 @@ def _image(arguments: Arguments) -> Translation | Route:
     if route := _route_to_host(t, *tables.values()):
         return route
     if t.shape[3] % 2:
-        return router.decline(HOST, "rope", f"heads of {t.shape[3]} have no two halves")
+        return router.leave_or_raise(HOST, "rope", f"heads of {t.shape[3]} have no two halves")
     cos, sin = (
         torch.cat((tables[f"{name}_h"][0, :height, 0], tables[f"{name}_w"][0, :width, 0])).detach()
         for name in ("cos", "sin")
@@ -85,9 +85,9 @@ def _route_to_host(t: Tensor, table: Tensor, *others: Tensor | None) -> Route | 
     if not t.numel() or not table.numel():
         return router.leave(HOST, "rope", "there is nothing to compute")
     if table.shape[3] % 2:
-        return router.decline(HOST, "rope", f"{table.shape[3]} rotated channels do not make pairs")
+        return router.leave_or_raise(HOST, "rope", f"{table.shape[3]} rotated channels do not make pairs")
     if any(x is not None and x.device != t.device for x in (table, *others)):
-        return router.decline(HOST, "rope", "the tensors are on different devices")
+        return router.leave_or_raise(HOST, "rope", "the tensors are on different devices")
     return None
 
 

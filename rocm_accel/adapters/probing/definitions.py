@@ -40,8 +40,8 @@ from rocm_accel.adapters.probing.reflection import (
     names_in,
     package_of,
 )
-from rocm_accel.ops.interception import foreign_mode
-from rocm_accel.torch_internals import (
+from rocm_accel.running.interception import foreign_mode
+from rocm_accel.system.torch_internals import (
     GLOBAL_MODULE_HOOKS,
     MODULE_BUFFERS,
     MODULE_CHILDREN,

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rocm_accel.adapters.probing.observation import Observation, Unrecognized, Values, isolated
 from rocm_accel.ops.glu.reference import ACTIVATIONS
-from rocm_accel.torch_internals import MODULE_CHILDREN
+from rocm_accel.system.torch_internals import MODULE_CHILDREN
 
 Layer = Callable[[Tensor], Tensor]
 _WIDTH = 96

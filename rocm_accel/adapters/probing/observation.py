@@ -11,8 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from rocm_accel.child_process import is_out_of_memory
-from rocm_accel.torch_internals import MODULE_BUFFERS, MODULE_CHILDREN, MODULE_PARAMETERS, TorchDispatchMode
+from rocm_accel.system.child_process import is_out_of_memory
+from rocm_accel.system.torch_internals import (
+    MODULE_BUFFERS,
+    MODULE_CHILDREN,
+    MODULE_PARAMETERS,
+    TorchDispatchMode,
+)
 
 _OUT_OF_REACH = object()
 #: In float64 too, since much code computes in fp32 whatever it is given.

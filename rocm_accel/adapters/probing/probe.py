@@ -10,13 +10,13 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.adapters.checkpointing import checkpoints
 from rocm_accel.adapters.probing.definitions import Definition
 from rocm_accel.adapters.probing.observation import Unrecognized
-from rocm_accel.ops.interception import foreign_mode, why_intercepted
-from rocm_accel.threads import on_fresh_thread
-from rocm_accel.torch_internals import MODULE_IS_REPLICA
+from rocm_accel.running.interception import foreign_mode, why_intercepted
+from rocm_accel.system import devices
+from rocm_accel.system.threads import on_fresh_thread
+from rocm_accel.system.torch_internals import MODULE_IS_REPLICA
 
 Behaviour = TypeVar("Behaviour")
 #: Is given the definition of the code that is about to run, and raises unless that code is known.

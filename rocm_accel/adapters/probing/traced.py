@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from rocm_accel.adapters.probing.definitions import WatchedFunction
-from rocm_accel.torch_internals import function_stack_at, function_stack_length
+from rocm_accel.system.torch_internals import function_stack_at, function_stack_length
 
 
 class TracedWatch(WatchedFunction):

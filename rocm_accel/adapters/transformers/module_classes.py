@@ -78,7 +78,7 @@ class ClassRouter(ABC, Generic[Behaviour]):
         return kwargs.get(self._input_name or "") if len(kwargs) == 1 and not args else None
 
     def decline(self, module: nn.Module, what: str) -> None:
-        router.decline(HOST, self.op, f"{type(module).__name__} {what}")
+        router.leave_or_raise(HOST, self.op, f"{type(module).__name__} {what}")
 
 
 def keep_from_the_hub(module_class: Any, patches: Patches) -> None:

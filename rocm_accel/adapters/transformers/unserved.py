@@ -48,7 +48,7 @@ def decline_experts(cause: str, remedy: str, args: tuple[Any, ...], kwargs: obje
     if isinstance(x, torch.Tensor) and (unrouted := router.why_unrouted(x.device)):
         router.leave(HOST, "experts", unrouted)
     else:
-        leave("experts", f"{type(args[0]).__name__}: {cause}", remedy, router.decline)
+        leave("experts", f"{type(args[0]).__name__}: {cause}", remedy, router.leave_or_raise)
 
 
 def count_rope(modeling: ModuleType, patches: Patches) -> None:

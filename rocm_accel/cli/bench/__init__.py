@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from rocm_accel import __version__, benchmarks
-from rocm_accel.benchmarks import session
-from rocm_accel.benchmarks.comparison import Setup
+from rocm_accel import benchmarks
 from rocm_accel.benchmarks.peers import OURS
-from rocm_accel.benchmarks.timing import measure
 from rocm_accel.cli.bench import plot
 from rocm_accel.cli.errors import UsageError
-from rocm_accel.text_table import format_table
+from rocm_accel.measuring import session
+from rocm_accel.measuring.comparison import Setup
+from rocm_accel.measuring.timing import measure
+from rocm_accel.reporting.text_table import format_table
+from rocm_accel.version import __version__
 
 _FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "triton", "transformers", "transformer-engine", "liger-kernel", "amd-aiter")

@@ -10,14 +10,15 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rocm_accel import __version__, control, registry
+from rocm_accel import control, registry
 from rocm_accel.adapters.base import installed_version
-from rocm_accel.child_process import START_SECONDS, Child, ChildFailed
 from rocm_accel.cli.doctor import diagnosis, display, system
-from rocm_accel.findings import Finding
 from rocm_accel.libraries.aiter import installation
-from rocm_accel.reasons import Reason
+from rocm_accel.reporting.findings import Finding
+from rocm_accel.reporting.reasons import Reason
 from rocm_accel.settings import Settings, read_switch, resolve_strictly
+from rocm_accel.system.child_process import START_SECONDS, Child, ChildFailed
+from rocm_accel.version import __version__
 
 _FORMAT_VERSION = 1
 _DEFAULTS = Settings(False, False, {}, tuple(registry.HOSTS))

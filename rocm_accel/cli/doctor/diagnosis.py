@@ -9,9 +9,9 @@ from typing import Any
 
 from rocm_accel import control
 from rocm_accel.cli.doctor import system
-from rocm_accel.findings import Finding
 from rocm_accel.libraries.aiter import builds, installation
-from rocm_accel.reasons import Code, Reason
+from rocm_accel.reporting.findings import Finding
+from rocm_accel.reporting.reasons import Code, Reason
 from rocm_accel.routing.tuning import why_foreign
 from rocm_accel.settings import Settings
 

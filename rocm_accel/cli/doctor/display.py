@@ -6,7 +6,7 @@ import textwrap
 from itertools import groupby
 from typing import Any
 
-from rocm_accel.text_table import format_table
+from rocm_accel.reporting.text_table import format_table
 
 
 def format_results(results: dict[str, Any]) -> str:

@@ -10,9 +10,10 @@ from typing import Any
 from tqdm import tqdm
 
 from rocm_accel.adapters.transformers import HOST as TRANSFORMERS
-from rocm_accel.benchmarks import workloads
-from rocm_accel.child_process import Child, ChildFailed
-from rocm_accel.settings import DIRECT, HOST, Settings
+from rocm_accel.measuring import workloads
+from rocm_accel.registry import DIRECT, HOST_BACKEND
+from rocm_accel.settings import Settings
+from rocm_accel.system.child_process import Child, ChildFailed
 
 _SECONDS = 300.0
 _NOT_REACHED = "the settings leave this op alone, or the model uses an implementation that we do not route"
@@ -30,7 +31,7 @@ def describe(child: Child, name: str, settings: Settings) -> dict[str, Any]:
             routes = child.call(_SECONDS, workloads.routes_of, job, settings)
         except ChildFailed as failure:
             routes = [("unknown", (f"it could not be tried: {failure}",))]
-        for backend, reasons in routes or [(HOST, (_NOT_REACHED,))]:
+        for backend, reasons in routes or [(HOST_BACKEND, (_NOT_REACHED,))]:
             model["calls"].append(
                 {"op": job.op, "case": job.label, "backend": backend, "reasons": [*reasons]}
             )

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from rocm_accel import devices, registry, report
-from rocm_accel.benchmarks import session
-from rocm_accel.child_process import Child, ChildFailed, summary
+from rocm_accel import registry, report
 from rocm_accel.cli.aiter_ops import compiled_kernels
 from rocm_accel.cli.verify import checks
-from rocm_accel.findings import Finding
 from rocm_accel.libraries.aiter import builds
+from rocm_accel.measuring import session
+from rocm_accel.reporting.findings import Finding
 from rocm_accel.routing import verdicts
+from rocm_accel.system import devices
+from rocm_accel.system.child_process import Child, ChildFailed, summary
 
 _SECONDS = 300.0
 #: Apex is judged by its files, because importing it can start a build.

@@ -10,7 +10,7 @@ from rocm_accel.cli.errors import UsageError
 from rocm_accel.cli.patch import series_files, transaction, trees
 from rocm_accel.cli.patch.hosts import HOSTS, Refusal
 from rocm_accel.cli.patch.tree_state import FileState, read_state
-from rocm_accel.text_table import format_table
+from rocm_accel.reporting.text_table import format_table
 
 #: By action, what is said where there is nothing to change, and where there is.
 _OUTCOMES = {

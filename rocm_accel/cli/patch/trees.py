@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rocm_accel.cli.errors import UsageError
 from rocm_accel.cli.patch.hosts import HOSTS, Refusal
-from rocm_accel.versions import is_outside
+from rocm_accel.system.versions import is_outside
 
 _CHECKOUT_MARKS = (".git", "setup.py", "pyproject.toml")
 

@@ -12,11 +12,12 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from rocm_accel import registry, run_reports, settings
+from rocm_accel import registry, settings
 from rocm_accel.cli import errors
 from rocm_accel.cli.errors import UsageError
 from rocm_accel.cli.run import supervisor
-from rocm_accel.reporting import Report
+from rocm_accel.reporting import gathering
+from rocm_accel.reporting.report import Report
 
 _OPTIONS = ("anywhere", "strict", "unpad", "hosts")
 _NO_REPORT = (
@@ -31,11 +32,11 @@ def run(arguments: argparse.Namespace) -> int:
         errors.check_writable(arguments.report)
     with tempfile.TemporaryDirectory(prefix="rocm_accel-", ignore_cleanup_errors=True) as folder:
         try:
-            code = supervisor.run(command, {**os.environ, **variables, run_reports.VARIABLE: folder})
+            code = supervisor.run(command, {**os.environ, **variables, gathering.VARIABLE: folder})
         except OSError as error:
             print(f"rocm-accel: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
             return 127 if isinstance(error, FileNotFoundError) else 126
-        _show(run_reports.merge(Path(folder)), code, arguments)
+        _show(gathering.merge(Path(folder)), code, arguments)
     return supervisor.end_like(code)
 
 

@@ -15,19 +15,21 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rocm_accel import plan_file, registry
-from rocm_accel.benchmarks import session, workloads
-from rocm_accel.benchmarks.workloads import Job
-from rocm_accel.child_process import START_SECONDS, Child, ChildFailed, is_out_of_memory
+from rocm_accel import registry
 from rocm_accel.cli import errors
 from rocm_accel.cli.parser import chosen_backends
 from rocm_accel.cli.tune import candidates
 from rocm_accel.cli.tune.candidates import Candidate, Timing
 from rocm_accel.libraries.tile import Tile
-from rocm_accel.plan_file import Choice, Kernel, Plan
-from rocm_accel.reasons import Code, unsupported
-from rocm_accel.settings import DIRECT, HOST, PLAN_VARIABLE
-from rocm_accel.text_table import format_table
+from rocm_accel.measuring import session, workloads
+from rocm_accel.measuring.workloads import Job
+from rocm_accel.registry import DIRECT, HOST_BACKEND
+from rocm_accel.reporting.reasons import Code, unsupported
+from rocm_accel.reporting.text_table import format_table
+from rocm_accel.routing import plan_file
+from rocm_accel.routing.plan_file import Choice, Kernel, Plan
+from rocm_accel.settings import PLAN_VARIABLE
+from rocm_accel.system.child_process import START_SECONDS, Child, ChildFailed, is_out_of_memory
 
 _FORMAT_VERSION = 1
 #: Even steady timings differ by this much from one run to the next.
@@ -125,7 +127,7 @@ def _time_job(
 
 def _has_failures(timings: dict[Job, Timing]) -> bool:
     """The host's own do not count: it may simply not fit in memory."""
-    return any(timing.problems.keys() - {HOST} for timing in timings.values())
+    return any(timing.problems.keys() - {HOST_BACKEND} for timing in timings.values())
 
 
 def _remarks(timings: dict[Job, Timing], ratios: dict[Job, float | None]) -> Iterator[str]:
@@ -167,7 +169,7 @@ def _totals(rows: list[Timing]) -> dict[str, float]:
 def _winner(rows: list[Timing]) -> str:
     """The fastest, unless its lead over the default may be chance."""
     totals = _totals(rows)
-    best, default = _best(totals) or HOST, rows[0].default
+    best, default = _best(totals) or HOST_BACKEND, rows[0].default
     if default not in totals:
         return best
     noise = math.hypot(*(row.noise.get(name, 0) for row in rows for name in (best, default)))
@@ -208,7 +210,7 @@ def _as_data(job: Job, timing: Timing, ratio: float | None) -> dict[str, Any]:
 
 def _search_as_data(kernel: Kernel, rows: list[Timing], plan: Plan) -> dict[str, Any]:
     problems = {name: "; ".join(map(str, why)) for row in rows for name, why in row.absent.items()}
-    problems |= {name: why for row in rows for name, why in row.problems.items() if name != HOST}
+    problems |= {name: why for row in rows for name, why in row.problems.items() if name != HOST_BACKEND}
     tile = plan.tiles.get(kernel)
     return {**kernel._asdict(), "seconds": _totals(rows), "problems": problems, "planned": tile and str(tile)}
 

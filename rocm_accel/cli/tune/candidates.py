@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import torch
 
 from rocm_accel import registry
-from rocm_accel.benchmarks import session
-from rocm_accel.benchmarks.comparison import Comparison, Contender
-from rocm_accel.benchmarks.timing import measure
-from rocm_accel.benchmarks.workloads import Job, routes_of
-from rocm_accel.child_process import is_out_of_memory
 from rocm_accel.libraries.tile import Tile
-from rocm_accel.plan_file import Kernel, Plan
-from rocm_accel.reasons import Reason, unsupported
+from rocm_accel.measuring import session
+from rocm_accel.measuring.comparison import Comparison, Contender
+from rocm_accel.measuring.timing import measure
+from rocm_accel.measuring.workloads import Job, routes_of
+from rocm_accel.registry import HOST_BACKEND
+from rocm_accel.reporting.reasons import Reason, unsupported
 from rocm_accel.routing import router
-from rocm_accel.settings import HOST, Settings
+from rocm_accel.routing.plan_file import Kernel, Plan
+from rocm_accel.settings import Settings
+from rocm_accel.system.child_process import is_out_of_memory
 
 #: Enough steps between two waits for the device that the wait itself does not count.
 _SAMPLE_SECONDS, _TINY_SAMPLE_SECONDS, _MOST_STEPS = 0.01, 0.002, 500
@@ -39,7 +40,7 @@ class Timing(NamedTuple):
     words: frozenset[str] = frozenset()
     size: int = 0
     #: The candidate that runs without a plan.
-    default: str = HOST
+    default: str = HOST_BACKEND
 
 
 class Candidate(NamedTuple):
@@ -51,7 +52,7 @@ class Candidate(NamedTuple):
     def settings(self, job: Job) -> Settings:
         """A host competes unpatched."""
         settings = session.only(job.op, self.backend)._replace(plan=self.plan)
-        return settings._replace(hosts=()) if self.backend == HOST else settings
+        return settings._replace(hosts=()) if self.backend == HOST_BACKEND else settings
 
 
 def try_candidate(job: Job, candidate: Candidate) -> router.Request | list[Reason]:
@@ -85,7 +86,7 @@ def time_candidates(job: Job, takers: Mapping[str, Candidate], host_competes: bo
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-    host = _contender(job, HOST, Candidate(HOST).settings(job))._replace(timed=host_competes)
+    host = _contender(job, HOST_BACKEND, Candidate(HOST_BACKEND).settings(job))._replace(timed=host_competes)
     others = [_contender(job, name, x.settings(job)) for name, x in takers.items()]
     rows = _measure(job, [host, *others], expected)
     right = [row for row in rows if row["seconds"] is not None]
@@ -94,23 +95,23 @@ def time_candidates(job: Job, takers: Mapping[str, Candidate], host_competes: bo
         noise={row["name"]: row["noise"] for row in right},
         problems={row["name"]: row["problem"] for row in rows if row["problem"]},
         absent={},
-        default=_default(job) if right and host_competes else HOST,
+        default=_default(job) if right and host_competes else HOST_BACKEND,
     )
 
 
 def _default(job: Job) -> str:
     try:
-        routes = routes_of(job, session.only(job.op, HOST)._replace(named={}))
+        routes = routes_of(job, session.only(job.op, HOST_BACKEND)._replace(named={}))
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        return HOST
-    return routes[0][0] if routes else HOST
+        return HOST_BACKEND
+    return routes[0][0] if routes else HOST_BACKEND
 
 
 def time_plan(job: Job, best: str, plan: Plan) -> float | None:
     """The time with the plan over that of the best candidate, side by side. A miss is timed for longer."""
-    planned = session.only(job.op, HOST)._replace(named={}, plan=plan)
+    planned = session.only(job.op, HOST_BACKEND)._replace(named={}, plan=plan)
     rival = _contender(job, best, Candidate(best, plan._replace(choices=())).settings(job))
     for rounds in (_ROUNDS, _ROUNDS_IN_DOUBT):
         _, row = _measure(job, [rival, _contender(job, _PLANNED, planned)], [], rounds)
@@ -124,7 +125,7 @@ def _contender(job: Job, name: str, settings: Settings) -> Contender:
 
 
 def _results_in_fp32(job: Job) -> Sequence[torch.Tensor]:
-    with session.under(Candidate(HOST).settings(job)):
+    with session.under(Candidate(HOST_BACKEND).settings(job)):
         return job.workload().make(job.inputs(widen=True))()
 
 

@@ -14,16 +14,17 @@ from collections.abc import Iterator
 from itertools import groupby, product
 from typing import Any
 
-from rocm_accel import __version__, registry
-from rocm_accel.benchmarks import session
-from rocm_accel.child_process import START_SECONDS, Child
+from rocm_accel import registry
 from rocm_accel.cli import errors
 from rocm_accel.cli.parser import chosen_backends
 from rocm_accel.cli.verify import checks, workers
 from rocm_accel.cli.verify.checks import Outcome, Row, Survey
 from rocm_accel.cli.verify.redaction import redact
+from rocm_accel.measuring import session
+from rocm_accel.reporting.text_table import format_table
 from rocm_accel.routing import verdicts
-from rocm_accel.text_table import format_table
+from rocm_accel.system.child_process import START_SECONDS, Child
+from rocm_accel.version import __version__
 
 _FORMAT_VERSION = 1
 DTYPES = ("bfloat16", "float16", "float32")

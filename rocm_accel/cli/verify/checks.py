@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from rocm_accel import registry
-from rocm_accel.benchmarks import session
-from rocm_accel.child_process import Child, ChildFailed, is_out_of_memory, summary
-from rocm_accel.reasons import Code, Reason
+from rocm_accel.measuring import session
+from rocm_accel.registry import DIRECT
+from rocm_accel.reporting.reasons import Code, Reason
 from rocm_accel.routing import router, samples, verdicts
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.tolerance import WrongResult
-from rocm_accel.settings import DIRECT
+from rocm_accel.system.child_process import Child, ChildFailed, is_out_of_memory, summary
 
 #: The small length is no multiple of any block size.
 _SMALL, _TRAINING, _TRAINING_ON_A_CPU = 37, 4096, 130

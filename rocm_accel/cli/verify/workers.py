@@ -13,10 +13,10 @@ from itertools import chain, groupby, zip_longest
 import torch
 from tqdm import tqdm
 
-from rocm_accel.benchmarks import session
-from rocm_accel.child_process import START_SECONDS, Child, ChildFailed
 from rocm_accel.cli.verify import checks
 from rocm_accel.cli.verify.checks import Outcome, Row
+from rocm_accel.measuring import session
+from rocm_accel.system.child_process import START_SECONDS, Child, ChildFailed
 
 #: A back end whose first rows all fail is broken as a whole, and each failure costs a restart.
 _MOST_FAILURES = 5

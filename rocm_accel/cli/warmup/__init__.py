@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from rocm_accel.benchmarks import session, workloads
-from rocm_accel.child_process import Child, ChildFailed, is_out_of_memory
 from rocm_accel.cli.aiter_ops import compiled_kernels
 from rocm_accel.cli.errors import UsageError, settings_checked
 from rocm_accel.cli.warmup import steps
 from rocm_accel.libraries.aiter import builds, installation, prebuild
 from rocm_accel.libraries.aiter.installation import Install
-from rocm_accel.reasons import Reason
+from rocm_accel.measuring import session, workloads
+from rocm_accel.reporting.reasons import Reason
+from rocm_accel.reporting.text_table import format_table
 from rocm_accel.settings import BUILD_VARIABLE, build_seconds, resolve
-from rocm_accel.text_table import format_table
+from rocm_accel.system.child_process import Child, ChildFailed, is_out_of_memory
 
 _FORMAT_VERSION = 1
 #: So many failures for one cause show that the rest of an op would fail too.

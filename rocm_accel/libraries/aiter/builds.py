@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rocm_accel.libraries.aiter.installation import Install
 from rocm_accel.libraries.hazard import Hazard
-from rocm_accel.reasons import Code, Reason, Unusable, opt_in
+from rocm_accel.reporting.reasons import Code, Reason, Unusable, opt_in
 
 BUILD_REMEDY = "run rocm-accel warmup"
 TRUNCATION_REMEDY = (

@@ -8,11 +8,11 @@ from types import ModuleType
 
 import torch
 
-from rocm_accel import devices
 from rocm_accel.libraries.aiter import builds, installation
 from rocm_accel.libraries.aiter.installation import Install
 from rocm_accel.libraries.hazard import Hazard
-from rocm_accel.reasons import NEEDS_AMD_GPU, Code, Reason, Unusable
+from rocm_accel.reporting.reasons import NEEDS_AMD_GPU, Code, Reason, Unusable
+from rocm_accel.system import devices
 
 
 class HipKernels:

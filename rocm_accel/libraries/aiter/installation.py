@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
-from rocm_accel.reasons import Code, Reason, unavailable
+from rocm_accel.reporting.reasons import Code, Reason, unavailable
 
 #: Earlier ones send windowed attention to a kernel that has no windows, and keep their builds elsewhere.
 OLDEST = (0, 1, 5)

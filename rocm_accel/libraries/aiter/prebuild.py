@@ -24,8 +24,8 @@ import torch
 
 from rocm_accel.libraries.aiter import builds, hip, installation
 from rocm_accel.libraries.aiter.installation import Install
-from rocm_accel.reasons import Reason, Unusable
-from rocm_accel.torch_internals import TorchDispatchMode
+from rocm_accel.reporting.reasons import Reason, Unusable
+from rocm_accel.system.torch_internals import TorchDispatchMode
 
 
 class _Loaded(Exception):

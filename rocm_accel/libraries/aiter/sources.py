@@ -11,14 +11,14 @@ from types import ModuleType
 
 import torch
 
-from rocm_accel import devices
-from rocm_accel.child_process import summary
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.aiter import builds, installation
 from rocm_accel.libraries.aiter.installation import Install, Trait
 from rocm_accel.libraries.binding import import_first
 from rocm_accel.libraries.hazard import Hazard
-from rocm_accel.reasons import Code, Reason, Unusable, opt_in, unavailable
+from rocm_accel.reporting.reasons import Code, Reason, Unusable, opt_in, unavailable
+from rocm_accel.system import devices
+from rocm_accel.system.child_process import summary
 
 #: Before, AITER_TRITON_ONLY does not exist.
 _IMPORT_ALWAYS_BUILDS = Trait(until=(0, 1, 16))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.arguments import as_flag, as_integer, as_number, check_choice, check_floats
 from rocm_accel.ops.attention import (
     cu_seqlens,
     custom_ops,  # noqa: F401
@@ -14,9 +13,10 @@ from rocm_accel.ops.attention import (
 from rocm_accel.ops.attention.bias import why_degenerate
 from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.cu_seqlens import read_bounds
-from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.ops.shared.arguments import as_flag, as_integer, as_number, check_choice, check_floats
+from rocm_accel.registry import DIRECT
 from rocm_accel.routing import router
-from rocm_accel.settings import DIRECT
+from rocm_accel.running.interception import why_intercepted
 
 _ALIGNMENTS = ("bottom_right", "top_left")
 #: The two axes whose exchange leads from each layout to "bshd", and back.
@@ -125,11 +125,11 @@ def _run(
 ) -> Tensor:
     q, k, v = whole.query, whole.key, whole.value
     if reason := why_intercepted((q, k, v, whole.bias, sinks)):
-        router.decline(DIRECT, "attention", reason)
+        router.leave_or_raise(DIRECT, "attention", reason)
     elif q.is_meta or not q.numel() or not v.numel():
         router.leave(DIRECT, "attention", "there is nothing to compute")
     elif whole.bias is not None and (reason := why_degenerate(whole.bias, whole.window, top_left)):
-        router.decline(DIRECT, "attention", reason)
+        router.leave_or_raise(DIRECT, "attention", reason)
     else:
         out = runner.run(DIRECT, whole, cu_seqlens.schedule_for(whole, bounds, top_left), sinks)
         if isinstance(out, Tensor):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.ops.attention.call import FULL, Window
+from rocm_accel.system import devices
 
 #: Beyond this, fp32 cannot hold a row's log-sum-exp finely enough for the backward to rebuild its weights.
 _LARGEST_ROW_MAXIMUM = 3e4

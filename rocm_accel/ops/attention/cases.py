@@ -17,7 +17,7 @@ from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall, Attention
 from rocm_accel.ops.attention.cu_seqlens import schedule_for
 from rocm_accel.ops.attention.reference import reference_attention
 from rocm_accel.ops.attention.schedules import Launch, Schedule
-from rocm_accel.ops.precision import working_dtype
+from rocm_accel.ops.shared.precision import working_dtype
 from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import WrongResult, epsilon, expect_close
 

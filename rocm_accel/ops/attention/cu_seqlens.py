@@ -7,8 +7,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
-from rocm_accel.ops.arguments import check_index_vector
 from rocm_accel.ops.attention.call import AttentionCall, Segments, Window
 from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.reference import reference_attention
@@ -18,7 +16,9 @@ from rocm_accel.ops.attention.schedules import (
     dense_schedule,
     sequences_schedule,
 )
-from rocm_accel.ops.precision import working_dtype
+from rocm_accel.ops.shared.arguments import check_index_vector
+from rocm_accel.ops.shared.precision import working_dtype
+from rocm_accel.system import devices
 
 #: Of the queries, and of the keys.
 Bounds = tuple[tuple[int, ...], tuple[int, ...]]

@@ -17,7 +17,7 @@ from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall
 from rocm_accel.ops.attention.schedules import Launch, Schedule
 from rocm_accel.ops.attention.tokens import take
-from rocm_accel.ops.precision import working_dtype
+from rocm_accel.ops.shared.precision import working_dtype
 
 _MAX_STATES = 256
 #: A seed or an offset. Anything larger may depend on the inputs, and is made again by a forward.

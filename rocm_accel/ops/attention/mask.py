@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rocm_accel.ops.attention.call import Window
 from rocm_accel.ops.attention.pieces import Span
+from rocm_accel.ops.attention.readback import Values
 from rocm_accel.ops.attention.schedules import (
     Schedule,
     chunks_schedule,
@@ -17,7 +18,6 @@ from rocm_accel.ops.attention.schedules import (
     documents_schedule,
     padded_schedule,
 )
-from rocm_accel.ops.readback import Values
 
 UNREADABLE = "the mask's lengths cannot be read during graph capture"
 

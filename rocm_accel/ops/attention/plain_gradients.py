@@ -11,7 +11,7 @@ from torch import Tensor
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionResult
 from rocm_accel.ops.attention.reference import reference_attention
-from rocm_accel.ops.precision import working_dtype
+from rocm_accel.ops.shared.precision import working_dtype
 
 
 def plain_outputs(

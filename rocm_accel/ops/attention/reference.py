@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.sinks import sink_logits
+from rocm_accel.system import devices
 
 
 def reference_attention(

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.ops.attention import selective
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall, AttentionResult
@@ -16,12 +15,13 @@ from rocm_accel.ops.attention.plain_gradients import kept_by_dropout, plain_outp
 from rocm_accel.ops.attention.schedules import Launch, Schedule
 from rocm_accel.ops.attention.sinks import add_sinks, sink_gradient
 from rocm_accel.ops.attention.tokens import add_up, assemble, take
-from rocm_accel.ops.edit_watch import EditWatch
-from rocm_accel.ops.interception import foreign_mode, is_batched
-from rocm_accel.ops.plain_gradients import plain_gradients
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
+from rocm_accel.running.edit_watch import EditWatch
+from rocm_accel.running.interception import foreign_mode, is_batched
+from rocm_accel.running.plain_gradients import plain_gradients
+from rocm_accel.system import devices
 
 #: Kernels hold the scale in fp32 and multiply it further, so one near that type's least would become zero.
 SMALLEST_SCALE = 1e-30
@@ -69,13 +69,13 @@ def run_on(
 def choose(host: str, whole: AttentionCall, schedule: Schedule | str, baseline: Baseline) -> Route:
     """Routes and counts the call. A string in the place of a schedule says why there is none."""
     if isinstance(schedule, str):
-        return router.decline(host, "attention", schedule)
+        return router.leave_or_raise(host, "attention", schedule)
     if not schedule.launches:
         return router.leave(host, "attention", "no query sees a key")
     if not whole.scale > SMALLEST_SCALE:
         # Kernels hide a key by giving it -inf, and scale the scores afterwards.
         fault = "all but zero" if whole.scale > 0 else "not positive"
-        return router.decline(host, "attention", f"the scale is {fault}")
+        return router.leave_or_raise(host, "attention", f"the scale is {fault}")
     return router.choose(
         host, "attention", [outline(whole, launch) for launch in schedule.launches], baseline
     )

@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rocm_accel import devices
 from rocm_accel.ops.attention.call import Segments, Window
 from rocm_accel.ops.attention.pieces import Piece, Span, aligned_span, cut
 from rocm_accel.ops.attention.selective import unseen
 from rocm_accel.ops.attention.tokens import Tokens
+from rocm_accel.system import devices
 
 #: Each run of kept keys gets its own copy of the keys before it. Past this, a dense mask is cheaper.
 _MAX_KEY_COPIES = 4

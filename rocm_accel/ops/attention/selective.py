@@ -13,8 +13,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from rocm_accel import devices, torch_internals
 from rocm_accel.ops.attention.call import AttentionCall
+from rocm_accel.system import devices, torch_internals
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -5,15 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
-from rocm_accel.ops.arguments import as_flag, as_number, check_floats
 from rocm_accel.ops.experts import compiled, runner
 from rocm_accel.ops.experts.activation import FUNCTIONS, IDENTITY, Activation, Function
 from rocm_accel.ops.experts.call import ExpertsCall
 from rocm_accel.ops.experts.reference import reference_experts
-from rocm_accel.ops.interception import why_intercepted
+from rocm_accel.ops.shared.arguments import as_flag, as_number, check_floats
+from rocm_accel.registry import DIRECT
 from rocm_accel.routing import router
-from rocm_accel.settings import DIRECT
+from rocm_accel.running.interception import why_intercepted
+from rocm_accel.system import devices
 
 
 def experts(
@@ -81,7 +81,7 @@ def _run(call: ExpertsCall) -> Tensor:
         out = compiled.run(DIRECT, call)
         return reference_experts(call, static_shapes=True) if out is None else out
     if reason := why_intercepted(call[:-1]):
-        router.decline(DIRECT, "experts", reason)
+        router.leave_or_raise(DIRECT, "experts", reason)
         return reference_experts(call, static_shapes=True)
     backend = router.choose(DIRECT, "experts", (call,)).backend
     return reference_experts(call) if backend is None else runner.run(backend, call)

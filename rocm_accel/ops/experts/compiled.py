@@ -19,11 +19,11 @@ from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from rocm_accel.ops.experts.backends.pytorch import TorchExperts, sorted_scales, unsorted
 from rocm_accel.ops.experts.call import ExpertsCall, ExpertsKind, allows_tf32, is_transposed
 from rocm_accel.ops.experts.groups import Groups
-from rocm_accel.ops.precision import working_dtype
+from rocm_accel.ops.shared.precision import working_dtype
+from rocm_accel.registry import DIRECT
 from rocm_accel.routing import router
-from rocm_accel.settings import DIRECT
-from rocm_accel.threads import on_fresh_thread
-from rocm_accel.torch_internals import are_functorch_transforms_active
+from rocm_accel.system.threads import on_fresh_thread
+from rocm_accel.system.torch_internals import are_functorch_transforms_active
 
 #: Looking at the number of tokens would recompile for each. So a plan's choice for this many is followed.
 _TYPICAL_TOKENS = 8192

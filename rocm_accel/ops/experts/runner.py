@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rocm_accel.ops.edit_watch import kept_input, saved_tensors
 from rocm_accel.ops.experts.activation import IDENTITY, Activation
 from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from rocm_accel.ops.experts.backends.pytorch import TorchExperts, group_of
 from rocm_accel.ops.experts.call import ExpertsCall, is_transposed
 from rocm_accel.ops.experts.groups import Groups
-from rocm_accel.ops.plain_gradients import needs_plain_backward
+from rocm_accel.running.edit_watch import kept_input, saved_tensors
+from rocm_accel.running.plain_gradients import needs_plain_backward
 
 _DIFFERENTIABLE = TorchExperts()
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from rocm_accel.ops.arguments import check_choice, check_floats
 from rocm_accel.ops.glu.call import GluCall, GluForm
 from rocm_accel.ops.glu.reference import ACTIVATIONS, reference_glu
-from rocm_accel.ops.rowwise import Runner
-from rocm_accel.settings import DIRECT
+from rocm_accel.ops.shared.arguments import check_choice, check_floats
+from rocm_accel.ops.shared.rowwise import Runner
+from rocm_accel.registry import DIRECT
 
 _runner = Runner(DIRECT, "glu", GluCall)
 

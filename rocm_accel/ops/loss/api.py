@@ -7,14 +7,14 @@ import math
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
-from rocm_accel.ops.arguments import as_integer, as_number, check_floats
-from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.loss import compiled, runner
 from rocm_accel.ops.loss.call import REDUCTIONS, LossCall
 from rocm_accel.ops.loss.reference import reference_loss
+from rocm_accel.ops.shared.arguments import as_integer, as_number, check_floats
+from rocm_accel.registry import DIRECT
 from rocm_accel.routing import router
-from rocm_accel.settings import DIRECT
+from rocm_accel.running.interception import why_intercepted
+from rocm_accel.system import devices
 
 
 def linear_cross_entropy(
@@ -84,7 +84,7 @@ def _run(call: LossCall) -> Tensor:
     if torch.compiler.is_compiling():
         return reference_loss(call) if is_empty else compiled.run(call)
     if reason := why_intercepted((call.hidden, call.weight, call.bias, call.labels)):
-        router.decline(DIRECT, "loss", reason)
+        router.leave_or_raise(DIRECT, "loss", reason)
     elif is_empty:
         router.leave(DIRECT, "loss", "there is nothing to compute")
     elif backend := router.choose(DIRECT, "loss", (call,), runner.baseline_of(call)).backend:

@@ -12,7 +12,7 @@ from rocm_accel.ops.loss import runner
 from rocm_accel.ops.loss.backends.base import LossBackend
 from rocm_accel.ops.loss.call import LossCall, LossKind
 from rocm_accel.ops.loss.reference import reference_loss
-from rocm_accel.ops.precision import working_dtype
+from rocm_accel.ops.shared.precision import working_dtype
 from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import epsilon
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from rocm_accel import registry
 from rocm_accel.ops.loss.call import LossCall
 from rocm_accel.ops.loss.runner import differentiates_in_forward, labelled_rows, scatter_rows, select_rows
-from rocm_accel.ops.precision import working_dtype
+from rocm_accel.ops.shared.precision import working_dtype
+from rocm_accel.registry import DIRECT
 from rocm_accel.routing import router
-from rocm_accel.settings import DIRECT
 
 _LIBRARY = torch.library.Library("rocm_accel", "FRAGMENT")
 _NAME = "rocm_accel::linear_cross_entropy"

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rocm_accel.ops.loss.call import LossCall
-from rocm_accel.ops.precision import working_dtype
+from rocm_accel.ops.shared.precision import working_dtype
 
 
 def reference_logits(call: LossCall) -> Tensor:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.ops.loss.backends.base import LossBackend
 from rocm_accel.ops.loss.call import LossCall
 from rocm_accel.ops.loss.reference import reference_loss
-from rocm_accel.ops.plain_gradients import needs_plain_backward, plain_gradients
 from rocm_accel.routing.op import Baseline
+from rocm_accel.running.plain_gradients import needs_plain_backward, plain_gradients
+from rocm_accel.system import devices
 
 #: With fewer logits the host's kernels are done before ours are launched.
 _FEWEST_LOGITS = 2**26

@@ -7,11 +7,11 @@ import math
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.arguments import as_flag, as_number, check_floats
 from rocm_accel.ops.norm.call import NormCall, NormForm
 from rocm_accel.ops.norm.reference import reference_norm
-from rocm_accel.ops.rowwise import Runner
-from rocm_accel.settings import DIRECT
+from rocm_accel.ops.shared.arguments import as_flag, as_number, check_floats
+from rocm_accel.ops.shared.rowwise import Runner
+from rocm_accel.registry import DIRECT
 
 _runner = Runner(DIRECT, "norm", NormCall)
 

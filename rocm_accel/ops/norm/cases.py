@@ -12,7 +12,7 @@ from torch import Tensor
 from rocm_accel.ops.norm import WIDEST_HEAD
 from rocm_accel.ops.norm.call import NormCall, NormForm, NormKind
 from rocm_accel.ops.norm.reference import reference_norm
-from rocm_accel.ops.rowwise import run_on
+from rocm_accel.ops.shared.rowwise import run_on
 from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import epsilon
 

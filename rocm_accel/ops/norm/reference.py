@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.ops.norm.call import NormCall
-from rocm_accel.ops.precision import working_dtype
+from rocm_accel.ops.shared.precision import working_dtype
 
 
 def reference_norm(call: NormCall) -> Tensor:

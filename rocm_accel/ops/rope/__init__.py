@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rocm_accel.ops.head_sizes import HEAD_FEATURES
+from rocm_accel.ops.shared.head_sizes import HEAD_FEATURES
 from rocm_accel.routing.op import DTYPE_FEATURES, Feature, Op
 
 

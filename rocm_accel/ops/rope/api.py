@@ -7,14 +7,20 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.arguments import as_flag, as_integer, check_choice, check_floats, check_index_vector
-from rocm_accel.ops.interception import why_intercepted
-from rocm_accel.ops.precision import working_dtype
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeForm
 from rocm_accel.ops.rope.reference import reference_rope
 from rocm_accel.ops.rope.runner import rotate_on
+from rocm_accel.ops.shared.arguments import (
+    as_flag,
+    as_integer,
+    check_choice,
+    check_floats,
+    check_index_vector,
+)
+from rocm_accel.ops.shared.precision import working_dtype
+from rocm_accel.registry import DIRECT
 from rocm_accel.routing import router
-from rocm_accel.settings import DIRECT
+from rocm_accel.running.interception import why_intercepted
 
 
 @overload
@@ -111,7 +117,7 @@ def _run(call: RopeCall) -> tuple[Tensor, ...]:
     # The compiler fuses the plain formula into one kernel of its own.
     if not torch.compiler.is_compiling():
         if reason := why_intercepted((*call.tensors, call.cos, call.sin, call.cu_seqlens, call.offsets)):
-            router.decline(DIRECT, "rope", reason)
+            router.leave_or_raise(DIRECT, "rope", reason)
         elif call.tensors[0].is_meta or not all(x.numel() for x in call.tensors):
             router.leave(DIRECT, "rope", "there is nothing to compute")
         elif backend := router.choose(DIRECT, "rope", (call,)).backend:

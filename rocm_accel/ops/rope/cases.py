@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.precision import working_dtype
 from rocm_accel.ops.rope.backends.base import RopeBackend
 from rocm_accel.ops.rope.call import RopeCall, RopeForm, RopeKind, shape_in_layout
 from rocm_accel.ops.rope.reference import reference_rope
 from rocm_accel.ops.rope.runner import rotate_on
+from rocm_accel.ops.shared.precision import working_dtype
 from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import epsilon
 

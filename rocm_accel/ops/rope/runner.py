@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.interception import foreign_mode, is_batched
-from rocm_accel.ops.plain_gradients import plain_gradients
-from rocm_accel.ops.precision import working_dtype
 from rocm_accel.ops.rope.backends.base import Repeat, RopeBackend
 from rocm_accel.ops.rope.call import RopeCall
 from rocm_accel.ops.rope.reference import reference_rope
+from rocm_accel.ops.shared.precision import working_dtype
+from rocm_accel.running.interception import foreign_mode, is_batched
+from rocm_accel.running.plain_gradients import plain_gradients
 
 #: cos, sin, cu_seqlens and offsets. Each may have further axes of length one.
 Tables = Sequence[Any]

@@ -11,7 +11,7 @@ from transformer_engine.pytorch.cpp_extensions import fused_attn
 import rocm_accel
 from rocm_accel import registry
 from rocm_accel.adapters.transformer_engine import locations
-from rocm_accel.reasons import unsupported
+from rocm_accel.reporting.reasons import unsupported
 from tests.adapters.transformer_engine.layers import HEAD_DIM, HEADS, Case, assert_rounding_only
 from tests.support import ATTENTION, assert_as_accurate, needs_gpu, results_and_gradients
 

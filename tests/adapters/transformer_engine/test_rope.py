@@ -11,7 +11,7 @@ from transformer_engine.pytorch.attention.rope import apply_rotary_pos_emb as im
 import rocm_accel
 from rocm_accel.adapters.transformer_engine.rope import wrappers as adapter
 from rocm_accel.ops.rope.backends.pytorch import TorchRope
-from rocm_accel.reasons import unsupported
+from rocm_accel.reporting.reasons import unsupported
 from tests.adapters.transformer_engine import formulas
 from tests.support import assert_near, results_and_gradients
 

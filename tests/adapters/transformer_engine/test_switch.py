@@ -9,7 +9,7 @@ from transformer_engine.pytorch.attention.rope import apply_rotary_pos_emb
 from transformer_engine.pytorch.cpp_extensions import fused_attn
 
 import rocm_accel
-from rocm_accel import devices
+from rocm_accel.system import devices
 from tests.adapters.transformer_engine import formulas
 from tests.doubles.aiter_machine.modules import calls
 from tests.support import assert_near, results_and_gradients, run_python

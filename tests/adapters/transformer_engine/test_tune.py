@@ -1,8 +1,8 @@
 import torch
 
-from rocm_accel.benchmarks import workloads
-from rocm_accel.benchmarks.workloads import megatron
 from rocm_accel.cli.tune import candidates
+from rocm_accel.measuring import workloads
+from rocm_accel.measuring.workloads import megatron
 from rocm_accel.routing.samples import ModelShape
 
 

@@ -11,7 +11,7 @@ from rocm_accel.adapters.transformers.attention import break_even, translation
 from rocm_accel.adapters.transformers.attention.packing import leak_check
 from rocm_accel.ops.attention.backends.pytorch import TorchAttention
 from rocm_accel.ops.rope.backends.triton_backend import TritonRope
-from rocm_accel.reasons import no_gain
+from rocm_accel.reporting.reasons import no_gain
 from tests.support import assert_near, results_and_gradients
 
 Q, K = torch.randn(2, 3, 3, 8), torch.randn(2, 3, 3, 8)

@@ -176,7 +176,7 @@ def in_child():
         devices.architecture = lambda device: machine.settings["architecture"]
 
     if machine.settings["has_gpu"]:
-        wrapt.register_post_import_hook(play_the_gpu, "rocm_accel.devices")
+        wrapt.register_post_import_hook(play_the_gpu, "rocm_accel.system.devices")
         wrapt.register_post_import_hook(
             lambda triton: triton.runtime.driver.set_active(_triton_driver(machine)), "triton"
         )

@@ -17,7 +17,7 @@ import rocm_accel
 from rocm_accel.libraries.aiter import builds, installation
 from rocm_accel.libraries.aiter.installation import Trait
 from rocm_accel.ops import rope
-from rocm_accel.reasons import Code, Reason
+from rocm_accel.reporting.reasons import Code, Reason
 from rocm_accel.routing import child_trial, verdicts
 from tests import formulas, real_aiter
 from tests.doubles.aiter_machine import ROUNDS

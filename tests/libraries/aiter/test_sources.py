@@ -13,12 +13,13 @@ import torch
 import transformers
 
 import rocm_accel
-from rocm_accel import devices, registry
+from rocm_accel import registry
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.aiter import installation
 from rocm_accel.ops.attention.call import AttentionCall
 from rocm_accel.routing import samples
 from rocm_accel.routing.op import Baseline
+from rocm_accel.system import devices
 from tests import formulas
 from tests.adapters.transformers.models import IS_V5, batch, build, logits_and_gradients
 from tests.doubles import current_gpu

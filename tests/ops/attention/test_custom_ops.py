@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import rocm_accel
-from rocm_accel import devices
 from rocm_accel.ops.attention import custom_ops  # noqa: F401
+from rocm_accel.system import devices
 from tests.ops.attention.cases import CASES
 from tests.support import ATTENTION, assert_near, results_and_gradients, run_python
 

@@ -1,4 +1,4 @@
-from rocm_accel.ops.precision import UP_TO_DOUBLE
+from rocm_accel.ops.shared.precision import UP_TO_DOUBLE
 from rocm_accel.routing.backend import Backend, Limits
 from tests.toy_op import OP
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.adapters.signature import Arguments
 from rocm_accel.adapters.transformer_engine.attention import sequence_lengths
 from rocm_accel.adapters.transformer_engine.attention.options import Heads, Masking, format_of, why_unserved
@@ -25,6 +24,7 @@ from rocm_accel.ops.attention.schedules import (
     sequences_schedule,
 )
 from rocm_accel.ops.attention.tokens import take
+from rocm_accel.system import devices
 
 Sequences = tuple[range, ...]
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from rocm_accel import devices
 from rocm_accel.ops.attention.bias import why_degenerate
 from rocm_accel.ops.attention.call import Window
-from rocm_accel.ops.interception import foreign_mode
-from rocm_accel.torch_internals import version_of
+from rocm_accel.running.interception import foreign_mode
+from rocm_accel.system import devices
+from rocm_accel.system.torch_internals import version_of
 
 #: By mask: its version, what was asked of it, and the answer. All layers share one mask.
 _checked: WeakTensorKeyDictionary = WeakTensorKeyDictionary()

@@ -34,7 +34,7 @@ from rocm_accel.ops.attention.call import FULL, AttentionCall
 from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.schedules import dense_schedule, packed_schedule
 from rocm_accel.routing import router
-from rocm_accel.versions import is_outside
+from rocm_accel.system.versions import is_outside
 
 #: The fields of TE's ``AttentionParams`` that are honoured or harmless. Any other must have its default.
 _KNOWN_FIELDS = frozenset(
@@ -152,7 +152,7 @@ class Selection:
             reason = why_rescue_differs(self._inputs or LayerInputs(), geometry)
             self._assumed = geometry, reason
         if reason:
-            return lambda: router.decline(HOST, "attention", reason)
+            return lambda: router.leave_or_raise(HOST, "attention", reason)
         route = router.find(HOST, "attention", _likely_calls(params, heads, masking, device))
         return None if route.backend else route.count
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 from typing import Any
 
 from rocm_accel.adapters.signature import Arguments
-from rocm_accel.ops.arguments import check_index_vector
-from rocm_accel.ops.readback import Readback
+from rocm_accel.ops.attention.readback import Readback
+from rocm_accel.ops.shared.arguments import check_index_vector
 
 _NAMES = ("cu_seqlens_q", "cu_seqlens_kv")
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.adapters.base import Unsupported, require_parameters
 from rocm_accel.adapters.guards import is_compiling, route_to_host
 from rocm_accel.adapters.patching import Patches, Slot
@@ -27,11 +26,12 @@ from rocm_accel.adapters.transformer_engine.attention.options import Heads, Mask
 from rocm_accel.adapters.transformer_engine.attention.selection import Selection, why_not_deterministic
 from rocm_accel.adapters.transformer_engine.locations import HOST, holders_of, home_of
 from rocm_accel.ops.attention.backends.unfused import UNFUSED
-from rocm_accel.ops.interception import foreign_mode
-from rocm_accel.ops.plain_gradients import plain_gradients
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
+from rocm_accel.running.interception import foreign_mode
+from rocm_accel.running.plain_gradients import plain_gradients
+from rocm_accel.system import devices
 
 _SHARED = (
     *("max_seqlen_q", "max_seqlen_kv", "cu_seqlens_q", "cu_seqlens_kv", "q", "k", "v"),
@@ -154,7 +154,7 @@ class _Kernels:
 
     def forward(self, arguments: Arguments | str) -> Any:
         if isinstance(arguments, str):
-            return router.decline(HOST, "attention", arguments)
+            return router.leave_or_raise(HOST, "attention", arguments)
         if _is_fp8(arguments):
             return router.leave(HOST, "attention", "FP8 attention stays TE's")
         heads, masking = describe(arguments)
@@ -187,7 +187,7 @@ class _Kernels:
         ):
             reason = reason or "the bias or the softmax offset is missing"
         if reason:
-            return router.decline(HOST, "attention", reason)
+            return router.leave_or_raise(HOST, "attention", reason)
 
         call = KernelCall(arguments, heads, masking, bias, offset)
         if outlines := call.outlines():

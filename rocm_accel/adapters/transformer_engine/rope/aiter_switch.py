@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import torch
 
-from rocm_accel import devices
 from rocm_accel.adapters.transformer_engine.locations import HOST
 from rocm_accel.libraries.aiter import installation
 from rocm_accel.ops.rope.call import RopeCall
-from rocm_accel.reasons import Code
+from rocm_accel.reporting.reasons import Code
 from rocm_accel.routing import router
 from rocm_accel.routing.router import Route
 from rocm_accel.settings import TE_SWITCH
+from rocm_accel.system import devices
 
 _ORDER = ("aiter", "triton")
 #: The settings under which AITER was found. Looking for it reads files.

@@ -9,9 +9,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from rocm_accel.adapters.autograd_function import Translation, route_apply
 from rocm_accel.adapters.guards import route_to_host
 from rocm_accel.adapters.patching import Patches
+from rocm_accel.adapters.rope_function import Translation, route_apply
 from rocm_accel.adapters.signature import Arguments, Signature
 from rocm_accel.adapters.transformer_engine.locations import HOST, home_of
 from rocm_accel.adapters.transformer_engine.rope import aiter_switch
@@ -86,7 +86,9 @@ def _query_key_value(arguments: Arguments) -> Translation | Route:
         or sizes[1] != sizes[2]
         or sizes[0] % sizes[1]
     ):
-        return router.decline(HOST, "rope", "qkv_split_arg_list does not cut qkv into heads of one size")
+        return router.leave_or_raise(
+            HOST, "rope", "qkv_split_arg_list does not cut qkv into heads of one size"
+        )
     q, k, v = qkv.split(sizes, dim=3)
     q = q.unflatten(3, (-1, sizes[1]))
     if isinstance(key_call := translate(k, k_freqs, arguments), Route):
@@ -124,7 +126,7 @@ def translate(t: Tensor, freqs: Tensor, arguments: Arguments) -> RopeCall | Rout
     bounds = arguments.get("cu_seqlens") if layout == "thd" else None
     cp_size, cp_rank = arguments["cp_size"], arguments["cp_rank"]
     if reason := _why_malformed(t, freqs, layout, bounds, offsets, cp_size, cp_rank):
-        return router.decline(HOST, "rope", reason)
+        return router.leave_or_raise(HOST, "rope", reason)
     if not t.numel():
         return router.leave(HOST, "rope", "there is nothing to compute")
     if offsets is not None:

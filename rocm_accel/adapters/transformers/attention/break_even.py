@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from rocm_accel import devices
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
+from rocm_accel.system import devices
 
 _TOO_SMALL = "the call is too small to gain from dropping its mask"
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import devices, torch_internals
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention import mask_builder, translation
@@ -21,6 +20,7 @@ from rocm_accel.adapters.transformers.attention.traced_choice import check_call,
 from rocm_accel.ops.attention import runner as attention_op
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
+from rocm_accel.system import devices, torch_internals
 
 #: Earlier compilers cannot follow an attribute that is set on a function or a tensor.
 _OLDEST_TORCH = (2, 8)

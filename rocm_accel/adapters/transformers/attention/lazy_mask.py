@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import devices, torch_internals
+from rocm_accel.adapters.stand_in import Recipe, StandIn
 from rocm_accel.adapters.transformers.attention import traced_edits
 from rocm_accel.ops.attention.call import Window
 from rocm_accel.ops.attention.mask import UNREADABLE, Mask
 from rocm_accel.ops.attention.pieces import Span
+from rocm_accel.ops.attention.readback import Readback
 from rocm_accel.ops.attention.schedules import Schedule, dense_schedule
 from rocm_accel.ops.attention.selective import unseen
-from rocm_accel.ops.readback import Readback
-from rocm_accel.ops.stand_in import Recipe, StandIn
+from rocm_accel.system import devices, torch_internals
 
 _PARTS = ("positions", "keep", "documents", "built")
 _ALIASING_OPS = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)

@@ -9,15 +9,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.adapters.probing.definitions import WatchedFunction
 from rocm_accel.adapters.transformers.attention import traced_edits
 from rocm_accel.adapters.transformers.attention.break_even import why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.mask_rules import Chunks, MaskReader, MaskRule
 from rocm_accel.ops.attention.mask import Mask
-from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.routing import router
+from rocm_accel.running.interception import why_intercepted
+from rocm_accel.system import devices
 
 _SKIP_FLAGS = {"allow_is_causal_skip": True, "allow_is_bidirectional_skip": False}
 _KNOWN_ARGUMENTS = {

@@ -15,15 +15,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.loading import is_eager_by_default
 from rocm_accel.adapters.transformers.attention.mask_builder import unpadded_mask
+from rocm_accel.ops.attention.readback import Readback
 from rocm_accel.ops.attention.selective import unseen
-from rocm_accel.ops.interception import why_intercepted
-from rocm_accel.ops.readback import Readback
 from rocm_accel.routing import router
+from rocm_accel.running.interception import why_intercepted
+from rocm_accel.system import devices
 
 _MESSAGE = (
     "rocm_accel: this batch looks packed (by its {}), but the mask that transformers built lets its "

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import torch_internals
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.break_even import is_small, why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
@@ -20,7 +19,8 @@ from rocm_accel.adapters.transformers.attention.translation import why_not_flash
 from rocm_accel.ops.attention.call import AttentionKind, Pattern, Window, determinism
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
-from rocm_accel.threads import on_fresh_thread
+from rocm_accel.system import torch_internals
+from rocm_accel.system.threads import on_fresh_thread
 
 _UNKNOWN_SIZES = "its sizes are not known while tracing"
 _last_check = threading.local()

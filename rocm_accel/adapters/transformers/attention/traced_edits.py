@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import torch_internals
-from rocm_accel.ops import stand_in
+from rocm_accel.adapters import stand_in
+from rocm_accel.system import torch_internals
 
 _INTERNALS = (
     *("no_torch_function", "tracing_context", "UnsupportedOperator", "RestartAnalysis", "tracer_of_thread"),

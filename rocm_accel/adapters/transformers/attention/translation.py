@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.adapters.guards import route_to_host
 from rocm_accel.adapters.probing.definitions import WatchedFunction
 from rocm_accel.adapters.transformers import HOST
@@ -22,7 +21,8 @@ from rocm_accel.ops.attention.schedules import Schedule, dense_schedule
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
-from rocm_accel.torch_internals import native_sdpa
+from rocm_accel.system import devices
+from rocm_accel.system.torch_internals import native_sdpa
 
 #: Options that we honour, and those that cannot change the result: the mask already holds the
 #: window and the documents, and the rest are meant for other layers.
@@ -200,4 +200,4 @@ def _why_misshapen(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | No
 
 
 def decline(module: Any, reason: str, remedy: str = "") -> Route:
-    return router.decline(HOST, "attention", f"{type(module).__name__}: {reason}", remedy)
+    return router.leave_or_raise(HOST, "attention", f"{type(module).__name__}: {reason}", remedy)

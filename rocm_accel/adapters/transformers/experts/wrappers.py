@@ -24,9 +24,9 @@ from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES, unserved
 from rocm_accel.ops.experts import compiled, runner
 from rocm_accel.ops.experts.activation import Activation
 from rocm_accel.ops.experts.call import ExpertsCall, allows_tf32
-from rocm_accel.ops.precision import UP_TO_DOUBLE
+from rocm_accel.ops.shared.precision import UP_TO_DOUBLE
 from rocm_accel.routing import router
-from rocm_accel.torch_internals import MODULE_CHILDREN
+from rocm_accel.system.torch_internals import MODULE_CHILDREN
 
 OP = "experts"
 #: "auto" calls the other two directly, and generate() switches to "batched_mm" by itself.

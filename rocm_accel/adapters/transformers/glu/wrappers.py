@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rocm_accel import devices
 from rocm_accel.adapters.base import code_of
 from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.probing import gated_mlps
@@ -21,8 +20,9 @@ from rocm_accel.adapters.probing.probe import Require
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
 from rocm_accel.adapters.transformers.module_classes import ClassRouter, keep_from_the_hub
 from rocm_accel.ops.glu.call import GluCall, GluForm
-from rocm_accel.ops.interception import why_intercepted
-from rocm_accel.ops.rowwise import Runner
+from rocm_accel.ops.shared.rowwise import Runner
+from rocm_accel.running.interception import why_intercepted
+from rocm_accel.system import devices
 
 _ACTIVATION = re.compile(r"(^|_)act(ivation)?($|_)|silu|gelu|swish", re.IGNORECASE)
 #: The activations that we fuse and that torch runs as one kernel, so that other models lose nothing.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.loss.loss_utils import LOSS_MAPPING
 
-from rocm_accel import devices
+from rocm_accel.adapters import stand_in
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.probing.definitions import WatchedFunction, hooks_of
 from rocm_accel.adapters.transformers import HOST
@@ -20,12 +20,12 @@ from rocm_accel.adapters.transformers.loss import outputs
 from rocm_accel.adapters.transformers.loss.deferred_logits import DeferredLogits
 from rocm_accel.adapters.transformers.loss.head_call import HeadCall
 from rocm_accel.adapters.transformers.loss.label_preview import LabelPreview
-from rocm_accel.ops import stand_in
-from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.loss.api import autocast_operands
 from rocm_accel.ops.loss.call import LossCall
 from rocm_accel.ops.loss.runner import baseline_of
 from rocm_accel.routing import counts, router
+from rocm_accel.running.interception import why_intercepted
+from rocm_accel.system import devices
 
 _watched = functools.lru_cache(maxsize=64)(WatchedFunction)
 
@@ -128,4 +128,4 @@ def _report(model: Any, device: torch.device, reason: str, is_by_design: bool = 
     if is_by_design or router.why_unrouted(device):
         router.leave(HOST, "loss", f"{type(model).__name__}: {reason}")
     else:
-        router.decline(HOST, "loss", f"{type(model).__name__}: {reason}")
+        router.leave_or_raise(HOST, "loss", f"{type(model).__name__}: {reason}")

@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rocm_accel.adapters.stand_in import StandIn
 from rocm_accel.adapters.transformers.head import FSDP, module_of
 from rocm_accel.adapters.transformers.loss.formula import Formula, as_selection, aten
 from rocm_accel.adapters.transformers.loss.head_call import HeadCall
 from rocm_accel.adapters.transformers.loss.nodes import Linear, Shell, Tanh
-from rocm_accel.ops.stand_in import StandIn
-from rocm_accel.torch_internals import DisableTorchFunction, base_of, tree_map_only
+from rocm_accel.system.torch_internals import DisableTorchFunction, base_of, tree_map_only
 
 #: accelerate and FSDP cast a model's outputs.
 _CASTS = frozenset((Tensor.float, Tensor.to))

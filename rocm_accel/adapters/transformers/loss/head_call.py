@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from rocm_accel import devices
 from rocm_accel.adapters.signature import is_default
+from rocm_accel.adapters.stand_in import Recipe
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.loss.fingerprint import fingerprint_of, has_changed
 from rocm_accel.adapters.transformers.loss.formula import Formula, apply_steps, aten
 from rocm_accel.adapters.transformers.loss.label_preview import LabelPreview
 from rocm_accel.adapters.transformers.loss.nodes import EitherWay, Readings, Shell
-from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.loss import runner
 from rocm_accel.ops.loss.call import REDUCTIONS, LossCall
-from rocm_accel.ops.stand_in import Recipe
 from rocm_accel.routing import counts, router
-from rocm_accel.threads import on_fresh_thread
+from rocm_accel.running.interception import why_intercepted
+from rocm_accel.system import devices
+from rocm_accel.system.threads import on_fresh_thread
 
 if TYPE_CHECKING:
     from rocm_accel.adapters.transformers.loss.deferred_logits import DeferredLogits

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
-from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.loss.runner import is_dense
 from rocm_accel.routing import router
+from rocm_accel.running.interception import why_intercepted
+from rocm_accel.system import devices
 
 
 class LabelPreview:

@@ -18,7 +18,7 @@ from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.loss.fingerprint import has_changed
 from rocm_accel.adapters.transformers.loss.formula import Formula, apply_steps, aten
 from rocm_accel.ops.loss.call import LossCall
-from rocm_accel.ops.precision import working_dtype
+from rocm_accel.ops.shared.precision import working_dtype
 from rocm_accel.routing import router
 
 #: With the tokens in this many parts, a backward pass through the logits needs less memory than the host's.

@@ -17,7 +17,7 @@ import torch
 from transformers.utils import ModelOutput
 
 from rocm_accel.adapters.transformers.loss.deferred_logits import DeferredLogits
-from rocm_accel.torch_internals import tree_map_only
+from rocm_accel.system.torch_internals import tree_map_only
 
 #: These cast outputs, or hook them to learn that the backward pass has begun.
 _PASS_ALONG = (

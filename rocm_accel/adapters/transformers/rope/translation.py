@@ -17,11 +17,11 @@ from rocm_accel.adapters.probing.definitions import Definition, WatchedFunction
 from rocm_accel.adapters.probing.probe import Probe, Require
 from rocm_accel.adapters.probing.rotations import Behaviour, Parameters, Usage
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
-from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall
 from rocm_accel.ops.rope.runner import Rotation
 from rocm_accel.routing import router
 from rocm_accel.routing.router import RouteCache
+from rocm_accel.running.interception import why_intercepted
 
 _OPTION_TYPES = (type(None), bool, int, str)
 
@@ -151,7 +151,7 @@ class Translator:
         return self._function
 
     def _decline(self, what: str) -> RopeCall | None:
-        router.decline(HOST, "rope", f"{self._name} {what}")
+        router.leave_or_raise(HOST, "rope", f"{self._name} {what}")
         return None
 
 

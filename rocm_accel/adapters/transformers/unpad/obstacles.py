@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rocm_accel import devices
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.probing.definitions import hooks_of, is_intercepted
 from rocm_accel.adapters.transformers.head import FSDP, module_of
@@ -24,8 +23,9 @@ from rocm_accel.adapters.transformers.unpad.packed_pass import (
     is_plain_option,
     positional_names,
 )
-from rocm_accel.ops.interception import why_intercepted
 from rocm_accel.routing import router
+from rocm_accel.running.interception import why_intercepted
+from rocm_accel.system import devices
 
 #: The hooks with which transformers and PEFT collect outputs, and let checkpointing work on frozen weights.
 _HOST_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad")

@@ -15,7 +15,7 @@ from rocm_accel.adapters.transformers.attention.mask_rules import MaskRule
 from rocm_accel.ops.attention.mask import Mask
 from rocm_accel.ops.attention.pieces import Span
 from rocm_accel.ops.attention.schedules import packed_schedule
-from rocm_accel.ops.interception import is_batched
+from rocm_accel.running.interception import is_batched
 
 #: Code that masks the padding can leave this share of the largest gradient there, as an FFT does.
 _ROUNDING = 2e-6

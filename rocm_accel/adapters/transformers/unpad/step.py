@@ -25,7 +25,7 @@ from rocm_accel.adapters.transformers.unpad.packed_pass import (
     run_packed,
 )
 from rocm_accel.adapters.transformers.unpad.trial import Usage, Verdict, run_trial
-from rocm_accel.ops.readback import Readback
+from rocm_accel.ops.attention.readback import Readback
 from rocm_accel.routing import counts, router
 
 OP = "unpad"

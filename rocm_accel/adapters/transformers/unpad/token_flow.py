@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rocm_accel.torch_internals import TorchDispatchMode
+from rocm_accel.system.torch_internals import TorchDispatchMode
 
 aten = torch.ops.aten
 

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rocm_accel import devices
 from rocm_accel.adapters.probing.probe import Require
 from rocm_accel.adapters.transformers.unpad.known_model import ModelDefinition
 from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
@@ -29,7 +28,8 @@ from rocm_accel.adapters.transformers.unpad.packed_pass import (
 from rocm_accel.adapters.transformers.unpad.token_flow import TokenFlow
 from rocm_accel.adapters.transformers.unpad.twin import Twin
 from rocm_accel.routing import counts, router
-from rocm_accel.torch_internals import MODULE_BUFFERS, MODULE_PARAMETERS
+from rocm_accel.system import devices
+from rocm_accel.system.torch_internals import MODULE_BUFFERS, MODULE_PARAMETERS
 
 #: Padding on the left, on both sides and on the right. The packed row has 43 tokens, which no width equals.
 _LENGTH, _ROWS = 21, ((9, 21), (3, 14), (0, 18))

@@ -15,7 +15,7 @@ from transformers import PretrainedConfig
 from rocm_accel.adapters.transformers.unpad.known_model import CHECKPOINTS, is_four_bit, is_sharded
 from rocm_accel.adapters.transformers.unpad.obstacles import is_hosts_hook
 from rocm_accel.adapters.transformers.unpad.packed_batch import PaddingStays
-from rocm_accel.torch_internals import MODULE_HOOKS, TorchDispatchMode
+from rocm_accel.system.torch_internals import MODULE_HOOKS, TorchDispatchMode
 
 #: Larger buffers are tables, and copying them all could exhaust the memory.
 _MAX_COPIED = 2**20

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.libraries.aiter import builds
 from rocm_accel.libraries.aiter.hip import HipKernels
 from rocm_accel.libraries.aiter.installation import Trait
@@ -23,10 +22,11 @@ from rocm_accel.ops.attention import OP
 from rocm_accel.ops.attention.backends.alignment import conform, padded_head_dim, unpad, unpad_gradients
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
-from rocm_accel.ops.precision import HALVES
-from rocm_accel.reasons import Reason, unavailable, unsupported
+from rocm_accel.ops.shared.precision import HALVES
+from rocm_accel.reporting.reasons import Reason, unavailable, unsupported
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
+from rocm_accel.system import devices
 
 _SHARED = ("q", "k", "v", "dropout_p", "softmax_scale", "causal", "window_size_left", "window_size_right")
 _PACKED = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")

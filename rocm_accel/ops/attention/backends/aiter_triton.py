@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
-from rocm_accel.findings import Finding
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.aiter.installation import Trait
 from rocm_accel.libraries.aiter.sources import Hub, Installed, Source
@@ -20,10 +18,12 @@ from rocm_accel.ops.attention import OP
 from rocm_accel.ops.attention.backends.alignment import padded_head_dim, unpad, unpad_gradients
 from rocm_accel.ops.attention.backends.base import ALREADY_FUSED, AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
-from rocm_accel.ops.precision import HALVES, UP_TO_SINGLE
-from rocm_accel.reasons import Reason, unsupported
+from rocm_accel.ops.shared.precision import HALVES, UP_TO_SINGLE
+from rocm_accel.reporting.findings import Finding
+from rocm_accel.reporting.reasons import Reason, unsupported
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
+from rocm_accel.system import devices
 
 _SHARED = ("q", "k", "v", "causal", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 _FORWARD = (*_SHARED, "softmax_scale", "window_size_left", "return_lse")

@@ -14,8 +14,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
-from rocm_accel.findings import Finding
 from rocm_accel.libraries import aotriton_install
 from rocm_accel.ops.attention import OP
 from rocm_accel.ops.attention.backends import aten_efficient, aten_flash
@@ -28,10 +26,12 @@ from rocm_accel.ops.attention.backends.alignment import (
 from rocm_accel.ops.attention.backends.aten import AtenBackend, torch_accepts
 from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
-from rocm_accel.ops.precision import HALVES, UP_TO_SINGLE
-from rocm_accel.reasons import NEEDS_AMD_GPU, Reason, unavailable, unsupported
+from rocm_accel.ops.shared.precision import HALVES, UP_TO_SINGLE
+from rocm_accel.reporting.findings import Finding
+from rocm_accel.reporting.reasons import NEEDS_AMD_GPU, Reason, unavailable, unsupported
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
+from rocm_accel.system import devices
 
 # AOTriton releases.
 _OLDEST = (0, 8)

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.libraries.hazard import Hazard
 from rocm_accel.ops.attention import OP
 from rocm_accel.ops.attention.backends.alignment import (
@@ -30,10 +29,11 @@ from rocm_accel.ops.attention.call import (
     AttentionKind,
     AttentionResult,
 )
-from rocm_accel.ops.precision import UP_TO_SINGLE
-from rocm_accel.reasons import NEEDS_AMD_GPU, Reason, Unusable, unavailable, unsupported
+from rocm_accel.ops.shared.precision import UP_TO_SINGLE
+from rocm_accel.reporting.reasons import NEEDS_AMD_GPU, Reason, Unusable, unavailable, unsupported
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
+from rocm_accel.system import devices
 
 #: ``kVersion`` of the forward and backward parameters: 0.11, and 0.12 to 0.13.
 _PARAMETER_VERSIONS = ((1, 3), (3, 6))

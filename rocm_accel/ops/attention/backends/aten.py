@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rocm_accel import devices
 from rocm_accel.ops.attention.backends.alignment import padded_head_dim
 from rocm_accel.ops.attention.backends.aten_efficient import EfficientKernel
 from rocm_accel.ops.attention.backends.aten_flash import FlashKernel
 from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
 from rocm_accel.ops.attention.backends.base import ALREADY_FUSED, AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
-from rocm_accel.reasons import Reason, no_gain, unsupported
+from rocm_accel.reporting.reasons import Reason, no_gain, unsupported
 from rocm_accel.routing.op import Baseline
+from rocm_accel.system import devices
 
 #: Sequences lie along a grid axis of 16 bits.
 _MAX_GPU_BATCH = 65535

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
 from rocm_accel.ops.attention.call import CAUSAL, AttentionCall, AttentionGradients, AttentionResult
 from rocm_accel.ops.attention.reference import attention_scores
+from rocm_accel.system import devices
 
 _GROUPS_HEADS_FROM = (2, 10)
 

@@ -22,7 +22,7 @@ from rocm_accel.ops.attention.call import (
     AttentionResult,
     Window,
 )
-from rocm_accel.ops.precision import working_dtype
+from rocm_accel.ops.shared.precision import working_dtype
 
 _QUERY_BLOCK = 1024
 

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from torch import Tensor
 
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
-from rocm_accel.reasons import no_gain
+from rocm_accel.reporting.reasons import no_gain
 from rocm_accel.routing.backend import Backend
 
 ALREADY_FUSED = no_gain("the host already runs this call on a fused kernel")

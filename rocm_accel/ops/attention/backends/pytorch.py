@@ -6,16 +6,16 @@ import functools
 
 import torch
 
-from rocm_accel import devices
 from rocm_accel.ops.attention import OP
 from rocm_accel.ops.attention.backends import aten_cpu, aten_efficient, aten_flash
 from rocm_accel.ops.attention.backends.aten import AtenBackend, torch_accepts
 from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
 from rocm_accel.ops.attention.call import AttentionKind
-from rocm_accel.ops.precision import HALVES, UP_TO_DOUBLE, UP_TO_SINGLE
-from rocm_accel.reasons import Reason, unavailable, unsupported
+from rocm_accel.ops.shared.precision import HALVES, UP_TO_DOUBLE, UP_TO_SINGLE
+from rocm_accel.reporting.reasons import Reason, unavailable, unsupported
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
+from rocm_accel.system import devices
 
 _FLASH = aten_flash.FlashKernel()
 _EFFICIENT = aten_efficient.EfficientKernel(lse_multiple=32)

@@ -8,8 +8,8 @@ from torch import Tensor
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
 from rocm_accel.ops.attention.reference import attention_scores, reference_attention
-from rocm_accel.ops.precision import working_dtype
-from rocm_accel.reasons import Reason
+from rocm_accel.ops.shared.precision import working_dtype
+from rocm_accel.reporting.reasons import Reason
 from rocm_accel.routing.op import Baseline
 
 

@@ -10,15 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.custom_ops import registration
 from rocm_accel.ops.attention.mask import UNREADABLE, Mask, schedule_of
+from rocm_accel.ops.attention.readback import Readback
 from rocm_accel.ops.attention.reference import reference_attention
 from rocm_accel.ops.attention.schedules import Schedule, cached
-from rocm_accel.ops.precision import working_dtype
-from rocm_accel.ops.readback import Readback
+from rocm_accel.ops.shared.precision import working_dtype
 from rocm_accel.routing.op import Baseline
+from rocm_accel.system import devices
 
 #: Stands for all values of a mask that could not be read, as during graph capture. No position is so low.
 _NOT_READ = -(2**62)

@@ -11,8 +11,8 @@ from rocm_accel.ops.attention.bias import why_degenerate
 from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.custom_ops import registration
 from rocm_accel.ops.attention.schedules import Schedule
+from rocm_accel.registry import DIRECT
 from rocm_accel.routing.op import Baseline
-from rocm_accel.settings import DIRECT
 
 
 def _scheduler(

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import torch_internals
 from rocm_accel.ops.attention import lse_only, runner
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall
 from rocm_accel.ops.attention.schedules import Schedule
-from rocm_accel.ops.plain_gradients import plain_gradients
-from rocm_accel.ops.precision import working_dtype
+from rocm_accel.ops.shared.precision import working_dtype
 from rocm_accel.routing.op import Baseline
+from rocm_accel.running.plain_gradients import plain_gradients
+from rocm_accel.system import torch_internals
 
 LIBRARY = torch.library.Library("rocm_accel", "DEF")
 #: They read values on the CPU, which a replayed graph would not do again.

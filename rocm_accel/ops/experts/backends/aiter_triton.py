@@ -22,8 +22,8 @@ from rocm_accel.ops.experts.backends.pytorch import unsorted
 from rocm_accel.ops.experts.backends.triton_backend import TritonExperts
 from rocm_accel.ops.experts.call import ExpertsKind, is_transposed
 from rocm_accel.ops.experts.groups import Groups
-from rocm_accel.ops.precision import HALVES
-from rocm_accel.reasons import Reason
+from rocm_accel.ops.shared.precision import HALVES
+from rocm_accel.reporting.reasons import Reason
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
 

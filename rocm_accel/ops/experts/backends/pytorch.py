@@ -12,8 +12,8 @@ from rocm_accel.ops.experts.activation import Activation
 from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from rocm_accel.ops.experts.call import ExpertsKind
 from rocm_accel.ops.experts.groups import Groups
-from rocm_accel.ops.precision import UP_TO_DOUBLE, working_dtype
-from rocm_accel.reasons import Reason, opt_in
+from rocm_accel.ops.shared.precision import UP_TO_DOUBLE, working_dtype
+from rocm_accel.reporting.reasons import Reason, opt_in
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
 

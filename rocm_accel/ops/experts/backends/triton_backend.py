@@ -12,8 +12,8 @@ from rocm_accel.ops.experts.backends import triton_launch, triton_tiles
 from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from rocm_accel.ops.experts.call import ExpertsCall, ExpertsKind
 from rocm_accel.ops.experts.groups import Groups
-from rocm_accel.ops.precision import UP_TO_SINGLE
-from rocm_accel.reasons import Reason, no_gain, opt_in, unsupported
+from rocm_accel.ops.shared.precision import UP_TO_SINGLE
+from rocm_accel.reporting.reasons import Reason, no_gain, opt_in, unsupported
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
 

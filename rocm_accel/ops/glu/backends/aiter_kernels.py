@@ -14,10 +14,10 @@ from rocm_accel.libraries.binding import bind
 from rocm_accel.ops.glu import OP
 from rocm_accel.ops.glu.call import GluCall, GluKind
 from rocm_accel.ops.glu.reference import reference_glu
-from rocm_accel.ops.precision import HALVES, UP_TO_SINGLE
-from rocm_accel.ops.rowwise import Forward
-from rocm_accel.ops.rowwise_aiter import AiterHipBackend, AiterTritonBackend, RowOrder
-from rocm_accel.reasons import Code, Reason
+from rocm_accel.ops.shared.precision import HALVES, UP_TO_SINGLE
+from rocm_accel.ops.shared.rowwise import Forward
+from rocm_accel.ops.shared.rowwise_aiter import AiterHipBackend, AiterTritonBackend, RowOrder
+from rocm_accel.reporting.reasons import Code, Reason
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
 

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from rocm_accel.ops.glu.call import GluCall, GluKind
 from rocm_accel.ops.glu.reference import reference_glu
-from rocm_accel.ops.precision import UP_TO_SINGLE
-from rocm_accel.ops.rowwise import Backward, Forward, TritonBackend
+from rocm_accel.ops.shared.precision import UP_TO_SINGLE
+from rocm_accel.ops.shared.rowwise import Backward, Forward, TritonBackend
 from rocm_accel.routing.backend import Limits
 
 

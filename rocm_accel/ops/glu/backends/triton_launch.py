@@ -13,7 +13,7 @@ from rocm_accel.libraries.row_layout import describe_rows, power_of_two
 from rocm_accel.libraries.triton_runtime import Launcher, Pointers
 from rocm_accel.ops.glu.backends.triton_kernel import glu_backward, glu_forward
 from rocm_accel.ops.glu.call import GluCall
-from rocm_accel.ops.rowwise import Backward, Forward
+from rocm_accel.ops.shared.rowwise import Backward, Forward
 
 #: On an H100 this runs as fast as a copy, and no larger tile is faster.
 _TILE, _THREADS = 1024, 128

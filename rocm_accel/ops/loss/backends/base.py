@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.ops.loss.call import Gradients, LossCall, LossKind, Wanted
-from rocm_accel.ops.precision import HALVES, working_dtype
+from rocm_accel.ops.shared.precision import HALVES, working_dtype
 from rocm_accel.routing.backend import Backend
 
 #: Each chunk rounds the weight's 16-bit gradient once more. After this many it is added to an fp32 total.

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.ops.loss.backends.base import LossBackend
 from rocm_accel.ops.loss.call import LossCall, LossKind
-from rocm_accel.ops.precision import UP_TO_DOUBLE
-from rocm_accel.reasons import Reason, opt_in
+from rocm_accel.ops.shared.precision import UP_TO_DOUBLE
+from rocm_accel.reporting.reasons import Reason, opt_in
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
+from rocm_accel.system import devices
 
 
 class TorchLoss(LossBackend):

@@ -11,8 +11,8 @@ from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.triton_runtime import Launcher, Pointers
 from rocm_accel.ops.loss.backends.base import LossBackend
 from rocm_accel.ops.loss.call import LossCall, LossKind
-from rocm_accel.ops.precision import UP_TO_SINGLE
-from rocm_accel.reasons import Reason
+from rocm_accel.ops.shared.precision import UP_TO_SINGLE
+from rocm_accel.reporting.reasons import Reason
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
 

@@ -14,9 +14,9 @@ from rocm_accel.libraries.binding import bind
 from rocm_accel.ops.norm import OP
 from rocm_accel.ops.norm.call import NormCall, NormKind
 from rocm_accel.ops.norm.reference import reference_norm
-from rocm_accel.ops.precision import HALVES, UP_TO_SINGLE
-from rocm_accel.ops.rowwise import Backward, Forward
-from rocm_accel.ops.rowwise_aiter import AiterHipBackend, AiterTritonBackend, RowOrder, dense
+from rocm_accel.ops.shared.precision import HALVES, UP_TO_SINGLE
+from rocm_accel.ops.shared.rowwise import Backward, Forward
+from rocm_accel.ops.shared.rowwise_aiter import AiterHipBackend, AiterTritonBackend, RowOrder, dense
 from rocm_accel.routing.backend import Limits
 
 #: The HIP kernel writes past a row of odd width, and the Triton one takes rows to be aligned.

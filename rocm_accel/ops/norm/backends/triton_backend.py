@@ -7,8 +7,8 @@ from torch import Tensor
 from rocm_accel.ops.norm import OP
 from rocm_accel.ops.norm.call import NormCall, NormKind
 from rocm_accel.ops.norm.reference import reference_norm
-from rocm_accel.ops.precision import UP_TO_SINGLE
-from rocm_accel.ops.rowwise import Backward, Forward, TritonBackend
+from rocm_accel.ops.shared.precision import UP_TO_SINGLE
+from rocm_accel.ops.shared.rowwise import Backward, Forward, TritonBackend
 from rocm_accel.routing.backend import Limits
 
 

@@ -18,7 +18,7 @@ from rocm_accel.libraries.triton_runtime import Launcher, Target
 from rocm_accel.ops.norm import WIDEST_HEAD
 from rocm_accel.ops.norm.backends.triton_kernel import norm_backward, norm_forward, sum_rows
 from rocm_accel.ops.norm.call import NormCall
-from rocm_accel.ops.rowwise import Backward, Forward
+from rocm_accel.ops.shared.rowwise import Backward, Forward
 
 _ROUNDINGS = {None: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 #: Timed on an H100. Sizes count elements and threads, so they carry over to waves of 64.

@@ -8,11 +8,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
 from rocm_accel.libraries.offsets import MAX_OFFSET, extent
 from rocm_accel.ops.rope import OP
 from rocm_accel.ops.rope.call import RopeCall
-from rocm_accel.reasons import Reason, unsupported
+from rocm_accel.reporting.reasons import Reason, unsupported
+from rocm_accel.system import devices
 
 LACKS = OP.select(
     "offsets",

@@ -12,11 +12,11 @@ from rocm_accel.libraries.aiter.hip import HipKernels
 from rocm_accel.libraries.aiter.installation import Trait
 from rocm_accel.libraries.binding import parameters_of
 from rocm_accel.libraries.hazard import Hazard
-from rocm_accel.ops.precision import UP_TO_SINGLE
 from rocm_accel.ops.rope.backends import aiter_call
 from rocm_accel.ops.rope.backends.base import RopeBackend
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeKind
-from rocm_accel.reasons import Reason, Unusable, opt_in, unsupported
+from rocm_accel.ops.shared.precision import UP_TO_SINGLE
+from rocm_accel.reporting.reasons import Reason, Unusable, opt_in, unsupported
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
 

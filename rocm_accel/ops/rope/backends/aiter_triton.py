@@ -14,12 +14,12 @@ from torch import Tensor
 from rocm_accel.libraries.aiter.sources import Hub, Installed, Source
 from rocm_accel.libraries.binding import bind
 from rocm_accel.libraries.hazard import Hazard
-from rocm_accel.ops.precision import UP_TO_SINGLE
 from rocm_accel.ops.rope import OP
 from rocm_accel.ops.rope.backends import aiter_call
 from rocm_accel.ops.rope.backends.base import RopeBackend
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeKind
-from rocm_accel.reasons import Reason, unsupported
+from rocm_accel.ops.shared.precision import UP_TO_SINGLE
+from rocm_accel.reporting.reasons import Reason, unsupported
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rocm_accel import devices
-from rocm_accel.ops.precision import UP_TO_DOUBLE, working_dtype
 from rocm_accel.ops.rope.backends.base import RopeBackend
 from rocm_accel.ops.rope.call import RopeCall, RopeKind
 from rocm_accel.ops.rope.reference import reference_rope
-from rocm_accel.reasons import Reason, opt_in
+from rocm_accel.ops.shared.precision import UP_TO_DOUBLE, working_dtype
+from rocm_accel.reporting.reasons import Reason, opt_in
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
+from rocm_accel.system import devices
 
 
 class TorchRope(RopeBackend):

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.triton_runtime import Launcher
-from rocm_accel.ops.precision import UP_TO_SINGLE
 from rocm_accel.ops.rope.backends.base import Repeat, RopeBackend
 from rocm_accel.ops.rope.backends.triton_launch import describe_launch, pointers_of
 from rocm_accel.ops.rope.call import RopeCall, RopeKind
-from rocm_accel.reasons import Reason, unsupported
+from rocm_accel.ops.shared.precision import UP_TO_SINGLE
+from rocm_accel.reporting.reasons import Reason, unsupported
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rocm_accel
-from rocm_accel import devices
+from rocm_accel.system import devices
 from tests.doubles.pyaotriton import Error
 from tests.ops.attention.cases import CASES, Case
 from tests.support import assert_near

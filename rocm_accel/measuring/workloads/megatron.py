@@ -1,0 +1,75 @@
+"""RoPE in Megatron's forms, through Transformer Engine and Apex."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from rocm_accel import report
+from rocm_accel.measuring import session
+from rocm_accel.measuring.comparison import Work
+from rocm_accel.measuring.workloads.description import BATCH, DOCUMENTS, Workload, with_backward
+from rocm_accel.routing.samples import Inputs, ModelShape
+
+#: From a tensor, its table of angles and any bounds.
+Rotation = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+def transformer_engine() -> Rotation:
+    importlib.import_module("transformer_engine.pytorch")
+    from rocm_accel.adapters.transformer_engine.locations import home_of
+
+    apply = home_of("FusedRoPEFunc").apply_rotary_pos_emb
+    return lambda x, angles, bounds: apply(
+        x, angles, tensor_format="sbhd" if bounds is None else "thd", fused=True, cu_seqlens=bounds
+    )
+
+
+def _apex() -> Rotation:
+    module = importlib.import_module("apex.transformer.functional.fused_rope")
+    return lambda x, angles, bounds: (
+        module.fused_apply_rotary_pos_emb(x, angles)
+        if bounds is None
+        else module.fused_apply_rotary_pos_emb_thd(x, bounds, angles)
+    )
+
+
+_ROTATIONS = {"transformer_engine": transformer_engine, "apex": _apex}
+
+
+def workloads(model: ModelShape, lengths: Sequence[int]) -> list[Workload]:
+    with session.enabled():
+        states = {name: host["state"] for name, host in report().to_dict()["hosts"].items()}
+    rotations = {
+        host: find for host, find in _ROTATIONS.items() if states.get(host) not in ("absent", "unsupported")
+    }
+    for find in rotations.values():
+        # Before SDPA runs: TE may bring another cuDNN, which cannot be loaded after torch's.
+        # An import that fails here fails again in that host's jobs, which show why.
+        with contextlib.suppress(Exception):
+            find()
+    return [
+        Workload(
+            host, "rope", f"{form}, {BATCH * n} tokens", functools.partial(rope_work, find, model, form, n)
+        )
+        for host, find in rotations.items()
+        for form in ("dense", "packed")
+        for n in lengths
+    ]
+
+
+def rope_work(
+    find: Callable[[], Rotation], model: ModelShape, form: str, length: int, inputs: Inputs
+) -> Work:
+    rotate, packed = find(), form == "packed"
+    x = inputs.random(*([BATCH * length] if packed else [length, BATCH]), model.heads, model.head_dim)
+    angles = inputs.random(length, 1, 1, model.head_dim).float()
+    bounds = None
+    if packed:
+        bounds = torch.arange(DOCUMENTS + 1, dtype=torch.int32, device=x.device) * (len(x) // DOCUMENTS)
+    return with_backward(lambda: [rotate(x, angles, bounds)], [x], inputs)

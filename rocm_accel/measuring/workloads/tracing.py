@@ -1,0 +1,184 @@
+"""Recording the RoPE, mask and attention calls of a transformers model that has no weights."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from rocm_accel.adapters.probing.rotations import Parameters
+from rocm_accel.adapters.transformers.rope.translation import function_of
+from rocm_accel.measuring import session
+from rocm_accel.routing.samples import ModelShape
+from rocm_accel.system.child_process import summary
+from rocm_accel.system.torch_internals import TorchDispatchMode
+
+#: No model has this many heads or channels, so the axes can be told by their sizes.
+BATCH, LENGTH = 11, 23
+#: Patterns of layer types are shorter than this.
+_MOST_LAYERS = 12
+_aten = torch.ops.aten
+
+
+class Recorded(NamedTuple):
+    #: Looks the function up anew, and so finds our replacement while we are enabled.
+    find: Callable[[], Callable[..., Any]]
+    name: str
+    arguments: dict[str, Any]
+    #: For attention, the call that made its mask.
+    mask: Recorded | None = None
+    #: For a call that made a mask for each type of layer, the type.
+    entry: str | None = None
+
+    def signature(self) -> str:
+        """Equal for the calls of two layers that differ only in their weights."""
+
+        def describe(value: object) -> object:
+            return value.shape if isinstance(value, Tensor) else value if type(value) in (int, bool) else None
+
+        mask = self.mask and (self.mask.name, self.mask.entry)
+        return repr((self.name, mask, [(name, describe(value)) for name, value in self.arguments.items()]))
+
+
+class Trace(NamedTuple):
+    config: Any
+    #: What the checkpoint was saved in.
+    dtype: torch.dtype | None
+    rope: list[Recorded]
+    attention: list[Recorded]
+    #: Why the forward pass ended early, if it did.
+    failure: str | None
+
+    def shape(self) -> ModelShape:
+        """A size that the model does not show is the default's."""
+        config, default = self.config.get_text_config(), ModelShape()
+
+        def size(fallback: int, *names: str) -> int:
+            return next((n for name in names if type(n := getattr(config, name, None)) is int), fallback)
+
+        shape = default._replace(
+            hidden=size(default.hidden, "hidden_size"),
+            intermediate=size(default.intermediate, "intermediate_size"),
+            vocabulary=size(default.vocabulary, "vocab_size"),
+            experts=size(0, "num_experts", "num_local_experts", "n_routed_experts"),
+            active_experts=size(default.active_experts, "num_experts_per_tok"),
+            expert_intermediate=size(default.intermediate, "moe_intermediate_size", "intermediate_size"),
+        )
+        if not self.attention:
+            return shape
+        query, key = (self.attention[0].arguments[name] for name in ("query", "key"))
+        return shape._replace(heads=query.shape[1], key_heads=key.shape[1], head_dim=query.shape[3])
+
+
+class _Enough(Exception):
+    pass
+
+
+class _WithoutValues(TorchDispatchMode):  # type: ignore[misc]
+    """Answers a model's questions about values with zero, which also sends no token to any expert."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is _aten._local_scalar_dense.default and args[0].is_meta:
+            return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
+        if op is _aten.nonzero.default and args[0].is_meta:
+            return args[0].new_empty((0, args[0].ndim), dtype=torch.long)
+        return op(*args, **(kwargs or {}))
+
+
+def of(name: str | None) -> Trace:
+    import transformers
+
+    if name is None:
+        default = ModelShape()
+        sizes = {"num_attention_heads": default.heads, "num_key_value_heads": default.key_heads}
+        config = transformers.LlamaConfig(head_dim=default.head_dim, num_hidden_layers=1, **sizes)
+    else:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    dtype = getattr(config, "dtype", None)
+    # Built while enabled, as in a user's script.
+    with torch.device("meta"), session.enabled():
+        model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16, trust_remote_code=False)
+    recorder, failure = _Recorder(), None
+    tokens = torch.zeros(BATCH, LENGTH, dtype=torch.long, device="meta")
+    try:
+        with recorder.watching(model.train()), torch.no_grad(), _WithoutValues():
+            model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
+    except _Enough:
+        pass
+    except Exception as error:
+        failure = summary(error)
+    rope, attention = (
+        {call.signature(): call for call in calls} for calls in (recorder.rope, recorder.attention)
+    )
+    return Trace(model.config, dtype, list(rope.values()), list(attention.values()), failure)
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.rope: list[Recorded] = []
+        self.attention: list[Recorded] = []
+        self._masks: list[tuple[object, Recorded]] = []
+
+    @contextlib.contextmanager
+    def watching(self, model: torch.nn.Module) -> Iterator[None]:
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as registry
+
+        modules = {sys.modules[type(part).__module__] for part in model.modules()}
+        sdpa = self._spy(lambda: registry["sdpa"], "sdpa", self._on_attention)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.dict(registry._global_mapping, sdpa=sdpa))
+            # Rotary tables switch autocast off for their device, and the meta device has none.
+            stack.enter_context(mock.patch.object(torch, "autocast", return_value=contextlib.nullcontext()))
+            for module in modules:
+                for name in list(vars(module)) if ".modeling_" in module.__name__ else ():
+                    if spy := self._spy_for(module, name):
+                        stack.enter_context(mock.patch.object(module, name, spy))
+            yield
+
+    def _spy_for(self, module: ModuleType, name: str) -> Callable[..., Any] | None:
+        if (function := function_of(getattr(module, name))) is None:
+            return None
+        if name == "eager_attention_forward":
+            keep = self._on_attention
+        elif re.match("create_.*mask", name):
+            keep = self._on_mask
+        elif not name.startswith("_") and Parameters.of(function):
+            keep = self._on_rope
+        else:
+            return None
+        return self._spy(lambda: getattr(module, name), name, keep)
+
+    def _spy(
+        self, find: Callable[[], Any], name: str, keep: Callable[[Recorded, Any], None]
+    ) -> Callable[..., Any]:
+        original = find()
+        names = inspect.signature(function_of(original) or original).parameters
+
+        def spy(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            keep(Recorded(find, name, dict(zip(names, args, strict=False), **kwargs)), result)
+            return result
+
+        return spy
+
+    def _on_rope(self, call: Recorded, result: object) -> None:
+        self.rope.append(call)
+
+    def _on_mask(self, call: Recorded, result: object) -> None:
+        masks = result if isinstance(result, dict) else {None: result}
+        self._masks += [(mask, call._replace(entry=entry)) for entry, mask in masks.items()]
+
+    def _on_attention(self, call: Recorded, result: object) -> None:
+        mask = call.arguments.get("attention_mask")
+        makers = (maker for made, maker in self._masks if made is mask and mask is not None)
+        self.attention.append(call._replace(mask=next(makers, None)))
+        if len(self.attention) >= _MOST_LAYERS:
+            raise _Enough
