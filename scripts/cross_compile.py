@@ -38,6 +38,7 @@ from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.tile import Tiles
 from rocm_accel.libraries.triton_runtime import Pointers, Target
 from rocm_accel.routing.samples import Case, Inputs, ModelShape
+from rocm_accel.system.bounded_cache import BoundedCache
 from rocm_accel.system.files import write_atomically
 
 #: An MI250X's die, MI300X, MI355X, RX 7900 XTX and RX 9070 XT. On the last two, HIP counts pairs of units.
@@ -96,17 +97,17 @@ def launches_of(op: str, case: Case, target: Target, tiles: Tiles = ()) -> list[
     launches = []
 
     def record(kernel: Any, programs: int, warps: int, example: Pointers, rest: Any, **options: Any) -> Any:
-        rest = (
-            [rest[name] for name in kernel.arg_names[len(example) :]] if isinstance(rest, Mapping) else rest
-        )
-        arguments = dict(zip(kernel.arg_names, (*example, *rest), strict=True))
+        arguments = dict(zip(kernel.arg_names, example, strict=False))
+        arguments |= {name: rest[name] for name in kernel.arg_names[len(example) :]}
         launches.append(Launch(kernel, programs, warps, arguments, options))
         return lambda pointers: None
 
-    # A back end of its own, since one remembers what it has bound.
+    # What has been bound is remembered, so this takes a new back end and a new cache.
     backend, sample = type(registry.backend(op, "triton"))(), case.sample(MetaInputs(), _TOKENS)
     backend.tiles = tiles
-    with mock.patch.dict(vars(triton_runtime), bind=record, target=lambda device: target):
+    with mock.patch.dict(
+        vars(triton_runtime), bind=record, _launchers=BoundedCache(), target=lambda device: target
+    ):
         for call in sample.calls:
             backend.prepare(call.kind())
         inputs = [x.detach().requires_grad_() for x in sample.inputs.values()]

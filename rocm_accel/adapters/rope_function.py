@@ -14,11 +14,12 @@ from rocm_accel.adapters.guards import is_compiling
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.signature import Arguments, Signature
 from rocm_accel.ops.rope.call import RopeCall
-from rocm_accel.ops.rope.runner import Rotation, rotate_on, tables_of
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route, RouteCache
+from rocm_accel.running.binding import Run, bind, run_on
 from rocm_accel.running.interception import foreign_mode, why_intercepted
+from rocm_accel.running.runner import KnownCalls
 
 _SCALARS = frozenset((type(None), bool, int, str))
 
@@ -27,19 +28,11 @@ class Translation(NamedTuple):
     """The kernel calls that stand in for one call of the host."""
 
     calls: Sequence[RopeCall]
-    #: Back ends that a switch of the host's names.
+    #: A switch of the host's may name these back ends.
     order: tuple[str, ...] = ()
-    #: From the rotated tensors, the host's result. None where that is the only rotated tensor.
+    #: It makes the host's result from the rotated tensors. Without it, the result is the only one of them.
     finish: Callable[[list[Tensor]], Any] | None = None
     baseline: Baseline = Baseline.FUSED
-
-
-class _Known(NamedTuple):
-    route: Route
-    #: None for the host's own code.
-    repeated: Rotation | None = None
-    #: Where among the arguments each of the tables lies. An absent one is at -1.
-    places: Sequence[int] = ()
 
 
 def route_apply(
@@ -58,14 +51,14 @@ def route_apply(
     function = getattr(module, name)
     previous = inspect.getattr_static(function, "apply")
     was_inherited = "apply" not in vars(function)
-    known_calls = RouteCache()
-    # By the first argument's shape and dtype alone: for these even the full key would show in the time.
+    known_calls = KnownCalls()
+    # These are known by the first argument's shape and dtype, since the full key would show in their time.
     small_calls = RouteCache()
 
     # After a graph break the compiler would go on to trace our own code, frame by frame.
     @torch.compiler.disable
     def run(args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable) -> Any:
-        """The result, or None for the host's own code."""
+        """Gives the result, or None for the host's own code."""
         arguments = signature.bind(args, kwargs)
         found = (
             router.leave_or_raise(host, "rope", arguments)
@@ -73,17 +66,21 @@ def route_apply(
             else translate(arguments)
         )
         if isinstance(found, Route):
-            route = found
-        else:
-            route = router.choose(host, "rope", found.calls, found.baseline, found.order)
-            if found.baseline is Baseline.SMALL and route.backend is None and route.is_stable:
+            if key is not None:
+                known_calls.remember(key, found, None, None)
+            return None
+        route = router.choose(host, "rope", found.calls, found.baseline, found.order)
+        if route.backend is None:
+            if found.baseline is Baseline.SMALL and route.is_stable:
                 small_calls.keep((args[0].shape, args[0].dtype), route)
-        if key is not None and route.is_stable and (known := _learn(route, found, args)):
-            known_calls.keep(key, known)
-        if isinstance(found, Route) or route.backend is None:
+            if key is not None:
+                known_calls.remember(key, route, None, None)
             return None
         # The hosts' gradients are laid out like their results.
-        results = [y for call in found.calls for y in rotate_on(route.backend, call, call.out_order)]
+        calls = [call._replace(grad_order=call.out_order) for call in found.calls]
+        if key is not None and found.finish is None and (repeat := _repeater(route, calls[0], args)):
+            known_calls.remember(key, route, calls[0], repeat)
+        results = [y for call in calls for y in run_on(route.backend, call)]
         return results[0] if found.finish is None else found.finish(results)
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -95,10 +92,10 @@ def route_apply(
                 if (result := run(args, kwargs, key)) is not None:
                     return result
             else:
-                known.route.counter.calls += 1
-                if known.repeated is not None:
-                    padded = (*args, None)
-                    return known.repeated(args[:1], [padded[place] for place in known.places])[0]
+                counter, repeat = known
+                counter.calls += 1
+                if repeat is not None:
+                    return repeat(args)
         return previous.__get__(None, cls)(*args, **kwargs)
 
     replacement: Any = classmethod(apply)
@@ -117,7 +114,7 @@ def route_apply(
 
 
 def _key(args: tuple[Any, ...]) -> Hashable:
-    """Equal for calls that translate alike. None for one that has to be looked at in full."""
+    """It is equal for calls that translate alike, and None for one that has to be looked at in full."""
     key: list[Hashable] = []
     for x in args:
         if type(x) in _SCALARS:
@@ -131,20 +128,16 @@ def _key(args: tuple[Any, ...]) -> Hashable:
     return None if why_intercepted() or foreign_mode() else tuple(key)
 
 
-def _learn(route: Route, found: Translation | Route, args: tuple[Any, ...]) -> _Known | None:
+def _repeater(route: Route, call: RopeCall, args: tuple[Any, ...]) -> Run | None:
     """A call can be repeated if it rotates the first argument, and its tables are views of others."""
-    if isinstance(found, Route) or route.backend is None:
-        return _Known(route)
-    call = found.calls[0]
-    if found.finish is not None or call.tensors[0] is not args[0] or route.backend.repeater(call) is None:
-        return None
     # The hosts give their tables no gradient, even those that ask for one.
     starts = [_memory(x) if type(x) is Tensor and not x.requires_grad else None for x in args]
-    wanted = [None if table is None else _memory(table) for table in tables_of(call)]
-    if any(start is not None and starts.count(start) != 1 for start in wanted):
+    tables = call[2:6]
+    if call.first is not args[0] or any(x is not None and starts.count(_memory(x)) != 1 for x in tables):
         return None
-    places = [-1 if start is None else starts.index(start) for start in wanted]
-    return _Known(route, Rotation(route.backend, call, call.out_order), places)
+    views = [None if x is None else (starts.index(_memory(x)), x.shape, x.stride()) for x in tables]
+    run = bind(route.backend, call)
+    return lambda args: run(args[0], None, *[x and args[x[0]].as_strided(x[1], x[2]) for x in views])[0]
 
 
 def _memory(tensor: Tensor) -> Hashable:

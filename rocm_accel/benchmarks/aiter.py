@@ -23,7 +23,7 @@ _DIRECT = "direct call"
 def _rope_case(setup: Setup, heads: int, head_dim: int, backward: bool) -> Comparison:
     length = setup.length(TOKENS)
     x, angles = setup.random(length, BATCH, heads, head_dim), rotary_angles(length, head_dim, setup.device)
-    timed = Pass(RopeCall((x,), angles, None, RopeForm("sbhd", head_dim), x.dtype), backward)
+    timed = Pass(RopeCall.of((x,), angles, None, RopeForm("sbhd", head_dim), x.dtype), backward)
 
     def direct() -> Work:
         kernel = getattr(aiter_rope.installed().load(), "rope_bwd" if backward else "rope_fwd")

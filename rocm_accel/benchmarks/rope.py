@@ -33,11 +33,11 @@ class Pass:
     """One direction of a call, which makes each rotation into a contender."""
 
     def __init__(self, call: RopeCall, backward: bool) -> None:
-        self._inputs = call.tensors
-        self._grads = tuple(torch.randn_like(x) for x in call.tensors) if backward else None
+        self._inputs = call.tensors()
+        self._grads = tuple(torch.randn_like(x) for x in call.tensors()) if backward else None
         if self._grads is not None:
-            call = call._replace(tensors=self._grads, form=call.form.transpose())
-        self.operand = call.tensors[0]
+            call = call.rotating(*self._grads)._replace(form=call.form.transpose())
+        self.operand = call.first
         self.expected = [y.float() for y in reference_rope(call)]
 
     def work(self, rotate: Rotation) -> Work:
@@ -63,7 +63,7 @@ def _megatron_case(setup: Setup, heads: int, head_dim: int, sequences: int, back
         x, layout = x.flatten(0, 1), "thd"
         bounds = torch.arange(sequences + 1, device=setup.device, dtype=torch.int32) * len(x) // sequences
     timed = Pass(
-        RopeCall((x,), angles, None, RopeForm(layout, head_dim), x.dtype, cu_seqlens=bounds), backward
+        RopeCall.of((x,), angles, None, RopeForm(layout, head_dim), x.dtype, cu_seqlens=bounds), backward
     )
     freqs = angles[:, None, None]
 
@@ -116,7 +116,7 @@ def _qkv_case(setup: Setup, backward: bool) -> Comparison:
 
     def exact(qkv: Tensor) -> Sequence[Tensor]:
         q, k, v = split(qkv.float())
-        call = RopeCall((q, k), angles, None, RopeForm("sbhd", head_dim), q.dtype)
+        call = RopeCall.of((q, k), angles, None, RopeForm("sbhd", head_dim), q.dtype)
         return (*reference_rope(call, q.dtype), v)
 
     def transformer_engine() -> Work:
@@ -137,7 +137,7 @@ def _transformers_case(setup: Setup, batch: int, tokens: int, backward: bool) ->
     q, k = (setup.random(batch, length, heads, head_dim).transpose(1, 2) for heads in (32, 8))
     angles = rotary_angles(length + 1, head_dim, setup.device)[None, 1:]
     cos, sin = angles.cos().to(setup.dtype), angles.sin().to(setup.dtype)
-    timed = Pass(RopeCall((q, k), cos, sin, RopeForm("bhsd", head_dim), q.dtype), backward)
+    timed = Pass(RopeCall.of((q, k), cos, sin, RopeForm("bhsd", head_dim), q.dtype), backward)
 
     def with_tables(function: Rotation) -> Rotation:
         return lambda q, k: function(q, k, cos, sin)

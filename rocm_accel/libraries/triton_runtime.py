@@ -6,7 +6,8 @@ import functools
 import importlib.util
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import pkgutil
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +15,14 @@ from packaging.version import Version
 
 from rocm_accel.reporting.reasons import Reason, unavailable, unsupported
 from rocm_accel.system import devices, torch_internals
+from rocm_accel.system.bounded_cache import BoundedCache
 
 _OLDEST = (3, 2)
 #: From here on a compiled kernel is called with the same arguments as its source.
 _FIRST_DIRECT = (3, 3)
 #: Up to here its ``run`` is known to take what Inductor gives it, which saves a third of a launch.
 _LAST_BARE = (3, 7)
-#: In bytes. It is the only alignment that Triton specialises a kernel on.
+#: Triton specialises a kernel on whether its pointers are multiples of this many bytes.
 _ALIGNMENT = 16
 _UNITS_ON_A_DIE = {"gfx942": 38, "gfx950": 32}
 #: Triton 3.9 warns if this is left unset, since its default is about to change.
@@ -30,10 +32,23 @@ Pointers = tuple[torch.Tensor | None, ...]
 Launcher = Callable[[Pointers], None]
 
 
+_launchers = BoundedCache(1024)
+
+
+class Launch(NamedTuple):
+    #: The kernel is named ``module:function``, beside its describer, since importing it imports Triton.
+    kernel: str
+    programs: int
+    warps: int
+    #: The kernel's arguments after its pointers, by name.
+    arguments: Mapping[str, Any]
+    compiler_options: Mapping[str, Any] = {}
+
+
 class Target(NamedTuple):
     """What a kernel's tiles and grid may depend on."""
 
-    #: Such as ``gfx942``, or ``sm90`` on NVIDIA.
+    #: A name such as ``gfx942``, or ``sm90`` on NVIDIA.
     architecture: str
     wave_size: int
     compute_units: int
@@ -84,15 +99,14 @@ def bind(
     programs: int,
     warps: int,
     example: Pointers,
-    arguments: Sequence[Any] | Mapping[str, Any],
+    by_name: Mapping[str, Any],
     **options: Any,
 ) -> Launcher:
     """Compile a kernel for tensors with the example's dtypes and device, and fix its other arguments.
 
-    ``arguments`` are those after the pointers, in order or by name. ``options`` go to Triton's compiler.
+    ``by_name`` holds the arguments after the pointers. ``options`` go to Triton's compiler.
     """
-    if isinstance(arguments, Mapping):
-        arguments = [arguments[name] for name in kernel.arg_names[len(example) :]]
+    arguments = [by_name[name] for name in kernel.arg_names[len(example) :]]
     grid, options = (programs, 1, 1), {"num_warps": warps, **COMPILER_OPTIONS, **options}
     if is_interpreted():
         # Triton 3.2's interpreter takes the compiler's options for arguments.
@@ -115,7 +129,7 @@ def bind(
     bare_run = functools.partial(compiled.run, *grid)
     without_hooks = compiled.function, compiled.packed_metadata, None, None, None
 
-    def launch(pointers: Pointers) -> None:
+    def launch_directly(pointers: Pointers) -> None:
         # Given tensors and not addresses, Triton would ask the driver about each.
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in pointers]
         # Triton may have compiled for aligned pointers. Its own way in picks the right variant for others.
@@ -126,7 +140,25 @@ def bind(
         else:
             run(*addresses, *arguments)
 
-    return launch
+    return launch_directly
+
+
+def launch(describe: Callable[..., Launch], pointers: tuple[Any, ...], *options: Hashable) -> None:
+    """Runs a kernel on tensors that a back end has made itself, and binds it once for their shapes.
+
+    ``describe`` gets the target, the pointers and the options. The first pointer is never None.
+    """
+    device = pointers[0].device
+    key = (describe, device, options, *[None if t is None else (t.shape, t.dtype) for t in pointers])
+    if (launcher := _launchers.get(key)) is None:
+        name, programs, warps, arguments, compiler_options = describe(target(device), *pointers, *options)
+        if not programs:
+            return
+        kernel = pkgutil.resolve_name(f"{describe.__module__.rpartition('.')[0]}.{name}")
+        launcher = _launchers.keep(
+            key, bind(kernel, programs, warps, pointers, arguments, **compiler_options)
+        )
+    launcher(pointers)
 
 
 def is_interpreted() -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Parameter
 
 from rocm_accel.system import torch_internals
 
@@ -31,16 +30,14 @@ class EditWatch:
 
 
 def kept_input(ctx: Any, tensor: Tensor) -> Tensor:
-    """What to save first, for an input of which the host's code would keep a copy."""
-    # A compiler drops the copy of its traced tensor unless there is an edit.
-    is_traced = type(tensor) not in (Tensor, Parameter)
-    kept = tensor.clone() if is_traced or tensor.is_inference() else tensor
+    """Gives the tensor to save for an input of which the host's code would keep a copy."""
+    kept = tensor.clone() if tensor.is_inference() else tensor
     ctx.input_edits = EditWatch(tensor) if kept is tensor else None
     return kept
 
 
 def saved_tensors(ctx: Any, op: str) -> tuple[Any, ...]:
-    """Those of a context whose first came from ``kept_input``, unless that one has been edited."""
+    """Gives a context's saved tensors. It raises if the first, from ``kept_input``, has been edited."""
     if (edits := ctx.input_edits) is None or not edits.any():
         return ctx.saved_tensors
     message = _EDITED.format(op=op, variable=op.upper())

@@ -51,7 +51,7 @@ def check_every_type_of_argument():
 
 def check_rope():
     tensors = tuple(torch.zeros(2, 300, heads, 128, dtype=torch.bfloat16) for heads in (32, 8))
-    call = RopeCall(tensors, *torch.zeros(2, 300, 64), RopeForm("bshd", 128), torch.bfloat16)
+    call = RopeCall.of(tensors, *torch.zeros(2, 300, 64), RopeForm("bshd", 128), torch.bfloat16)
     results = tuple(map(torch.empty_like, tensors))
     plan, pointers = describe_launch(call, results, 64, amd=True), pointers_of(call, results)
     arguments = [plan.arguments[name] for name in rope_kernel.arg_names[len(pointers) :]]

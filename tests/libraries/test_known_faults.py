@@ -57,7 +57,7 @@ def test_sizes_of_aiter_attention(row, machine):
 @each(known_faults.AITER_ROPE_SIZES)
 def test_sizes_of_aiter_rope(row, machine):
     x, angles = row.tensor(), torch.empty(row.tokens, 2, device="meta")
-    assert_size("rope", RopeCall((x,), angles, None, RopeForm("bshd", 2), x.dtype), row)
+    assert_size("rope", RopeCall.of((x,), angles, None, RopeForm("bshd", 2), x.dtype), row)
 
 
 @each(known_faults.AOTRITON)

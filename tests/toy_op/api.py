@@ -2,8 +2,8 @@ from typing import NamedTuple
 
 import torch
 
-from rocm_accel.registry import DIRECT
-from rocm_accel.routing import router
+from rocm_accel.running.custom_op import CustomOp
+from rocm_accel.running.runner import PublicRunner
 
 
 class Kind(NamedTuple):
@@ -22,18 +22,12 @@ class Call(NamedTuple):
         return self.x.numel()
 
 
-class Square(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, backend, x):
-        ctx.backend = backend
-        ctx.save_for_backward(x)
-        return backend.forward(Call(x))
+def reference(call):
+    return call.x.square()
 
-    @staticmethod
-    def backward(ctx, grad):
-        return None, ctx.backend.backward(Call(*ctx.saved_tensors), grad)
+
+_runner = PublicRunner("toy", Call, reference, CustomOp("square", "toy", Call, reference).run)
 
 
 def square(x):
-    backend = router.choose(DIRECT, "toy", [Call(x)]).backend
-    return x.square() if backend is None else Square.apply(backend, x)
+    return _runner.result(x)

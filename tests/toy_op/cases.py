@@ -2,7 +2,8 @@ from dataclasses import dataclass
 
 from rocm_accel.routing.samples import Case, Sample
 from rocm_accel.routing.tolerance import epsilon
-from tests.toy_op.api import Call, Square
+from rocm_accel.running.binding import run_on
+from tests.toy_op.api import Call
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Rows(Case):
         return Sample(
             {"input": x},
             [Call(x)],
-            lambda backend, x: [Square.apply(backend, x)],
+            lambda backend, x: [run_on(backend, Call(x))],
             lambda x: [x.square()],
             2 * epsilon(x.dtype),
         )

@@ -48,7 +48,7 @@ def _dense(t: Tensor, cos: Tensor, sin: Tensor | None, batch_outermost: bool) ->
         return route
     form, order = RopeForm("sbhd", cos.shape[3]), (1, 0, 2, 3) if batch_outermost else (0, 1, 2, 3)
     return Translation(
-        [RopeCall((t,), _rows(cos), None if sin is None else _rows(sin), form, t.dtype, order)]
+        [RopeCall.of((t,), _rows(cos), None if sin is None else _rows(sin), form, t.dtype, order)]
     )
 
 
@@ -60,7 +60,7 @@ def _packed(arguments: Arguments) -> Translation | Route:
     if len(bounds) < 2:
         return router.leave(HOST, "rope", "there is nothing to compute")
     form = RopeForm("thd", freqs.shape[3])
-    return Translation([RopeCall((t,), _rows(freqs), None, form, t.dtype, (0, 1, 2), bounds.contiguous())])
+    return Translation([RopeCall.of((t,), _rows(freqs), None, form, t.dtype, (0, 1, 2), bounds.contiguous())])
 
 
 def _image(arguments: Arguments) -> Translation | Route:
@@ -76,7 +76,7 @@ def _image(arguments: Arguments) -> Translation | Route:
         for name in ("cos", "sin")
     )
     form = RopeForm("bshd", t.shape[3] // 2, image_width=width)
-    return Translation([RopeCall((t,), cos, sin, form, t.dtype, (0, 1, 2, 3))])
+    return Translation([RopeCall.of((t,), cos, sin, form, t.dtype, (0, 1, 2, 3))])
 
 
 def _route_to_host(t: Tensor, table: Tensor, *others: Tensor | None) -> Route | None:

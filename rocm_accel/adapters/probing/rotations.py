@@ -100,7 +100,7 @@ def _in_layout(run: Callable[..., Any], like: Tensor, usage: Usage, layout: str)
 
 
 def _rotate(form: RopeForm, dtype: torch.dtype, cos: Tensor, sin: Tensor, *tensors: Tensor) -> Any:
-    return tuple(y.to(dtype) for y in reference_rope(RopeCall(tensors, cos, sin, form, dtype)))
+    return tuple(y.to(dtype) for y in reference_rope(RopeCall.of(tensors, cos, sin, form, dtype)))
 
 
 def _candidates(layout: str, usage: Usage) -> Iterator[RopeForm]:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.attention import (
-    cu_seqlens,
-    custom_ops,  # noqa: F401
-    runner,
-)
+from rocm_accel.ops.attention import compiled, cu_seqlens, runner
 from rocm_accel.ops.attention.bias import why_degenerate
 from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.cu_seqlens import read_bounds
 from rocm_accel.ops.shared.arguments import as_flag, as_integer, as_number, check_choice, check_floats
+from rocm_accel.ops.shared.precision import autocast
 from rocm_accel.registry import DIRECT
 from rocm_accel.routing import router
 from rocm_accel.running.interception import why_intercepted
+from rocm_accel.running.runner import NOTHING_TO_COMPUTE
 
 _ALIGNMENTS = ("bottom_right", "top_left")
 #: The two axes whose exchange leads from each layout to "bshd", and back.
@@ -93,7 +91,7 @@ def attention(
     elif cu_seqlens_q is None and cu_seqlens_k is not None:
         raise ValueError("cu_seqlens_k needs cu_seqlens_q")
 
-    q, k, v = runner.autocast(q, k, v)
+    q, k, v = autocast(q, k, v)
     _check_shapes(q, k, v, packed=cu_seqlens_q is not None)
     if sinks is not None:
         check_floats("sinks", sinks, q.device)
@@ -112,10 +110,10 @@ def attention(
     )
     top_left = align == "top_left"
     if torch.compiler.is_compiling() and q.numel() and v.numel():
-        tensors = (q, k, v, whole.bias, sinks)
-        return torch.ops.rocm_accel.attention(
-            *tensors, whole.scale, *whole.window, top_left, cu_seqlens_q, cu_seqlens_k
-        )[0]
+        tensors = q, k, v, whole.bias, sinks, cu_seqlens_q, cu_seqlens_k
+        return compiled.BOUNDED.run(
+            compiled.BoundedCall(*tensors, whole.scale, *whole.window, top_left, DIRECT)
+        )
     out = _run(whole, sinks, cu_seqlens.read_both(whole, cu_seqlens_q, cu_seqlens_k), top_left)
     return out if nested is None else torch.nested.nested_tensor_from_jagged(out, cu_seqlens_q)
 
@@ -127,7 +125,7 @@ def _run(
     if reason := why_intercepted((q, k, v, whole.bias, sinks)):
         router.leave_or_raise(DIRECT, "attention", reason)
     elif q.is_meta or not q.numel() or not v.numel():
-        router.leave(DIRECT, "attention", "there is nothing to compute")
+        router.leave(DIRECT, "attention", NOTHING_TO_COMPUTE)
     elif whole.bias is not None and (reason := why_degenerate(whole.bias, whole.window, top_left)):
         router.leave_or_raise(DIRECT, "attention", reason)
     else:
@@ -195,7 +193,7 @@ def _expanded_bias(bias: Tensor, q: Tensor, k: Tensor, has_sinks: bool) -> Tenso
         raise ValueError(
             f"bias {tuple(bias.shape)} does not broadcast to [batch, heads, queries, keys] = {shape}"
         )
-    (bias,) = runner.autocast(bias)
+    (bias,) = autocast(bias)
     if bias.dtype != q.dtype:
         raise TypeError(f"bias is {bias.dtype}, but the kernels read it as q's {q.dtype}: cast it if it fits")
     if bias.requires_grad and not has_sinks and (bias.ndim == 0 or bias.shape[-1] == 1):

@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.attention import runner
+from rocm_accel.ops.attention import launches, runner
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall, AttentionKind, Segments, Window
 from rocm_accel.ops.attention.cu_seqlens import schedule_for
@@ -101,14 +101,14 @@ def _sample(whole: AttentionCall, schedule: Schedule, sinks: Tensor | None) -> S
 
     def run(backend: AttentionBackend, *tensors: Tensor) -> list[Tensor]:
         call, its_sinks = call_of(tensors)
-        return [runner.run_on(backend, call, schedule, its_sinks)]
+        return [runner.bind(backend, call, schedule)(*call[:3], call.bias, its_sinks)]
 
     def reference(*tensors: Tensor) -> list[Tensor]:
         call, its_sinks = call_of(tensors)
         dtype = working_dtype(call.query.dtype)
         return [reference_attention(call._replace(dropout=0.0), its_sinks, dtype=dtype)[0]]
 
-    calls = [runner.outline(whole, launch) for launch in schedule.launches]
+    calls = [launches.outline(whole, launch) for launch in schedule.launches]
     return Sample(inputs, calls, run, reference, tolerance(whole.query.dtype))
 
 

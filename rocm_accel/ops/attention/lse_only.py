@@ -6,42 +6,39 @@ There is no dropout, because its random state would have nowhere to go.
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.attention import runner
+from rocm_accel.ops.attention import launches
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall
 from rocm_accel.ops.attention.schedules import Launch, Schedule
 from rocm_accel.ops.attention.tokens import take
 from rocm_accel.ops.shared.precision import working_dtype
+from rocm_accel.system.bounded_cache import BoundedCache
 
-_MAX_STATES = 256
-#: A seed or an offset. Anything larger may depend on the inputs, and is made again by a forward.
+#: This is the size of a seed or an offset. Anything larger may depend on the inputs, and is made again by a forward.
 _RANDOM_STATE_SIZE = 2
 #: Backward kernels want a random state even without dropout, and then never read it.
-_idle_states: OrderedDict[Hashable, tuple[Tensor, ...]] = OrderedDict()
+_idle_states = BoundedCache(256)
 
 
 def forward(
     backend: AttentionBackend, schedule: Schedule, whole: AttentionCall, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp as [batch, heads, queries] or [heads, tokens]."""
-    out, results = runner.forward(backend, schedule, whole, sinks)
+    """Gives the output, and the log-sum-exp as [batch, heads, queries] or [heads, tokens]."""
+    attend = launches.bind_forward([backend.forward] * len(schedule.launches), schedule, whole)
+    out, results = attend(*whole[:3], whole.bias, sinks)
     for launch, result in zip(schedule.launches, results, strict=True):
         if all(x.numel() <= _RANDOM_STATE_SIZE for x in result.state):
-            _idle_states[_state_key(backend, whole, launch)] = result.state
-            if len(_idle_states) > _MAX_STATES:
-                _idle_states.popitem(last=False)
-
+            _idle_states.keep(_state_key(backend, whole, launch), result.state)
     *batch, queries, heads, _ = out.shape
     first = schedule.launches[0].queries if schedule.launches else None
     if isinstance(first, range) and first == range(queries):
         return out, results[0].lse
-    # Finite, so that merging two statistics of a query that sees no key gives no NaN.
+    # It is finite, so that merging two statistics of a query that sees no key gives no NaN.
     dtype = working_dtype(out.dtype)
     lse = out.new_full((*batch, heads, queries), torch.finfo(dtype).min, dtype=dtype)
     for launch, result in zip(schedule.launches, results, strict=True):
@@ -63,14 +60,16 @@ def backward(
     lse: Tensor,
     grad_out: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Gradients of query, key, value, bias and sinks."""
+    """Gives the gradients of query, key, value, bias and sinks."""
     statistics = []
     for launch in schedule.launches:
         state = _idle_states.get(_state_key(backend, whole, launch))
         if state is None:
-            state = backend.forward(runner.cut(whole, launch)).state
+            state = backend.forward(launches.cut(whole, launch)).state
         statistics.append((take(lse, launch.queries, -1), state))
-    return runner.backward(backend, schedule, whole, out, statistics, grad_out, whole.bias is not None, sinks)
+    return launches.backward(
+        backend, schedule, whole, out, statistics, grad_out, whole.bias is not None, sinks
+    )
 
 
 def _state_key(backend: AttentionBackend, whole: AttentionCall, launch: Launch) -> Hashable:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import product, zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionResult
 from rocm_accel.ops.attention.reference import reference_attention
 from rocm_accel.ops.shared.precision import working_dtype
@@ -17,7 +17,7 @@ from rocm_accel.ops.shared.precision import working_dtype
 def plain_outputs(
     calls: Sequence[AttentionCall], sinks: Tensor | None, kept: Sequence[Tensor] = ()
 ) -> list[Tensor]:
-    """Dropout needs ``kept``."""
+    """Gives each launch's output. With dropout, ``kept`` says which weights are left."""
     dtype = working_dtype(calls[0].query.dtype)
     return [
         reference_attention(call, sinks, dtype=dtype, kept=its_kept)[0].to(call.query.dtype)
@@ -26,8 +26,8 @@ def plain_outputs(
 
 
 @torch.no_grad()
-def kept_by_dropout(backend: AttentionBackend, call: AttentionCall, result: AttentionResult) -> Tensor:
-    """Which weights a kernel kept, laid out as the reference takes them.
+def kept_by_dropout(backend: Any, call: AttentionCall, result: AttentionResult) -> Tensor:
+    """Finds which weights a kernel kept, laid out as the reference takes them.
 
     No kernel tells, but for an output gradient of one 1, the values' gradient is that query's weights.
     Each channel and key head can ask for another query at once.

@@ -7,29 +7,31 @@ and our kernels run in its place.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.attention.call import AttentionCall
+from rocm_accel.ops.attention.call import CAUSAL, FULL
 from rocm_accel.system import devices, torch_internals
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-_INTERNALS = ("SelectiveForward", "SelectiveReplay", "top_mode", "without_top_mode")
+_INTERNALS = ("dispatch_stack_length", "SelectiveForward", "SelectiveReplay", "top_mode", "without_top_mode")
 _IS_SUPPORTED = all(map(torch_internals.find, (*_INTERNALS, "make_wrapper_subclass", "no_torch_function")))
 
 
 def is_active() -> bool:
-    return _IS_SUPPORTED and isinstance(
+    if not (_IS_SUPPORTED and torch_internals.dispatch_stack_length()):
+        return False
+    return isinstance(
         torch_internals.top_mode(), (torch_internals.SelectiveForward, torch_internals.SelectiveReplay)
     )
 
 
 def unseen(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """For work whose result we keep. The checkpoint matches ops by count, and only one pass may do them."""
+    """Hides work whose result we keep. The checkpoint matches ops by count, and only one pass does them."""
 
     @functools.wraps(function)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -52,14 +54,16 @@ class _Operand(Tensor):
         return args[0].results()
 
 
-def as_sdpa(whole: AttentionCall, is_masked: bool, attend: Callable[[], Tensor]) -> Tensor:
-    """``attend()``, which a recomputation skips if its policy keeps the op that SDPA would have called."""
-    aten, query = torch.ops.aten, whole.query
+def as_sdpa(attend: Callable[..., Any], tensors: Sequence[Any], schedule: Any) -> tuple[Tensor, list[Any]]:
+    """Runs ``attend(*tensors)``. A recomputation whose policy keeps SDPA's op gets the output alone."""
+    aten, (query, key, value, bias, _), results = torch.ops.aten, tensors, []
+    queries, _, window, _ = schedule.launches[0]
+    is_cut = schedule.packed or len(queries) != query.shape[1]
     unused = query.new_empty(0)
     others: list[Tensor | int]
     if devices.platform(query.device) == "cpu":
         op, options, others = aten._scaled_dot_product_flash_attention_for_cpu, [], [unused]
-    elif is_masked:
+    elif is_cut or bias is not None or window not in (FULL, CAUSAL):
         op, options, others = aten._scaled_dot_product_efficient_attention, [None, True], [*[unused] * 3]
     else:
         op, options = aten._scaled_dot_product_flash_attention, []
@@ -69,7 +73,13 @@ def as_sdpa(whole: AttentionCall, is_masked: bool, attend: Callable[[], Tensor])
         torch_internals.make_wrapper_subclass(
             _Operand, (batch, heads, x.shape[-3], x.shape[-1]), dtype=x.dtype, device=x.device
         )
-        for x in (query, whole.key, whole.value)
+        for x in (query, key, value)
     ]
-    operands[0].results = lambda: (attend(), *others)
-    return op.default(*operands, *options)[0]
+
+    def compute() -> tuple[Any, ...]:
+        out, parts = attend(*tensors)
+        results.extend(parts)
+        return out, *others
+
+    operands[0].results = compute
+    return op.default(*operands, *options)[0], results

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import methodcaller
 
 import torch
 from torch import Tensor
@@ -23,8 +24,17 @@ def take(tensor: Tensor, tokens: Tokens, axis: int = _AXIS) -> Tensor:
     return tensor if len(tokens) == tensor.shape[axis] else tensor.narrow(axis, tokens.start, len(tokens))
 
 
+def taker(tokens: Tokens, length: int) -> Callable[[Tensor], Tensor] | None:
+    """Binds ``take`` to tensors with this many tokens. None means that all of them are taken as they lie."""
+    if isinstance(tokens, Tensor):
+        return methodcaller("index_select", _AXIS, tokens)
+    if tokens.step < 0:
+        return lambda tensor: take(tensor, tokens)
+    return None if len(tokens) == length else methodcaller("narrow", _AXIS, tokens.start, len(tokens))
+
+
 def assemble(parts: Sequence[tuple[Tokens, Tensor]], like: Tensor, channels: int, overlap: bool) -> Tensor:
-    """A tensor with ``like``'s tokens and heads: the sum of the parts, and zero elsewhere."""
+    """Gives the sum of the parts, and zero elsewhere, in a tensor with ``like``'s tokens and heads."""
     shape = (*like.shape[:-1], channels)
     if len(parts) == 1 and isinstance(parts[0][0], range) and parts[0][0] == range(shape[_AXIS]):
         return parts[0][1]
@@ -46,7 +56,7 @@ def assemble(parts: Sequence[tuple[Tokens, Tensor]], like: Tensor, channels: int
 
 
 def add_up(parts: Sequence[tuple[Tokens, Tensor]], like: Tensor, has_many_terms: bool) -> Tensor:
-    """The gradient of keys or values. A long sum in 16 bits would be rounded after every term."""
+    """Sums the gradient of keys or values. A long sum in 16 bits would be rounded after every term."""
     dtype = working_dtype(like.dtype)
     if not has_many_terms or dtype == like.dtype:
         return assemble(parts, like, like.shape[-1], overlap=True)

@@ -83,8 +83,8 @@ def _run(call: ExpertsCall) -> Tensor:
     if reason := why_intercepted(call[:-1]):
         router.leave_or_raise(DIRECT, "experts", reason)
         return reference_experts(call, static_shapes=True)
-    backend = router.choose(DIRECT, "experts", (call,)).backend
-    return reference_experts(call) if backend is None else runner.run(backend, call)
+    out = runner.run(DIRECT, call)
+    return out if isinstance(out, Tensor) else reference_experts(call)
 
 
 def _check_tensors(call: ExpertsCall) -> None:

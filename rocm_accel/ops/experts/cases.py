@@ -13,7 +13,7 @@ from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from rocm_accel.ops.experts.backends.triton_tiles import HEIGHTS
 from rocm_accel.ops.experts.call import ExpertsCall, ExpertsKind
 from rocm_accel.ops.experts.reference import reference_experts
-from rocm_accel.ops.experts.runner import run
+from rocm_accel.ops.experts.runner import bind
 from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import epsilon
 
@@ -51,7 +51,7 @@ class ExpertsCase(Case):
         return Sample(
             {name.replace("_", " "): x for name, x in learning.items()},
             [call],
-            lambda backend, *tensors: [run(backend, with_tensors(tensors))],
+            lambda backend, *tensors: [bind(backend, call)(*with_tensors(tensors))],
             lambda *tensors: [reference_experts(with_tensors(tensors))],
             # In 16 bits the error comes from a few roundings, and otherwise from long sums.
             epsilon(inputs.dtype) * (4 if inputs.dtype.itemsize == 2 else 128),

@@ -25,6 +25,18 @@ class Groups(NamedTuple):
     def experts(self) -> int:
         return self.bounds.shape[0] - 1
 
+    def expert_of_each_row(self) -> Tensor:
+        """A skipped slot's row gets the number of experts."""
+        rows = torch.arange(self.order.numel(), device=self.order.device, dtype=torch.int32)
+        return torch.bucketize(rows, self.bounds[1:], right=True)
+
+    def expert_of_each_slot(self) -> Tensor:
+        return self.unsorted(self.expert_of_each_row()).view(self.order.shape)
+
+    def unsorted(self, rows: Tensor) -> Tensor:
+        """Goes from sorted rows to slots."""
+        return torch.empty_like(rows).index_copy_(0, self.order.flatten().long(), rows)
+
     @staticmethod
     def empty(expert_index: Tensor, experts: int) -> Groups:
         order = torch.empty_like(expert_index, dtype=torch.int32, memory_format=torch.contiguous_format)

@@ -12,10 +12,10 @@ def _activation(name: str) -> Feature:
 OP = Op(
     function="glu",
     backends={
-        "triton": "triton_backend:TritonGlu",
+        "triton": "own:TritonGlu",
         "aiter": "aiter_kernels:AiterGlu",
         "aiter-triton": "aiter_kernels:AiterTritonGlu",
-        "torch": "pytorch:TorchGlu",
+        "torch": "own:TorchGlu",
     },
     only_when_named=("aiter", "aiter-triton"),
     features={

@@ -7,10 +7,10 @@ from torch import Tensor
 from rocm_accel.ops.glu.call import GluCall, GluForm
 from rocm_accel.ops.glu.reference import ACTIVATIONS, reference_glu
 from rocm_accel.ops.shared.arguments import check_choice, check_floats
-from rocm_accel.ops.shared.rowwise import Runner
-from rocm_accel.registry import DIRECT
+from rocm_accel.ops.shared.rowwise import bind_rows
+from rocm_accel.running.runner import PublicRunner
 
-_runner = Runner(DIRECT, "glu", GluCall)
+_runner = PublicRunner("glu", GluCall, reference_glu, bind=bind_rows)
 
 
 def glu(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu") -> Tensor:
@@ -39,6 +39,4 @@ def glu(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu") -> 
         raise ValueError(
             f"without up, gate's last axis holds two halves, so it cannot be {gate.shape[-1]} long"
         )
-    form = GluForm(activation)
-    out = _runner.run_if_plain(gate, up, form)
-    return reference_glu(GluCall(gate, up, form)) if out is None else out
+    return _runner.result(gate, up, GluForm(activation))

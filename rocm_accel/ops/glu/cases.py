@@ -8,9 +8,9 @@ from typing import Any
 
 from rocm_accel.ops.glu.call import GluCall, GluForm, GluKind
 from rocm_accel.ops.glu.reference import reference_glu
-from rocm_accel.ops.shared.rowwise import run_on
 from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import epsilon
+from rocm_accel.running.binding import run_on
 
 _BATCH = 2
 

@@ -11,10 +11,12 @@ from rocm_accel.ops.loss import compiled, runner
 from rocm_accel.ops.loss.call import REDUCTIONS, LossCall
 from rocm_accel.ops.loss.reference import reference_loss
 from rocm_accel.ops.shared.arguments import as_integer, as_number, check_floats
-from rocm_accel.registry import DIRECT
-from rocm_accel.routing import router
-from rocm_accel.running.interception import why_intercepted
-from rocm_accel.system import devices
+from rocm_accel.ops.shared.precision import autocast
+from rocm_accel.running.runner import PublicRunner
+
+_runner = PublicRunner(
+    "loss", LossCall, reference_loss, compiled.run, bind=runner.bind, baseline=runner.baseline_of
+)
 
 
 def linear_cross_entropy(
@@ -48,7 +50,7 @@ def linear_cross_entropy(
     if bias is not None:
         check_floats("bias", bias, hidden.device)
     _check_shapes(hidden, weight, labels, bias)
-    hidden, weight, bias = autocast_operands(hidden, weight, bias)
+    hidden, weight, bias = autocast(hidden, weight, bias)
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None and tensor.dtype != hidden.dtype:
             raise TypeError(f"{name} is {tensor.dtype}, but hidden is {hidden.dtype}")
@@ -61,35 +63,8 @@ def linear_cross_entropy(
         raise ValueError(f"softcap must be positive and finite, or None, not {softcap}")
 
     rows, flat_labels = hidden.reshape(labels.numel(), hidden.shape[-1]), labels.reshape(-1).long()
-    loss = _run(LossCall(rows, weight, bias, flat_labels, ignore_index, reduction, scale, softcap))
+    loss = _runner.result(rows, weight, bias, flat_labels, ignore_index, reduction, scale, softcap)
     return loss.view(labels.shape) if reduction == "none" else loss
-
-
-def autocast_operands(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """As ``linear`` would get them."""
-    if not devices.is_autocasting(hidden.device):
-        return hidden, weight, bias
-    dtype = torch.get_autocast_dtype(hidden.device.type)
-
-    def cast(x: Tensor) -> Tensor:
-        return x if x.dtype == torch.float64 else x.to(dtype)
-
-    return cast(hidden), cast(weight), None if bias is None else cast(bias)
-
-
-def _run(call: LossCall) -> Tensor:
-    is_empty = call.hidden.is_meta or not call.hidden.numel()
-    if torch.compiler.is_compiling():
-        return reference_loss(call) if is_empty else compiled.run(call)
-    if reason := why_intercepted((call.hidden, call.weight, call.bias, call.labels)):
-        router.leave_or_raise(DIRECT, "loss", reason)
-    elif is_empty:
-        router.leave(DIRECT, "loss", "there is nothing to compute")
-    elif backend := router.choose(DIRECT, "loss", (call,), runner.baseline_of(call)).backend:
-        return runner.run(backend, call)
-    return reference_loss(call)
 
 
 def _check_shapes(hidden: Tensor, weight: Tensor, labels: object, bias: Tensor | None) -> None:

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 REDUCTIONS = ("mean", "sum", "none")
-#: One for each of ``hidden``, ``weight`` and ``bias``.
+#: The gradients of ``hidden``, ``weight`` and ``bias``.
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
-#: Which of those gradients to compute.
-Wanted = tuple[bool, ...]
 
 
 class LossKind(NamedTuple):
@@ -41,6 +39,10 @@ class LossCall(NamedTuple):
     def kind(self) -> LossKind:
         options = self.bias is not None, self.softcap is not None
         return LossKind(self.hidden.device, self.hidden.dtype, self.weight.shape[0], *options)
+
+    def differentiates_in_forward(self) -> bool:
+        """Gradients made before the loss's own is known would underflow in fp16, which needs a loss scale."""
+        return self.reduction != "none" and self.hidden.dtype != torch.float16
 
     def size(self) -> int:
         """The number of logits."""

@@ -5,74 +5,58 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rocm_accel import registry
-from rocm_accel.ops.loss.call import LossCall
-from rocm_accel.ops.loss.runner import differentiates_in_forward, labelled_rows, scatter_rows, select_rows
+from rocm_accel.ops.loss.backends.base import NONE_WANTED
+from rocm_accel.ops.loss.call import Gradients, LossCall
+from rocm_accel.ops.loss.reference import reference_loss
+from rocm_accel.ops.loss.runner import labelled_rows, scatter_rows, select_rows
 from rocm_accel.ops.shared.precision import working_dtype
-from rocm_accel.registry import DIRECT
-from rocm_accel.routing import router
+from rocm_accel.routing.backend import Wanted
+from rocm_accel.running.custom_op import CustomOp
 
-_LIBRARY = torch.library.Library("rocm_accel", "FRAGMENT")
-_NAME = "rocm_accel::linear_cross_entropy"
-#: It reads the labels on the CPU, which a replayed graph would not do again.
-_TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
-# It gives the loss and then the wanted gradients or, given the loss's own gradient, those alone.
-_LIBRARY.define(
-    "linear_cross_entropy(Tensor? grad, bool[] wanted, Tensor hidden, Tensor weight, Tensor? bias, "
-    "Tensor labels, int ignore_index, str reduction, float scale, float? softcap) -> Tensor[]",
-    tags=_TAGS,
-)
+
+class _LossOp(CustomOp):
+    """It keeps the gradients that the forward pass computes."""
+
+    waits = True
+
+    def empty_results(self, call: LossCall, wanted: Wanted) -> list[Tensor]:
+        shape = call.labels.shape if call.reduction == "none" else ()
+        early = itertools.compress(call, wanted if call.differentiates_in_forward() else ())
+        loss = call.hidden.new_empty(shape, dtype=working_dtype(call.hidden.dtype))
+        return [loss, *(x.new_empty(x.shape) for x in early)]  # type: ignore[attr-defined]
+
+    def backend(self, call: LossCall, route: int, is_forward: bool) -> Any:
+        # Unlike the reference, this one holds only a chunk of the logits.
+        return super().backend(call, route, is_forward) or registry.backend(self.op, "torch")
+
+    def forward(self, call: LossCall, route: int, wanted: Wanted) -> list[Tensor]:
+        rows, early = labelled_rows(call), wanted if call.differentiates_in_forward() else NONE_WANTED
+        loss, gradients = self.backend(call, route, True).loss(select_rows(call, rows), early)
+        loss = scatter_rows(loss, rows, len(call.labels)) if loss.ndim else loss
+        return [loss, *(x for x in _of_all_tokens(gradients, call, rows) if x is not None)]
+
+    def backward(self, call: LossCall, route: int, wanted: Wanted, grad: Tensor, results: Any) -> Gradients:
+        rows = labelled_rows(call)
+        grad = grad[rows] if grad.ndim and rows is not None else grad
+        gradients = self.backend(call, route, False).gradients(select_rows(call, rows), grad, wanted)
+        return _of_all_tokens(gradients, call, rows)
+
+    def traced_backward(self, call: LossCall, route: int, wanted: Wanted, grad: Tensor, results: Any) -> Any:
+        if call.differentiates_in_forward():
+            return [(x.to(grad.dtype) * grad).to(x.dtype) for x in results[1:]]
+        return super().traced_backward(call, route, wanted, grad, results)
+
+
+def _of_all_tokens(gradients: Gradients, call: LossCall, rows: Tensor | None) -> Gradients:
+    hidden, weight, bias = gradients
+    return None if hidden is None else scatter_rows(hidden, rows, len(call.labels)), weight, bias
+
+
+_OP = _LossOp("linear_cross_entropy", "loss", LossCall, reference_loss)
 
 
 def run(call: LossCall) -> Tensor:
-    is_early = torch.is_grad_enabled() and differentiates_in_forward(call)
-    wanted = [is_early and x is not None and x.requires_grad for x in (call.hidden, call.weight, call.bias)]
-    return torch.ops.rocm_accel.linear_cross_entropy(None, wanted, *call)[0]
-
-
-@torch.library.impl(_NAME, "CompositeExplicitAutograd", lib=_LIBRARY)
-def _compute(grad: Tensor | None, wanted: list[bool], *arguments: Any) -> list[Tensor]:
-    whole = LossCall(*arguments)
-    route = (router.choose if grad is None else router.find)(DIRECT, "loss", (whole,))
-    # Autograd is off inside an op, so the plain PyTorch that serves a fallback brings its own gradients.
-    backend = route.backend or registry.backend("loss", "torch")
-    rows, tokens = labelled_rows(whole), whole.labels.shape[0]
-    call = select_rows(whole, rows)
-    if grad is None:
-        loss, gradients = backend.forward(call, tuple(wanted))
-        results = [scatter_rows(loss, rows, tokens) if loss.ndim else loss]
-    else:
-        grad = grad[rows] if grad.ndim and rows is not None else grad
-        results, gradients = [], backend.backward(call, grad, tuple(wanted))
-    grad_hidden = gradients[0] if gradients[0] is None else scatter_rows(gradients[0], rows, tokens)
-    return results + [x for x in (grad_hidden, *gradients[1:]) if x is not None]
-
-
-@torch.library.register_fake(_NAME, lib=_LIBRARY)
-def _fake(grad: Tensor | None, wanted: list[bool], *arguments: Any) -> list[Tensor]:
-    call = LossCall(*arguments)
-    shape = call.labels.shape if call.reduction == "none" else ()
-    results = [call.hidden.new_empty(shape, dtype=working_dtype(call.hidden.dtype))] if grad is None else []
-    return results + [x.new_empty(x.shape) for x in itertools.compress(arguments, wanted)]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    call, gradients = LossCall(*inputs[2:]), output[1:]
-    ctx.options, ctx.has_gradients = call[4:], bool(gradients)
-    ctx.wanted = [x is not None and x.requires_grad for x in call[:3]]
-    ctx.save_for_backward(*(gradients or call[:4]))
-
-
-def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-    if ctx.has_gradients:
-        found = iter([(x.to(grads[0].dtype) * grads[0]).to(x.dtype) for x in ctx.saved_tensors])
-    else:
-        op = torch.ops.rocm_accel.linear_cross_entropy
-        found = iter(op(grads[0], ctx.wanted, *ctx.saved_tensors, *ctx.options))
-    return None, None, *(next(found) if is_wanted else None for is_wanted in ctx.wanted), *[None] * 5
-
-
-torch.library.register_autograd(_NAME, _backward, setup_context=_save, lib=_LIBRARY)
+    return reference_loss(call) if call.hidden.is_meta or not call.hidden.numel() else _OP.run(call)

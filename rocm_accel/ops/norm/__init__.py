@@ -10,10 +10,10 @@ WIDEST_HEAD = 512
 OP = Op(
     function="rms_norm",
     backends={
-        "triton": "triton_backend:TritonNorm",
+        "triton": "own:TritonNorm",
         "aiter": "aiter_kernels:AiterNorm",
         "aiter-triton": "aiter_kernels:AiterTritonNorm",
-        "torch": "pytorch:TorchNorm",
+        "torch": "own:TorchNorm",
     },
     only_when_named=("aiter", "aiter-triton"),
     features={

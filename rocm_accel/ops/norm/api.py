@@ -10,10 +10,10 @@ from torch import Tensor
 from rocm_accel.ops.norm.call import NormCall, NormForm
 from rocm_accel.ops.norm.reference import reference_norm
 from rocm_accel.ops.shared.arguments import as_flag, as_number, check_floats
-from rocm_accel.ops.shared.rowwise import Runner
-from rocm_accel.registry import DIRECT
+from rocm_accel.ops.shared.rowwise import bind_rows
+from rocm_accel.running.runner import PublicRunner
 
-_runner = Runner(DIRECT, "norm", NormCall)
+_runner = PublicRunner("norm", NormCall, reference_norm, bind=bind_rows)
 
 
 def rms_norm(
@@ -55,6 +55,4 @@ def rms_norm(
             round_to = x.dtype if x.element_size() == 2 else None
     elif zero_centered:
         raise ValueError("zero_centered needs a weight")
-    form = NormForm(eps, out_dtype, zero_centered, round_to)
-    out = _runner.run_if_plain(x, weight, form)
-    return reference_norm(NormCall(x, weight, form)) if out is None else out
+    return _runner.result(x, weight, NormForm(eps, out_dtype, zero_centered, round_to))

@@ -12,9 +12,9 @@ from torch import Tensor
 from rocm_accel.ops.norm import WIDEST_HEAD
 from rocm_accel.ops.norm.call import NormCall, NormForm, NormKind
 from rocm_accel.ops.norm.reference import reference_norm
-from rocm_accel.ops.shared.rowwise import run_on
 from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import epsilon
+from rocm_accel.running.binding import run_on
 
 _BATCH = 2
 #: Large, so that a kernel that ignores it is wrong.

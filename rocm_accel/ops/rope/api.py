@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeForm
-from rocm_accel.ops.rope.reference import reference_rope
-from rocm_accel.ops.rope.runner import rotate_on
+from rocm_accel.ops.rope.reference import rotated
 from rocm_accel.ops.shared.arguments import (
     as_flag,
     as_integer,
@@ -17,10 +16,9 @@ from rocm_accel.ops.shared.arguments import (
     check_floats,
     check_index_vector,
 )
-from rocm_accel.ops.shared.precision import working_dtype
-from rocm_accel.registry import DIRECT
-from rocm_accel.routing import router
-from rocm_accel.running.interception import why_intercepted
+from rocm_accel.running.runner import PublicRunner
+
+_runner = PublicRunner("rope", RopeCall, rotated)
 
 
 @overload
@@ -62,7 +60,7 @@ def rope(  # type: ignore[misc]
     Returns:
         The rotated ``q``, or ``(q, k)``: new tensors of the input's dtype.
     """
-    tensors = _check_tensors(q, k, layout)
+    _check_tensors(q, k, layout)
     first_table, second_table = _check_tables(cos, sin, angles, q.device)
     name = "cos" if angles is None else "angles"
     batch_axis, length_axis, _ = LAYOUT_AXES[layout]
@@ -109,36 +107,23 @@ def rope(  # type: ignore[misc]
     interleaved = as_flag("interleaved", interleaved)
     per_pair = first_table.shape[-1] != width
     form = RopeForm(layout, width, interleaved, interleaved, per_pair, cp_size=cp_size, cp_rank=cp_rank)
-    results = _run(RopeCall(tensors, first_table, second_table, form, q.dtype, None, cu_seqlens, starts))
+    results = _runner.result(q, k, first_table, second_table, cu_seqlens, starts, form, q.dtype)
     return results[0] if k is None else (results[0], results[1])
 
 
-def _run(call: RopeCall) -> tuple[Tensor, ...]:
-    # The compiler fuses the plain formula into one kernel of its own.
-    if not torch.compiler.is_compiling():
-        if reason := why_intercepted((*call.tensors, call.cos, call.sin, call.cu_seqlens, call.offsets)):
-            router.leave_or_raise(DIRECT, "rope", reason)
-        elif call.tensors[0].is_meta or not all(x.numel() for x in call.tensors):
-            router.leave(DIRECT, "rope", "there is nothing to compute")
-        elif backend := router.choose(DIRECT, "rope", (call,)).backend:
-            return rotate_on(backend, call)
-    return tuple(y.to(call.out_dtype) for y in reference_rope(call, working_dtype(call.out_dtype)))
-
-
-def _check_tensors(q: Tensor, k: Tensor | None, layout: str) -> tuple[Tensor, ...]:
+def _check_tensors(q: Tensor, k: Tensor | None, layout: str) -> None:
     check_choice("layout", layout, LAYOUT_AXES)
     check_floats("q", q)
     if q.ndim != len(layout):
         raise ValueError(f"q has shape {tuple(q.shape)}, but layout={layout!r} has {len(layout)} axes")
     if k is None:
-        return (q,)
+        return
     check_floats("k", k, q.device)
     if k.dtype != q.dtype:
         raise TypeError(f"k is {k.dtype}, but q is {q.dtype}")
     heads = layout.index("h")
     if k.shape[:heads] != q.shape[:heads] or k.shape[heads + 1 :] != q.shape[heads + 1 :]:
         raise ValueError(f"k {tuple(k.shape)} may differ from q {tuple(q.shape)} only in its number of heads")
-    return q, k
 
 
 def _check_tables(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -76,22 +76,46 @@ class RopeKind(NamedTuple):
 
 
 class RopeCall(NamedTuple):
-    #: One or two tensors that differ at most in their number of heads.
-    tensors: tuple[Tensor, ...]
-    #: [positions, columns] or [1 or batch, positions, columns]. Holds angles where ``sin`` is None.
+    first: Tensor
+    #: It differs from the first at most in its number of heads. The result is a tuple of one or both.
+    second: Tensor | None
+    #: [positions, columns] or [1 or batch, positions, columns]. It holds angles where ``sin`` is None.
     cos: Tensor
     sin: Tensor | None
+    #: With "thd", these are the contiguous bounds of the sequences before any context-parallel split.
+    cu_seqlens: Tensor | None
+    #: Each sequence's first position, contiguous.
+    offsets: Tensor | None
     form: RopeForm
     out_dtype: torch.dtype
-    #: The results' axes from outermost to innermost in memory. None follows each input.
+    #: The results' axes from outermost to innermost in memory. With None, each follows its input.
     out_order: tuple[int, ...] | None = None
-    #: For "thd", contiguous bounds of the sequences before any context-parallel split.
-    cu_seqlens: Tensor | None = None
-    #: Contiguous first positions, one for each sequence.
-    offsets: Tensor | None = None
+    #: The gradients' axes, in the same way.
+    grad_order: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        tensors: Sequence[Tensor],
+        cos: Tensor,
+        sin: Tensor | None,
+        form: RopeForm,
+        out_dtype: torch.dtype,
+        out_order: tuple[int, ...] | None = None,
+        cu_seqlens: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> RopeCall:
+        second = tensors[1] if len(tensors) > 1 else None
+        return cls(tensors[0], second, cos, sin, cu_seqlens, offsets, form, out_dtype, out_order)
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.first,) if self.second is None else (self.first, self.second)
+
+    def rotating(self, first: Tensor, second: Tensor | None = None) -> RopeCall:
+        return RopeCall(first, second, *self[2:])
 
     def kind(self) -> RopeKind:
-        first, cos = self.tensors[0], self.cos
+        first, cos = self.first, self.cos
         head_axis = LAYOUT_AXES[self.form.layout][2]
         return RopeKind(
             first.device,
@@ -99,7 +123,7 @@ class RopeCall(NamedTuple):
             self.out_dtype,
             cos.dtype,
             self.form._replace(image_width=2) if self.form.image_width else self.form,
-            tuple([tensor.shape[head_axis] for tensor in self.tensors]),
+            tuple([tensor.shape[head_axis] for tensor in self.tensors()]),
             first.shape[-1],
             self.sin is None,
             cos.ndim == 3 and cos.shape[0] > 1,
@@ -108,17 +132,16 @@ class RopeCall(NamedTuple):
         )
 
     def size(self) -> int:
-        return self.tensors[0].numel()
+        return self.first.numel()
 
     def image_halves(self) -> list[tuple[slice, RopeCall]]:
-        """A call with ``image_width`` as two ordinary ones, each with the channels that it covers."""
-        width, length = self.form.image_width, self.tensors[0].shape[1]
+        """Cuts a call with ``image_width`` into two ordinary ones, each with the channels that it covers."""
+        width, length = self.form.image_width, self.first.shape[1]
         token = torch.arange(length, device=self.cos.device)
         halves = []
         for half, rows in enumerate((token // width, length // width + token % width)):
             channels = slice(half * self.form.width, (half + 1) * self.form.width)
-            plain = self._replace(
-                tensors=tuple(x[..., channels] for x in self.tensors),
+            plain = self.rotating(*[x[..., channels] for x in self.tensors()])._replace(
                 cos=self.cos[..., rows, :],
                 sin=None if self.sin is None else self.sin[..., rows, :],
                 form=self.form._replace(image_width=0),
@@ -126,11 +149,8 @@ class RopeCall(NamedTuple):
             halves.append((channels, plain))
         return halves
 
-    def new_result(self, like: Tensor) -> Tensor:
-        return _new_result(self.out_dtype, self.out_order, like)
-
     def allocator(self) -> Callable[[Tensor], Tensor]:
-        """``new_result``, without a hold on this call's tensors."""
+        """Gives the function that makes an empty result for an input."""
         return functools.partial(_new_result, self.out_dtype, self.out_order)
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from rocm_accel.ops.rope.backends.base import RopeBackend
 from rocm_accel.ops.rope.call import RopeCall, RopeForm, RopeKind, shape_in_layout
 from rocm_accel.ops.rope.reference import reference_rope
-from rocm_accel.ops.rope.runner import rotate_on
 from rocm_accel.ops.shared.precision import working_dtype
 from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import epsilon
+from rocm_accel.running.binding import run_on
 
 _BATCH = 2
 _OFFSETS = (3, 0, 1)
@@ -48,7 +48,7 @@ class RopeCase(Case):
         def integers(values: list[int] | tuple[int, ...]) -> Tensor:
             return torch.tensor(values, dtype=torch.int32, device=inputs.device)
 
-        call = RopeCall(
+        call = RopeCall.of(
             tensors,
             cos,
             None if self.angles else sin,
@@ -60,8 +60,8 @@ class RopeCase(Case):
         return Sample(
             dict(zip(("query", "key"), tensors, strict=False)),
             [call],
-            lambda backend, *xs: rotate_on(backend, call._replace(tensors=xs)),
-            lambda *xs: reference_rope(call._replace(tensors=xs), working_dtype(xs[0].dtype)),
+            lambda backend, *xs: run_on(backend, call.rotating(*xs)),
+            lambda *xs: reference_rope(call.rotating(*xs), working_dtype(xs[0].dtype)),
             4 * epsilon(inputs.dtype, call.out_dtype, cos.dtype),
         )
 

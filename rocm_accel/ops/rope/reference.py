@@ -6,6 +6,13 @@ import torch
 from torch import Tensor
 
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall
+from rocm_accel.ops.shared.precision import working_dtype
+
+
+def rotated(call: RopeCall) -> tuple[Tensor, ...]:
+    """Computes in fp32 or better, and gives the call's ``out_dtype``."""
+    dtype = working_dtype(call.first.dtype, call.out_dtype, call.cos.dtype)
+    return tuple(y.to(call.out_dtype) for y in reference_rope(call, dtype))
 
 
 def reference_rope(call: RopeCall, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]:
@@ -25,7 +32,7 @@ def reference_rope(call: RopeCall, dtype: torch.dtype = torch.float64) -> tuple[
         sin_a, sin_b = -sin_a, -sin_b
 
     results = []
-    for tensor in call.tensors:
+    for tensor in call.tensors():
         x = tensor.to(dtype)
         start = x.shape[-1] - form.width if form.trailing else 0
         before, part, after = x.split((start, form.width, x.shape[-1] - start - form.width), dim=-1)
@@ -66,7 +73,7 @@ def _tables_by_token(call: RopeCall, dtype: torch.dtype) -> tuple[Tensor, Tensor
 
 def _positions(call: RopeCall) -> tuple[Tensor, Tensor]:
     """Each token's position, [1 or batch, length], and whether it belongs to a sequence at all."""
-    form, x = call.form, call.tensors[0]
+    form, x = call.form, call.first
     length: int | Tensor = x.shape[LAYOUT_AXES[form.layout][1]]
     index = torch.arange(x.shape[LAYOUT_AXES[form.layout][1]], device=x.device)[None]
     in_a_sequence = index >= 0

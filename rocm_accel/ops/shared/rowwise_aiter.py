@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,10 @@ from rocm_accel.libraries.aiter.hip import HipKernels
 from rocm_accel.libraries.aiter.sources import Source
 from rocm_accel.libraries.hazard import Hazard
 from rocm_accel.libraries.offsets import MAX_OFFSET
-from rocm_accel.ops.shared.rowwise import Backward, RowwiseBackend
+from rocm_accel.ops.shared.rowwise import RowwiseBackend
 from rocm_accel.reporting.reasons import Reason, unsupported
 from rocm_accel.routing import router
-from rocm_accel.routing.backend import Call, Kind
+from rocm_accel.routing.backend import Backward, Wanted
 from rocm_accel.routing.op import Baseline
 
 #: They launch a block for each row, and HIP counts a launch's threads in 32 bits.
@@ -38,37 +39,32 @@ class RowOrder(NamedTuple):
         return dense(x.permute(self.axes).reshape(-1, x.shape[-1]))
 
     def from_matrix(self, matrix: Tensor) -> Tensor:
-        # Detached, because autograd forbids changing a view that a Function has returned.
+        # It is detached, because autograd forbids changing a view that a Function has returned.
         return matrix.view(*self.sizes, -1).movedim(tuple(range(len(self.axes))), self.axes).detach()
 
 
 def dense(x: Tensor) -> Tensor:
-    """Contiguous and aligned for 16-byte loads. A single row counts as contiguous with any row stride."""
+    """Makes it contiguous and aligned for 16-byte loads. torch lets a single row have any row stride."""
     is_dense = x.is_contiguous() and x.stride(0) == x[0].numel() and not x.data_ptr() % 16
     return x.detach() if is_dense else x.detach().clone(memory_format=torch.contiguous_format)
 
 
-class _AiterBackend(RowwiseBackend[Kind, Call]):
-    #: The op's name in the registry.
-    op: str
-
+class _AiterBackend(RowwiseBackend):
     def check_call(self, call: Any) -> Reason | None:
         x = call[0]
         if x.nbytes > MAX_OFFSET or x.numel() // x.shape[-1] >= _MAX_ROWS:
             return unsupported("too large for its 32-bit offsets or its launch grid")
         return None
 
-    def bind_backward(self, call: Any, grad: Tensor, second_learns: bool) -> Backward:
-        """Most of AITER's kernels have none. Ours needs only the inputs, so it pairs with any forward."""
-        has_triton = not router.refusals(
-            registry.backend(self.op, "triton"), [call.kind()], Baseline.UNFUSED, False
-        )
-        return registry.backend(self.op, "triton" if has_triton else "torch").bind_backward(
-            call, grad, second_learns
-        )
+    def bind_backward(self, call: Any, grads: Sequence[Any], wanted: Wanted) -> Backward:
+        """Most of AITER's kernels have no backward. Ours needs only the inputs, so it fits any forward."""
+        ours = registry.backend(self.op, "triton")
+        if router.refusals(ours, [call.kind()], Baseline.UNFUSED, False):
+            ours = registry.backend(self.op, "torch")
+        return ours.bind_backward(call, grads, wanted)
 
 
-class AiterHipBackend(_AiterBackend[Kind, Call]):
+class AiterHipBackend(_AiterBackend):
     kernels: HipKernels
     truncation_remedy = builds.TRUNCATION_REMEDY
 
@@ -82,7 +78,7 @@ class AiterHipBackend(_AiterBackend[Kind, Call]):
         return self.kernels.hazard(kind[1:])
 
 
-class AiterTritonBackend(_AiterBackend[Kind, Call]):
+class AiterTritonBackend(_AiterBackend):
     source: Source
 
     def refusals(self, kind: Any, baseline: Baseline) -> list[Reason]:

@@ -99,7 +99,7 @@ def test_packed_bounds_are_checked_before_the_call(aiter, routes, bounds, reason
 def test_the_2d_kernel(aiter):
     aiter()
     x, (cos, sin) = torch.randn(2, 6, 2, 8), torch.randn(2, 5, 4)
-    call = RopeCall((x,), cos, sin, RopeForm("bshd", 4, image_width=3), x.dtype)
+    call = RopeCall.of((x,), cos, sin, RopeForm("bshd", 4, image_width=3), x.dtype)
 
     def formula(x):
         rows = [0, 0, 0, 1, 1, 1], [2, 3, 4, 2, 3, 4]

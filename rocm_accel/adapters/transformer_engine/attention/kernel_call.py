@@ -11,9 +11,10 @@ from torch import Tensor
 from rocm_accel.adapters.signature import Arguments
 from rocm_accel.adapters.transformer_engine.attention import sequence_lengths
 from rocm_accel.adapters.transformer_engine.attention.options import Heads, Masking, format_of, why_unserved
-from rocm_accel.ops.attention import lse_only, runner
+from rocm_accel.ops.attention import lse_only
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, Window
+from rocm_accel.ops.attention.launches import cut, outline
 from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.plain_gradients import plain_outputs
 from rocm_accel.ops.attention.schedules import (
@@ -94,7 +95,7 @@ class KernelCall:
         self._sinks = None if offset is None else offset.reshape(q.shape[-2])
 
     def outlines(self) -> list[AttentionCall]:
-        return [runner.outline(self._of_rows(rows), launch) for rows, launch in self._launches()]
+        return [outline(self._of_rows(rows), launch) for rows, launch in self._launches()]
 
     def forward(self, backend: AttentionBackend) -> tuple[Tensor, Tensor]:
         """The contiguous output and TE's statistics."""
@@ -148,7 +149,7 @@ class KernelCall:
 
     def plain_outputs(self) -> list[Tensor]:
         """Each launch's output, in a form that autograd can differentiate twice."""
-        calls = [runner.cut(self._of_rows(rows), launch) for rows, launch in self._launches()]
+        calls = [cut(self._of_rows(rows), launch) for rows, launch in self._launches()]
         return plain_outputs(calls, self._sinks)
 
     def for_each_launch(self, grad_out: Tensor) -> list[Tensor]:

@@ -232,7 +232,8 @@ class _Kernels:
         if is_differentiated and outlines:
             # These gradients lie apart: TE would join views of one buffer behind autograd's back.
             grads = call.for_each_launch(arguments["d_o"])
-            gradients = plain_gradients(lambda *own: call_on(*own).plain_outputs(), inputs, grads)
+            wanted = tuple(x is not None for x in inputs)
+            gradients = plain_gradients(lambda *own: call_on(*own).plain_outputs(), inputs, grads, wanted)
         else:
             baseline = Baseline.UNFUSED if rescued else Baseline.FUSED
             is_ours = outlines and not foreign_mode()

@@ -37,7 +37,7 @@ def order_on(device: torch.device) -> tuple[str, ...] | Route:
 def require_aiter(calls: Sequence[RopeCall]) -> None:
     """A form that AITER lacks moves on to our kernel. An AITER that is missing or broken is an error."""
     global _checked_under
-    device = calls[0].tensors[0].device
+    device = calls[0].first.device
     if devices.platform(device) != "rocm":
         return
     cause = None if _checked_under is router.settings() else installation.why_unusable()

@@ -136,7 +136,7 @@ def translate(t: Tensor, freqs: Tensor, arguments: Arguments) -> RopeCall | Rout
     interleaved = bool(arguments.get("interleaved"))
     form = RopeForm(layout, freqs.shape[3], interleaved, interleaved, cp_size=cp_size, cp_rank=cp_rank)
     bounds = None if bounds is None else bounds.contiguous()
-    return RopeCall((t,), angles, None, form, t.dtype, tuple(range(t.ndim)), bounds, offsets)
+    return RopeCall.of((t,), angles, None, form, t.dtype, tuple(range(t.ndim)), bounds, offsets)
 
 
 def _why_malformed(

@@ -18,6 +18,7 @@ from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader
 from rocm_accel.adapters.transformers.attention.traced_choice import check_call, check_mask, take_reason
 from rocm_accel.ops.attention import runner as attention_op
+from rocm_accel.ops.shared.precision import autocast
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.system import devices, torch_internals
@@ -40,7 +41,7 @@ def _are_ops_ready() -> bool:
     if torch.compiler.is_exporting():
         return False
     # Registering ops takes longer than all the rest of enable().
-    from rocm_accel.ops.attention import custom_ops  # noqa: F401
+    from rocm_accel.ops.attention import compiled  # noqa: F401
 
     return True
 
@@ -75,7 +76,7 @@ def run(
     scale, dropout = translation.scale_and_dropout(module, query, options, eager)
     if dropout or not scale > attention_op.SMALLEST_SCALE:
         return _leave("it has dropout, or a scale that is negative or all but zero")
-    query, key, value = attention_op.autocast(query, key, value)
+    query, key, value = autocast(query, key, value)
     left, right, positions, keep, documents = described[:5]
     # A branch, because a window from outside the graph may be symbolic.
     is_causal = True if right == 0 else False  # noqa: SIM210
@@ -85,22 +86,10 @@ def run(
     on_cpu = torch.ops.rocm_accel.read_mask(positions, keep, documents) if is_lazy else described[5]
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     baseline = int(Baseline.UNFUSED if eager else Baseline.MASKED)
-    return torch.ops.rocm_accel.masked_attention(
-        query,
-        key,
-        value,
-        None,
-        sinks,
-        scale,
-        left,
-        right,
-        positions,
-        keep,
-        documents,
-        on_cpu,
-        HOST,
-        baseline,
-    )[0]
+    from rocm_accel.ops.attention.compiled import MASKED, MaskedCall
+
+    tensors = query, key, value, None, sinks, positions, keep, documents, on_cpu
+    return MASKED.run(MaskedCall(*tensors, scale, left, right, HOST, baseline))
 
 
 def _leave(reason: str) -> Any:

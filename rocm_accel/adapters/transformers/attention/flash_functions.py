@@ -21,6 +21,7 @@ from rocm_accel.adapters.transformers.unserved import SOFT_CAP
 from rocm_accel.ops.attention import cu_seqlens, runner
 from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.selective import unseen
+from rocm_accel.ops.shared.precision import autocast
 from rocm_accel.routing import router
 
 _T = TypeVar("_T")
@@ -87,11 +88,13 @@ def flash_attn_varlen_func(
     left, right = (None if size < 0 else size for size in window_size)
     window = Window(left, 0 if causal else right)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else float(softmax_scale)
-    q, k, v = runner.autocast(q, k, v)
+    q, k, v = autocast(q, k, v)
     is_compiling = torch.compiler.is_compiling()
     if is_compiling and patches.active and not (softcap or dropout_p) and compiled.is_tracing():
-        options = scale, *window, False, cu_seqlens_q, cu_seqlens_k
-        return torch.ops.rocm_accel.attention(q, k, v, None, s_aux, *options)[0]
+        from rocm_accel.ops.attention.compiled import BOUNDED, BoundedCall
+
+        tensors = q, k, v, None, s_aux, cu_seqlens_q, cu_seqlens_k
+        return BOUNDED.run(BoundedCall(*tensors, scale, *window, False, HOST))
     whole = AttentionCall(q, k, v, scale, window, dropout=dropout_p)
     run = torch.compiler.disable(_run) if is_compiling else _run
     return run(whole, s_aux, softcap, cu_seqlens_q, cu_seqlens_k)

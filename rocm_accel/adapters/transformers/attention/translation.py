@@ -18,6 +18,7 @@ from rocm_accel.ops.attention import runner
 from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall
 from rocm_accel.ops.attention.pieces import Span
 from rocm_accel.ops.attention.schedules import Schedule, dense_schedule
+from rocm_accel.ops.shared.precision import autocast
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
@@ -72,7 +73,7 @@ def run(
     if isinstance(schedule, Route):
         return schedule
 
-    query, key, value = runner.autocast(query, key, value)
+    query, key, value = autocast(query, key, value)
     if not query.dtype == key.dtype == value.dtype:
         return decline(module, "query, key and value differ in dtype")
     scale, dropout = scale_and_dropout(module, query, options, eager)

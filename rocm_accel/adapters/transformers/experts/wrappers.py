@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal
 
@@ -23,7 +23,7 @@ from rocm_accel.adapters.probing.traced import TracedWatch
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES, unserved
 from rocm_accel.ops.experts import compiled, runner
 from rocm_accel.ops.experts.activation import Activation
-from rocm_accel.ops.experts.call import ExpertsCall, allows_tf32
+from rocm_accel.ops.experts.call import ExpertsCall
 from rocm_accel.ops.shared.precision import UP_TO_DOUBLE
 from rocm_accel.routing import router
 from rocm_accel.system.torch_internals import MODULE_CHILDREN
@@ -35,8 +35,6 @@ _CHANGED = "the experts function is not the stock one"
 _MALFORMED = "its tensors do not fit together in shape, dtype or device"
 _INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
 _PLAIN = (Tensor, torch.nn.Parameter)
-#: Decoding is bound by Python, so a repeated call is neither checked nor routed again.
-_routes = router.RouteCache()
 
 
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
@@ -93,7 +91,12 @@ def _serve(watched: TracedWatch, module: Any, args: tuple[Any, ...], kwargs: dic
     if isinstance(call := _translate(module, args, kwargs), str):
         unserved.decline_experts(call, "", (module, *args))
         return None
-    if (routes := _routes_for(call, module.num_experts)) is None:
+    is_traced = torch.compiler.is_compiling()
+    if (
+        call.up_weight.ndim != 3
+        or call.up_weight.shape[0] != module.num_experts
+        or (is_traced and call.why_malformed())
+    ):
         unserved.decline_experts(_MALFORMED, "", (module, *args))
         return None
     dtype = call.x.dtype
@@ -101,8 +104,8 @@ def _serve(watched: TracedWatch, module: Any, args: tuple[Any, ...], kwargs: dic
         # As in the host, whose grouped product ignores autocast.
         x, *others = call
         call = ExpertsCall(x.to(call.up_weight.dtype), *others)  # type: ignore[arg-type]
-    out = None
-    if torch.compiler.is_compiling():
+    out: Any = None
+    if is_traced:
         if watched.is_stock():
             out = compiled.run(HOST, call)
         else:
@@ -120,10 +123,9 @@ def _serve(watched: TracedWatch, module: Any, args: tuple[Any, ...], kwargs: dic
         # A gate that our kernels do not compute runs between our products.
         if activation:
             call = ExpertsCall(*call[:-1], activation)
-        if (route := routes.get(activation)) is None or not route.is_stable:
-            route = routes[activation] = router.find(HOST, OP, (call,))
-        if backend := route.count().backend:
-            out = runner.run(backend, call)
+        if isinstance(out := runner.run(HOST, call), str):
+            unserved.decline_experts(_MALFORMED, "", (module, *args))
+            return None
     return out if out is None or out.dtype == dtype else out.to(dtype)
 
 
@@ -150,22 +152,6 @@ def _translate(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ex
         up_weight, down_weight = up_weight.mT, down_weight.mT
     fields: Any = *inputs, up_weight, down_weight, *(biases or (None, None))
     return ExpertsCall._make((*fields, getattr(module, _gate_name(module))))
-
-
-def _routes_for(call: ExpertsCall, experts: int) -> dict[Hashable, router.Route] | None:
-    """Those of earlier calls with these shapes, by activation, or None for a malformed call."""
-    is_traced, up_weight = torch.compiler.is_compiling(), call.up_weight
-    if not is_traced:
-        tensors = [x is None or (x.shape, x.dtype, x.device) for x in call[:-1]]
-        key = experts, up_weight.stride(), allows_tf32(up_weight.device, up_weight.dtype), *tensors
-        if (known := _routes.get(key)) is not None:
-            return known
-    if call.why_malformed() or up_weight.shape[0] != experts:
-        return None
-    routes: dict[Hashable, router.Route] = {}
-    if not is_traced:
-        _routes.keep(key, routes)
-    return routes
 
 
 def _gate_name(module: Any) -> str:

@@ -20,14 +20,15 @@ from rocm_accel.adapters.probing.probe import Require
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
 from rocm_accel.adapters.transformers.module_classes import ClassRouter, keep_from_the_hub
 from rocm_accel.ops.glu.call import GluCall, GluForm
-from rocm_accel.ops.shared.rowwise import Runner
+from rocm_accel.ops.shared.rowwise import bind_rows
 from rocm_accel.running.interception import why_intercepted
+from rocm_accel.running.runner import Runner
 from rocm_accel.system import devices
 
 _ACTIVATION = re.compile(r"(^|_)act(ivation)?($|_)|silu|gelu|swish", re.IGNORECASE)
 #: The activations that we fuse and that torch runs as one kernel, so that other models lose nothing.
 _HUB_LAYERS = ("SiLU", "GeLU", "GeluTanh")
-_runner = Runner(HOST, "glu", GluCall)
+_runner = Runner(HOST, "glu", GluCall, bind_rows)
 
 
 class Behaviour(NamedTuple):

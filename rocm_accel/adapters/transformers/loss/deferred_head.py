@@ -20,9 +20,9 @@ from rocm_accel.adapters.transformers.loss import outputs
 from rocm_accel.adapters.transformers.loss.deferred_logits import DeferredLogits
 from rocm_accel.adapters.transformers.loss.head_call import HeadCall
 from rocm_accel.adapters.transformers.loss.label_preview import LabelPreview
-from rocm_accel.ops.loss.api import autocast_operands
 from rocm_accel.ops.loss.call import LossCall
 from rocm_accel.ops.loss.runner import baseline_of
+from rocm_accel.ops.shared.precision import autocast
 from rocm_accel.routing import counts, router
 from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices
@@ -68,7 +68,7 @@ class _Deferrer:
             self._outcome = reason, False
         elif devices.is_capturing(device):
             self._outcome = "a replayed graph would not refresh deferred logits", False
-        elif not _fit_together(*(operands := autocast_operands(*given))):
+        elif not _fit_together(*(operands := autocast(*given))):
             self._outcome = "its head's input is empty, or does not fit its weight and bias", True
         else:
             hidden, weight, bias = operands

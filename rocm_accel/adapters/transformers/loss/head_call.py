@@ -20,6 +20,7 @@ from rocm_accel.adapters.transformers.loss.nodes import EitherWay, Readings, She
 from rocm_accel.ops.loss import runner
 from rocm_accel.ops.loss.call import REDUCTIONS, LossCall
 from rocm_accel.routing import counts, router
+from rocm_accel.running.binding import run_on
 from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices
 from rocm_accel.system.threads import on_fresh_thread
@@ -155,7 +156,7 @@ class HeadCall:
             self.obstacle = "; ".join(counts.as_texts(route.reasons))
             return None
         is_dense = self._labels.are_dense_and_valid(ignore_index, weight.shape[0])
-        run = runner.run_on_all_tokens if is_dense else runner.run
+        run = run_on if is_dense else runner.run
         loss, self.is_fused = run(route.count().backend, call), True
         if loss.requires_grad:
             loss = self._link_to_logits(loss, call, formula)

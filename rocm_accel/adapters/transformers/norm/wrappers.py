@@ -14,11 +14,12 @@ from rocm_accel.adapters.probing.probe import Require
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
 from rocm_accel.adapters.transformers.module_classes import ClassRouter
 from rocm_accel.ops.norm.call import NormCall
-from rocm_accel.ops.shared.rowwise import Runner
+from rocm_accel.ops.shared.rowwise import bind_rows
 from rocm_accel.running.interception import why_intercepted
+from rocm_accel.running.runner import Runner
 from rocm_accel.system.torch_internals import MODULE_PARAMETERS
 
-_runner = Runner(HOST, "norm", NormCall)
+_runner = Runner(HOST, "norm", NormCall, bind_rows)
 
 
 class NormRouter(ClassRouter[Behaviour]):

@@ -18,16 +18,16 @@ from rocm_accel.adapters.probing.probe import Probe, Require
 from rocm_accel.adapters.probing.rotations import Behaviour, Parameters, Usage
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall
-from rocm_accel.ops.rope.runner import Rotation
 from rocm_accel.routing import router
-from rocm_accel.routing.router import RouteCache
+from rocm_accel.running.binding import bind
 from rocm_accel.running.interception import why_intercepted
+from rocm_accel.running.runner import KnownCalls
 
 _OPTION_TYPES = (type(None), bool, int, str)
 
 
 def function_of(value: object) -> Callable[..., Any] | None:
-    """The value itself, or the function that the kernels library has turned into this layer object."""
+    """Gives the value itself, or the function that the kernels library has turned into this layer object."""
     if inspect.isfunction(value):
         return value
     if not (isinstance(value, torch.nn.Module) and hasattr(value, "kernel_layer_name")):
@@ -46,7 +46,7 @@ class Translator:
         self._probe = Probe(self._recognise)
         self._watched = WatchedFunction(function, self._forget)
         #: Every layer repeats the first one's call, and translating it would cost more than its kernel.
-        self._calls = RouteCache()
+        self._calls = KnownCalls()
 
     def _forget(self) -> None:
         self._parameters = Parameters.of(self._function) or self._parameters
@@ -63,7 +63,7 @@ class Translator:
         return routed_rope
 
     def wrap_layer(self, layer: object) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-        """For a function that the kernels library has turned into a module.
+        """Wraps a function that the kernels library has turned into a module.
 
         That module is pickled by name, so we wrap its class's ``forward`` and do not replace it. This puts us
         ahead of its choice between the function and a Hub kernel, which 5.27 loads unasked.
@@ -94,30 +94,33 @@ class Translator:
         layouts = [(x.shape, x.stride(), x.dtype, x.device) if type(x) is Tensor else x for x in args]
         key = *layouts, *kwargs.items()
         try:
-            route, rotation, count, cos_at, sin_at = self._calls[key]
+            counter, bound = self._calls[key]
         except (KeyError, TypeError):
             return self._route_anew(args, kwargs, key)
-        if rotation is not None and why_intercepted(args[: count + 2]):
+        if bound is None:
+            counter.calls += 1
+            return None
+        run, count, cos_at, sin_at = bound
+        if why_intercepted(args[: count + 2]):
             return self._route_anew(args, kwargs, key)
-        route.counter.calls += 1
-        return rotation and rotation(args[:count], (args[cos_at], args[sin_at], None, None))
+        counter.calls += 1
+        return run(args[0], args[1] if count == 2 else None, args[cos_at], args[sin_at], None, None)
 
     def _route_anew(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable
     ) -> Sequence[Tensor] | None:
         if (call := self._translate(args, kwargs)) is None:
             return None
-        route, count = router.choose(HOST, "rope", (call,)), len(call.tensors)
+        route, count = router.choose(HOST, "rope", (call,)), len(call.tensors())
         cos_at, sin_at = map(self._parameters.names.index, ("cos", "sin"))
         leading = [*map(type, args[: count + 2])]
-        repeats = route.is_stable and max(cos_at, sin_at) == count + 1 and leading == [Tensor] * (count + 2)
-        rotation: Any = route.backend and Rotation(route.backend, call, repeats=repeats)
-        if repeats:
-            self._calls.keep(key, (route, rotation, count, cos_at, sin_at))
-        return rotation and rotation(call.tensors, (call.cos, call.sin, None, None))
+        run = route.backend and bind(route.backend, call)
+        if max(cos_at, sin_at) == count + 1 and leading == [Tensor] * (count + 2):
+            self._calls.remember(key, route, call, run and (run, count, cos_at, sin_at))
+        return run and run(*call[:6])
 
     def _translate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RopeCall | None:
-        """The neutral call, or None after counting why there is none."""
+        """Gives the op's call, or None after counting why there is none."""
         names, tensor_names, defaults = self._parameters
         options = defaults.copy()
         options.update(zip(names, args, strict=False), **kwargs)
@@ -141,7 +144,7 @@ class Translator:
             return self._decline(behaviour)
         if not _fit_together(tensors, cos, sin, behaviour.form.layout):
             return self._decline("was given tensors that are empty, or differ in length, dtype or device")
-        return RopeCall(tensors, cos, sin, *behaviour)
+        return RopeCall.of(tensors, cos, sin, *behaviour)
 
     def _recognise(self, function: Any, x: Tensor, usage: Usage, require: Require) -> Behaviour:
         require(Definition(HOST_PACKAGES, function))

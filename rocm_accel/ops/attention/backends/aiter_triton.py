@@ -14,6 +14,7 @@ from rocm_accel.libraries.aiter.installation import Trait
 from rocm_accel.libraries.aiter.sources import Hub, Installed, Source
 from rocm_accel.libraries.binding import bind
 from rocm_accel.libraries.hazard import Hazard
+from rocm_accel.libraries.row_layout import power_of_two
 from rocm_accel.ops.attention import OP
 from rocm_accel.ops.attention.backends.alignment import padded_head_dim, unpad, unpad_gradients
 from rocm_accel.ops.attention.backends.base import ALREADY_FUSED, AttentionBackend
@@ -85,10 +86,13 @@ class AiterTritonAttention(AttentionBackend):
             return [ALREADY_FUSED]
         return []
 
+    def has_usual_switches(self) -> bool:
+        return getattr(self._module, "_MHA_IMPL", "default") == "default"
+
     def check_call(self, call: AttentionCall) -> Reason | None:
         if call.window.left == 0:
             return unsupported("it takes a window of no earlier keys for no window")
-        if getattr(self._module, "_MHA_IMPL", "default") != "default":
+        if not self.has_usual_switches():
             return unsupported("mha_set_impl has chosen other kernels")
         return None
 
@@ -159,7 +163,7 @@ class AiterTritonAttention(AttentionBackend):
             return key_dim, value_dim
         padded = padded_head_dim(key_dim, value_dim)
         if self._source.has(_NEEDS_POWER_OF_TWO):
-            padded = max(1 << (padded - 1).bit_length(), _SMALLEST_BLOCK)
+            padded = max(power_of_two(padded), _SMALLEST_BLOCK)
         return padded, padded
 
 

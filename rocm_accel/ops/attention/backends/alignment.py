@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -16,7 +18,7 @@ def padded_head_dim(head_dim: int, value_dim: int) -> int:
 
 
 def conform(tensor: Tensor, channels: int) -> Tensor:
-    """Aligned rows of ``channels`` adjacent elements. Zero padding changes no score and no output."""
+    """Gives aligned rows of ``channels`` adjacent elements. Zero padding changes no score and no output."""
     if tensor.shape[-1] != channels:
         tensor = torch.nn.functional.pad(tensor, (0, channels - tensor.shape[-1]))
     if is_aligned(tensor):
@@ -25,8 +27,12 @@ def conform(tensor: Tensor, channels: int) -> Tensor:
 
 
 def conform_call(call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
-    channels = padded_head_dim(call.query.shape[-1], call.value.shape[-1])
-    return conform(call.query, channels), conform(call.key, channels), conform(call.value, channels)
+    query, key, value = tensors = call[:3]
+    channels = query.shape[-1]
+    if channels == value.shape[-1] and not channels % _ALIGNMENT and is_aligned(*tensors):
+        return tensors
+    channels = padded_head_dim(channels, value.shape[-1])
+    return conform(query, channels), conform(key, channels), conform(value, channels)
 
 
 def conform_with_matching_strides(call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
@@ -49,6 +55,9 @@ def unpad_gradients(gradients: AttentionGradients, call: AttentionCall) -> Atten
     return AttentionGradients(unpad(query, call.query), unpad(key, call.key), unpad(value, call.value), bias)
 
 
-def is_aligned(tensor: Tensor) -> bool:
-    *outer, last = tensor.stride()
-    return last == 1 and tensor.data_ptr() % 16 == 0 and not any(stride % _ALIGNMENT for stride in outer)
+def is_aligned(*tensors: Tensor) -> bool:
+    for tensor in tensors:
+        *outer, last = tensor.stride()
+        if last != 1 or tensor.data_ptr() % 16 or math.gcd(_ALIGNMENT, *outer) != _ALIGNMENT:
+            return False
+    return True

@@ -68,6 +68,9 @@ class AotritonV3Attention(AttentionBackend):
             return [unavailable("pyaotriton is not installed: it comes only from a source build of AOTriton")]
         return self.limits.broken_by(kind)
 
+    def has_usual_switches(self) -> bool:
+        return not (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing())
+
     def check_call(self, call: AttentionCall) -> Reason | None:
         return (
             unsupported("it launches on the null stream, which cannot be captured")

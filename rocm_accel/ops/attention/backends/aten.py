@@ -15,6 +15,7 @@ from rocm_accel.ops.attention.backends.aten_flash import FlashKernel
 from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
 from rocm_accel.ops.attention.backends.base import ALREADY_FUSED, AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
+from rocm_accel.ops.attention.launches import Launcher
 from rocm_accel.reporting.reasons import Reason, no_gain, unsupported
 from rocm_accel.routing.op import Baseline
 from rocm_accel.system import devices
@@ -30,7 +31,7 @@ class AtenBackend(AttentionBackend):
 
     @abstractmethod
     def kernel(self, kind: AttentionKind) -> FlashKernel | TiledKernel:
-        """The op that serves a kind of call."""
+        """Gives the op that serves a kind of call."""
 
     def why_no_gain(self, kind: AttentionKind, baseline: Baseline) -> list[Reason]:
         if baseline is Baseline.UNFUSED or devices.platform(kind.device) == "cpu":
@@ -43,13 +44,9 @@ class AtenBackend(AttentionBackend):
         return []
 
     def check_call(self, call: AttentionCall) -> Reason | None:
-        flash_on, efficient_on = (
-            torch.backends.cuda.flash_sdp_enabled(),
-            torch.backends.cuda.mem_efficient_sdp_enabled(),
-        )
-        if not (flash_on and efficient_on):
-            is_efficient = isinstance(self.kernel(call.kind()), EfficientKernel)
-            if not (efficient_on if is_efficient else flash_on):
+        if not AtenBackend.has_usual_switches(self):
+            is_efficient, cuda = isinstance(self.kernel(call.kind()), EfficientKernel), torch.backends.cuda
+            if not (cuda.mem_efficient_sdp_enabled() if is_efficient else cuda.flash_sdp_enabled()):
                 return unsupported(
                     f"torch's {'efficient' if is_efficient else 'flash'} kernel is switched off"
                 )
@@ -60,8 +57,14 @@ class AtenBackend(AttentionBackend):
             else None
         )
 
+    def has_usual_switches(self) -> bool:
+        return torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.mem_efficient_sdp_enabled()
+
+    def launcher(self, call: AttentionCall) -> Launcher:
+        return self.kernel(call.kind()).launcher(call)
+
     def forward(self, call: AttentionCall) -> AttentionResult:
-        return self.kernel(call.kind()).forward(call)
+        return self.launcher(call)(call)
 
     def backward(
         self, call: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool

@@ -19,7 +19,7 @@ class CpuKernel(TiledKernel):
 
     def forward_tile(self, tile: AttentionCall) -> AttentionResult:
         out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
-            *_heads_first(tile.query, tile.key, tile.value),
+            *(tile.query.transpose(1, 2), tile.key.transpose(1, 2), tile.value.transpose(1, 2)),
             is_causal=tile.window == CAUSAL,
             attn_mask=tile.bias,
             scale=tile.scale,

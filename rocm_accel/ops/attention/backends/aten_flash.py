@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from rocm_accel.ops.attention.call import (
     AttentionResult,
     Segments,
 )
+from rocm_accel.ops.attention.launches import Launcher
 
 
 class FlashKernel(NamedTuple):
@@ -28,8 +30,10 @@ class FlashKernel(NamedTuple):
     #: Packed calls have a [sequences, heads, longest] log-sum-exp whose padding is never written.
     lse_padded: bool = False
 
-    def forward(self, call: AttentionCall) -> AttentionResult:
-        positional, keywords = self._arguments(call)
+    def launcher(self, call: AttentionCall) -> Launcher:
+        return functools.partial(self._forward, *self._arguments(call))
+
+    def _forward(self, positional: Any, keywords: Any, call: AttentionCall) -> AttentionResult:
         out, lse, rng_state, rng_offset, _ = torch.ops.aten._flash_attention_forward.default(
             *conform_call(call), *positional, False, **keywords
         )

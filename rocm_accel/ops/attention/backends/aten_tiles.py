@@ -6,6 +6,7 @@ a window becomes a bias no larger than one block.
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from rocm_accel.ops.attention.call import (
     AttentionResult,
     Window,
 )
-from rocm_accel.ops.shared.precision import working_dtype
+from rocm_accel.ops.attention.launches import Launcher
 
 _QUERY_BLOCK = 1024
 
@@ -33,8 +34,8 @@ class _Tile(NamedTuple):
     heads: slice
     key_heads: slice
     causal: bool
-    #: Which keys each query sees, where neither all nor ``causal`` says it.
-    visible: Tensor | None
+    #: Where a bias has to hide keys, this is the first query's position among the tile's keys.
+    position: int | None
 
 
 class TiledKernel(ABC):
@@ -52,14 +53,19 @@ class TiledKernel(ABC):
         self, tile: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool
     ) -> AttentionGradients: ...
 
-    def forward(self, call: AttentionCall) -> AttentionResult:
-        whole = _as_dense(call)
-        batch, queries, heads, _ = whole.query.shape
-        out = whole.query.new_empty(whole.query.shape)
-        lse = out.new_empty((batch, heads, queries), dtype=working_dtype(out.dtype))
+    def launcher(self, call: AttentionCall) -> Launcher:
+        return functools.partial(self._forward, list(self._tiles(call)))
+
+    def _forward(self, tiles: list[_Tile], call: AttentionCall) -> AttentionResult:
+        query, key, value = conform_call(call)
+        if call.segments is not None:
+            query, key, value = query[None], key[None], value[None]
+        batch, queries, heads, _ = query.shape
+        out = query.new_empty(query.shape)
+        lse = out.new_empty((batch, heads, queries), dtype=torch.promote_types(out.dtype, torch.float32))
         state: list[Tensor] = []
-        for tile in self._tiles(call):
-            result = self.forward_tile(self._cut(whole, tile))
+        for tile in tiles:
+            result = self.forward_tile(self._cut(call, tile, query, key, value))
             out[:, tile.queries, tile.heads] = result.out
             lse[:, tile.heads, tile.queries] = result.lse
             state += result.state
@@ -70,13 +76,13 @@ class TiledKernel(ABC):
     def backward(
         self, call: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool
     ) -> AttentionGradients:
-        whole = _as_dense(call)
+        query, key, value = (x if call.segments is None else x[None] for x in conform_call(call))
         out, lse = result.out, result.lse
         if call.segments is not None:
             out, lse, grad_out = out[None], lse[None], grad_out[None]
-        out, grad_out = (conform(x, whole.value.shape[-1]) for x in (out, grad_out))
-        grad_query = torch.empty_like(whole.query)
-        grad_key, grad_value = (torch.zeros_like(x, dtype=lse.dtype) for x in (whole.key, whole.value))
+        out, grad_out = (conform(x, value.shape[-1]) for x in (out, grad_out))
+        grad_query = torch.empty_like(query)
+        grad_key, grad_value = (torch.zeros_like(x, dtype=lse.dtype) for x in (key, value))
         grad_bias = torch.zeros_like(call.bias) if bias_grad and call.bias is not None else None
 
         for number, tile in enumerate(self._tiles(call)):
@@ -86,7 +92,7 @@ class TiledKernel(ABC):
                 out[rows].contiguous(), lse[:, tile.heads, tile.queries].contiguous(), state
             )
             gradients = self.backward_tile(
-                self._cut(whole, tile), part, grad_out[rows].contiguous(), bias_grad
+                self._cut(call, tile, query, key, value), part, grad_out[rows].contiguous(), bias_grad
             )
             grad_query[rows] = gradients.query
             for total, gradient in ((grad_key, gradients.key), (grad_value, gradients.value)):
@@ -113,41 +119,37 @@ class TiledKernel(ABC):
         for queries, keys in sequences:
             causal = call.window == CAUSAL and len(queries) == len(keys) and call.bias is None
             if causal or call.window == FULL:
-                blocks: Iterator[tuple[range, range, Tensor | None]] = iter([(queries, keys, None)])
+                blocks: Iterator[tuple[range, range, int | None]] = iter([(queries, keys, None)])
             else:
-                blocks = _query_blocks(queries, keys, call.window, call.query.device)
-            for block, seen, visible in blocks:
+                blocks = _query_blocks(queries, keys, call.window)
+            for block, seen, position in blocks:
                 for head_slice in head_slices:
-                    yield _Tile(_slice(block), _slice(seen), *head_slice, causal, visible)
+                    yield _Tile(_slice(block), _slice(seen), *head_slice, causal, position)
 
-    def _cut(self, whole: AttentionCall, tile: _Tile) -> AttentionCall:
-        query = whole.query[:, tile.queries, tile.heads]
-        key, value = (x[:, tile.keys, tile.key_heads] for x in (whole.key, whole.value))
+    def _cut(
+        self, call: AttentionCall, tile: _Tile, query: Tensor, key: Tensor, value: Tensor
+    ) -> AttentionCall:
+        query = query[:, tile.queries, tile.heads]
+        key, value = key[:, tile.keys, tile.key_heads], value[:, tile.keys, tile.key_heads]
         if not self.groups_heads:
-            key, value = (x.expand(-1, -1, query.shape[2], -1) for x in (key, value))
-        bias = None if whole.bias is None else whole.bias[:, tile.heads, tile.queries, tile.keys]
-        if tile.visible is not None:
-            bias = torch.where(tile.visible, query.new_zeros(()) if bias is None else bias, -torch.inf)
+            key, value = key.expand(-1, -1, query.shape[2], -1), value.expand(-1, -1, query.shape[2], -1)
+        bias = None if call.bias is None else call.bias[:, tile.heads, tile.queries, tile.keys]
+        if tile.position is not None:
+            positions = torch.arange(tile.position, tile.position + query.shape[1], device=query.device)
+            visible = call.window.visible(positions, key.shape[1])
+            bias = torch.where(visible, query.new_zeros(()) if bias is None else bias, -torch.inf)
             bias = bias.expand(query.shape[0], query.shape[2], -1, -1)
         window = CAUSAL if tile.causal else FULL
-        return AttentionCall(query, key, value, whole.scale, window, None, bias, whole.dropout)
+        return AttentionCall(query, key, value, call.scale, window, None, bias, call.dropout)
 
 
-def _as_dense(call: AttentionCall) -> AttentionCall:
-    query, key, value = (x if call.segments is None else x[None] for x in conform_call(call))
-    return call._replace(query=query, key=key, value=value)
-
-
-def _query_blocks(
-    queries: range, keys: range, window: Window, device: torch.device
-) -> Iterator[tuple[range, range, Tensor]]:
+def _query_blocks(queries: range, keys: range, window: Window) -> Iterator[tuple[range, range, int]]:
     for start in range(0, len(queries), _QUERY_BLOCK):
         block = queries[start : start + _QUERY_BLOCK]
         position = start + len(keys) - len(queries)
         first = 0 if window.left is None else max(position - window.left, 0)
         seen = keys[first : None if window.right is None else position + len(block) + window.right]
-        positions = torch.arange(position - first, position - first + len(block), device=device)
-        yield block, seen, window.visible(positions, len(seen))
+        yield block, seen, position - first
 
 
 def _slice(span: range) -> slice:

@@ -18,7 +18,6 @@ from rocm_accel.libraries.aiter.sources import Installed
 from rocm_accel.libraries.binding import bind
 from rocm_accel.libraries.hazard import Hazard
 from rocm_accel.ops.experts import OP
-from rocm_accel.ops.experts.backends.pytorch import unsorted
 from rocm_accel.ops.experts.backends.triton_backend import TritonExperts
 from rocm_accel.ops.experts.call import ExpertsKind, is_transposed
 from rocm_accel.ops.experts.groups import Groups
@@ -47,7 +46,6 @@ class AiterTritonExperts(TritonExperts):
     limits = Limits(HALVES, OP.select("a width of 1"))
 
     def __init__(self) -> None:
-        super().__init__()
         self._source = Installed("aiter.ops.triton.gmm", having="ptgmm")
 
     def refusals(self, kind: ExpertsKind, baseline: Baseline) -> list[Reason]:
@@ -76,9 +74,8 @@ class AiterTritonExperts(TritonExperts):
                 **self._arguments("gmm", x, groups, (slots, k, n, experts)),
             )
         if bias is not None:
-            rows = torch.arange(slots, device=x.device, dtype=torch.int32)
-            out += functional.pad(bias, (0, 0, 0, 1))[torch.bucketize(rows, groups.bounds[1:], right=True)]
-        return out if gather else unsorted(out, groups)
+            out += functional.pad(bias, (0, 0, 0, 1))[groups.expert_of_each_row()]
+        return out if gather else groups.unsorted(out)
 
     def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups) -> Tensor:
         slots, experts, k, n = groups.order.numel(), groups.experts, left.shape[1], right.shape[1]
@@ -92,7 +89,7 @@ class AiterTritonExperts(TritonExperts):
         target = triton_runtime.target(x.device)
         tiles = self._get_config(kernel, *sizes) if target.architecture in _TUNED_BY_AITER else _MODEST_TILES
         return {
-            # A new int32 tensor: it misreads strided sizes, and older releases refuse int64.
+            # This is a new int32 tensor, since AITER misreads strided sizes, and older releases refuse int64.
             "group_sizes": groups.bounds.diff(),
             "preferred_element_type": x.dtype,
             "config": {**tiles, "GRID_DIM": target.compute_units},

@@ -1,26 +1,48 @@
-"""What a back end of the experts implements: the steps from which the runner builds both passes."""
+"""What a back end of the experts implements: the steps that both projections are made of."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
+from rocm_accel import registry
 from rocm_accel.ops.experts.activation import Activation
 from rocm_accel.ops.experts.call import ExpertsCall, ExpertsKind
 from rocm_accel.ops.experts.groups import Groups
-from rocm_accel.routing.backend import Backend
+from rocm_accel.ops.experts.projections import Down, Up
+from rocm_accel.routing.backend import Backend, Backward, Forward, Recording, Wanted
+from rocm_accel.running.plain_gradients import on_tensors
 
 
 class ExpertsBackend(Backend[ExpertsKind, ExpertsCall]):
     """Every tensor but a weight is contiguous. ``groups.py`` says what slots and sorted rows are."""
+
+    reference = staticmethod(lambda call: call.forward(registry.backend("experts", "torch")))
+
+    def bind_forward(self, call: Up | Down, wanted: Wanted) -> Forward:
+        return on_tensors(lambda call: (call.forward(self),), call, len(wanted))
+
+    def bind_backward(self, call: Up | Down, grads: Sequence[Any], wanted: Wanted) -> Backward:
+        call_of = on_tensors(lambda call: call, call, len(wanted))
+        return lambda grad, *tensors: (
+            *call_of(*tensors).backward(self, grad.contiguous(), wanted),
+            *[None] * 3,
+        )
+
+    def recording(self, call: Up | Down, wanted: Wanted) -> Recording:
+        if isinstance(call, Down):
+            return Recording()
+        return Recording(watched_op="experts") if wanted[1] else Recording(unread=(0,))
 
     @abstractmethod
     def sort(self, expert_index: Tensor, experts: int) -> Groups: ...
 
     @abstractmethod
     def gather(self, tokens: Tensor, groups: Groups) -> Tensor:
-        """From tokens to sorted rows."""
+        """Goes from tokens to sorted rows."""
 
     @abstractmethod
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
@@ -49,8 +71,11 @@ class ExpertsBackend(Backend[ExpertsKind, ExpertsCall]):
         groups: Groups,
         activation: Activation,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """From the gradient of ``routing weight * activation(projected)``: the gradient of ``projected``,
-        that product itself, and the gradient of the routing weights in at least fp32."""
+        """Takes the gradient of ``routing weight * activation(projected)``.
+
+        It gives the gradient of ``projected``, that product itself, and the gradient of the routing weights
+        in at least fp32.
+        """
 
     @abstractmethod
     def combine(self, rows: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:

@@ -1,4 +1,4 @@
-"""Plain PyTorch: a loop over the experts. Every step is differentiable, which serves second derivatives."""
+"""Plain PyTorch: a loop over the experts. Its forward steps are differentiable, for second derivatives."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ class TorchExperts(ExpertsBackend):
         return self.limits.broken_by(kind) or slower
 
     def sort(self, expert_index: Tensor, experts: int) -> Groups:
-        group, order = group_of(expert_index, experts).flatten().sort(stable=True)
+        index = expert_index.flatten().long()
+        group, order = index.where((index >= 0) & (index < experts), experts).sort(stable=True)
         bounds = torch.searchsorted(group, torch.arange(experts + 1, device=group.device), out_int32=True)
         return Groups(order.int().view_as(expert_index), bounds, bounds.new_zeros((len(order), 3)))
 
@@ -37,12 +38,13 @@ class TorchExperts(ExpertsBackend):
         rows = self.gather(x, groups) if gather else x
         with torch.autocast(x.device.type, enabled=False):
             products = [
-                functional.linear(part, weight[expert], None if bias is None else bias[expert])
-                for expert, part in enumerate(_by_expert(rows, groups))
-                if len(part)
+                functional.linear(part, matrix, None if bias is None else bias[expert])
+                for expert, (part, matrix) in enumerate(zip(_by_expert(rows, groups), weight, strict=True))
+                # Even where every slot is skipped, autograd needs a path to the inputs.
+                if len(part) or not expert
             ]
         out = torch.cat([*products, x.new_zeros((len(rows) - sum(map(len, products)), weight.shape[1]))])
-        return out if gather else unsorted(out, groups)
+        return out if gather else groups.unsorted(out)
 
     def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups) -> Tensor:
         pairs = zip(_by_expert(left, groups), _by_expert(right, groups), strict=True)
@@ -50,7 +52,7 @@ class TorchExperts(ExpertsBackend):
             return torch.stack([a.T @ b for a, b in pairs])
 
     def bias_gradient(self, grad: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
-        rows = grad if routing_weights is None else grad * sorted_scales(routing_weights, groups)
+        rows = grad if routing_weights is None else grad * _sorted_scales(routing_weights, groups)
         return torch.stack([part.sum(0) for part in _by_expert(rows, groups)]).to(grad.dtype)
 
     def activate(self, projected: Tensor, activation: Activation) -> Tensor:
@@ -64,16 +66,12 @@ class TorchExperts(ExpertsBackend):
         groups: Groups,
         activation: Activation,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        dtype, create_graph = working_dtype(projected.dtype), torch.is_grad_enabled()
+        source = projected.detach().to(working_dtype(projected.dtype)).requires_grad_()
         with torch.enable_grad():
-            # This takes a gradient anywhere: torch.func refuses saved-tensor hooks, and requires_grad_ vmap.
-            source = projected.to(dtype) + projected.new_zeros((), requires_grad=True)
             hidden = activation.apply(source)
-        scales = sorted_scales(routing_weights, groups).to(dtype)
-        grad_projected, *_ = torch.autograd.grad(
-            hidden, source, scales * grad_hidden, create_graph=create_graph
-        )
-        grad_routing = unsorted((grad_hidden * hidden).sum(1), groups).view(routing_weights.shape)
+        scales = _sorted_scales(routing_weights, groups).to(source.dtype)
+        (grad_projected,) = torch.autograd.grad(hidden, source, scales * grad_hidden)
+        grad_routing = groups.unsorted((grad_hidden * hidden).sum(1)).view(routing_weights.shape)
         return grad_projected.to(projected.dtype), (scales * hidden).to(projected.dtype), grad_routing
 
     def combine(self, rows: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
@@ -82,17 +80,7 @@ class TorchExperts(ExpertsBackend):
         return weighted.sum(1).to(rows.dtype)
 
 
-def group_of(expert_index: Tensor, experts: int) -> Tensor:
-    """The expert, or ``experts`` for a skipped slot."""
-    index = expert_index.long()
-    return index.where((index >= 0) & (index < experts), experts)
-
-
-def unsorted(rows: Tensor, groups: Groups) -> Tensor:
-    return torch.empty_like(rows).index_copy_(0, groups.order.flatten().long(), rows)
-
-
-def sorted_scales(routing_weights: Tensor, groups: Groups) -> Tensor:
+def _sorted_scales(routing_weights: Tensor, groups: Groups) -> Tensor:
     return routing_weights.flatten()[groups.order.flatten(), None]
 
 

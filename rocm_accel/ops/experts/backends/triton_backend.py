@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.tile import Tile
+from rocm_accel.libraries.triton_runtime import launch
 from rocm_accel.ops.experts.activation import Activation
 from rocm_accel.ops.experts.backends import triton_launch, triton_tiles
 from rocm_accel.ops.experts.backends.base import ExpertsBackend
@@ -24,9 +25,6 @@ _MAX_SLOTS = 2**26
 class TritonExperts(ExpertsBackend):
     limits = Limits(UP_TO_SINGLE)
 
-    def __init__(self) -> None:
-        self._launch = triton_launch.Launchers().launch
-
     def refusals(self, kind: ExpertsKind, baseline: Baseline) -> list[Reason]:
         slower = [no_gain("it multiplies in full fp32, and the host may use TF32")] if kind.tf32 else []
         if triton_runtime.is_interpreted():
@@ -43,34 +41,34 @@ class TritonExperts(ExpertsBackend):
 
     def sort(self, expert_index: Tensor, experts: int) -> Groups:
         groups = Groups.empty(expert_index, experts)
-        self._launch(triton_launch.sort, (expert_index, *groups), self.tiles)
+        launch(triton_launch.sort, (expert_index, *groups), self.tiles)
         return groups
 
     def gather(self, tokens: Tensor, groups: Groups) -> Tensor:
         out = tokens.new_empty(groups.order.numel(), tokens.shape[1])
-        self._launch(triton_launch.gather, (tokens, groups.order, out))
+        launch(triton_launch.gather, (tokens, groups.order, out))
         return out
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
         out = x.new_empty(groups.order.numel(), weight.shape[1])
         pointers = x, weight, bias, out, groups.order, groups.tiles
-        self._launch(triton_launch.matmul, pointers, weight.stride(), gather, self.tiles)
+        launch(triton_launch.matmul, pointers, weight.stride(), gather, self.tiles)
         return out
 
     def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups) -> Tensor:
         out = left.new_empty((groups.experts, left.shape[1], right.shape[1]))
-        self._launch(triton_launch.weight_gradient, (left, right, out, groups.bounds), self.tiles)
+        launch(triton_launch.weight_gradient, (left, right, out, groups.bounds), self.tiles)
         return out
 
     def bias_gradient(self, grad: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
         out = grad.new_empty((groups.experts, grad.shape[1]))
-        self._launch(triton_launch.bias_gradient, (grad, routing_weights, out, groups.order, groups.bounds))
+        launch(triton_launch.bias_gradient, (grad, routing_weights, out, groups.order, groups.bounds))
         return out
 
     def activate(self, projected: Tensor, activation: Activation) -> Tensor:
         slots, width = projected.shape
         hidden = projected.new_empty(slots, width // 2 if activation.gated else width)
-        self._launch(triton_launch.activate, (projected, hidden), activation)
+        launch(triton_launch.activate, (projected, hidden), activation)
         return hidden
 
     def activate_backward(
@@ -84,11 +82,11 @@ class TritonExperts(ExpertsBackend):
         grad_routing = torch.empty_like(routing_weights, dtype=torch.float32)
         results = torch.empty_like(projected), torch.empty_like(grad_hidden), grad_routing
         pointers = projected, grad_hidden, routing_weights, groups.order, *results
-        self._launch(triton_launch.activate_backward, pointers, activation)
+        launch(triton_launch.activate_backward, pointers, activation)
         return results
 
     def combine(self, rows: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
         tokens, top_k = groups.order.shape
         out = rows.new_empty(tokens, rows.shape[1])
-        self._launch(triton_launch.combine, (rows, routing_weights, out), top_k)
+        launch(triton_launch.combine, (rows, routing_weights, out), top_k)
         return out

@@ -1,54 +1,19 @@
-"""From tensors to launches of our kernels. Each is worked out once for a set of shapes, and then reused."""
+"""From tensors to launches of our kernels, each of which ``triton_runtime.launch`` works out once."""
 
 from __future__ import annotations
 
-import pkgutil
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.tile import Tile, Tiles
-from rocm_accel.libraries.triton_runtime import Launcher, Target
+from rocm_accel.libraries.triton_runtime import Launch, Target
 from rocm_accel.ops.experts.activation import Activation
 from rocm_accel.ops.experts.backends import triton_tiles
 
-_MAX_LAUNCHERS = 1024
 #: The tile of the kernels around the products, which gives each thread 16 bytes. Widths such as 768 and 2880
 #: would leave much of a wider tile idle.
 _ROWS, _CHANNELS, _THREADS = 8, 256, 256
-
-
-class Launch(NamedTuple):
-    #: As ``module:function`` in this folder. Importing it imports Triton, which may be missing.
-    kernel: str
-    programs: int
-    warps: int
-    #: The kernel's arguments after its pointers, by name.
-    arguments: dict[str, Any]
-    compiler_options: Mapping[str, int] = {}
-
-
-class Launchers:
-    def __init__(self) -> None:
-        self._launchers: dict[Hashable, Launcher] = {}
-
-    def launch(self, describe: Callable[..., Launch], pointers: tuple[Any, ...], *options: Hashable) -> None:
-        """``describe`` gets the target, the pointers and the options. The first pointer is never None."""
-        device = pointers[0].device
-        key = (describe, device, options, *[None if t is None else (t.shape, t.dtype) for t in pointers])
-        if (launcher := self._launchers.get(key)) is None:
-            if len(self._launchers) >= _MAX_LAUNCHERS:
-                self._launchers.clear()
-            target = triton_runtime.target(device)
-            name, programs, warps, arguments, compiler_options = describe(target, *pointers, *options)
-            if not programs:
-                return
-            kernel = pkgutil.resolve_name(f"{__package__}.{name}")
-            launcher = triton_runtime.bind(kernel, programs, warps, pointers, arguments, **compiler_options)
-            self._launchers[key] = launcher
-        launcher(pointers)
 
 
 def sort(

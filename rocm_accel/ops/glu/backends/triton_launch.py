@@ -13,7 +13,7 @@ from rocm_accel.libraries.row_layout import describe_rows, power_of_two
 from rocm_accel.libraries.triton_runtime import Launcher, Pointers
 from rocm_accel.ops.glu.backends.triton_kernel import glu_backward, glu_forward
 from rocm_accel.ops.glu.call import GluCall
-from rocm_accel.ops.shared.rowwise import Backward, Forward
+from rocm_accel.routing.backend import Backward, Forward, Wanted
 
 #: On an H100 this runs as fast as a copy, and no larger tile is faster.
 _TILE, _THREADS = 1024, 128
@@ -27,20 +27,20 @@ def bind_forward(call: GluCall) -> Forward:
     shape, strides = out.shape, out.stride()
     launcher = _bind(glu_forward, call, (gate, up, out), gate=gate, up=up, out=out)
 
-    def forward(gate: Tensor, up: Tensor | None) -> tuple[Tensor, None]:
+    def forward(gate: Tensor, up: Tensor | None) -> tuple[Tensor]:
         out = gate.new_empty_strided(shape, strides) if up is None else torch.empty_like(gate)
         launcher((gate, gate if up is None else up, out))
-        return out, None
+        return (out,)
 
     return forward
 
 
-def bind_backward(call: GluCall, grad: Tensor) -> Backward:
+def bind_backward(call: GluCall, grad: Tensor, wanted: Wanted) -> Backward:
     gate, up = call.gate, call.gate if call.up is None else call.up
     out = torch.empty_like(gate)
     launcher = _bind(glu_backward, call, (gate, up, grad, out, out), gate=gate, up=up, grad=grad, out=out)
 
-    def backward(gate: Tensor, up: Tensor | None, _: None, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+    def backward(grad: Tensor, gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor | None]:
         grad_gate = torch.empty_like(gate)
         if up is None:
             launcher((gate, gate, grad, grad_gate, grad_gate))

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.loss.call import Gradients, LossCall, LossKind, Wanted
+from rocm_accel.ops.loss.call import Gradients, LossCall, LossKind
+from rocm_accel.ops.loss.reference import reference_loss
 from rocm_accel.ops.shared.precision import HALVES, working_dtype
-from rocm_accel.routing.backend import Backend
+from rocm_accel.routing.backend import Backend, Backward, Forward, Wanted
 
 #: Each chunk rounds the weight's 16-bit gradient once more. After this many it is added to an fp32 total.
 _CHUNKS_PER_SUM = 4
@@ -18,11 +21,13 @@ _ROW_ALIGNMENT = 64
 #: On gfx950, hipBLASLt can lose what a product stores beyond this (ROCm/hipBLASLt#2299).
 _MOST_PRODUCT_BYTES = 2**31
 _WHOLE_TILE = 256
+NONE_WANTED = (False, False, False)
 
 
 class LossBackend(Backend[LossKind, LossCall]):
     """A subclass turns a chunk of logits into losses and, in place, into their gradient."""
 
+    reference = staticmethod(reference_loss)
     #: A chunk has a multiple of this many tokens.
     chunk_step: int
     shortest_chunk = 1
@@ -35,10 +40,42 @@ class LossBackend(Backend[LossKind, LossCall]):
 
     @abstractmethod
     def scale(self, gradient: Tensor, factor: Tensor) -> None:
-        """In place, without rounding the factor to the gradient's dtype."""
+        """Multiplies in place, without rounding the factor to the gradient's dtype."""
 
-    def forward(self, call: LossCall, wanted: Wanted) -> tuple[Tensor, Gradients]:
-        """The loss, and those gradients of its sum that are wanted: they spare ``backward`` a product."""
+    def bind_forward(self, call: LossCall, wanted: Wanted) -> Forward:
+        options, is_early = call[4:], call.differentiates_in_forward()
+
+        def forward(*tensors: Any) -> tuple[Tensor, list[Gradients]]:
+            loss, gradients = self.loss(
+                LossCall._make((*tensors, *options)), wanted if is_early else NONE_WANTED
+            )
+            return loss, [gradients] * is_early
+
+        return forward
+
+    def bind_backward(self, call: LossCall, grads: Sequence[Any], wanted: Wanted) -> Backward:
+        options = call[4:]
+
+        def backward(grad: Tensor, *given: Any) -> tuple[Tensor | None, ...]:
+            *tensors, early = given
+            if not early:
+                return *self.gradients(LossCall._make((*tensors, *options)), grad, wanted), None
+            # Autograd takes these over without a copy, so a second backward pass computes them again.
+            gradients = early.pop()
+            for gradient in gradients:
+                if gradient is not None:
+                    self.scale(gradient, grad)
+            return *gradients, None
+
+        return backward
+
+    def formula(self, call: LossCall, kept: Sequence[Any]) -> Any:
+        # Autograd over all the logits has no use for the early gradients, which are as large as the weight.
+        kept[0].clear()
+        return self.reference
+
+    def loss(self, call: LossCall, wanted: Wanted) -> tuple[Tensor, Gradients]:
+        """Gives the wanted gradients of its sum too, which spares the backward pass a product."""
         count = _count_labels(call) if call.reduction == "mean" else None
         one = call.hidden.new_ones((), dtype=working_dtype(call.hidden.dtype)) if any(wanted) else None
         losses, gradients = self._run_chunks(call, _factors(call, one, count), wanted)
@@ -46,7 +83,7 @@ class LossBackend(Backend[LossKind, LossCall]):
             return losses, gradients
         return losses.sum() if count is None else losses.sum() / count, gradients
 
-    def backward(self, call: LossCall, grad: Tensor, wanted: Wanted) -> Gradients:
+    def gradients(self, call: LossCall, grad: Tensor, wanted: Wanted) -> Gradients:
         """Computes the logits again."""
         count = _count_labels(call) if call.reduction == "mean" else None
         return self._run_chunks(call, _factors(call, grad, count), wanted)[1]
@@ -115,7 +152,7 @@ class _WeightGradient:
 
 
 def _most_rows(row_bytes: int) -> int:
-    """Of one product's result."""
+    """Gives the most rows that one product's result may have."""
     rows = max(_MOST_PRODUCT_BYTES // max(row_bytes, 1), 1)
     return rows - rows % _WHOLE_TILE or rows
 
@@ -125,7 +162,7 @@ def _count_labels(call: LossCall) -> Tensor:
 
 
 def _factors(call: LossCall, grad: Tensor | None, count: Tensor | None) -> Tensor | None:
-    """The gradient of each token's loss."""
+    """Gives the gradient of each token's loss."""
     if grad is None:
         return None
     return (grad if count is None else grad / count).expand(call.labels.shape).contiguous()

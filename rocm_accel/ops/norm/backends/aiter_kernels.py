@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,24 +12,21 @@ from rocm_accel.libraries.aiter.hip import HipKernels
 from rocm_accel.libraries.aiter.sources import Installed
 from rocm_accel.libraries.binding import bind
 from rocm_accel.ops.norm import OP
+from rocm_accel.ops.norm.backends.own import NormBackend
 from rocm_accel.ops.norm.call import NormCall, NormKind
-from rocm_accel.ops.norm.reference import reference_norm
 from rocm_accel.ops.shared.precision import HALVES, UP_TO_SINGLE
-from rocm_accel.ops.shared.rowwise import Backward, Forward
 from rocm_accel.ops.shared.rowwise_aiter import AiterHipBackend, AiterTritonBackend, RowOrder, dense
-from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.backend import Backward, Forward, Limits, Wanted
 
 #: The HIP kernel writes past a row of odd width, and the Triton one takes rows to be aligned.
 _LACKS = ("no weight", "1 + weight", "mixed dtypes", "unaligned")
-#: From 0.1.10, a kernel that takes several narrow rows at once.
+#: From 0.1.10, AITER has a kernel that takes several narrow rows at once.
 _TILED, _PREFERS_TILED = "_rmsnorm_forward_large_m_small_n", "_should_use_large_m_small_n"
 _ROWS_IN_TRAINING = 2**20
 
 
-class AiterNorm(AiterHipBackend[NormKind, NormCall]):
-    op = "norm"
+class AiterNorm(NormBackend, AiterHipBackend):
     limits = Limits(HALVES, OP.select(*_LACKS))
-    reference = staticmethod(reference_norm)
 
     def __init__(self) -> None:
         self.kernels = HipKernels("aiter.ops.rmsnorm", built_as=("module_rmsnorm*",))
@@ -38,22 +35,20 @@ class AiterNorm(AiterHipBackend[NormKind, NormCall]):
         passed = ("input", "weight", "epsilon", "use_model_sensitive_rmsnorm")
         self._forward = bind(self.kernels.load(), "rmsnorm2d_fwd", passed)
 
-    def bind_forward(self, call: NormCall) -> Forward:
+    def bind_forward(self, call: NormCall, wanted: Wanted) -> Forward:
         order, form = RowOrder.of(call.x), call.form
         options = {"epsilon": form.eps, "use_model_sensitive_rmsnorm": int(form.round_to is not None)}
 
-        def forward(x: Tensor, weight: Tensor) -> tuple[Tensor, None]:
+        def forward(x: Tensor, weight: Tensor) -> tuple[Tensor]:
             with torch.cuda.device(x.get_device()):
                 out = self._forward(input=order.to_matrix(x), weight=dense(weight), **options)
-            return order.from_matrix(out), None
+            return (order.from_matrix(out),)
 
         return forward
 
 
-class AiterTritonNorm(AiterTritonBackend[NormKind, NormCall]):
-    op = "norm"
+class AiterTritonNorm(NormBackend, AiterTritonBackend):
     limits = Limits(UP_TO_SINGLE, OP.select(*_LACKS, "cast first"))
-    reference = staticmethod(reference_norm)
 
     def __init__(self) -> None:
         paths = ("aiter.ops.triton.normalization.rmsnorm", "aiter.ops.triton.rmsnorm")
@@ -69,21 +64,21 @@ class AiterTritonNorm(AiterTritonBackend[NormKind, NormCall]):
             self._forwards[kind.width] = bind(module, "_rmsnorm_forward", ("x", "weight", "epsilon"))
         self._backward = bind(module, "_rmsnorm_backward", ("dz", "x", "gamma", "rsigma"))
 
-    def bind_forward(self, call: NormCall) -> Forward:
+    def bind_forward(self, call: NormCall, wanted: Wanted) -> Forward:
         order, eps, function = RowOrder.of(call.x), call.form.eps, self._forwards[call.x.shape[-1]]
 
         def forward(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
             with torch.cuda.device(x.get_device()):
                 out, scales = function(order.to_matrix(x), dense(weight), eps)
-            # Kept in the input's shape, since the input may come back from offloading in another order.
+            # The scales take the input's shape, since offloading may bring it back in another order.
             return order.from_matrix(out), order.from_matrix(scales)
 
         return forward
 
-    def bind_backward(self, call: NormCall, grad: Tensor, second_learns: bool) -> Backward:
+    def bind_backward(self, call: NormCall, grads: Sequence[Any], wanted: Wanted) -> Backward:
         order = RowOrder.of(call.x)
 
-        def backward(x: Tensor, weight: Tensor, scales: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        def backward(grad: Tensor, x: Tensor, weight: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
             dz, rows, rsigma = map(order.to_matrix, (grad, x, scales))
             with torch.cuda.device(x.get_device()):
                 grad_x, grad_weight = self._backward(dz=dz, x=rows, gamma=dense(weight), rsigma=rsigma)

@@ -18,13 +18,13 @@ from rocm_accel.libraries.triton_runtime import Launcher, Target
 from rocm_accel.ops.norm import WIDEST_HEAD
 from rocm_accel.ops.norm.backends.triton_kernel import norm_backward, norm_forward, sum_rows
 from rocm_accel.ops.norm.call import NormCall
-from rocm_accel.ops.shared.rowwise import Backward, Forward
+from rocm_accel.routing.backend import Backward, Forward, Wanted
 
 _ROUNDINGS = {None: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-#: Timed on an H100. Sizes count elements and threads, so they carry over to waves of 64.
+#: These were timed on an H100. They count elements and threads, so they carry over to waves of 64.
 _FORWARD_TILE, _BACKWARD_TILE, _WIDEST_PAIR = 2048, 4096, 8192
 _ELEMENTS_PER_THREAD = 32
-#: What the backward pass keeps in flight on a compute unit. More programs would only add partial sums.
+#: The backward keeps this much in flight on a compute unit. More programs would only add partial sums.
 _ELEMENTS_PER_UNIT = 16384
 _SUM_ROWS, _SUM_COLUMNS, _SUM_THREADS = 256, 16, 256
 
@@ -33,10 +33,10 @@ def bind_forward(call: NormCall) -> Forward:
     x, weight, form = call
     dtype = form.out_dtype
 
-    def forward(x: Tensor, weight: Tensor | None) -> tuple[Tensor, None]:
+    def forward(x: Tensor, weight: Tensor | None) -> tuple[Tensor]:
         out = torch.empty_like(x, dtype=dtype)
         launcher((x, weight, out))
-        return out, None
+        return (out,)
 
     out = torch.empty_like(x, dtype=dtype)
     arguments = _describe(call, _FORWARD_TILE, out=out)
@@ -47,7 +47,7 @@ def bind_forward(call: NormCall) -> Forward:
     return forward
 
 
-def bind_backward(call: NormCall, grad: Tensor, weight_learns: bool) -> Backward:
+def bind_backward(call: NormCall, grad: Tensor, wanted: Wanted) -> Backward:
     x, weight, _ = call
     target, out = triton_runtime.target(x.device), torch.empty_like(x)
     # A program waits for each tile before it asks for the next, so two rows at a time are a tenth faster.
@@ -56,12 +56,12 @@ def bind_backward(call: NormCall, grad: Tensor, weight_learns: bool) -> Backward
     # With many short rows in a tile, their scales and addresses take registers too.
     warps = _warps(arguments, target, _ELEMENTS_PER_THREAD // (2 if x.shape[-1] <= WIDEST_HEAD else 1))
     programs = math.ceil(arguments["rows"] / arguments["BLOCK_ROWS"])
-    if weight is None or not weight_learns:
+    if weight is None or not wanted[1]:
         launcher = triton_runtime.bind(
             norm_backward, programs, warps, (x, weight, grad, out, None), arguments
         )
 
-        def backward(x: Tensor, weight: Tensor | None, _: None, grad: Tensor) -> tuple[Tensor, None]:
+        def backward(grad: Tensor, x: Tensor, weight: Tensor | None) -> tuple[Tensor, None]:
             out = torch.empty_like(x)
             launcher((x, weight, grad, out, None))
             return out, None
@@ -74,7 +74,7 @@ def bind_backward(call: NormCall, grad: Tensor, weight_learns: bool) -> Backward
     launcher = triton_runtime.bind(norm_backward, programs, warps, (x, weight, grad, out, sums), arguments)
     add_up = _bind_sum(sums, torch.empty_like(weight), target)
 
-    def backward_with_weight(x: Tensor, weight: Any, _: None, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward_with_weight(grad: Tensor, x: Tensor, weight: Any) -> tuple[Tensor, Tensor]:
         out, grad_weight = torch.empty_like(x), torch.empty_like(weight)
         sums = torch.empty(shape, dtype=torch.float32, device=device)
         launcher((x, weight, grad, out, sums))

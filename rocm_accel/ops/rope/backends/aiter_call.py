@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,9 @@ from rocm_accel.libraries.offsets import MAX_OFFSET, extent
 from rocm_accel.ops.rope import OP
 from rocm_accel.ops.rope.call import RopeCall
 from rocm_accel.reporting.reasons import Reason, unsupported
+from rocm_accel.routing.backend import Forward
+from rocm_accel.running.binding import tensor_count
+from rocm_accel.running.plain_gradients import on_tensors
 from rocm_accel.system import devices
 
 LACKS = OP.select(
@@ -37,7 +41,7 @@ def flags(call: RopeCall) -> dict[str, int]:
 
 
 def check_call(call: RopeCall, offset_unit: int) -> Reason | None:
-    if max(x.numel() for x in call.tensors) * offset_unit > MAX_OFFSET or call.cos.numel() * 4 > MAX_OFFSET:
+    if max(x.numel() for x in call.tensors()) * offset_unit > MAX_OFFSET or call.cos.numel() * 4 > MAX_OFFSET:
         return unsupported("a tensor is too large for its 32-bit offsets")
     if call.cu_seqlens is None:
         return None
@@ -45,14 +49,18 @@ def check_call(call: RopeCall, offset_unit: int) -> Reason | None:
     if devices.is_capturing(call.cos.device):
         return unsupported("the bounds of packed sequences cannot be checked during graph capture")
     bounds = tuple(call.cu_seqlens.tolist())
-    if bounds[0] != 0 or bounds[-1] != call.tensors[0].shape[0]:
+    if bounds[0] != 0 or bounds[-1] != call.first.shape[0]:
         return unsupported("some tokens belong to no sequence")
     if not all(0 <= stop - start <= call.cos.shape[-2] for start, stop in pairwise(bounds)):
         return unsupported("a sequence is longer than the table, or its bounds decrease")
     return None
 
 
-def rotate(
+def bind_kernel(call: RopeCall, kernel: Kernel, **needs: Any) -> Forward:
+    return on_tensors(lambda call: (_rotate(call, kernel, **needs),), call, tensor_count(RopeCall))
+
+
+def _rotate(
     call: RopeCall, kernel: Kernel, *, unit_stride: bool, offset_unit: int, fp32_tables: bool
 ) -> tuple[Tensor, ...]:
     """Runs the kernel on views of the call's tensors, and copies only what it cannot take."""
@@ -60,8 +68,8 @@ def rotate(
     def fits(x: Tensor) -> bool:
         return extent(x) * offset_unit <= MAX_OFFSET and (not unit_stride or x.stride(-1) == 1)
 
-    results = tuple(call.new_result(x) for x in call.tensors)
-    inputs = [_arranged(call, x) for x in call.tensors]
+    results = tuple(map(call.allocator(), call.tensors()))
+    inputs = [_arranged(call, x) for x in call.tensors()]
     inputs = [x if fits(x) else x.clone(memory_format=torch.contiguous_format) for x in inputs]
     targets = [_arranged(call, y) for y in results]
     outputs = [y if fits(y) else y.new_empty(y.shape) for y in targets]

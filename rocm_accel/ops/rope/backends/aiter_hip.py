@@ -17,7 +17,7 @@ from rocm_accel.ops.rope.backends.base import RopeBackend
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeKind
 from rocm_accel.ops.shared.precision import UP_TO_SINGLE
 from rocm_accel.reporting.reasons import Reason, Unusable, opt_in, unsupported
-from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.backend import Forward, Limits, Wanted
 from rocm_accel.routing.op import Baseline
 
 _FLAGS = ("rotate_style", "reuse_freqs_front_part", "nope_first")
@@ -60,8 +60,11 @@ class AiterRope(RopeBackend):
             return [opt_in("checking packed bounds for it would wait for the device")]
         return self.kernels.why_not_built()
 
+    def checks_values(self, call: RopeCall) -> bool:
+        return call.cu_seqlens is not None
+
     def check_call(self, call: RopeCall) -> Reason | None:
-        x = call.tensors[0]
+        x = call.first
         if self.kernels.install.has(_GRID_BY_TOKEN):
             batch_axis, _, head_axis = LAYOUT_AXES[call.form.layout]
             batch = 1 if batch_axis is None else x.shape[batch_axis]
@@ -97,9 +100,9 @@ class AiterRope(RopeBackend):
                 raise Unusable(f"{name} of {self.kernels.install} has another signature than we know")
             self._functions[form, bool(backward)] = function
 
-    def forward(self, call: RopeCall) -> tuple[Tensor, ...]:
+    def bind_forward(self, call: RopeCall, wanted: Wanted) -> Forward:
         width = call.form.image_width
-        form = _form(len(call.tensors), call.sin is None, call.cu_seqlens is not None, width > 0)
+        form = _form(len(call.tensors()), call.sin is None, call.cu_seqlens is not None, width > 0)
         function = self._functions[form, call.form.transposed]
         flags = aiter_call.flags(call).values()
 
@@ -115,11 +118,11 @@ class AiterRope(RopeBackend):
                 for output, x in zip(outputs, inputs, strict=True):
                     function(output, x, *middle, *flags)
 
-        return aiter_call.rotate(
+        return aiter_call.bind_kernel(
             call,
             kernel,
             unit_stride=self.kernels.install.has(_VECTORISED),
-            offset_unit=self._offset_unit(call.tensors[0]),
+            offset_unit=self._offset_unit(call.first),
             fp32_tables=False,
         )
 

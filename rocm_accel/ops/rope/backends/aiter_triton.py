@@ -20,7 +20,7 @@ from rocm_accel.ops.rope.backends.base import RopeBackend
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeKind
 from rocm_accel.ops.shared.precision import UP_TO_SINGLE
 from rocm_accel.reporting.reasons import Reason, unsupported
-from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.backend import Forward, Limits, Wanted
 from rocm_accel.routing.op import Baseline
 
 _TABLES = {"_rope": ("freqs",), "_rope_cached": ("cos", "sin"), "_rope_thd": ("cu_seqlens", "freqs")}
@@ -55,8 +55,11 @@ class AiterTritonRope(RopeBackend):
             kind
         )
 
+    def checks_values(self, call: RopeCall) -> bool:
+        return call.cu_seqlens is not None
+
     def check_call(self, call: RopeCall) -> Reason | None:
-        x = call.tensors[0]
+        x = call.first
         if x.numel() // (x.shape[LAYOUT_AXES[call.form.layout][2]] * x.shape[-1]) > _MAX_TOKENS:
             return unsupported("too many tokens for its launch grid")
         return aiter_call.check_call(call, offset_unit=1)
@@ -71,7 +74,7 @@ class AiterTritonRope(RopeBackend):
         for backward, name in enumerate((f"{form}_fwd", f"{form}_bwd")):
             self._functions[form, bool(backward)] = bind(module, name, passed, **_FIXED)
 
-    def forward(self, call: RopeCall) -> tuple[Tensor, ...]:
+    def bind_forward(self, call: RopeCall, wanted: Wanted) -> Forward:
         form = _form(call.sin is None, call.cu_seqlens is not None)
         function, flags = self._functions[form, call.form.transposed], aiter_call.flags(call)
 
@@ -80,7 +83,7 @@ class AiterTritonRope(RopeBackend):
                 function(x=x, out=output, **dict(zip(_TABLES[form], tables, strict=True)), **flags)
 
         # The kernels compute in their operands' dtype, so fp32 tables make the arithmetic fp32.
-        return aiter_call.rotate(call, kernel, unit_stride=False, offset_unit=1, fp32_tables=True)
+        return aiter_call.bind_kernel(call, kernel, unit_stride=False, offset_unit=1, fp32_tables=True)
 
 
 class HubRope(AiterTritonRope):

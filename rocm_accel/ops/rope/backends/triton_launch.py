@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from rocm_accel.libraries.row_layout import power_of_two
 from rocm_accel.libraries.triton_runtime import Pointers
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall
 
@@ -22,7 +23,7 @@ _MOST_GROWTH = 4
 _VECTOR = 8
 
 
-class Launch(NamedTuple):
+class Grid(NamedTuple):
     programs: int
     warps: int
     #: The kernel's arguments after its pointers, by name.
@@ -31,39 +32,39 @@ class Launch(NamedTuple):
 
 def pointers_of(call: RopeCall, results: tuple[Tensor, ...]) -> Pointers:
     """The kernel's first arguments."""
-    x, y = call.tensors[0], call.tensors[-1]
+    x, y = call.first, call.tensors()[-1]
     return x, results[0], y, results[-1], call.cos, call.sin, call.cu_seqlens, call.offsets
 
 
-def describe_launch(call: RopeCall, results: tuple[Tensor, ...], wave_size: int, amd: bool) -> Launch:
-    form, x = call.form, call.tensors[0]
+def describe_launch(call: RopeCall, results: tuple[Tensor, ...], wave_size: int, amd: bool) -> Grid:
+    form, x = call.form, call.first
     batch_axis, length_axis, head_axis = LAYOUT_AXES[form.layout]
     batch, length = 1 if batch_axis is None else x.shape[batch_axis], x.shape[length_axis]
     x_heads = x.shape[head_axis]
-    y_heads = call.tensors[1].shape[head_axis] if len(call.tensors) > 1 else 0
+    y_heads = 0 if call.second is None else call.second.shape[head_axis]
     pairs, copied = form.width // 2, x.shape[-1] - form.width
 
-    data = {"x": x, "x_out": results[0], "y": call.tensors[-1], "y_out": results[-1]}
+    data = {"x": x, "x_out": results[0], "y": call.tensors()[-1], "y_out": results[-1]}
     strides, align = _strides(data, dict(zip("bsh", LAYOUT_AXES[form.layout], strict=True)))
     tables = {"cos": call.cos, "sin": call.cos if call.sin is None else call.sin}
     table_strides, table_align = _strides(tables, {"row": 0 if call.cos.ndim == 3 else None, "position": -2})
 
-    channels = 2 * _power_of_two(pairs) + (_power_of_two(copied) if copied else 0)
+    channels = 2 * power_of_two(pairs) + (power_of_two(copied) if copied else 0)
     wave_elements = wave_size * _ELEMENTS_PER_THREAD
     most_heads = max(x_heads, y_heads)
     # The largest power of two that divides the heads leaves no lane idle, if it fills a wave.
     block_heads = most_heads & -most_heads
     if block_heads * channels < wave_size * 2 * _VECTOR:
-        block_heads = _power_of_two(most_heads)
+        block_heads = power_of_two(most_heads)
     # With fewer angles than lanes, Triton has each lane work out every sine it uses, and AMD's spills.
-    least_tokens = max(wave_size // _power_of_two(pairs), 1) if amd and call.sin is None else 1
+    least_tokens = max(wave_size // power_of_two(pairs), 1) if amd and call.sin is None else 1
     block_heads = min(block_heads, _power_of_two_below(wave_elements // (channels * least_tokens)))
     head_blocks = -(-most_heads // block_heads)
-    block_x, block_y = (_power_of_two(-(-heads // head_blocks)) for heads in (x_heads, y_heads))
+    block_x, block_y = (power_of_two(-(-heads // head_blocks)) for heads in (x_heads, y_heads))
     block_tokens = _power_of_two_below(wave_elements // (block_heads * channels))
     if amd and y_heads:
         # The tensor with fewer heads needs more tokens to give every lane a full vector.
-        filling = wave_size * _VECTOR // (min(block_x, block_y) * _power_of_two(pairs))
+        filling = wave_size * _VECTOR // (min(block_x, block_y) * power_of_two(pairs))
         block_tokens = max(block_tokens, min(filling, _MOST_GROWTH * block_tokens))
     warps = min(_power_of_two_below(channels // wave_elements), _MAX_WARPS)
 
@@ -98,10 +99,10 @@ def describe_launch(call: RopeCall, results: tuple[Tensor, ...], wave_size: int,
         "HEAD_BLOCKS": head_blocks,
         "BLOCK_X": block_x,
         "BLOCK_Y": block_y,
-        "BLOCK_PAIRS": _power_of_two(pairs),
-        "BLOCK_COPIED": _power_of_two(copied),
+        "BLOCK_PAIRS": power_of_two(pairs),
+        "BLOCK_COPIED": power_of_two(copied),
     }
-    return Launch(-(-batch * length // block_tokens) * head_blocks, warps, arguments)
+    return Grid(-(-batch * length // block_tokens) * head_blocks, warps, arguments)
 
 
 def _strides(tensors: dict[str, Tensor], axes: dict[str, int | None]) -> tuple[dict[str, int], int]:
@@ -114,10 +115,6 @@ def _strides(tensors: dict[str, Tensor], axes: dict[str, int | None]) -> tuple[d
     align = math.gcd(_VECTOR, *outer.values())
     channel = {f"{name}_d": tensor.stride(-1) for name, tensor in tensors.items()}
     return {name: stride // align for name, stride in outer.items()} | channel, align
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
 
 
 def _power_of_two_below(most: int) -> int:

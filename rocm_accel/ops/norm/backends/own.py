@@ -1,0 +1,23 @@
+"""Our own kernels, and plain PyTorch, as back ends."""
+
+from __future__ import annotations
+
+from rocm_accel.ops.norm import OP
+from rocm_accel.ops.norm.reference import reference_norm
+from rocm_accel.ops.shared.precision import UP_TO_DOUBLE, UP_TO_SINGLE
+from rocm_accel.ops.shared.rowwise import RowwiseBackend, TritonBackend
+from rocm_accel.routing.backend import Limits
+from rocm_accel.running.plain_gradients import PlainBackend
+
+
+class NormBackend(RowwiseBackend):
+    op = "norm"
+    reference = staticmethod(reference_norm)
+
+
+class TritonNorm(NormBackend, TritonBackend):
+    limits = Limits(UP_TO_SINGLE, OP.select("too wide"))
+
+
+class TorchNorm(NormBackend, PlainBackend):
+    limits = Limits(UP_TO_DOUBLE)
