@@ -27,7 +27,7 @@ Tensors = Sequence[Any]
 
 
 @functools.cache
-def tensor_count(call_type: type) -> int:
+def tensor_count(call_type: Any) -> int:
     hints = typing.get_type_hints(call_type).values()
     return len(list(itertools.takewhile(lambda hint: hint in (Tensor, Tensor | None), hints)))
 
@@ -140,9 +140,10 @@ _bindings = RouteCache()
 
 
 def binding_of(backend: Backend[Any, Any], call: Any) -> Binding:
-    count = tensor_count(type(call))
-    key = backend, type(call), *call[count:], *layouts(call[:count])
-    return _bindings.get(key) or _bindings.keep(key, Binding(backend, type(call), *call[count:]))
+    call_type: Any = type(call)
+    count = tensor_count(call_type)
+    key = backend, call_type, *call[count:], *layouts(call[:count])
+    return _bindings.get(key) or _bindings.keep(key, Binding(backend, call_type, *call[count:]))
 
 
 def bind(backend: Backend[Any, Any], call: Any) -> Run:
@@ -151,4 +152,4 @@ def bind(backend: Backend[Any, Any], call: Any) -> Run:
 
 def run_on(backend: Backend[Any, Any], call: Any) -> Any:
     """Runs one call without routing it, as sample cases do."""
-    return bind(backend, call)(*call[: tensor_count(type(call))])
+    return bind(backend, call)(*call[: tensor_count(call.__class__)])

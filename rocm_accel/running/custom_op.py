@@ -127,9 +127,10 @@ class CustomOp:
         return [x.new_empty(x.shape) for x in itertools.compress(fields, wanted)]
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-        ctx.route, ctx.wanted, ctx.options = inputs[0], tuple(inputs[1]), inputs[2 + self._count :]
+        tensors, ctx.route, ctx.options = inputs[2 : 2 + self._count], inputs[0], inputs[2 + self._count :]
+        ctx.wanted = tuple(x is not None and x.requires_grad for x in tensors)
         result = output[0] if self.reads_result else output[0].new_empty(0)
-        ctx.save_for_backward(*inputs[2 : 2 + self._count], result, *output[1:])
+        ctx.save_for_backward(*tensors, result, *output[1:])
         ctx.mark_non_differentiable(*output[1:])
 
     def _differentiate(self, ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:

@@ -49,10 +49,10 @@ def test_bench_runs_and_checks_every_case(capsys, monkeypatch):
 def test_bench_gives_no_time_for_a_wrong_result(capsys, monkeypatch):
     for backend in (TorchRope, TritonRope):
         # Right at the size of a vetting trial, so that only the benchmark's own check can tell.
-        def forward(self, call, original=backend.forward):
-            return call.tensors if len(call.tensors[0]) > 100 else original(self, call)
+        def bind(self, call, wanted, original=backend.bind_forward):
+            return (lambda x, *_: ((x,),)) if len(call.first) > 100 else original(self, call, wanted)
 
-        monkeypatch.setattr(backend, "forward", forward)
+        monkeypatch.setattr(backend, "bind_forward", bind)
     assert main(["bench", "--small", "rope-sbhd-8x128-forward"]) == 1
     (row,) = (line for line in capsys.readouterr().out.splitlines() if " rocm_accel " in line)
     assert row.split()[1] == "-"

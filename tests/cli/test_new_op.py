@@ -10,6 +10,7 @@ import rocm_accel
 from rocm_accel import registry
 from rocm_accel.cli.main import main
 from rocm_accel.measuring.workloads import megatron, replay
+from tests.support import ROOT
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +38,32 @@ def test_enable_the_variable_and_the_report(routes, monkeypatch):
     rocm_accel.enable(hosts=[], strict=True)
     with pytest.raises(RuntimeError, match="no back end can serve this toy call"):
         rocm_accel.square(x)
+
+
+@pytest.mark.parametrize("backend", ["narrow", "host"])
+@pytest.mark.parametrize("compiler", [None, "aot_eager", "inductor"])
+def test_its_gradient_and_the_compiler(routes, fresh_compiler, compiler, backend):
+    rocm_accel.enable(hosts=[], toy=backend)
+    square = (
+        torch.compile(rocm_accel.square, backend=compiler, fullgraph=True) if compiler else rocm_accel.square
+    )
+    x, grad = torch.randn(8, 3, dtype=torch.float64, requires_grad=True), torch.randn(3, 8)
+    out = square(x.T)
+    torch.testing.assert_close((out, *torch.autograd.grad(out, x, grad)), (x.T**2, 2 * x * grad.T))
+    # A traced formula would count no call.
+    assert routes.calls("toy") == {backend: 1}
+
+
+def test_its_second_derivative(routes):
+    assert torch.autograd.gradgradcheck(
+        rocm_accel.square, torch.randn(2, 3, dtype=torch.float64, requires_grad=True)
+    )
+    assert routes.backends("toy") == {"narrow"}
+
+
+def test_it_has_no_autograd_or_library_code_of_its_own():
+    source = "".join(path.read_text() for path in (ROOT / "tests" / "toy_op").rglob("*.py"))
+    assert [word for word in ("autograd", "torch.library", "torch.ops") if word in source] == []
 
 
 def test_run_has_its_flag(capsys):

@@ -15,7 +15,7 @@ from rocm_accel.ops.attention.call import CAUSAL, AttentionCall
 from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.schedules import dense_schedule
 from rocm_accel.ops.rope.backends import triton_backend
-from rocm_accel.routing import router
+from rocm_accel.system.bounded_cache import BoundedCache
 from tests.adapters.transformers.models import build
 from tests.doubles.aiter_machine import modules as aiter_modules
 from tests.support import ATTENTION, needs_gpu
@@ -24,6 +24,19 @@ from tests.support import ATTENTION, needs_gpu
 WARM_UP = 16
 CALLS = 48
 _CONTAINERS = (dict, list, set, tuple, type(functools.cache(len)))
+SMALL_CACHE = 8
+
+
+@pytest.fixture(autouse=True)
+def _small_caches(monkeypatch):
+    keep = BoundedCache.keep
+
+    def keep_few(cache, key, value):
+        if len(cache) >= SMALL_CACHE:
+            cache.clear()
+        return keep(cache, key, value)
+
+    monkeypatch.setattr(BoundedCache, "keep", keep_few)
 
 
 def entries_kept():
@@ -70,7 +83,6 @@ def assert_no_growth(call):
 
 
 def test_a_model_on_padded_and_packed_batches(device, routes, enable, monkeypatch):
-    monkeypatch.setattr(router, "_MAX_CACHED", 8)
     model = build("mistral", device, num_hidden_layers=1, sliding_window=2)
 
     def step(length):
@@ -101,8 +113,6 @@ def test_packed_attention(device_of, routes, name, version):
 
 
 def test_our_kernel_s_launchers(device, routes, fresh_backends, monkeypatch):
-    monkeypatch.setattr(triton_backend, "_MAX_LAUNCHERS", 8)
-
     def step(length):
         rocm_accel.rope(
             torch.ones(1, length, 1, 2, device=device), angles=torch.ones(length, 2, device=device)
@@ -113,8 +123,7 @@ def test_our_kernel_s_launchers(device, routes, fresh_backends, monkeypatch):
 
 
 def test_the_random_states_kept_for_a_host_s_own_backward(monkeypatch):
-    monkeypatch.setattr(lse_only, "_MAX_STATES", 8)
-    monkeypatch.setattr(lse_only, "_idle_states", type(lse_only._idle_states)())
+    monkeypatch.setattr(lse_only, "_idle_states", BoundedCache())
 
     def step(length):
         x = torch.ones(1, length, 1, 8)
@@ -122,7 +131,7 @@ def test_the_random_states_kept_for_a_host_s_own_backward(monkeypatch):
         lse_only.forward(registry.backend("attention", "torch"), plan, AttentionCall(x, x, x, 1.0), None)
 
     assert_no_growth(step)
-    assert len(lse_only._idle_states) == 8
+    assert 0 < len(lse_only._idle_states) <= SMALL_CACHE
 
 
 class Ops(TorchDispatchMode):

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from transformers import modeling_flash_attention_utils as flash_utils
 
 import rocm_accel
-from rocm_accel.ops.attention import runner
+from rocm_accel.ops.attention import launches
 from tests.adapters.transformers.models import batch, build
 from tests.support import ATTENTION, assert_near, needs_gpu, results_and_gradients
 
@@ -20,8 +20,13 @@ FORMS = ["plain", "right", "packed"]
 @pytest.fixture
 def kernel_runs(monkeypatch):
     """One entry for each time that a back end's forward kernels run. It returns the list."""
-    runs, forward = [], runner.forward
-    monkeypatch.setattr(runner, "forward", lambda *args: runs.append(args[0]) or forward(*args))
+    runs, bind = [], launches.bind_forward
+
+    def bind_counted(*arguments):
+        forward = bind(*arguments)
+        return lambda *tensors: runs.append(None) or forward(*tensors)
+
+    monkeypatch.setattr(launches, "bind_forward", bind_counted)
     for name in ("_loaded_implementation", "_flash_fn", "_flash_varlen_fn"):
         monkeypatch.setattr(flash_utils, name, None, raising=False)
     return runs

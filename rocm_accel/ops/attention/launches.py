@@ -73,7 +73,7 @@ def _cut_bias(bias: Tensor, launch: Launch) -> Tensor:
 def bind_forward(
     launchers: Sequence[Launcher], schedule: Schedule, whole: AttentionCall
 ) -> Callable[..., tuple[Tensor, list[AttentionResult]]]:
-    """The function takes the query, key, value, bias and sinks. It gives the output and each launch's part."""
+    """The function takes query, key, value, bias and sinks. It gives the output and each launch's part."""
     queries, keys, scale, dropout = whole.query.shape[-3], whole.key.shape[-3], whole.scale, whole.dropout
     steps = [
         (launcher, launch, taker(launch.queries, queries), taker(launch.keys, keys))

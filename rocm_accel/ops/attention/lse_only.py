@@ -19,7 +19,7 @@ from rocm_accel.ops.attention.tokens import take
 from rocm_accel.ops.shared.precision import working_dtype
 from rocm_accel.system.bounded_cache import BoundedCache
 
-#: This is the size of a seed or an offset. Anything larger may depend on the inputs, and is made again by a forward.
+#: A seed or an offset has this size. Anything larger may depend on the inputs, so a forward remakes it.
 _RANDOM_STATE_SIZE = 2
 #: Backward kernels want a random state even without dropout, and then never read it.
 _idle_states = BoundedCache(256)

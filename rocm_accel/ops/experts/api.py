@@ -83,8 +83,8 @@ def _run(call: ExpertsCall) -> Tensor:
     if reason := why_intercepted(call[:-1]):
         router.leave_or_raise(DIRECT, "experts", reason)
         return reference_experts(call, static_shapes=True)
-    out = runner.run(DIRECT, call)
-    return out if isinstance(out, Tensor) else reference_experts(call)
+    result = runner.run(DIRECT, call)
+    return result if isinstance(result, Tensor) else reference_experts(call)
 
 
 def _check_tensors(call: ExpertsCall) -> None:

@@ -24,9 +24,9 @@ class _LossOp(CustomOp):
 
     def empty_results(self, call: LossCall, wanted: Wanted) -> list[Tensor]:
         shape = call.labels.shape if call.reduction == "none" else ()
-        early = itertools.compress(call, wanted if call.differentiates_in_forward() else ())
+        early: Any = itertools.compress(call, wanted if call.differentiates_in_forward() else ())
         loss = call.hidden.new_empty(shape, dtype=working_dtype(call.hidden.dtype))
-        return [loss, *(x.new_empty(x.shape) for x in early)]  # type: ignore[attr-defined]
+        return [loss, *(x.new_empty(x.shape) for x in early)]
 
     def backend(self, call: LossCall, route: int, is_forward: bool) -> Any:
         # Unlike the reference, this one holds only a chunk of the logits.
@@ -45,7 +45,7 @@ class _LossOp(CustomOp):
         return _of_all_tokens(gradients, call, rows)
 
     def traced_backward(self, call: LossCall, route: int, wanted: Wanted, grad: Tensor, results: Any) -> Any:
-        if call.differentiates_in_forward():
+        if len(results[1:]) == sum(wanted):
             return [(x.to(grad.dtype) * grad).to(x.dtype) for x in results[1:]]
         return super().traced_backward(call, route, wanted, grad, results)
 

@@ -64,8 +64,8 @@ def test_our_kernel_is_launched_again_only_for_memory_that_is_laid_out_alike(dev
     rocm_accel.enable(anywhere=True, rope="triton")
     modeling_llama.apply_rotary_pos_emb(*map(like, usual))
 
-    in_full, bind = [], TritonRope.repeater
-    monkeypatch.setattr(TritonRope, "repeater", lambda *args: in_full.append(number) or bind(*args))
+    in_full, bind = [], TritonRope.bind_forward
+    monkeypatch.setattr(TritonRope, "bind_forward", lambda *args: in_full.append(number) or bind(*args))
     for number, call in enumerate(calls):
         assert_near(modeling_llama.apply_rotary_pos_emb(*call), stock[number], 1e-6)
     assert in_full == [5]

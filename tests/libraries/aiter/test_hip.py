@@ -12,9 +12,9 @@ import torch
 import rocm_accel
 from rocm_accel import registry
 from rocm_accel.ops.attention.backends.aiter_hip import AiterAttention
-from rocm_accel.ops.rope import runner
 from rocm_accel.ops.rope.call import RopeCall, RopeForm
 from rocm_accel.routing import router, samples
+from rocm_accel.running.binding import run_on
 from tests import formulas
 from tests.adapters.transformers.models import batch, build, logits_and_gradients
 from tests.doubles.aiter_machine import ROUNDS, TRUNCATES
@@ -107,7 +107,7 @@ def test_the_2d_kernel(aiter):
         return torch.cat([formulas.rotate(half, cos[at, None], sin[at, None]) for half, at in halves], -1)
 
     backend = router.find("test", "rope", (call,)).backend
-    ours = results_and_gradients(lambda x: runner.rotate_on(backend, call._replace(tensors=(x,))), [x])
+    ours = results_and_gradients(lambda x: run_on(backend, call.rotating(x)), [x])
     assert_near(ours, results_and_gradients(formula, [x], torch.float64), 1e-6)
     assert [name for name, _ in calls[-2:]] == ["rope_2d_fwd_impl", "rope_2d_bwd_impl"]
 

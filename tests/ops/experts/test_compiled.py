@@ -26,7 +26,7 @@ def test_one_graph_serves_every_length_and_routing(backend, device, recorder, ro
     for tokens in (9, 40):
         _assert_right(compiled, random_index(device, tokens, experts=5))
     assert len(recorder.forward) == 1
-    assert recorder.count("experts_matmul") == 2
+    assert recorder.count("experts_up") == recorder.count("experts_down") == 1
     assert routes.calls("experts") == {backend: 2}
 
 
@@ -37,7 +37,7 @@ def test_dynamo_does_not_trace_our_autograd_functions(device):
     compiled = torch.compile(ours(index), backend=lambda graph, _: graphs.append(graph.code) or graph)
     compiled(*(x.requires_grad_() for x in random_tensors(index)))
     [code] = graphs
-    assert "project_down" in code
+    assert "experts_down" in code
     assert "autograd_function_apply" not in code
 
 

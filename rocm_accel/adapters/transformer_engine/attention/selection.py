@@ -29,6 +29,7 @@ from rocm_accel.adapters.transformer_engine.attention.options import (
     why_unserved,
 )
 from rocm_accel.adapters.transformer_engine.locations import HOST, home_of, is_rocm_fork
+from rocm_accel.ops.attention import launches
 from rocm_accel.ops.attention.call import FULL, AttentionCall
 from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.schedules import dense_schedule, packed_schedule
@@ -242,4 +243,4 @@ def _likely_calls(params: Any, heads: Heads, masking: Masking, device: torch.dev
         # Away from the diagonal, the steps of a ring have no mask.
         for window in dict.fromkeys([masking.window, *[FULL] * bool(params.context_parallel)])
     ]
-    return [outline(whole, launch) for schedule in schedules for launch in schedule.launches]
+    return [launches.outline(whole, launch) for schedule in schedules for launch in schedule.launches]

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import rocm_accel
-from rocm_accel.ops.attention import custom_ops  # noqa: F401
+from rocm_accel.ops.attention.compiled import MASKED, MaskedCall
+from rocm_accel.running.custom_op import UNCHOSEN
 from rocm_accel.system import devices
 from tests.ops.attention.cases import CASES
 from tests.support import ATTENTION, assert_near, results_and_gradients, run_python
@@ -28,14 +29,15 @@ def test_opcheck_of_masked_attention(device, routes, form):
     parts = (index, keep, torch.stack([index // 3, index // 5]) if form == "packed" else None)
     sinks = None if form == "packed" else torch.randn(4, device=device, requires_grad=True)
     torch.library.opcheck(OPS.read_mask, parts)
-    rest = (None, sinks, 0.3, 2, 0, *parts, OPS.read_mask(*parts), "direct", 1)
-    arguments = (*tensors(device, 2, 7), *rest)
+    rest = (None, sinks, *parts, OPS.read_mask(*parts), 0.3, 2, 0, "direct", 1)
+    wanted = [True, True, True, False, sinks is not None, *[False] * 4]
+    arguments = (UNCHOSEN, wanted, *tensors(device, 2, 7), *rest)
     torch.library.opcheck(OPS.masked_attention, arguments)
     assert routes.backends("attention") == {"host" if form == "no plan" else ATTENTION}
     with torch.no_grad():
         results = OPS.masked_attention(*arguments)
     plain = [x.detach() if torch.is_tensor(x) else x for x in arguments]
-    torch.library.opcheck(OPS.masked_attention_backward, (torch.randn_like(results[0]), *results, *plain))
+    torch.library.opcheck(OPS.masked_attention_backward, (torch.randn_like(results[0]), results, *plain))
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -43,7 +45,8 @@ def test_opcheck_of_attention(device, routes, packed):
     bias = None if packed else torch.randn(2, 4, 7, 7, device=device, requires_grad=True)
     bounds = torch.tensor([0, 2, 2, 7]) if packed else None
     inputs = tensors(device, *[2] * (not packed), 7)
-    torch.library.opcheck(OPS.attention, (*inputs, bias, None, 0.3, None, 0, False, bounds, None))
+    fields = (*inputs, bias, None, bounds, None, 0.3, None, 0, False, "direct", 1)
+    torch.library.opcheck(OPS.attention, (UNCHOSEN, [True, True, True, not packed, *[False] * 3], *fields))
     assert routes.backends("attention") == {ATTENTION}
 
 
@@ -63,8 +66,8 @@ def test_during_capture_the_op_reads_nothing_and_is_right(monkeypatch, waits, ro
     parts = (index, torch.stack([index > 1, index < 5]), None)
 
     def attend(*inputs):
-        rest = (None, None, 0.3, None, 0, *parts, OPS.read_mask(*parts), "direct", 1)
-        return OPS.masked_attention(*inputs, *rest)[0]
+        rest = (None, None, *parts, OPS.read_mask(*parts), 0.3, None, 0, "direct", 1)
+        return MASKED.run(MaskedCall(*inputs, *rest))
 
     planned = results_and_gradients(attend, inputs)
     monkeypatch.setattr(devices, "is_capturing", lambda device: True)

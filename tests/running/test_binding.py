@@ -5,8 +5,8 @@ import rocm_accel
 from rocm_accel import glu, registry, rms_norm
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.ops.norm.call import NormCall, NormForm
-from rocm_accel.ops.shared import rowwise
 from rocm_accel.routing import router
+from rocm_accel.running import binding
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_new_lengths_compile_nothing_and_leave_little_behind(device, bound):
     for length in range(4, 604):
         _step(device, length)
     assert len(set(bound)) == 5
-    assert len(rowwise._bindings) <= 512
+    assert len(binding._bindings) <= 512
 
 
 def test_rows_are_counted_in_32_bits_and_elements_are_not():
