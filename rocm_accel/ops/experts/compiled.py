@@ -43,7 +43,9 @@ def run(host: str, call: ExpertsCall) -> Tensor | None:
         return None
     x, index, routing_weights, up_weight, down_weight, up_bias, down_bias, _ = call
     groups = _sort(route, index, experts)
-    hidden = activated(call.activate, _UP.run(Up(x, up_weight, up_bias, *groups), route), down_weight)
+    # The model may edit its input afterwards. If it does not, the compiler drops this copy.
+    projected = _UP.run(Up(x.clone(), up_weight, up_bias, *groups), route)
+    hidden = activated(call.activate, projected, down_weight)
     return _DOWN.run(Down(hidden, down_weight, down_bias, routing_weights, *groups), route)
 
 
