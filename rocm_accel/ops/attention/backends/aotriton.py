@@ -26,6 +26,7 @@ from rocm_accel.ops.attention.backends.alignment import (
 from rocm_accel.ops.attention.backends.aten import AtenBackend, torch_accepts
 from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
+from rocm_accel.ops.attention.launches import Launcher
 from rocm_accel.ops.shared.precision import HALVES, UP_TO_SINGLE
 from rocm_accel.reporting.findings import Finding
 from rocm_accel.reporting.reasons import NEEDS_AMD_GPU, Reason, unavailable, unsupported
@@ -127,9 +128,14 @@ class AotritonAttention(AtenBackend):
             message, remedy = f"this torch has no AOTriton for {architecture}", "upgrade torch"
         yield Finding("advice", "experimental-architecture", message, remedy)
 
-    def forward(self, call: AttentionCall) -> AttentionResult:
-        result = super().forward(self._with_matching_strides(call))
-        return result._replace(out=unpad(result.out, call.value))
+    def launcher(self, call: AttentionCall) -> Launcher:
+        launch = super().launcher(call)
+
+        def forward(call: AttentionCall) -> AttentionResult:
+            out, lse, state = launch(self._with_matching_strides(call))
+            return AttentionResult(unpad(out, call.value), lse, state)
+
+        return forward
 
     def backward(
         self, call: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import abstractmethod
+from typing import final
 
 import torch
 from torch import Tensor
@@ -63,6 +64,7 @@ class AtenBackend(AttentionBackend):
     def launcher(self, call: AttentionCall) -> Launcher:
         return self.kernel(call.kind()).launcher(call)
 
+    @final
     def forward(self, call: AttentionCall) -> AttentionResult:
         return self.launcher(call)(call)
 
