@@ -59,7 +59,7 @@ class Target(NamedTuple):
 
     @property
     def xcds(self) -> int:
-        """How many dies, each with a cache of its own, the compute units lie on. A partition has fewer."""
+        """Counts the dies, each with a cache of its own, that hold the compute units."""
         return max(self.compute_units // _UNITS_ON_A_DIE.get(self.architecture, self.compute_units), 1)
 
     @property

@@ -92,7 +92,7 @@ def _route_to_host(t: Tensor, table: Tensor, *others: Tensor | None) -> Route | 
 
 
 def _rows(table: Tensor) -> Tensor:
-    """[positions, columns]. Apex gives its tables no gradient."""
+    """Gives [positions, columns]. Apex gives its tables no gradient."""
     return (table.detach() if table.requires_grad else table).squeeze((1, 2))
 
 

@@ -13,7 +13,7 @@ _LARGEST_ROW_MAXIMUM = 3e4
 
 
 def why_degenerate(bias: Tensor, window: Window, top_left: bool) -> str | None:
-    """For a bias whose last two axes are the queries and the keys. It waits for the device."""
+    """The bias's last two axes are the queries and the keys. This waits for the device."""
     if devices.is_capturing(bias.device):
         return "a bias cannot be checked during graph capture"
     queries, keys = bias.shape[-2:]

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-#: Longer than any sequence, yet safe to add to a position. Callers write "no limit" as ``sys.maxsize``.
+#: This exceeds any length, yet is safe to add to a position. Callers write "no limit" as ``sys.maxsize``.
 _FARTHEST = 2**62
 
 
@@ -20,7 +20,7 @@ class Window(NamedTuple):
     right: int | None = None
 
     def visible(self, positions: Tensor, keys: int) -> Tensor:
-        """[queries, keys] booleans, for queries at these positions among the keys."""
+        """Gives [queries, keys] booleans, for queries at these positions among the keys."""
         key_positions = torch.arange(keys, device=positions.device)
         seen = torch.ones((), dtype=torch.bool, device=positions.device).expand(positions.shape[0], keys)
         if self.left is not None:
@@ -68,7 +68,7 @@ class Pattern(NamedTuple):
     packed: bool
     #: "window" is causal with a left bound; "band" is any other bound.
     mask: Literal["full", "causal", "window", "band"]
-    #: "square" where every sequence has as many queries as keys; "single" where each has one query.
+    #: It is "square" if each sequence has as many queries as keys, and "single" if each has one query.
     lengths: Literal["square", "single", "unequal"]
 
     @classmethod
@@ -93,7 +93,7 @@ class AttentionKind(NamedTuple):
     dtype: torch.dtype
     head_dim: int
     value_dim: int
-    #: Fewer key heads than query heads.
+    #: There are fewer key heads than query heads.
     grouped: bool
     pattern: Pattern
     bias: bool
@@ -119,7 +119,7 @@ class AttentionCall(NamedTuple):
     scale: float
     window: Window = FULL
     segments: Segments | None = None
-    #: [batch, heads, queries, keys] in the query's dtype, added after scaling. Never with ``segments``.
+    #: [batch, heads, queries, keys] in the query's dtype, added after scaling. Packed calls have none.
     bias: Tensor | None = None
     dropout: float = 0.0
 

@@ -21,7 +21,7 @@ from rocm_accel.ops.shared.precision import working_dtype
 from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import WrongResult, epsilon, expect_close
 
-#: So that a kernel's dropout code runs, and drops nothing. ``_check_dropout`` tries a real rate.
+#: With the first, a kernel's dropout code runs and drops nothing. ``_check_dropout`` tries a real rate.
 _NO_REAL_DROPOUT, _REAL_DROPOUT = 1e-9, 0.25
 
 
@@ -30,7 +30,7 @@ class AttentionCase(Case):
     #: Each bound is the length over this number.
     window: Window
     packed: bool = False
-    #: Query and key heads; then the channels of keys and of values.
+    #: These count the query and key heads, and the next the channels of keys and of values.
     heads: tuple[int, int] = (4, 2)
     dims: tuple[int, int] = (128, 128)
     #: The queries as a share of the keys. Zero is one query.
@@ -76,7 +76,7 @@ class AttentionCase(Case):
             tokens(queries, heads, key_dim),
             tokens(keys, key_heads, key_dim),
             value,
-            # Not the default, which a kernel that ignored it would use.
+            # This is not the default, which a kernel that ignored it would use.
             0.8 * key_dim**-0.5,
             window,
             Segments.of(queries, keys, inputs.device) if self.packed else None,
@@ -156,13 +156,13 @@ def timed(model: ModelShape) -> dict[str, AttentionCase]:
 _TRIAL_WINDOWS = {"full": FULL, "causal": CAUSAL, "window": Window(4, 0), "band": Window(4, 2)}
 #: Query and key lengths of two sequences. A dense call takes the last for both of its rows.
 _TRIAL_LENGTHS = {"square": ((3, 37), (3, 37)), "single": ((1, 1), (3, 9)), "unequal": ((3, 5), (4, 9))}
-#: On either side of the lengths at which AITER changes kernels: 16 and 128 queries, and 256 keys.
+#: These lie on either side of the lengths at which AITER changes kernels: 16 and 128 queries, and 256 keys.
 _OTHER_TRIAL_LENGTHS = {
     "square": (((2, 9), (2, 9)), ((3, 130), (3, 130))),
     "single": (),
     "unequal": (((3, 37), (4, 130)), ((3, 130), (4, 140))),
 }
-#: As in training, where whole tiles, matching strides and heads in eights each have code of their own.
+#: In training, whole tiles, matching strides and heads in eights each have code of their own.
 _TRAINING_LENGTHS = {
     "square": ((3, 384), (3, 384)),
     "single": ((1, 1), (3, 384)),
@@ -187,7 +187,7 @@ def trial(backend: AttentionBackend, kind: AttentionKind, inputs: Inputs) -> Ite
         trials.append((narrow, (long_queries, (3, length))))
     for form, (queries, keys) in trials:
         call = form.call(inputs, queries, keys, _TRIAL_WINDOWS[mask])
-        # One launch as it stands: a schedule might cut or simplify it into another kind.
+        # This is one launch as it stands, since a schedule might cut or simplify it into another kind.
         launch = Launch(range(call.query.shape[-3]), range(call.key.shape[-3]), call.window, call.segments)
         extra_check = functools.partial(_check_statistics, call=call, dropout=kind.dropout)
         yield _sample(call, Schedule((launch,), packed), None)._replace(extra_check=extra_check)

@@ -20,14 +20,14 @@ from rocm_accel.ops.shared.arguments import check_index_vector
 from rocm_accel.ops.shared.precision import working_dtype
 from rocm_accel.system import devices
 
-#: Of the queries, and of the keys.
+#: The bounds of the queries come first, and then those of the keys.
 Bounds = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def read_bounds(name: str, bounds: Tensor, tokens: int) -> tuple[int, ...]:
-    """Checked on the CPU: the kernels would follow a wrong bound out of their tensors."""
+    """They are checked on the CPU, since the kernels would follow a wrong bound out of their tensors."""
     check_index_vector(name, bounds, 2)
-    # Read every time: a collective can refill a tensor without changing its version.
+    # They are read every time, since a collective can refill a tensor without changing its version.
     return _checked(name, tuple(bounds.tolist()), tokens)
 
 

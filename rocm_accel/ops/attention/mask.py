@@ -32,7 +32,7 @@ class Mask(NamedTuple):
     documents: Tensor | None = None
 
     def visible(self, keys: int) -> Tensor:
-        """[1 or batch, 1, queries, keys] booleans."""
+        """Gives [1 or batch, 1, queries, keys] booleans."""
         seen = self.window.visible(self.positions, keys)[None]
         if self.keep is not None:
             seen = seen & self.keep[:, None]
@@ -45,7 +45,7 @@ class Mask(NamedTuple):
 
 
 def schedule_of(on_cpu: Values, keys: int, window: Window, device: torch.device) -> Schedule | str:
-    """From the values of a mask's three tensors: its schedule, or why there is none."""
+    """Gives the schedule for the values of a mask's three tensors, or says why there is none."""
     positions, keep, documents = on_cpu
     assert positions is not None
     queries, first = len(positions), int(positions[0])

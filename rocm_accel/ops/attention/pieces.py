@@ -21,7 +21,7 @@ class Span(NamedTuple):
 
 
 def aligned_span(queries: range, keys: range, top_left: bool) -> Span:
-    """With the first query at the first key, or else the last query at the last key."""
+    """Lines up the first query with the first key, or else the last query with the last key."""
     return Span(queries, keys, 0 if top_left else len(keys) - len(queries))
 
 
@@ -34,7 +34,7 @@ class Piece(NamedTuple):
 
 
 def cut(span: Span, window: Window) -> Iterator[Piece]:
-    """Pieces that hold each query at most once. The queries left out see no key."""
+    """Yields pieces that hold each query at most once. The queries left out see no key."""
     queries, keys, position = span
     if not queries or not keys:
         return

@@ -19,7 +19,7 @@ def reference_attention(
     kept: Tensor | None = None,
     soft_cap: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """Output and log-sum-exp in ``dtype``, for any lengths. A query that sees no key gets zeros.
+    """Gives the output and log-sum-exp in ``dtype``, for any lengths. A query that sees no key gets zeros.
 
     ``kept`` fixes what dropout leaves: for each key and query head, a boolean for each query of its sequence.
     """
@@ -45,7 +45,7 @@ def reference_attention(
 def attention_scores(
     call: AttentionCall, dtype: torch.dtype, top_left: bool = False, soft_cap: float = 0.0
 ) -> Tensor:
-    """The [batch, heads, queries, keys] scores of a dense call, with -inf where a key is hidden."""
+    """Gives the [batch, heads, queries, keys] scores of a dense call, with -inf where a key is hidden."""
     query, key = call.query.to(dtype), call.key.to(dtype)
     key = key.repeat_interleave(query.shape[2] // key.shape[2], dim=2)
     scores = torch.einsum("bqhd,bkhd->bhqk", query, key) * call.scale

@@ -42,7 +42,7 @@ class Schedule(NamedTuple):
 
 
 def cached(build: Callable[..., Any], device: torch.device, *arguments: Hashable) -> Any:
-    """``build(*arguments, device)``. Every layer, in both passes, asks for one of the same few schedules."""
+    """Gives ``build(*arguments, device)``. All layers ask for the same few schedules, in both passes."""
     # Its tensors are uploaded on one stream without waiting, and autograd cannot save inference mode's.
     conditions = devices.current_stream(device), torch.is_inference_mode_enabled()
     return _build(build, device, conditions, *arguments)
@@ -59,7 +59,7 @@ def _build(
 # It holds no tensor, so no stream or mode matters.
 @functools.lru_cache(maxsize=16)
 def dense_schedule(span: Span, window: Window) -> Schedule:
-    """For a batch whose rows all look the same."""
+    """Serves a batch whose rows all look the same."""
     return Schedule(
         tuple(Launch(p.queries, p.keys, _tightest(p.window, [p])) for p in cut(span, window)), False
     )
@@ -68,7 +68,7 @@ def dense_schedule(span: Span, window: Window) -> Schedule:
 def packed_schedule(
     spans: Iterable[Span], window: Window, device: torch.device, keys: NDArray[np.intp] | None = None
 ) -> Schedule:
-    """For sequences of different lengths. ``keys`` maps the spans' key numbers to tokens."""
+    """Serves sequences of different lengths. ``keys`` maps the spans' key numbers to tokens."""
     groups: dict[Window, list[Piece]] = defaultdict(list)
     for span in spans:
         for piece in cut(span, window):
@@ -90,13 +90,13 @@ def packed_schedule(
 def sequences_schedule(
     queries: Sequence[range], keys: Sequence[range], window: Window, top_left: bool, device: torch.device
 ) -> Schedule:
-    """For sequences that hold these tokens."""
+    """Serves sequences that hold these tokens."""
     spans = (aligned_span(*sequence, top_left) for sequence in zip(queries, keys, strict=True))
     return packed_schedule(spans, window, device)
 
 
 def documents_schedule(starts: Sequence[int], tokens: int, window: Window, device: torch.device) -> Schedule:
-    """For self-attention within documents that start at these tokens."""
+    """Serves self-attention within documents that start at these tokens."""
     documents = (range(start, stop) for start, stop in pairwise([*starts, tokens]))
     return packed_schedule((Span(document, document, 0) for document in documents), window, device)
 
@@ -109,7 +109,7 @@ def chunks_schedule(
     window: Window,
     device: torch.device,
 ) -> Schedule | str:
-    """For [batch, keys] document numbers that come with padding or a cache, as chunked attention's do."""
+    """Serves [batch, keys] document numbers that come with padding or a cache, as in chunked attention."""
     batch, keys = documents.shape
     spans = []
     for row in range(batch):
@@ -130,7 +130,7 @@ def chunks_schedule(
 def padded_schedule(
     keep: NDArray[np.bool_], queries: int, position: int, window: Window, device: torch.device
 ) -> Schedule | str:
-    """For a batch with a [batch, keys] mask of real keys; or why there is no schedule.
+    """Serves a batch with a [batch, keys] mask of real keys, or says why it cannot.
 
     Queries at padded positions are served too, because some models use their outputs.
     """
@@ -167,7 +167,7 @@ def padded_schedule(
 
 
 def _tightest(window: Window, pieces: Sequence[Piece]) -> Window:
-    """Without the bounds that hide no key, so that simpler kernels qualify."""
+    """Drops the bounds that hide no key, so that simpler kernels qualify."""
     left, right = window
     if left is not None and all(left >= len(piece.keys) - 1 for piece in pieces):
         left = None

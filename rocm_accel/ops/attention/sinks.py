@@ -13,15 +13,15 @@ from rocm_accel.ops.attention.call import AttentionResult
 
 
 def sink_logits(sinks: Tensor, dtype: torch.dtype) -> Tensor:
-    """Finite, since minus infinity switches a sink off but gives NaN for a query that sees no key."""
+    """Makes them finite. Minus infinity switches a sink off but gives NaN for a query that sees no key."""
     return sinks.to(dtype).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
 
 
 def add_sinks(result: AttentionResult, sinks: Tensor) -> AttentionResult:
     logits = sink_logits(sinks, result.lse.dtype)[:, None]
-    # Equal to exp(lse - new lse), but finite for the infinite lse that some kernels give an empty row.
+    # This is exp(lse - new lse), but finite for the infinite lse that some kernels give an empty row.
     share = torch.sigmoid(result.lse - logits).transpose(-1, -2)[..., None]
-    # Not in place: a selective checkpoint may have kept the kernel's output.
+    # This is not in place, since a selective checkpoint may have kept the kernel's output.
     out = torch.mul(result.out, share, out=torch.empty_like(result.out))
     return AttentionResult(out, torch.logaddexp(result.lse, logits), result.state)
 

@@ -45,5 +45,5 @@ class Activation(NamedTuple):
         return FUNCTIONS[self.function](x) if self.alpha == 1 else x * torch.sigmoid(self.alpha * x)
 
 
-#: What is left for the kernels to do after a caller's own function has run.
+#: This is left for the kernels to do after a caller's own function has run.
 IDENTITY = Activation("identity", gated=False)

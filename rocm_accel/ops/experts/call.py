@@ -25,9 +25,9 @@ class ExpertsKind(NamedTuple):
     down_bias: bool
     #: The weights are stored as ``[experts, in, out]``.
     transposed: bool
-    #: fp32 products that torch is allowed to compute in TF32.
+    #: torch is allowed to compute this call's fp32 products in TF32.
     tf32: bool
-    #: None for a caller's own function.
+    #: It is None for a caller's own function.
     activation: Activation | None
 
 

@@ -20,7 +20,7 @@ from rocm_accel.routing.tolerance import epsilon
 GPT_OSS = Activation("silu", interleaved=True, limit=7.0, alpha=1.702, up_offset=1.0)
 #: Widths that differ by a multiple of this get the same compiled kernels, and the same partial tiles.
 _WIDTH_PERIOD = 256
-#: Wide enough for a clamp at 7 to matter.
+#: This is wide enough for a clamp at 7 to matter.
 _PROJECTED_DEVIATION = 4
 
 
@@ -100,7 +100,7 @@ CASES = {
     "a width of 1": ExpertsCase(2, 1, 16, 1),
     "odd widths": ExpertsCase(3, 3, 37, 51, Activation("gelu_tanh"), up_bias=True),
 }
-#: What scripts/cross_compile.py compiles. Between them they reach every kernel, and each height of tile.
+#: scripts/cross_compile.py compiles these. Together they reach every kernel, and each height of tile.
 COMPILED = {
     name: replace(_GPT_OSS, experts=experts, width=2880, intermediate=2880)
     for name, experts in (
@@ -117,7 +117,7 @@ def timed(model: ModelShape) -> dict[str, ExpertsCase]:
 
 
 def trial(backend: ExpertsBackend, kind: ExpertsKind, inputs: Inputs) -> Iterator[Sample]:
-    """With few experts and narrow weights, since a float64 copy of the real ones may not fit."""
+    """It has few experts and narrow weights, since a float64 copy of the real ones may not fit."""
     # With too few distinct rows or channels, rounding errors would not average out, and would pass for bias.
     experts = min(max(kind.top_k, 3), 8)
     width, intermediate = (

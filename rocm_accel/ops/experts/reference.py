@@ -10,7 +10,7 @@ from rocm_accel.ops.experts.call import ExpertsCall
 
 
 def reference_experts(call: ExpertsCall, static_shapes: bool = False) -> Tensor:
-    """Computed in the tensors' own dtype, and summed over a token's experts in at least fp32.
+    """Computes in the tensors' own dtype, and sums over a token's experts in at least fp32.
 
     With ``static_shapes``, which tracers and ``vmap`` need, every expert processes every token.
     """

@@ -13,14 +13,14 @@ class GluForm(NamedTuple):
 
     #: A key of ``reference.ACTIVATIONS``.
     activation: str
-    #: For halves of one tensor: whether the gate is the second.
+    #: Of the halves of one tensor, the gate is the second.
     up_first: bool = False
 
 
 class GluKind(NamedTuple):
     device: torch.device
     dtype: torch.dtype
-    #: Of the result.
+    #: This is the result's width.
     width: int
     halves: bool
     form: GluForm
@@ -42,7 +42,7 @@ class GluCall(NamedTuple):
         return self.gate.shape[-1] // (2 if self.up is None else 1)
 
     def operands(self) -> tuple[Tensor, Tensor]:
-        """The gate, and what its activation multiplies."""
+        """Gives the gate, and what its activation multiplies."""
         if self.up is not None:
             return self.gate, self.up
         first, second = self.gate.chunk(2, -1)

@@ -50,7 +50,7 @@ CASES = {
     "halves, up first": GluCase(256, GluForm("silu", up_first=True), halves=True),
     "halves, odd width": GluCase(769, _SILU, halves=True),
 }
-#: For scripts/cross_compile.py, with the lines of the kernels that move little data: there are none.
+#: scripts/cross_compile.py compiles these. No line of the kernels moves little data.
 COMPILED = {
     "Llama": GluCase(14336, _SILU),
     "Gemma": GluCase(6912, GluForm("gelu_tanh")),

@@ -45,5 +45,5 @@ class LossCall(NamedTuple):
         return self.reduction != "none" and self.hidden.dtype != torch.float16
 
     def size(self) -> int:
-        """The number of logits."""
+        """Counts the logits."""
         return self.hidden.shape[0] * self.weight.shape[0]

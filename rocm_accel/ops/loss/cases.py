@@ -18,7 +18,7 @@ from rocm_accel.routing.tolerance import epsilon
 
 _BATCH = 2
 _TRIAL_TOKENS, _TRIAL_WIDTH = 6, 8
-#: Small enough to bend logits of about 1.
+#: This is small enough to bend logits of about 1.
 _SOFTCAP = 2.0
 
 
@@ -35,7 +35,7 @@ class LossCase(Case):
 
     def sample(self, inputs: Inputs, tokens: int) -> Sample:
         hidden = inputs.random(_BATCH * tokens, self.width)
-        # A power of two, so that wider inputs have the same values. It makes logits of about 1.
+        # Dividing by a power of two gives wider inputs the same values. It makes logits of about 1.
         weight = inputs.random(self.vocabulary, self.width) / 2 ** (self.width.bit_length() // 2)
         bias = inputs.random(self.vocabulary) if self.has_bias else None
         labels = torch.randint(
@@ -50,7 +50,7 @@ class LossCase(Case):
         def given(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> LossCall:
             return call._replace(hidden=hidden, weight=weight, bias=bias)
 
-        # As in training with fp16, where the gradients of unlikely words would otherwise underflow.
+        # Training with fp16 scales the loss too, lest the gradients of unlikely words underflow.
         loss_scale = 256 * (tokens if self.reduction == "mean" else 1)
         return Sample(
             {"input": hidden, "weight": weight} | ({} if bias is None else {"bias": bias}),
@@ -76,13 +76,13 @@ CASES = {
     "a soft cap": LossCase(softcap=_SOFTCAP),
     "a loss for each token": LossCase(reduction="none", has_bias=True, softcap=_SOFTCAP, prompt=0.25),
 }
-#: For the cross-compiler. A loss for each token takes both variants of the kernel.
+#: scripts/cross_compile.py compiles these. A loss for each token takes both variants of the kernel.
 COMPILED = {
     "Llama 3": LossCase(128256),
     "Gemma 2, for each token": LossCase(262144, reduction="none", softcap=30.0),
     "GPT-2": LossCase(50257),
 }
-#: The lines that move a scalar or a row's last block.
+#: These lines move a scalar or a row's last block.
 SMALL_TRAFFIC = r"token|row \+ label|in_last|load\(factor\)"
 
 

@@ -17,7 +17,7 @@ from rocm_accel.routing.tolerance import epsilon
 from rocm_accel.running.binding import run_on
 
 _BATCH = 2
-#: Large, so that a kernel that ignores it is wrong.
+#: It is large, so that a kernel that ignores it is wrong.
 _EPS = 0.05
 
 
@@ -29,7 +29,7 @@ class NormCase(Case):
     has_weight: bool = True
     zero_centered: bool = False
     cast_first: bool = False
-    #: By default the input's.
+    #: These default to the input's dtype.
     weight_dtype: torch.dtype | None = None
     out_dtype: torch.dtype | None = None
     round_to: torch.dtype | None = None
@@ -77,7 +77,7 @@ CASES = {
     "wide": NormCase(12288),
     "very wide": NormCase(2**16 + 8),
 }
-#: For scripts/cross_compile.py, with the lines of the kernels that move little data.
+#: scripts/cross_compile.py compiles these. The pattern finds the kernels' lines that move little data.
 COMPILED = {
     **{name: CASES[name] for name in ("Llama", "Gemma", "Gemma's heads")},
     "Llama 70B": NormCase(8192, cast_first=True),

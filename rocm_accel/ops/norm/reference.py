@@ -10,7 +10,7 @@ from rocm_accel.ops.shared.precision import working_dtype
 
 
 def reference_norm(call: NormCall) -> Tensor:
-    """Rounded where the form says. For exact results, give it float64 tensors and a form to match."""
+    """Rounds where the form says. For exact results, give it float64 tensors and a form to match."""
     x, weight, form = call
     dtype = working_dtype(x.dtype, form.out_dtype)
     x = x.to(dtype)

@@ -37,7 +37,7 @@ class RopeForm(NamedTuple):
     trailing: bool = False
     #: The sines are negated.
     reverse: bool = False
-    #: The transposed map, which carries gradients back. Not the inverse where sin_a and sin_b differ.
+    #: The transposed map carries gradients back. It is not the inverse where sin_a and sin_b differ.
     transposed: bool = False
     cp_size: int = 1
     cp_rank: int = 0

@@ -30,7 +30,7 @@ class RopeCase(Case):
     per_row: bool = False
     offsets: bool = False
     packed: bool = False
-    #: By default the tensors', but angles are fp32.
+    #: This defaults to the tensors' dtype, but angles are fp32.
     table_dtype: torch.dtype | None = None
     out_dtype: torch.dtype | None = None
 
@@ -72,7 +72,7 @@ class RopeCase(Case):
 
     def _tensor(self, inputs: Inputs, length: int, heads: int) -> Tensor:
         if self.form.layout == "bhsd":
-            # As in a model, where the heads of a token lie together.
+            # The heads of a token lie together, as in a model.
             return inputs.random(_BATCH, length, heads, self.head_dim).transpose(1, 2)
         return inputs.random(*shape_in_layout(self.form.layout, _BATCH, length, heads, self.head_dim))
 
@@ -112,7 +112,7 @@ CASES = {
     "Megatron, packed": _megatron(RopeForm("thd", 128)),
     "image": RopeCase(RopeForm("bshd", 32, image_width=2), (8,), 64),
 }
-#: For scripts/cross_compile.py, with the lines of the kernel that read tables and bounds.
+#: scripts/cross_compile.py compiles these. The pattern finds the lines that read tables and bounds.
 COMPILED = {
     **{
         f"{layout} {heads}x{width}": replace(_megatron(RopeForm(layout, width), width), heads=(heads,))

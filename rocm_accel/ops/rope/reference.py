@@ -16,7 +16,7 @@ def rotated(call: RopeCall) -> tuple[Tensor, ...]:
 
 
 def reference_rope(call: RopeCall, dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]:
-    """The rotated tensors, computed and returned in ``dtype``."""
+    """Rotates in ``dtype``, and gives the results in it."""
     form = call.form
     if form.image_width:
         halves = [reference_rope(half, dtype) for _, half in call.image_halves()]
@@ -49,7 +49,7 @@ def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
 
 
 def _tables_by_token(call: RopeCall, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Cosines and sines of each token, shaped to broadcast over the heads of the call's layout."""
+    """Gives each token's cosines and sines, shaped to broadcast over the heads of the call's layout."""
     form = call.form
     positions, in_a_sequence = _positions(call)
 
@@ -72,7 +72,7 @@ def _tables_by_token(call: RopeCall, dtype: torch.dtype) -> tuple[Tensor, Tensor
 
 
 def _positions(call: RopeCall) -> tuple[Tensor, Tensor]:
-    """Each token's position, [1 or batch, length], and whether it belongs to a sequence at all."""
+    """Gives each token's position, [1 or batch, length], and whether it belongs to a sequence at all."""
     form, x = call.form, call.first
     length: int | Tensor = x.shape[LAYOUT_AXES[form.layout][1]]
     index = torch.arange(x.shape[LAYOUT_AXES[form.layout][1]], device=x.device)[None]

@@ -51,7 +51,7 @@ def as_integer(name: str, value: Any, least: int) -> int:
 
 
 def as_number(name: str, value: Any) -> float:
-    # First, because torch.compile cannot ask a symbolic number for an attribute.
+    # This comes first, because torch.compile cannot ask a symbolic number for an attribute.
     if isinstance(value, (int, float)):
         return float(value)
     if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
@@ -65,7 +65,7 @@ def as_number(name: str, value: Any) -> float:
 
 
 def as_flag(name: str, value: Any) -> bool:
-    """Not by its truth, since the string "false" is true. None counts as False."""
+    """It does not go by truth, since the string "false" is true. None counts as False."""
     if value is None or isinstance(value, int):
         return bool(value)
     is_scalar = hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1

@@ -149,7 +149,7 @@ class _Kernels:
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
-        #: In the latest call of a layer.
+        #: This belongs to the latest call of a layer.
         self.has_rescued = False
 
     def forward(self, arguments: Arguments | str) -> Any:
@@ -255,12 +255,12 @@ def _is_fp8(arguments: Arguments) -> bool:
 
 
 def _kind(arguments: Arguments, heads: Heads, masking: Masking) -> Hashable:
-    """What both directions see alike."""
+    """Gives what both directions see alike."""
     return heads, masking, arguments["dropout"], arguments["q"].shape[:-2] == arguments["k"].shape[:-2]
 
 
 def _why_not_interchangeable(heads: Heads, device: torch.device) -> str | None:
-    """Why we could not stand in for TE's kernel without a trace."""
+    """Says why we could not stand in for TE's kernel without a trace."""
     if heads.format == "thd" and not has_packed_statistics():
         return "TE pads the statistics of thd calls on this GPU"
     if devices.is_capturing(device):

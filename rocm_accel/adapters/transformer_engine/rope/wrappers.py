@@ -21,7 +21,7 @@ from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
-#: By the type of device, the elements from which our quicker kernel makes up for its slower launch.
+#: From this many elements, our quicker kernel makes up for its slower launch.
 _BREAK_EVEN = {"cuda": 2**24}
 
 
@@ -121,7 +121,7 @@ def _checked(translation: Translation) -> Translation:
 
 
 def translate(t: Tensor, freqs: Tensor, arguments: Arguments) -> RopeCall | Route:
-    """The neutral call, or the route to TE's own code."""
+    """Gives the op's call, or the route to TE's own code."""
     layout, offsets = arguments["tensor_format"], arguments.get("start_positions")
     bounds = arguments.get("cu_seqlens") if layout == "thd" else None
     cp_size, cp_rank = arguments["cp_size"], arguments["cp_rank"]

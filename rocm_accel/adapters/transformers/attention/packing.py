@@ -134,7 +134,7 @@ leak_check = LeakCheck()
 
 
 def _document_starts(name: str, values: NDArray[Any], shape: tuple[int, int]) -> NDArray[np.bool_]:
-    """For each token but a row's first, whether it begins a new document."""
+    """Says for each token but a row's first whether it begins a new document."""
     if name == "cu_seq_lens_q":
         tokens = shape[0] * shape[1]
         # Bounds for another number of tokens were meant for another part of the model.
@@ -154,7 +154,7 @@ def _both_kept(keep: Tensor) -> Tensor:
 
 
 def _sees_previous(mask: Tensor | None, length: int) -> Tensor | bool:
-    """For each token but a row's first, whether the mask shows it the one before."""
+    """Says for each token but a row's first whether the mask shows it the one before."""
     if mask is None:
         return True
     if isinstance(mask, LazyMask) and mask.built is None:

@@ -40,7 +40,7 @@ _FIXED: dict[str, Any] = {
     # Splitting picks another module by length, which would start a build in mid-run.
     "num_splits": 1,
 }
-#: Unequal head sizes that have kernels of their own.
+#: These unequal head sizes have kernels of their own.
 _UNEQUAL_HEADS = (192, 128)
 _ASSEMBLY_ARCHITECTURES = ("gfx942", "gfx950")
 #: The assembly backward counts 32-bit offsets in bytes, and its query gradient is fp32.

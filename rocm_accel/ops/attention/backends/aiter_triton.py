@@ -35,7 +35,7 @@ _FIXED: dict[str, Any] = {
 }
 #: Its config in the flat layout, and in the nested one of later releases. The GPU's name comes first.
 _CONFIGS = ("*-MHA-DEFAULT.json", "*/triton/attention/mha/DEFAULT.json")
-#: What releases up to 0.1.7.post2 call the architectures in their config files' names.
+#: Releases up to 0.1.7.post2 give the architectures these names in their config files.
 _PRODUCT_NAMES = {"MI300X": "gfx942", "MI350X": "gfx950"}
 _SMALLEST_BLOCK = 16
 #: The backward raises on other head sizes.

@@ -38,15 +38,15 @@ from rocm_accel.system import devices
 _OLDEST = (0, 8)
 _RIGHT_WITH_MASKS = (0, 8, 2)
 _WIDE_HEADS = _WORK_COUNTER = (0, 9)
-#: Natural log-sum-exp, bottom-right causal masks, and an assembly backward with atomic adds.
+#: From here on the log-sum-exp is natural, causal masks are bottom-right, and a backward uses atomics.
 _V3 = (0, 11)
-#: Before, windows are ignored, or crash without the causal flag, or have a wrong backward.
+#: Before this, windows are ignored, or crash without the causal flag, or have a wrong backward.
 _RIGHT_WITH_WINDOWS = (0, 11, 2)
 _PACKED_LSE = _DETERMINISM_SWITCH = (0, 12)
 #: The anchor of windows moves to the bottom right at some point from here on.
 _WINDOW_ANCHOR_UNKNOWN = (0, 14)
 
-# The torch release whose glue code passes on what V3 can do.
+# From this release, torch passes on what V3 can do.
 _TORCH_V3 = (2, 9)
 # Before it, the glue gives the work counter of a packed, masked call the queries' dtype, and raises.
 _TORCH_PACKED_MASKS = (2, 11)

@@ -24,7 +24,7 @@ class _UnfusedAttention(AttentionBackend):
     def backward(
         self, call: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool
     ) -> AttentionGradients:
-        """Written out, since autograd would normalise by this call's keys and not by the given statistics."""
+        """Autograd would normalise by this call's keys and not by the given statistics, so it is not used."""
         if call.segments is None:
             return _dense_gradients(call, result.out, result.lse, grad_out)
         parts = []

@@ -97,7 +97,7 @@ class AiterTritonExperts(TritonExperts):
 
 
 def _mended_gmm(module: ModuleType, counts_tiles: bool) -> FunctionType:
-    """A copy of ``gmm`` with its faulty helpers replaced. AITER's module stays as it is."""
+    """Gives a copy of ``gmm`` with its faulty helpers replaced. AITER's module stays as it is."""
 
     def whole_grid(n: int, block_m: int, block_n: int, group_sizes: Tensor, grid_dim: int) -> tuple[int]:
         return (grid_dim,)

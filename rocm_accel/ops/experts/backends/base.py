@@ -46,18 +46,18 @@ class ExpertsBackend(Backend[ExpertsKind, ExpertsCall]):
 
     @abstractmethod
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, gather: bool) -> Tensor:
-        """``x @ weight[expert].T + bias[expert]``, and zeros for skipped slots.
+        """Computes ``x @ weight[expert].T + bias[expert]``, and zeros for skipped slots.
 
         With ``gather`` it goes from tokens to sorted rows, and otherwise from sorted rows to slots.
         """
 
     @abstractmethod
     def weight_gradient(self, left: Tensor, right: Tensor, groups: Groups) -> Tensor:
-        """``left.T @ right`` over each expert's sorted rows."""
+        """Computes ``left.T @ right`` over each expert's sorted rows."""
 
     @abstractmethod
     def bias_gradient(self, grad: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
-        """Each expert's sum over its sorted rows, weighted if there are weights."""
+        """Sums each expert's sorted rows, with weights if there are weights."""
 
     @abstractmethod
     def activate(self, projected: Tensor, activation: Activation) -> Tensor: ...
@@ -79,4 +79,4 @@ class ExpertsBackend(Backend[ExpertsKind, ExpertsCall]):
 
     @abstractmethod
     def combine(self, rows: Tensor, routing_weights: Tensor | None, groups: Groups) -> Tensor:
-        """Each token's sum over its slots, weighted if there are weights."""
+        """Sums each token's slots, with weights if there are weights."""

@@ -41,7 +41,7 @@ def matmul(
 ) -> Launch:
     (experts, n, k), slots = weight.shape, order.numel()
     tile = triton_tiles.chosen(planned, target, triton_tiles.product_kernel(slots, experts), x.element_size())
-    # Enough for any routing, so that no count has to be read from the device.
+    # These are enough for any routing, so that no count has to be read from the device.
     row_tiles = min(slots // tile.m + experts + 1, slots)
     arguments = {
         **dict(zip(("expert_stride", "n_stride", "k_stride"), strides, strict=True)),

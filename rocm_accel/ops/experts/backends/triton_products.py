@@ -10,7 +10,7 @@ very kernel that will run on a small model.
 import triton
 import triton.language as tl
 
-#: About as many programs as one die runs at a time.
+#: One die runs about this many programs at a time.
 _RUN = tl.constexpr(32)
 
 
@@ -78,7 +78,7 @@ def matmul_kernel(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
     XCDS: tl.constexpr,
 ) -> None:
-    """``x @ weight[expert].T + bias[expert]``, and zeros for skipped slots.
+    """Computes ``x @ weight[expert].T + bias[expert]``, and zeros for skipped slots.
 
     With GATHER it reads tokens and writes sorted rows. Without, it reads sorted rows and writes slots.
     """
@@ -122,7 +122,7 @@ def weight_gradient_kernel(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
     XCDS: tl.constexpr,
 ) -> None:
-    """``out[expert] = left.T @ right`` over the expert's sorted rows.
+    """Computes ``out[expert] = left.T @ right`` over the expert's sorted rows.
 
     Gathering tokens in this loop would stall its pipeline. On an H100 that costs more than a sorted copy.
     """
@@ -137,7 +137,7 @@ def weight_gradient_kernel(
     for first in tl.range(start, end, BLOCK_K, num_stages=STAGES):
         row = first + tl.arange(0, BLOCK_K)
         is_row, at = row < end, row.to(tl.int64)
-        # Loaded already transposed: on AMD, tl.trans goes through shared memory two bytes at a time.
+        # It is loaded transposed, since on AMD tl.trans goes through shared memory two bytes at a time.
         a = tl.load(left + at[None, :] * M + m[:, None], is_row[None, :] & is_m[:, None], 0)
         b = tl.load(right + at[:, None] * N + n[None, :], is_row[:, None] & is_n[None, :], 0)
         total = tl.dot(a, b, total, input_precision="ieee")

@@ -42,7 +42,7 @@ def _load_gate_and_up(
 ) -> tuple[tl.tensor, tl.tensor]:
     projected += row * 2 * width
     if INTERLEAVED:
-        # One wide load split in registers: two loads of every other channel would not vectorise.
+        # One wide load is split in registers, since loads of every other channel would not vectorise.
         channel = 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
         both = tl.load(projected + channel, is_row & (channel < 2 * width), 0)
         gate, up = tl.split(tl.reshape(both, (both.shape[0], BLOCK, 2)))
@@ -74,7 +74,7 @@ def _gate_and_slopes(
     gate: tl.tensor, up: tl.tensor,
     FUNCTION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The product, and its derivatives by ``gate`` and by ``up``."""
+    """Gives the product, and its derivatives by ``gate`` and by ``up``."""
     if LIMIT is not None:
         # Comparisons keep a NaN, as torch.clamp does. tl.minimum would drop it.
         is_gate_clamped, is_up_clamped = gate > LIMIT, tl.abs(up) > LIMIT
@@ -160,7 +160,7 @@ def combine_kernel(
     tokens: tl.tensor, width: tl.tensor,
     TOP_K: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """Each token's sum over its slots, weighted if there are weights."""
+    """Sums each token's slots, with weights if there are weights."""
     token, first = _tile(width, ROWS, BLOCK)
     channel = first + tl.arange(0, BLOCK)[None, :]
     inside = (token < tokens) & (channel < width)
@@ -180,7 +180,7 @@ def bias_gradient_kernel(
     width: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """Each expert's sum over its sorted rows, weighted if there are weights."""
+    """Sums each expert's sorted rows, with weights if there are weights."""
     blocks = tl.cdiv(width, BLOCK)
     expert = tl.program_id(0) // blocks
     channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)

@@ -41,7 +41,7 @@ _HOPPER_TALL = (128, 256, 64, 8, 4)
 
 
 def product_kernel(slots: int, experts: int) -> str:
-    """The lowest that holds an average expert's rows."""
+    """Picks the lowest tile that holds an average expert's rows."""
     return next((kernel for kernel, rows in HEIGHTS.items() if slots <= rows * experts), TALL)
 
 
@@ -66,7 +66,7 @@ def candidates(target: Target, kernel: str, element_size: int) -> list[Tile]:
             for m, n, k, warps, stages in sizes
         ]
     elif is_instinct:
-        # As in AITER's and vLLM's tuned configs. Triton warns of kpack from gfx950 on.
+        # AITER's and vLLM's tuned configs have these. Triton warns of kpack from gfx950 on.
         tiles = [Tile(*size, xcds, 16, 2 if target.architecture == "gfx942" else 0) for size in sizes]
         changes = {"matrix_instr_nonkdim": 0, "kpack": 0}, {"waves_per_eu": 2}, {"xcds": 1}
         tiles += [tiles[0]._replace(**change) for change in changes]

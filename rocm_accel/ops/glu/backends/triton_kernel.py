@@ -13,7 +13,7 @@ from rocm_accel.libraries.triton_rows import offsets, varying
 
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """With its derivative. The usual ``s * (1 - s)`` loses its digits as ``s`` nears 1."""
+    """Gives its derivative too. The usual ``s * (1 - s)`` loses its digits as ``s`` nears 1."""
     small = tl.exp(-tl.abs(x))
     # This is 1 / (1 + small). On AMD GPUs a division takes ten instructions.
     upper = tl.rsqrt((1.0 + small) * (1.0 + small))
@@ -23,7 +23,7 @@ def _sigmoid(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The activation and its derivative. Each is ``x`` times a curve that rises from 0 to 1."""
+    """Gives the activation and its derivative. Each is ``x`` times a curve that rises from 0 to 1."""
     if ACTIVATION == "gelu":
         curve = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         slope = tl.exp(-0.5 * x * x) * 0.3989422804014327
@@ -63,7 +63,7 @@ def glu_forward(
     at = offsets(row, in_up, middle, inner, up_outer, up_middle, up_inner, up_column, FLAT, ALIGN)
     ups = tl.load(up + at, mask).to(tl.float32)
     activated, _ = activate(gates.to(tl.float32), ACTIVATION)
-    # Rounded where PyTorch's two operations round.
+    # This rounds where PyTorch's two operations round.
     result = activated.to(gates.dtype).to(tl.float32) * ups
     at = offsets(row, column, middle, inner, out_outer, out_middle, out_inner, out_column, FLAT, ALIGN)
     tl.store(out + at, result.to(gates.dtype), mask)

@@ -8,7 +8,7 @@ Both work in place on buffers of our own. All addresses are 64-bit and all arith
 import triton
 import triton.language as tl
 
-#: Below every finite logit. Unlike minus infinity, it can be subtracted from itself.
+#: This is below every finite logit. Unlike minus infinity, it can be subtracted from itself.
 _LOWEST = tl.constexpr(-3.0e38)
 
 
@@ -27,7 +27,7 @@ def _tanh(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
 def _transform(
     raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor, CAPPED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The logits, and the slope of the soft cap at each."""
+    """Gives the logits, and the slope of the soft cap at each."""
     if CAPPED:
         squashed = _tanh(raw.to(tl.float32) * (scale / softcap), raw.dtype == tl.float32)
         logits, slope = squashed * softcap, 1.0 - squashed * squashed
@@ -38,7 +38,7 @@ def _transform(
 
 @triton.jit
 def _add_block(logits: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """One step of an online softmax."""
+    """Takes one step of an online softmax."""
     new_peak = tl.maximum(peak, tl.max(logits))
     return new_peak, total * tl.exp(peak - new_peak) + tl.sum(tl.exp(logits - new_peak))
 
@@ -59,7 +59,7 @@ def cross_entropy_kernel(
     ignore_index: tl.tensor, scale: tl.tensor, softcap: tl.tensor, CAPPED: tl.constexpr,
     ROW_STRIDE: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """A program for each row. Given ``factors``, it overwrites the row with its gradient times its factor."""
+    """A program takes one row. Given ``factors``, it overwrites it with its gradient times its factor."""
     token = tl.program_id(0)
     row = chunk + token.to(tl.int64) * ROW_STRIDE
     label = tl.load(labels + token)
@@ -91,7 +91,7 @@ def cross_entropy_kernel(
         tl.debug_barrier()
         gradient = _gradient(last, column == place - whole, peak, share, factor, scale, softcap, CAPPED)
         tl.store(row + whole + column, gradient, in_last, eviction_policy="evict_first")
-        # Backwards, since the end of the row is the likeliest part to be in the cache still.
+        # This runs backwards, since the row's end is the likeliest part to be in the cache still.
         for done in range(0, whole, BLOCK):
             first = whole - BLOCK - done
             raw = tl.load(row + first + column, eviction_policy="evict_first")

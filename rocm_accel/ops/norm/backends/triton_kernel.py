@@ -81,7 +81,7 @@ def sum_rows(
     partial_sums: tl.tensor, out: tl.tensor, rows: tl.tensor,
     WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    """In a fixed order, unlike atomics, so that the weight's gradient is the same on every run."""
+    """Sums in a fixed order, unlike atomics, so that the weight's gradient is the same on every run."""
     column = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
     first_row = 0

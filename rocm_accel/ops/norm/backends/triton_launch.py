@@ -92,7 +92,7 @@ def _bind_sum(sums: Tensor, out: Tensor, target: Target) -> Launcher:
 
 
 def _describe(call: NormCall, least_tile: int, **others: Tensor) -> dict[str, Any]:
-    """The arguments that both directions share."""
+    """Gives the arguments that both directions share."""
     x, weight, form = call
     block_columns = power_of_two(x.shape[-1])
     return {

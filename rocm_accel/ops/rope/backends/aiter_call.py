@@ -27,7 +27,7 @@ LACKS = OP.select(
     "a result of another dtype",
 )
 _TO_SBHD = {"bshd": (1, 0, 2, 3), "bhsd": (2, 0, 1, 3)}
-#: Outputs, inputs, then the tables with any bounds before them.
+#: It takes the outputs, the inputs, and then the tables with any bounds before them.
 Kernel = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], object]
 
 
@@ -87,7 +87,7 @@ def _is_per_row(call: RopeCall) -> bool:
 
 
 def _by_token(call: RopeCall, x: Tensor) -> Tensor:
-    """A view whose leading axes are in the order that the kernel walks them."""
+    """Gives a view whose leading axes are in the order that the kernel walks them."""
     layout = call.form.layout
     if call.form.image_width:
         return x

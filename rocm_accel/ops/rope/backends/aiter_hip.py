@@ -21,7 +21,7 @@ from rocm_accel.routing.backend import Forward, Limits, Wanted
 from rocm_accel.routing.op import Baseline
 
 _FLAGS = ("rotate_style", "reuse_freqs_front_part", "nope_first")
-#: By form, the parameters between the tensors and the flags.
+#: Each form has these parameters between the tensors and the flags.
 _TABLES = {
     "rope": ("freqs",),
     "rope_2c": ("freqs",),
@@ -30,7 +30,7 @@ _TABLES = {
     "rope_thd": ("cu_seqlens", "freqs"),
     "rope_2d": ("cos_h", "sin_h", "cos_w", "sin_w", "img_height", "img_width"),
 }
-#: One block for each token, so the batch is a 16-bit grid axis.
+#: These kernels launch a block for each token, so the batch is a 16-bit grid axis.
 _GRID_BY_TOKEN = Trait(until=(0, 1, 12))
 #: These kernels need a last stride of 1, count their 32-bit offsets in bytes, and widen with the call.
 _VECTORISED = Trait(since=(0, 1, 12))

@@ -27,7 +27,7 @@ def _load_pairs(
     INTERLEAVED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     if INTERLEAVED:
-        # One wide load split in registers: two loads of every other channel would not vectorise.
+        # One wide load is split in registers, since loads of every other channel would not vectorise.
         channel = tl.arange(0, 2 * BLOCK_PAIRS)[None, None, :]
         both = tl.load(rows + channel.to(tl.int64) * step, mask & (channel < 2 * PAIRS))
         a, b = tl.split(tl.reshape(both, (both.shape[0], both.shape[1], BLOCK_PAIRS, 2)))
@@ -105,7 +105,7 @@ def _copy_channels(
 def _find_sequence(
     token: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, CP_SIZE: tl.constexpr
 ) -> tl.tensor:
-    """The last sequence that starts at or before each token.
+    """Finds the last sequence that starts at or before each token.
 
     A 32-way search: bisection's longer chain of dependent loads made 2048 sequences 14% slower than 8.
     """
@@ -127,7 +127,7 @@ def rope_kernel(
     cos: tl.tensor, sin: tl.tensor, cu_seqlens: tl.tensor, offsets: tl.tensor,
     tokens: tl.tensor, batch: tl.tensor, length: tl.tensor,
     table_length: tl.tensor, sequences: tl.tensor, cp_rank: tl.tensor,
-    # Strides of batch, sequence and head count in units of ALIGN elements; of channels, in elements.
+    # Strides of batch, sequence and head count in units of ALIGN elements. Those of channels do not.
     x_b: tl.tensor, x_s: tl.tensor, x_h: tl.tensor, x_d: tl.tensor,
     x_out_b: tl.tensor, x_out_s: tl.tensor, x_out_h: tl.tensor, x_out_d: tl.tensor,
     y_b: tl.tensor, y_s: tl.tensor, y_h: tl.tensor, y_d: tl.tensor,

@@ -31,7 +31,7 @@ class Grid(NamedTuple):
 
 
 def pointers_of(call: RopeCall, results: tuple[Tensor, ...]) -> Pointers:
-    """The kernel's first arguments."""
+    """Gives the kernel's first arguments."""
     x, y = call.first, call.tensors()[-1]
     return x, results[0], y, results[-1], call.cos, call.sin, call.cu_seqlens, call.offsets
 
@@ -106,7 +106,7 @@ def describe_launch(call: RopeCall, results: tuple[Tensor, ...], wave_size: int,
 
 
 def _strides(tensors: dict[str, Tensor], axes: dict[str, int | None]) -> tuple[dict[str, int], int]:
-    """Outer strides divided by their common alignment, which lets the compiler widen accesses."""
+    """Divides the outer strides by their common alignment, which lets the compiler widen accesses."""
     outer = {
         f"{name}_{label}": 0 if axis is None or tensor.shape[axis] == 1 else tensor.stride(axis)
         for name, tensor in tensors.items()
