@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Writes docs/models.md: which ops of popular models are routed in a training step of a tiny copy."""
+"""Writes the table in docs/models.md, by running one training step of a tiny copy of each model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import transformers
 import rocm_accel
 
 OPS = ("attention", "rope", "norm", "glu", "experts", "loss")
-#: By model type.
+#: The name that the table shows for each model type.
 MODELS = {
     "llama": "Llama 2 and 3",
     "llama4_text": "Llama 4",
@@ -51,21 +51,9 @@ SIZES = {
     1: "n_group topk_group first_k_dense_replace bos_token_id",
     0: "pad_token_id",
 }
-INTRODUCTION = """\
-# Models
-
-Which ops of popular models go to a back end after `enable()`. Models are recognised by what their code does,
-so one that is missing here is likely to be served like its nearest relative. `rocm_accel.report()` tells
-for yours.
-
-`scripts/model_table.py` wrote this page with transformers {version}. It ran one training step of a tiny
-random copy of each model on a CPU, with a padded batch and `enable(anywhere=True)`, and checked the loss and
-the gradients against stock. On a GPU, [sizes and dtypes](transformers.md#attention) also decide.
-
-"Host" means that the model's own code ran, for the reason below the table. A dash means that the model has
-no layer of that kind: LayerNorm and MLPs without a gate are not among our ops, and the activation of routed
-experts is part of `experts`.
-"""
+PAGE = Path(__file__).parent.parent / "docs/models.md"
+#: The script replaces only the text between these two lines of the page.
+START, END = "<!-- scripts/model_table.py writes from here -->", "<!-- to here -->"
 
 
 def build(model_type: str) -> Any:
@@ -97,7 +85,7 @@ def routes_of(model_type: str) -> list[tuple[str, str, str]]:
     return list(counts() - before)
 
 
-def page(model_types: list[str]) -> str:
+def section(model_types: list[str]) -> str:
     table = [f"| Model | {' | '.join(f'`{op}`' for op in OPS)} |", "|---" * (len(OPS) + 1) + "|"]
     causes = []
     for model_type in model_types:
@@ -109,16 +97,19 @@ def page(model_types: list[str]) -> str:
         table.append(f"| {name} | {' | '.join(cells)} |")
         causes += [f"- **{name}**, `{op}`. {reason}." for op, backend, reason in routes if backend == "host"]
     wrapped = (textwrap.fill(cause, 110, subsequent_indent="  ") for cause in causes)
-    return "\n".join((INTRODUCTION.format(version=transformers.__version__), *table, "", *wrapped, ""))
+    source = f"These results are from transformers {transformers.__version__}."
+    return "\n".join((*table, "", *wrapped, "", source))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("types", nargs="*", help="print the page for these model types instead")
+    parser.add_argument("types", nargs="*", help="print the table for these model types instead")
     if types := parser.parse_args().types:
-        print(page(types))
+        print(section(types))
     else:
-        (Path(__file__).parent.parent / "docs/models.md").write_text(page(list(MODELS)))
+        before, rest = PAGE.read_text().split(START)
+        _, after = rest.split(END)
+        PAGE.write_text(f"{before}{START}\n\n{section(list(MODELS))}\n\n{END}{after}")
 
 
 if __name__ == "__main__":
