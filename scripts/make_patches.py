@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes patches/ from patch_sources/, as ``git format-patch`` would, but with no line of a host."""
+"""Writes each host's patches from patches/<host>/src/, in git's format but with no line of the host."""
 
 import argparse
 import hashlib
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 AUTHOR = "The rocm_accel authors"
-#: Fixed, so that the output depends on the sources alone.
+#: The date is fixed, so that the output depends on the sources alone.
 DATE = "Sat, 26 Dec 2026 00:00:00 +0000"
 #: A hunk without context that starts past the end of its file is appended, by git and by patch.
 PAST_THE_END = 1_000_000
@@ -37,7 +37,7 @@ LICENCES = {
 
 
 class Patch(NamedTuple):
-    #: Its folder under patch_sources/<host>.
+    #: The folder under patches/<host>/src.
     source: str
     #: Where ``module.py`` goes, the file that ``block.py`` is appended to, and where ``host_test.py`` goes.
     module: str
@@ -86,8 +86,8 @@ SERIES = {
 
 
 def compose(host: str, number: int, patch: Patch) -> tuple[str, str]:
-    """The patch's file name and text."""
-    folder = ROOT / "patch_sources" / host / patch.source
+    """Return the patch's file name and text."""
+    folder = ROOT / "patches" / host / "src" / patch.source
     subject, _, body = (folder / "message.txt").read_text().partition("\n")
     changes = {
         patch.target: "\n\n" + (folder / "block.py").read_text().partition(BLOCK_START)[2],

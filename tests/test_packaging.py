@@ -153,6 +153,14 @@ transformers.LlamaModel(config).to(device, dtype)(torch.ones(2, 16, dtype=torch.
     ]
 
 
+def test_the_wheel_holds_the_patches_and_not_their_sources(run):
+    packages = Path(run("python", "-c", "import site; print(site.getsitepackages()[0])").stdout.strip())
+    series, clone = packages / "rocm_accel/cli/patch/series", ROOT / "patches"
+    installed = {path.relative_to(series): path.read_bytes() for path in series.rglob("*") if path.is_file()}
+    assert installed == {path.relative_to(clone): path.read_bytes() for path in clone.glob("*/*.patch")} != {}
+    assert not (packages / "patches").exists()
+
+
 def test_patch_needs_neither_torch_nor_the_clone(run, tmp_path):
     before = trees.snapshot(trees.sketch(tmp_path, "apex"))
     assert run("rocm-accel", "patch", "apply", tmp_path).stdout.endswith("Applied.\n")

@@ -65,7 +65,7 @@ def patch_as_earlier(tmp_path, monkeypatch):
 
 def test_list_and_show(patch):
     assert all(host in patch("list") for host in HOSTS)
-    assert patch("show", TE) == "".join(p.read_text() for p in sorted(ROOT.glob(f"patches/{TE}/*")))
+    assert patch("show", TE) == "".join(p.read_text() for p in sorted(ROOT.glob(f"patches/{TE}/*.patch")))
     assert "the choices are" in patch("show", "../apex", status=2)
 
 
