@@ -12,7 +12,7 @@ Arguments = dict[str, Any]
 
 
 class Signature:
-    """A live signature. ``inspect``'s own binding costs more than a small kernel."""
+    """This binds arguments to a live signature, because ``inspect`` takes longer than a small kernel."""
 
     def __init__(
         self, function: object, where: str, needed: Collection[str], optional: Collection[str] = ()
@@ -29,14 +29,14 @@ class Signature:
         self.unknown = [name for name in parameters if name not in needed and name not in optional]
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments | str:
-        """The arguments by name, or why they are not understood."""
+        """Return the arguments by name, or the reason why the call is left to the host."""
         bound = self._defaults.copy()
         bound.update(zip(self._names, args, strict=False), **kwargs)
         if len(bound) != len(self._names) or len(args) > len(self._names):
             return f"{self._where} was called with arguments that do not fit its signature"
         for name in self.unknown:
             if name not in self._defaults or not is_default(bound[name], self._defaults[name]):
-                return f"{self._where} was given {name}, which is not known to be harmless"
+                return f"{self._where} was given {name}, an argument that rocm_accel does not know"
         return bound
 
 

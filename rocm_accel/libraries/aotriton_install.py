@@ -16,7 +16,7 @@ _LIBRARY = "libaotriton_v2.so"
 
 class Install(NamedTuple):
     version: tuple[int, int, int]
-    #: The folder of the library, beside which its kernel images must lie.
+    #: This folder holds the library, and must hold its kernel images too.
     folder: Path
 
     def __str__(self) -> str:
@@ -30,34 +30,27 @@ class Install(NamedTuple):
 
 
 def find() -> Install | None:
-    library = _mapped_library() or next(_TORCH.glob(f"lib/{_LIBRARY}*"), None)
+    mapped = re.search(rf" (/.*/{re.escape(_LIBRARY)}[\d.]*)$", _text_of(_MAPS), re.MULTILINE)
+    library = Path(mapped[1]) if mapped else next(_TORCH.glob(f"lib/{_LIBRARY}*"), None)
     if library is None:
         return None
-    version = _version_in_name(library.resolve()) or _version_in_header()
-    return None if version is None else Install(version, library.resolve().parent)
-
-
-def _mapped_library() -> Path | None:
-    try:
-        maps = _MAPS.read_text(errors="replace")
-    except OSError:
-        return None
-    match = re.search(rf" (/.*/{re.escape(_LIBRARY)}[\d.]*)$", maps, re.MULTILINE)
-    return Path(match[1]) if match else None
-
-
-def _version_in_name(library: Path) -> tuple[int, int, int] | None:
-    match = re.search(r"\.so\.(\d+)\.(\d+)\.(\d+)$", library.name)
-    return (int(match[1]), int(match[2]), int(match[3])) if match else None
+    library = library.resolve()
+    named = re.search(r"\.so\.(\d+)\.(\d+)\.(\d+)$", library.name)
+    version = (int(named[1]), int(named[2]), int(named[3])) if named else _version_in_header()
+    return None if version is None else Install(version, library.parent)
 
 
 def _version_in_header() -> tuple[int, int, int] | None:
-    try:
-        header = (_TORCH / "include/aotriton/config.h").read_text(errors="replace")
-    except OSError:
-        return None
+    header = _text_of(_TORCH / "include/aotriton/config.h")
     # A field that is zero is left undefined.
     fields = dict(re.findall(r"^#define AOTRITON_VERSION_(\w+) +(\d+)", header, re.MULTILINE))
     if "MINOR" not in fields and "MAJOR" not in fields:
         return None
     return int(fields.get("MAJOR", 0)), int(fields.get("MINOR", 0)), int(fields.get("PATCH", 0))
+
+
+def _text_of(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

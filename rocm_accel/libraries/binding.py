@@ -16,7 +16,7 @@ from rocm_accel.system import torch_internals
 
 
 def import_first(*names: str, having: str) -> ModuleType:
-    """Modules move between versions, and an old name can live on as an empty package."""
+    """Import the first module that has ``having``. A module that has moved may leave an empty package."""
     for name in names:
         try:
             module = importlib.import_module(name)
@@ -30,7 +30,7 @@ def import_first(*names: str, having: str) -> ModuleType:
 
 
 def parameters_of(function: Callable[..., Any], name: str) -> dict[str, bool] | None:
-    """Each parameter and whether it is required, or None where they cannot be read."""
+    """Map each parameter to whether it is required. Return None if the signature cannot be read."""
     parameters = inspect.signature(function).parameters.values()
     if not any(p.kind is p.VAR_POSITIONAL for p in parameters):
         return {p.name: p.default is p.empty for p in parameters if p.kind is not p.VAR_KEYWORD}
@@ -38,15 +38,12 @@ def parameters_of(function: Callable[..., Any], name: str) -> dict[str, bool] | 
     op = getattr(torch.ops.aiter, name, None) or getattr(torch.ops.aiter, f"wrapper_{name}", None)
     if op is None:
         return None
-    return {
-        a.name: not a.has_default_value()
-        for a in torch_internals.schema_of(op.default).arguments
-        if a.name != "dummy"
-    }
+    arguments = torch_internals.schema_of(op.default).arguments
+    return {a.name: not a.has_default_value() for a in arguments if a.name != "dummy"}
 
 
 def bind(module: object, name: str, passed: Iterable[str], **fixed: Any) -> Callable[..., Any]:
-    """The function, ready to be called with the keywords in ``passed``, all of which it must take.
+    """Return the function, once it is known to take all the keywords in ``passed`` and to need no others.
 
     It is also given those of ``fixed`` that it has: versions add parameters, some of them required.
     """
@@ -58,6 +55,4 @@ def bind(module: object, name: str, passed: Iterable[str], **fixed: Any) -> Call
         raise Unusable(f"this version's {name} takes no {', '.join(missing)}")
     if unknown := [p for p, required in parameters.items() if required and p not in (*passed, *fixed)]:
         raise Unusable(f"this version's {name} needs {', '.join(unknown)}, which we do not know")
-    return functools.partial(
-        function, **{keyword: value for keyword, value in fixed.items() if keyword in parameters}
-    )
+    return functools.partial(function, **{keyword: fixed[keyword] for keyword in fixed.keys() & parameters})

@@ -10,9 +10,9 @@ class Hazard(NamedTuple):
     """Code that can abort the process, hang, or start a build."""
 
     package: str
-    #: All that the trial's verdict depends on, apart from the GPU and torch.
+    #: The trial's verdict is stored under this, together with the GPU and torch's version.
     identity: tuple[str, ...]
-    #: Whether its kernels are in doubt, or only its import.
+    #: If this is false, the trial only imports the package.
     runs_kernels: bool
-    #: For code that compiles itself: called in the child first, and told whether it may build.
+    #: A package that compiles itself has a guard. The child calls it first, and says whether it may build.
     guard: Callable[[bool], None] | None = None

@@ -1,4 +1,4 @@
-"""For kernels that compute addresses in 32 bits."""
+"""The size limit of kernels that compute addresses in 32 bits."""
 
 from __future__ import annotations
 
@@ -8,5 +8,5 @@ MAX_OFFSET = 2**31 - 1
 
 
 def extent(tensor: Tensor) -> int:
-    """How many elements a tensor spans. A view can span far more than it holds."""
+    """Count the elements from a tensor's first to its last. A view can span far more than it holds."""
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -18,9 +18,9 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
-    #: Over how many dies the GPU deals out programs. With 1, they keep their order.
+    #: The GPU deals programs out over this many dies. With 1, the kernel does not reorder them.
     xcds: int = 1
-    #: These three go to AMD's compiler, and zero leaves one to it.
+    #: These three go to AMD's compiler, and zero keeps its default.
     matrix_instr_nonkdim: int = 0
     kpack: int = 0
     waves_per_eu: int = 0
@@ -29,12 +29,12 @@ class Tile(NamedTuple):
         return {name: value for name in _COMPILER_OPTIONS if (value := getattr(self, name))}
 
     def stated(self) -> dict[str, int]:
-        """The fields that do not have their defaults."""
+        """Return the fields that differ from their defaults."""
         return {name: x for name, x in self._asdict().items() if x != self._field_defaults.get(name)}
 
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.stated().items())
 
 
-#: Pairs of a kernel's name and the tile that replaces its default.
+#: Each pair is a kernel's name and the tile that replaces its default.
 Tiles = tuple[tuple[str, Tile], ...]

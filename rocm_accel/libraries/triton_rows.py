@@ -7,7 +7,7 @@ import triton.language as tl
 
 
 def varying(*tensors: str) -> list[str]:
-    """The arguments that follow a batch's size. Specialising on them would recompile as lengths change."""
+    """Name the arguments that change with the batch. Specialising on them would recompile the kernel."""
     strides = [f"{tensor}_{axis}" for tensor in tensors for axis in ("outer", "middle", "inner")]
     return ["rows", "middle", "inner", *strides]
 
@@ -18,7 +18,7 @@ def offsets(
     outer_stride: tl.tensor, middle_stride: tl.tensor, inner_stride: tl.tensor, column_stride: tl.tensor,
     FLAT: tl.constexpr, ALIGN: tl.constexpr,
 ) -> tl.tensor:
-    """A [row, column] tile of 64-bit offsets, from the arguments that ``row_layout.describe_rows`` gives."""
+    """Return a [row, column] tile of 64-bit offsets. ``row_layout.describe_rows`` gives the arguments."""
     if FLAT:
         start = row.to(tl.int64) * inner_stride
     else:

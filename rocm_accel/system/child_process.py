@@ -19,9 +19,9 @@ from rocm_accel.settings import TE_SWITCH
 
 GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.1
-#: Enough to import torch and reach the GPU, from a slow network drive.
+#: This is long enough to import torch from a slow network drive and reach the GPU.
 START_SECONDS = 600.0
-# The child must find what we find, and so nothing in the working directory that we would not.
+# ``python -c`` puts the working directory on the path, where the child could find modules that we would not.
 _START = f"import sys; sys.path[:] = filter(None, sys.path); import {__name__} as child; child._serve()"
 
 Result = TypeVar("Result")
@@ -37,7 +37,7 @@ class ChildFailed(Exception):
 
 
 class Child:
-    """Starts on the first call, and again after a failure, which may have spoilt its GPU context."""
+    """The process starts on the first call, and again after a failure, which may spoil its GPU context."""
 
     def __init__(
         self, variables: Mapping[str, str] | None = None, cancelled: threading.Event | None = None
@@ -82,7 +82,7 @@ class Child:
             raise KeyboardInterrupt
 
     def stop(self) -> None:
-        """Politely at first, so that a builder gives up its lock. The signals reach its compilers too."""
+        """End the process and its compilers. SIGTERM comes first, so that a build gives up its lock."""
         if self._running is None:
             return
         (process, connection, log), self._running = self._running, None
@@ -154,7 +154,7 @@ def _serve() -> None:
 
 
 def _end_with(parent: int) -> None:
-    """The parent keeps the time limit. Without it, a hung child would hold the GPU for ever."""
+    """End this process when its parent ends, because a hung child would then hold the GPU for ever."""
     while os.getppid() == parent:
         time.sleep(1)
     for signal_number in (signal.SIGTERM, signal.SIGKILL):

@@ -17,7 +17,7 @@ def platform(device: torch.device) -> Platform:
 
 
 def architecture(device: torch.device) -> str:
-    """Such as ``gfx942``, without the feature flags. For other devices, whatever names their kind."""
+    """Return a GPU's architecture without its feature flags, such as ``gfx942``, or else a device's type."""
     if device.type != "cuda":
         return device.type
     return str(torch.cuda.get_device_properties(device).gcnArchName).partition(":")[0]
@@ -28,7 +28,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def is_autocasting(device: torch.device) -> bool:
-    # Older compilers cannot trace the question whether a device has autocast.
+    # Older versions of torch.compile cannot trace is_autocast_available.
     has_autocast = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
     return has_autocast and torch.is_autocast_enabled(device.type)
 

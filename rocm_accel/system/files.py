@@ -14,12 +14,12 @@ def cache_folder() -> Path:
 
 
 def is_stream(path: Path) -> bool:
-    """Whether the path leads to a pipe, a device or an open descriptor, such as ``/dev/stdout``."""
+    """Tell whether the path leads to a pipe, a device or an open descriptor, such as ``/dev/stdout``."""
     return os.path.exists(path) and (not os.path.isfile(path) or descriptor_of(path) is not None)
 
 
 def descriptor_of(path: Path) -> int | None:
-    """The number of the open file that ``/dev/stdout``, ``/dev/fd/3`` or a link to them stands for."""
+    """Return the descriptor that ``/dev/stdout``, ``/dev/fd/3`` or a link to them stands for."""
     while os.path.exists(path) and path.is_symlink():
         if os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
             return int(path.name)
@@ -47,7 +47,7 @@ def _replace(path: Path, data: bytes) -> None:
     # This raises for a write-protected file and for a loop of links, which a new file would get around.
     with contextlib.suppress(FileNotFoundError):
         os.close(os.open(path, os.O_WRONLY))
-    # Not the process id: containers that share a folder repeat those.
+    # The name is random, because containers that share a folder can have the same process id.
     draft = path.with_name(f".rocm_accel.{os.urandom(16).hex()}")
     try:
         with draft.open("xb") as file:

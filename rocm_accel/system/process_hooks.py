@@ -11,7 +11,7 @@ _callbacks: dict[str, Callable[[], None]] = {}
 
 
 def at_exit(name: str, callback: Callable[[], None] | None) -> None:
-    """Replaces the callback of that name, or with None removes it."""
+    """Set the callback that runs under this name when the process ends. None removes it."""
     _callbacks.pop(name, None)
     if callback is not None:
         _callbacks[name] = callback

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 def on_fresh_thread(function: Callable[[], Result]) -> Result:
-    """Autocast, inference mode, checkpointing hooks and default devices are all local to a thread."""
+    """Call the function on a new thread, which has no autocast, inference mode, hooks or default device."""
     outcome: Future[Result] = Future()
 
     def run() -> None:
@@ -20,7 +20,7 @@ def on_fresh_thread(function: Callable[[], Result]) -> Result:
         except BaseException as error:
             outcome.set_exception(error)
 
-    # Not an executor: those refuse work once the main thread has ended, while others may still serve.
+    # An executor would refuse work once the main thread has ended, while other threads may still serve.
     thread = threading.Thread(target=run, name="rocm_accel-trial")
     thread.start()
     thread.join()

@@ -7,7 +7,7 @@ from packaging.version import InvalidVersion, Version
 
 
 def is_outside(version: str | None, supported: str) -> bool:
-    """A version that cannot be read is not. A development build counts as the release that it leads to."""
+    """An unreadable version counts as supported, and a development build as the release that it leads to."""
     try:
         return Version(version or "").base_version not in SpecifierSet(supported)
     except InvalidVersion:

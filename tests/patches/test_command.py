@@ -13,7 +13,7 @@ import pytest
 
 from rocm_accel.cli.main import main
 from rocm_accel.cli.patch import earlier_series
-from rocm_accel.cli.patch.hosts import HOSTS
+from rocm_accel.cli.patch.hosts import PATCHABLE
 from tests.patches import trees
 from tests.patches.trees import snapshot
 from tests.support import ROOT
@@ -64,7 +64,7 @@ def patch_as_earlier(tmp_path, monkeypatch):
 
 
 def test_list_and_show(patch):
-    assert all(host in patch("list") for host in HOSTS)
+    assert all(host in patch("list") for host in PATCHABLE)
     assert patch("show", TE) == "".join(p.read_text() for p in sorted(ROOT.glob(f"patches/{TE}/*.patch")))
     assert "the choices are" in patch("show", "../apex", status=2)
 
@@ -258,7 +258,7 @@ def test_an_edit_to_an_earlier_series_is_never_lost(patch, patch_as_earlier, tre
 
 
 @pytest.mark.parametrize("action", ["apply", "revert"])
-@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("host", PATCHABLE)
 @pytest.mark.parametrize("release", ["58eb618", "08b3ce8"])
 def test_each_released_series_is_replaced_or_removed(patch, tmp_path, release, host, action):
     def git(*arguments, cwd=ROOT, **options):

@@ -9,14 +9,14 @@ import pytest
 
 from rocm_accel.cli.main import main
 from rocm_accel.cli.patch import series_files
-from rocm_accel.cli.patch.hosts import HOSTS
+from rocm_accel.cli.patch.hosts import PATCHABLE
 from tests.patches import trees
 from tests.support import ROOT
 
 GIT = ("git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid")
 
 
-@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("host", PATCHABLE)
 def test_a_patch_only_adds_and_stands_alone(host):
     for patch in series_files.load(host):
         for diff in patch.text.split("\ndiff --git ")[1:]:
@@ -30,7 +30,7 @@ def test_a_patch_only_adds_and_stands_alone(host):
             assert "rocm_accel" not in ast.unparse(ast.parse(addition.content))
 
 
-@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("host", PATCHABLE)
 def test_a_patch_that_imports_aiter_states_its_versions(host):
     for patch in series_files.load(host):
         message, module = patch.text.partition("\n---\n")[0], patch.additions[1].content.decode()
@@ -45,7 +45,7 @@ def test_no_patch_is_stale():
     "tool",
     [(*GIT, "am"), (*GIT, "apply", "--whitespace=error"), ("patch", "-p1", "--no-backup-if-mismatch", "-i")],
 )
-@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("host", PATCHABLE)
 def test_git_and_patch_give_what_the_command_gives(host, tool, tmp_path):
     if not shutil.which(tool[0]) or not shutil.which("git"):
         pytest.skip(f"needs git and {tool[0]}")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rocm_accel.cli.main import main
 from rocm_accel.cli.patch import series_files
-from rocm_accel.cli.patch.hosts import HOSTS
+from rocm_accel.cli.patch.hosts import PATCHABLE
 from tests.doubles.aiter_machine import ROUNDS, Machine
 from tests.support import ROOT
 
@@ -26,12 +26,12 @@ def write(path, text):
 def sketch(root, host, version=None):
     """A checkout with no more of the host than the command looks for."""
     write(root / "setup.py", "")
-    write(root / HOSTS[host].package / "__init__.py", "")
+    write(root / PATCHABLE[host].package / "__init__.py", "")
     for target in targets(host):
-        write(root / target, "".join(f"{line}): ...\n" for line in HOSTS[host].needs[Path(target).name]))
+        write(root / target, "".join(f"{line}): ...\n" for line in PATCHABLE[host].needs[Path(target).name]))
     if version:
         write(
-            root / HOSTS[host].version_file[0],
+            root / PATCHABLE[host].version_file[0],
             f'__version__ = "{version}"' if host == "transformers" else version,
         )
     return root
@@ -39,7 +39,7 @@ def sketch(root, host, version=None):
 
 def checkout_of_installed(root, host):
     """A copy of the installed package, with links for what is large and no series touches."""
-    source, package = Path(importlib.util.find_spec(host).origin).parent, root / HOSTS[host].package
+    source, package = Path(importlib.util.find_spec(host).origin).parent, root / PATCHABLE[host].package
     shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__", "models", "*.so"))
     if (source / "models").is_dir():
         (package / "models").symlink_to(source / "models")
@@ -67,7 +67,7 @@ def check_patched(root, host, aiter_is_read_only=False, **switches):
     # What importing AITER builds is in any image.
     machine.place("module_aiter_enum", "module_aiter_core")
     variables = machine.variables
-    path = [(root / HOSTS[host].package).parent, variables["PYTHONPATH"]]
+    path = [(root / PATCHABLE[host].package).parent, variables["PYTHONPATH"]]
     result = subprocess.run(
         [
             *(sys.executable, "-B", "-m", "pytest", "-q", "--tb=short", "--noconftest", "-rs"),

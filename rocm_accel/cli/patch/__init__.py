@@ -8,11 +8,11 @@ import sys
 
 from rocm_accel.cli.errors import UsageError
 from rocm_accel.cli.patch import series_files, transaction, trees
-from rocm_accel.cli.patch.hosts import HOSTS, Refusal
+from rocm_accel.cli.patch.hosts import PATCHABLE, Refusal
 from rocm_accel.cli.patch.tree_state import FileState, read_state
 from rocm_accel.reporting.text_table import format_table
 
-#: By action, what is said where there is nothing to change, and where there is.
+#: Each action ends with its first line if there was nothing to change, and otherwise with its second.
 _OUTCOMES = {
     "check": ("The series is already applied.", "The series can be applied. Nothing was changed."),
     "apply": ("The series is already applied.", "Applied."),
@@ -22,27 +22,26 @@ _OUTCOMES = {
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.action == "list":
-        rows = [
-            (
-                name,
-                host.describe_versions(),
-                "\n".join(f"{p.number} {p.subject}" for p in series_files.load(name)),
-            )
-            for name, host in HOSTS.items()
-        ]
+        rows = []
+        for name, host in PATCHABLE.items():
+            subjects = "\n".join(f"{patch.number} {patch.subject}" for patch in series_files.load(name))
+            rows.append((name, host.versions or "any with fused RoPE", subjects))
         print(format_table(("host", "versions", "patches"), rows))
         return 0
     if arguments.action == "show":
-        if arguments.host not in HOSTS:
-            raise UsageError(f"unknown host {arguments.host!r}; the choices are {', '.join(HOSTS)}")
-        _write_quietly("".join(patch.text for patch in series_files.load(arguments.host)))
+        if arguments.host not in PATCHABLE:
+            raise UsageError(f"unknown host {arguments.host!r}; the choices are {', '.join(PATCHABLE)}")
+        # A pager or ``head`` may stop reading.
+        with contextlib.suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as stream:
+            stream.writelines(patch.text.encode() for patch in series_files.load(arguments.host))
         return 0
     try:
         tree = trees.find(arguments.target)
         with transaction.locked(tree.root):
             _change(arguments.action, tree)
     except (Refusal, OSError) as error:
-        print(f"rocm-accel: {error}", file=sys.stderr)
+        outcome = ". Nothing was changed" if isinstance(error, Refusal) else ""
+        print(f"rocm-accel: {error}{outcome}", file=sys.stderr)
         return 1
     return 0
 
@@ -79,9 +78,3 @@ def _verb(file: FileState, content: bytes | None) -> str:
     if content.startswith(file.current):
         return "append to"
     return "cut from" if content == file.reverted else "update"
-
-
-def _write_quietly(text: str) -> None:
-    """A pager or ``head`` may stop reading."""
-    with contextlib.suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as stream:
-        stream.write(text.encode())

@@ -16,11 +16,11 @@ class Block(NamedTuple):
 
     size: int
     checksum: str
-    #: Of its comment and its import, without their indentation. They betray a block that was edited.
+    #: The checksums of its comment and its import, unindented, still identify a block that has been edited.
     telling_lines: list[str]
 
     def find(self, content: bytes) -> bytes | None:
-        """Its text with Unix line ends, wherever it has moved to."""
+        """Return the block's text with Unix line ends, wherever in ``content`` it has moved to."""
         content = content.replace(b"\r\n", b"\n")
         starts = (line_end.start() for line_end in re.finditer(b"\n(?=\n)", content))
         candidates = (content[start : start + self.size] for start in starts)
@@ -30,17 +30,11 @@ class Block(NamedTuple):
         return any(checksum(line.strip()) in self.telling_lines for line in content.splitlines())
 
 
-class EarlierSeries(NamedTuple):
-    """By path in the host's repository."""
-
-    files: dict[str, list[str]]
-    blocks: dict[str, list[Block]]
-
-
-def load(host: str) -> EarlierSeries:
+def load(host: str) -> tuple[dict[str, list[str]], dict[str, list[Block]]]:
+    """Return the added files' checksums and the appended blocks, both by path in the host's repository."""
     stored = json.loads(_CHECKSUMS.read_bytes())["hosts"][host]
     blocks = {path: [Block(**block) for block in found] for path, found in stored["blocks"].items()}
-    return EarlierSeries(stored["files"], blocks)
+    return stored["files"], blocks
 
 
 def checksum(content: bytes) -> str:

@@ -6,26 +6,23 @@ from typing import NamedTuple
 
 
 class Refusal(Exception):
-    """The tree cannot be changed as asked. The message says why."""
+    """The tree cannot be changed as asked, and is as it was. The message says why."""
 
 
 class Host(NamedTuple):
     #: The package's folder in a checkout.
     package: str
-    #: Empty where the numbers say nothing: NVIDIA's Apex is always 0.1.
+    #: The range is empty where version numbers say nothing: NVIDIA's Apex is always 0.1.
     versions: str
     #: The file of a checkout that states the version, and the pattern that finds it there.
     version_file: tuple[str, str]
-    #: By file name, what the appended blocks rely on. Forks keep upstream's version numbers.
+    #: Each file must hold these texts, which its block relies on. A fork's version number does not tell.
     needs: dict[str, tuple[str, ...]]
-    #: What shows, in the file that a patch appends to, that a fork has made that change in its own way.
+    #: A file that holds one of these texts has the fork's own form of the patch, so ours is left out.
     clashes: tuple[str, ...] = ()
 
-    def describe_versions(self) -> str:
-        return self.versions or "any with fused RoPE"
 
-
-HOSTS = {
+PATCHABLE = {
     "transformer_engine": Host(
         "transformer_engine",
         ">=2.3,<3",

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from rocm_accel.cli.errors import UsageError
 
 _HERE = Path(__file__).parent
-#: In a wheel, and in a clone.
+#: A wheel keeps the patches in the first folder, and a clone in the second.
 _FOLDERS = (_HERE / "series", _HERE.parents[2] / "patches")
 
 
 class Addition(NamedTuple):
-    #: As in the host's repository.
+    #: The path is relative to the top of the host's repository.
     path: str
     content: bytes
     is_new_file: bool

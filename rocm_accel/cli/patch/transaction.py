@@ -12,13 +12,13 @@ from pathlib import Path
 
 from rocm_accel.cli.patch.hosts import Refusal
 
-#: A path, what it holds and what it is to hold. None is no file.
+#: A change is a path, its old content and its new content. None means that the file does not exist.
 Change = tuple[Path, bytes | None, bytes | None]
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """One command at a time, so that none takes another's drafts for leftovers. It leaves no lock file."""
+    """Lock the folder itself, so that no command clears another's drafts and no lock file is left."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         # NFS cannot lock a folder.
@@ -33,10 +33,10 @@ def require_writable(paths: Sequence[Path]) -> None:
     for path in paths:
         folder = next(parent for parent in path.parents if parent.exists())
         if not folder.is_dir():
-            raise Refusal(f"{folder} is not a folder. Nothing was changed")
+            raise Refusal(f"{folder} is not a folder")
         for place in (folder, path):
             if place.exists() and not os.access(place, os.W_OK):
-                raise Refusal(f"{place} is not writable. Nothing was changed")
+                raise Refusal(f"{place} is not writable")
 
 
 def commit(changes: Sequence[Change]) -> None:
@@ -62,7 +62,7 @@ def commit(changes: Sequence[Change]) -> None:
                     _copy_owner_and_mode(path, drafts[path])
         for path, old, new in changes:
             if (path.read_bytes() if path.exists() else None) != old:
-                raise Refusal(f"{path} changed meanwhile. Nothing was changed")
+                raise Refusal(f"{path} was edited while this command ran")
             begun.append((path, old, new))
             if new is None:
                 path.unlink()
@@ -76,12 +76,12 @@ def commit(changes: Sequence[Change]) -> None:
                 backups[path].replace(path)
         _clean_up([*drafts.values(), *backups.values()], new_folders)
         if isinstance(error, OSError):
-            raise Refusal(f"{error}. Nothing was changed") from error
+            raise Refusal(str(error)) from error
         raise
 
 
 def clear_leftovers(paths: Sequence[Path]) -> None:
-    """Removes the drafts and backups of any run, even a killed one, and what removed files leave behind."""
+    """Remove the drafts and backups of any run, even a killed one, and what removed files leave behind."""
     mark = "[0-9a-f]" * 32
     patterns = [(path, f".{path.name}.{mark}.{suffix}") for path in paths for suffix in ("new", "old")]
     absent = [path for path in paths if not path.exists()]
@@ -96,14 +96,12 @@ def _copy_owner_and_mode(source: Path, copy: Path) -> None:
         try:
             os.chown(copy, wanted.st_uid, wanted.st_gid)
         except PermissionError:
-            raise Refusal(
-                f"{source} would lose its owner or group: run this as its owner. Nothing was changed"
-            ) from None
+            raise Refusal(f"{source} would lose its owner or group: run this as its owner or root") from None
     shutil.copymode(source, copy)
 
 
 def _clean_up(files: Sequence[Path], folders: set[Path]) -> None:
-    """A folder goes only if it is empty."""
+    """Remove the files, and then those of the folders that are empty."""
     for file in files:
         with contextlib.suppress(OSError):
             file.unlink()

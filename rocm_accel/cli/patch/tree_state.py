@@ -9,46 +9,46 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rocm_accel.cli.patch import earlier_series, series_files
-from rocm_accel.cli.patch.hosts import HOSTS, Refusal
+from rocm_accel.cli.patch.hosts import PATCHABLE, Refusal
 from rocm_accel.cli.patch.trees import Tree
 
 
 class FileState(NamedTuple):
-    """None is a file that does not exist."""
+    """A content of None means that the file does not exist."""
 
     path: Path
     is_appended_to: bool
     current: bytes | None
     applied: bytes | None
     reverted: bytes | None
-    #: Whether it holds something that an earlier release added.
+    #: An outdated file holds something that an earlier release added.
     is_outdated: bool = False
 
 
 def read_state(tree: Tree) -> tuple[list[FileState], list[str]]:
-    """The files, and why each patch that a fork has no use for is left out.
+    """Return the files' states, and a note for each patch that is left out because a fork has its own.
 
     First come the new files, then those that are appended to, and then those that only an earlier release
     added. Changed in this order, every block finds its module at every moment.
     """
-    patches, earlier = series_files.load(tree.host), earlier_series.load(tree.host)
+    patches, (earlier_files, earlier_blocks) = series_files.load(tree.host), earlier_series.load(tree.host)
     additions = [addition for patch in patches for addition in patch.additions]
     files = {addition.path: addition.content for addition in additions if addition.is_new_file}
     targets = [addition.path for addition in additions if not addition.is_new_file]
-    names = (*files, *targets, *earlier.blocks, *earlier.files)
+    names = (*files, *targets, *earlier_blocks, *earlier_files)
     paths = {name: path for name in names if (path := tree.locate(name))}
     states = {}
-    for name in (*targets, *earlier.blocks):
+    for name in (*targets, *earlier_blocks):
         blocks = [addition.content for addition in additions if addition.path == name]
-        states[name] = _appended_file(paths[name], blocks, earlier.blocks.get(name, []))
+        states[name] = _appended_file(paths[name], blocks, earlier_blocks.get(name, []))
     unwanted, notes = set(), []
     for patch, target in zip(patches, targets, strict=True):
-        for clash in HOSTS[tree.host].clashes:
+        for clash in PATCHABLE[tree.host].clashes:
             if clash.encode() in (states[target].reverted or b""):
                 unwanted |= {addition.path for addition in patch.additions}
                 notes.append(f"Patch {patch.number} is left out: {target} has a {clash} of its own.")
     for name in [name for name in paths if name not in states]:
-        if state := _added_file(paths[name], files.get(name), earlier.files.get(name, [])):
+        if state := _added_file(paths[name], files.get(name), earlier_files.get(name, [])):
             states[name] = state
         elif name not in unwanted:
             raise _foreign(f"{paths[name]} is not the file that the patch adds")
@@ -58,7 +58,7 @@ def read_state(tree: Tree) -> tuple[list[FileState], list[str]]:
 
 
 def _added_file(path: Path, content: bytes | None, earlier_checksums: list[str]) -> FileState | None:
-    """None where a file of someone else's has that name."""
+    """Return None if the file at this path is not one that any release added."""
     current = _read(path)
     if current is None or current.replace(b"\r\n", b"\n") == content:
         return FileState(path, False, current, current or content, None)
@@ -70,7 +70,7 @@ def _added_file(path: Path, content: bytes | None, earlier_checksums: list[str])
 def _appended_file(path: Path, blocks: list[bytes], earlier_blocks: list[earlier_series.Block]) -> FileState:
     current = _read(path)
     if current is None:
-        # Never written: the tree is refused for lacking the file.
+        # This state is never written, because a tree that lacks the file is refused.
         return FileState(path, True, None, b"", None)
     upgraded = current
     for earlier in earlier_blocks:
@@ -92,7 +92,7 @@ def _appended_file(path: Path, blocks: list[bytes], earlier_blocks: list[earlier
 
 
 def _as_written(path: Path, content: bytes, block: bytes) -> bytes:
-    """The block with the file's line ends, which git converts on checkout where it is told to."""
+    """Return the block with the file's line ends, since git may have converted them on checkout."""
     if b"\r\n" in content and block not in content:
         block = block.replace(b"\n", b"\r\n")
     if _is_indented(content.partition(block)[2]):
@@ -128,5 +128,5 @@ def _read(path: Path) -> bytes | None:
 def _foreign(problem: str) -> Refusal:
     return Refusal(
         f"{problem}. It has been edited, or comes from a later release of rocm-accel: "
-        "undo the edit, or revert with that release. Nothing was changed"
+        "undo the edit, or revert with that release"
     )

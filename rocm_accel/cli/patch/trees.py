@@ -10,10 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rocm_accel.cli.errors import UsageError
-from rocm_accel.cli.patch.hosts import HOSTS, Refusal
+from rocm_accel.cli.patch.hosts import PATCHABLE, Refusal
 from rocm_accel.system.versions import is_outside
-
-_CHECKOUT_MARKS = (".git", "setup.py", "pyproject.toml")
 
 
 class Tree(NamedTuple):
@@ -27,14 +25,14 @@ class Tree(NamedTuple):
         return f"{self.host} {self.version() or 'of unknown version'} ({kind}) in {self.root}"
 
     def locate(self, repository_path: str) -> Path | None:
-        """None for a file that an installed package does not have, such as a test."""
+        """Return the file's path in this tree, or None if installed packages lack it, as they do tests."""
         if self.is_checkout:
             return self.root / repository_path
-        inside = repository_path.removeprefix(f"{HOSTS[self.host].package}/")
+        inside = repository_path.removeprefix(f"{PATCHABLE[self.host].package}/")
         return None if inside == repository_path else self.root / self.host / inside
 
     def version(self) -> str | None:
-        name, pattern = HOSTS[self.host].version_file
+        name, pattern = PATCHABLE[self.host].version_file
         path = self.locate(name)
         if path and path.is_file() and (found := re.search(pattern, path.read_text(errors="replace"))):
             return found[1]
@@ -42,8 +40,8 @@ class Tree(NamedTuple):
         return next((distribution.version for distribution in beside), None)
 
     def require_supported(self, originals: dict[Path, bytes | None]) -> None:
-        """``originals`` holds each file that is appended to, without our blocks."""
-        host = HOSTS[self.host]
+        """Refuse a tree that the patches do not fit. ``originals`` holds its files without our blocks."""
+        host = PATCHABLE[self.host]
         if is_outside(self.version(), host.versions):
             raise Refusal(f"the patches need {self.host}{host.versions}, and this is {self.version()}")
         for path, content in originals.items():
@@ -57,37 +55,36 @@ class Tree(NamedTuple):
 
 def find(target: str) -> Tree:
     """``target`` is a host's name, for the package that this Python would import, or else a folder."""
-    if target in HOSTS:
+    if target in PATCHABLE:
         spec = importlib.util.find_spec(target)
         if spec is None or spec.origin is None or not spec.submodule_search_locations:
             raise UsageError(f"{target} is not installed for this Python. For a folder, write ./{target}")
         return _around_package(target, Path(spec.origin).parent.resolve())
     if not target or not os.path.isdir(target):
-        raise UsageError(f"{target!r} is neither a folder nor one of {', '.join(HOSTS)}")
+        raise UsageError(f"{target!r} is neither a folder nor one of {', '.join(PATCHABLE)}")
     folder = Path(target).resolve()
-    if folder.name in HOSTS and (folder / "__init__.py").is_file():
+    if folder.name in PATCHABLE and (folder / "__init__.py").is_file():
         return _around_package(folder.name, folder)
     packages = [
         (name, folder / place)
-        for name, host in HOSTS.items()
+        for name, host in PATCHABLE.items()
         for place in dict.fromkeys((host.package, name))
         if (folder / place / "__init__.py").is_file()
     ]
     if not packages:
-        raise Refusal(f"{folder} holds none of the packages {', '.join(HOSTS)}")
+        raise Refusal(f"{folder} holds none of the packages {', '.join(PATCHABLE)}")
     if len(packages) > 1:
-        raise UsageError(
-            f"{folder} holds several hosts: name one of {', '.join(str(p) for _, p in packages)}"
-        )
+        choices = ", ".join(str(package) for _, package in packages)
+        raise UsageError(f"{folder} holds several hosts: name one of {choices}")
     return _around_package(*packages[0])
 
 
 def _around_package(host: str, package: Path) -> Tree:
-    place = Path(HOSTS[host].package).parts
+    place = Path(PATCHABLE[host].package).parts
     if package.parts[-len(place) :] == place:
         top = package.parents[len(place) - 1]
         # Careless wheels leave a setup.py among the installed packages.
         is_installed = any(top.glob(f"{host}-*.dist-info"))
-        if not is_installed and any((top / mark).exists() for mark in _CHECKOUT_MARKS):
+        if not is_installed and any((top / mark).exists() for mark in (".git", "setup.py", "pyproject.toml")):
             return Tree(host, top, True)
     return Tree(host, package.parent, False)

@@ -13,18 +13,17 @@ from typing import Any, NamedTuple
 
 from rocm_accel.libraries.aiter.installation import Install
 from rocm_accel.libraries.hazard import Hazard
-from rocm_accel.reporting.reasons import Code, Reason, Unusable, opt_in
+from rocm_accel.reporting.reasons import Code, Reason, Unusable
 
 BUILD_REMEDY = "run rocm-accel warmup"
 TRUNCATION_REMEDY = (
     "AITER's own builds truncate bf16; set AITER_JIT_DIR to an empty folder, for your jobs too, "
     "and run rocm-accel warmup, whose builds round"
 )
-#: The compiler's macros. Their default, 2, truncates fp32 to bf16, and 0 rounds.
+#: These compiler macros say how fp32 becomes bf16. Their default, 2, truncates, and 0 rounds.
 _ROUNDING = {"CK_TILE_FLOAT_TO_BFLOAT16_DEFAULT": "0", "OPUS_FP32_to_BF16_DEFAULT": "0"}
 #: One CK source file can take minutes, during which a live build writes nothing.
 STALE_SECONDS = 900.0
-_POLL_SECONDS = 0.5
 
 
 class Failure(NamedTuple):
@@ -37,7 +36,7 @@ class BuildFailed(Unusable):
     pass
 
 
-#: By module, the builds that have failed in this process. None is tried twice.
+#: The modules whose builds have failed in this process are kept, so that none is tried twice.
 failures: dict[str, Failure] = {}
 
 
@@ -48,18 +47,14 @@ def error_of(module: str) -> BuildFailed:
 
 def hazard(install: Install, scope: str, runs_kernels: bool) -> Hazard:
     # With these files in the key, a verdict cannot outlive the state that it was reached in.
-    identity = (
-        str(install.folder),
-        str(install.version),
-        scope,
-        *install.built_modules(),
-        *map(str, install.build_locks()),
-    )
-    return Hazard("aiter", identity, runs_kernels, functools.partial(guard, install, STALE_SECONDS))
+    files = (*install.built_modules(), *map(str, install.build_locks()))
+    identity = (str(install.folder), str(install.version), scope, *files)
+    return Hazard("aiter", identity, runs_kernels, functools.partial(guard, install))
 
 
 @functools.cache
-def guard(install: Install, stale_seconds: float, may_build: bool) -> None:
+def guard(install: Install, may_build: bool) -> None:
+    """Make AITER's builds round to bf16, wait for other ranks, and start only if ``may_build``."""
     import wrapt
 
     os.environ.update(_ROUNDING)
@@ -75,7 +70,7 @@ def guard(install: Install, stale_seconds: float, may_build: bool) -> None:
             if md_name in failures:
                 raise error_of(md_name)
             # Another rank may have finished the module since AITER looked for it.
-            has_waited = _wait_for_other_builds(install, md_name, stale_seconds)
+            has_waited = _wait_for_other_builds(install, md_name)
             if md_name in install.built_modules() and (has_waited or md_name not in built_before):
                 return None
             arguments = inspect.signature(build).bind(md_name, *args, **kwargs).arguments
@@ -97,7 +92,7 @@ def guard(install: Install, stale_seconds: float, may_build: bool) -> None:
 
 
 def _logged(install: Install, module: str, error: BaseException) -> Failure:
-    """The compiler's output is the error's text, and AITER keeps no copy."""
+    """Write the error's text to a log, because it is the compiler's output and AITER keeps no copy."""
     output = f"{type(error).__name__}: {error}"
     log = install.jit_folder() / "build" / f"{module}.log"
     log.write_text(f"{output}\n")
@@ -105,32 +100,27 @@ def _logged(install: Install, module: str, error: BaseException) -> Failure:
     return Failure(first_error[0] if first_error else output.partition("\n")[0], log)
 
 
-def _wait_for_other_builds(install: Install, module: str, stale_seconds: float) -> bool:
-    """AITER would wait on a lock for ever, or delete it. It may be a live job's on another machine."""
+def _wait_for_other_builds(install: Install, module: str) -> bool:
+    """Wait here, as AITER would wait for ever or delete a lock that a job on another machine may hold."""
     has_waited = False
     while locks := install.build_locks(module):
-        if is_stale(install, module, locks, stale_seconds):
-            raise Unusable(
-                f"a build lock looks stale; if no job is building, delete {' and '.join(map(str, locks))}"
-            )
+        if is_stale(install, module, locks, STALE_SECONDS):
+            names = " and ".join(map(str, locks))
+            raise Unusable(f"a build lock looks stale; if no job is building, delete {names}")
         has_waited = True
-        time.sleep(_POLL_SECONDS)
+        time.sleep(0.5)
     return has_waited
 
 
 def is_stale(install: Install, module: str, locks: list[Path], stale_seconds: float) -> bool:
-    return time.time() - _last_activity(locks, install.jit_folder() / "build" / module) > stale_seconds
-
-
-def _last_activity(locks: list[Path], build_folder: Path) -> float:
+    written = (install.jit_folder() / "build" / module).rglob("*")
     try:
-        return max(path.stat().st_mtime for path in (*locks, *build_folder.rglob("*")))
+        return all(time.time() - path.stat().st_mtime > stale_seconds for path in (*locks, *written))
     except OSError:
         # Files come and go while a build runs.
-        return time.time()
+        return False
 
 
 def why_it_would_rebuild() -> Reason | None:
-    return (
-        None if os.environ.get("AITER_REBUILD", "0") == "0" else opt_in("AITER_REBUILD would start a build")
-    )
+    is_set = os.environ.get("AITER_REBUILD", "0") != "0"
+    return Reason(Code.OPT_IN, "AITER_REBUILD would start a build", "unset it") if is_set else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import importlib
 from types import ModuleType
 
@@ -21,16 +22,10 @@ class HipKernels:
     def __init__(self, module: str, built_as: tuple[str, ...]) -> None:
         """``module`` is AITER's Python module, and ``built_as`` has patterns for its compiled ones."""
         self._module, self._built_as = module, built_as
-        self._install: Install | None = None
 
-    @property
+    @functools.cached_property
     def install(self) -> Install:
-        if self._install is None:
-            found = installation.find()
-            if isinstance(found, Reason):
-                raise Unusable(found.text, found.remedy)
-            self._install = found
-        return self._install
+        return installation.require()
 
     def refusals(self, device: torch.device) -> list[Reason]:
         if devices.platform(device) != "rocm":
@@ -38,11 +33,11 @@ class HipKernels:
         return [*filter(None, [self.why_not_for(devices.architecture(device))])]
 
     def why_not_for(self, architecture: str) -> Reason | None:
-        """Why these kernels could not be used on such a GPU, even once they were built."""
+        """Say why these kernels could not be used on such a GPU, even once they were built."""
         return installation.why_unusable() or self.install.why_not_for(architecture)
 
     def is_built(self) -> bool:
-        """A quick look. Only a trial can tell whether the modules that a call needs are there."""
+        """Judge by file names. Only a trial can tell whether the very modules that a call needs are built."""
         built = self.install.built_modules()
         return all(fnmatch.filter(built, pattern) for pattern in self._built_as)
 

@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
-from rocm_accel.reporting.reasons import Code, Reason, unavailable
+from rocm_accel.reporting.reasons import Code, Reason, Unusable, unavailable
 
-#: Earlier ones send windowed attention to a kernel that has no windows, and keep their builds elsewhere.
+#: Earlier releases send windowed attention to a kernel that has no windows, and keep their builds elsewhere.
 OLDEST = (0, 1, 5)
 NEWEST_KNOWN = (0, 1, 21)
-#: How the names of the modules start that importing AITER builds.
+#: Importing AITER builds the modules whose names start with this.
 CORE_PREFIX = "module_aiter_"
-#: Those that the build of the newest known release accepts.
+#: The newest known release builds for these architectures.
 _ARCHITECTURES = ("gfx90a", "gfx94[012]", "gfx950", "gfx110[0-3]", "gfx115[0-3]", "gfx120[01]", "gfx1250")
 #: Without the variable, AITER's setup.py uninstalls every Triton (from 0.1.14), and may install none.
 INSTALL_REMEDY = (
@@ -31,7 +31,7 @@ INSTALL_REMEDY = (
 
 
 class Trait(NamedTuple):
-    """A defect or a limit: the first release that has it, and the first that does not."""
+    """A defect or a limit of the releases from ``since`` up to, but not including, ``until``."""
 
     since: tuple[int, ...] = OLDEST
     until: tuple[int, ...] | None = None
@@ -42,14 +42,14 @@ class Trait(NamedTuple):
 
 class Install(NamedTuple):
     folder: Path
-    #: None for a source tree, or a build made without its git history.
+    #: The version is None for a source tree, and for a build made without its git history.
     version: Version | None
 
     def __str__(self) -> str:
         return f"AITER {self.version or 'of unknown version'}"
 
     def has(self, trait: Trait) -> bool:
-        """An unknown version is taken to have them all."""
+        """An unknown version is taken to have every defect."""
         return self.version is None or trait.is_in(self.version.release)
 
     def is_known(self) -> bool:
@@ -61,7 +61,7 @@ class Install(NamedTuple):
         return None
 
     def jit_folder(self) -> Path:
-        """Where AITER keeps what it builds."""
+        """Return the folder in which AITER keeps what it builds."""
         if "AITER_JIT_DIR" in os.environ:
             return Path(os.environ["AITER_JIT_DIR"])
         own = self.folder / "jit"
@@ -86,13 +86,13 @@ class Install(NamedTuple):
         wrapt.register_post_import_hook(extend_path, "aiter.jit")
 
     def build_locks(self, module: str = "*") -> list[Path]:
-        """A build takes one of its own, one for its compiler, and some for third-party sources."""
+        """Find a build's locks: its own, its compiler's, and those for third-party sources."""
         patterns = (f"lock_{module}", f"{module}/build/lock", "lock_3rdparty_*")
         return sorted({lock for pattern in patterns for lock in (self.jit_folder() / "build").glob(pattern)})
 
 
 def find() -> Install | Reason:
-    """The AITER that ``import aiter`` would give, or why there is none and what to do."""
+    """Return the AITER that ``import aiter`` would give, or the reason why none can be used."""
     module = sys.modules.get("aiter")
     if module is not None:
         locations = getattr(module, "__path__", ())
@@ -112,8 +112,14 @@ def find() -> Install | Reason:
     return Reason(Code.WRONG_PACKAGE, text, f"pip uninstall aiter, then {INSTALL_REMEDY}")
 
 
+def require() -> Install:
+    if isinstance(found := find(), Reason):
+        raise Unusable(found.text, found.remedy)
+    return found
+
+
 def why_unusable() -> Reason | None:
-    """Why AITER's HIP kernels are out of reach, as far as its files and variables tell."""
+    """Say why AITER's HIP kernels are out of reach, as far as its files and variables tell."""
     install = find()
     if isinstance(install, Reason):
         return install

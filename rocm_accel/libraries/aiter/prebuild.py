@@ -24,16 +24,15 @@ import torch
 
 from rocm_accel.libraries.aiter import builds, hip, installation
 from rocm_accel.libraries.aiter.installation import Install
-from rocm_accel.reporting.reasons import Reason, Unusable
 from rocm_accel.system.torch_internals import TorchDispatchMode
 
 
 class _Loaded(Exception):
-    pass
+    """AITER has built and loaded a call's module, and was about to launch its kernel."""
 
 
 def variables_for(architecture: str, scratch: Path) -> dict[str, str]:
-    """For a child that builds for a GPU which is not there. Some versions ask ``rocminfo`` regardless."""
+    """Return the environment for building without the GPU. Some versions ask ``rocminfo`` regardless."""
     rocminfo = scratch / "rocminfo"
     rocminfo.write_text(f"#!/bin/sh\necho {shlex.quote(f'  Name: {architecture}')}\n")
     rocminfo.chmod(0o700)
@@ -62,17 +61,15 @@ def _architectures_in(module: Path) -> set[str]:
 
 
 def load_core() -> None:
-    install = installation.find()
-    if isinstance(install, Reason):
-        raise Unusable(install.text, install.remedy)
-    builds.guard(install, builds.STALE_SECONDS, True)
+    install = installation.require()
+    builds.guard(install, True)
     if "aiter" not in sys.modules and not torch.cuda.is_available() and "GPU_ARCHS" in os.environ:
         _name_the_gpu_to_triton(os.environ["GPU_ARCHS"])
     hip.import_aiter(install)
 
 
 def _name_the_gpu_to_triton(architecture: str) -> None:
-    """AITER's import asks it, and some versions then come up without their HIP ops."""
+    """AITER's import asks Triton for the GPU, and some versions lose their HIP ops if there is none."""
     with contextlib.suppress(ImportError):
         from triton.backends.compiler import GPUTarget
         from triton.runtime import driver
@@ -83,7 +80,7 @@ def _name_the_gpu_to_triton(architecture: str) -> None:
 
 @contextlib.contextmanager
 def without_launching() -> Iterator[None]:
-    """Within this, a call of AITER's builds and loads its module, and gives zeros."""
+    """Make each call of AITER build and load its module, and then return zeros."""
     core = importlib.import_module("aiter.jit.core")
     get_module, open_library, empty = core.get_module, ctypes.CDLL, torch.empty
 

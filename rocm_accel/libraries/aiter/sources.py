@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import sys
@@ -20,7 +21,7 @@ from rocm_accel.reporting.reasons import Code, Reason, Unusable, opt_in, unavail
 from rocm_accel.system import devices
 from rocm_accel.system.child_process import summary
 
-#: Before, AITER_TRITON_ONLY does not exist.
+#: These releases have no AITER_TRITON_ONLY, so importing them always builds the core module.
 _IMPORT_ALWAYS_BUILDS = Trait(until=(0, 1, 16))
 #: The Hub's builds do not say which release they were cut from. They have this one's defects.
 _HUB_RELEASE = (0, 1, 11)
@@ -40,13 +41,14 @@ class Source(ABC):
     def has(self, trait: Trait) -> bool: ...
 
     def needs_naming(self, device: torch.device) -> Reason | None:
+        """Say why these kernels run only if the user names their back end."""
         return None
 
     def hazard(self) -> Hazard | None:
         return None
 
     def configs(self, *patterns: str) -> list[Path]:
-        """The files of launch settings that match, relative to their folder, if they can be seen unloaded."""
+        """List the matching files of launch settings, relative to their folder, without loading anything."""
         return []
 
 
@@ -54,16 +56,13 @@ class Installed(Source):
     def __init__(self, *paths: str, having: str) -> None:
         """``paths`` are where releases keep a module, and ``having`` is a function that it is known by."""
         self._paths, self._having = paths, having
-        self._found = installation.find()
 
-    @property
+    @functools.cached_property
     def _install(self) -> Install:
-        if isinstance(self._found, Reason):
-            raise Unusable(self._found.text, self._found.remedy)
-        return self._found
+        return installation.require()
 
     def why_absent(self) -> list[Reason]:
-        return [self._found] if isinstance(self._found, Reason) else []
+        return [found] if isinstance(found := installation.find(), Reason) else []
 
     def load(self) -> ModuleType:
         self._install.find_builds_at_import()
@@ -87,9 +86,9 @@ class Installed(Source):
         return None if "aiter" in sys.modules else builds.hazard(self._install, "import", runs_kernels=False)
 
     def configs(self, *patterns: str) -> list[Path]:
-        if isinstance(self._found, Reason):
+        if self.why_absent():
             return []
-        folder = self._found.folder / "ops/triton/configs"
+        folder = self._install.folder / "ops/triton/configs"
         return [path.relative_to(folder) for pattern in patterns for path in folder.glob(pattern)]
 
 
@@ -98,16 +97,13 @@ class Hub(Source):
     positions, have no RoPE gradient, and call the sinks by a name that transformers does not pass."""
 
     def __init__(self, name: str, versions: tuple[int, ...], submodule: str, having: str) -> None:
-        """The first of ``versions`` that can be had is used."""
+        """The first of ``versions`` that can be downloaded is used."""
         self._repository, self._versions = f"kernels-community/{name}", versions
         self._submodule, self._having = submodule, having
 
     def why_absent(self) -> list[Reason]:
-        return (
-            []
-            if importlib.util.find_spec("kernels")
-            else [unavailable("needs the kernels library", "pip install kernels")]
-        )
+        missing = unavailable("needs the kernels library", "pip install kernels")
+        return [] if importlib.util.find_spec("kernels") else [missing]
 
     def load(self) -> ModuleType:
         import kernels

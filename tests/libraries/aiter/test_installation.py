@@ -246,7 +246,7 @@ def test_any_damaged_entry_reads_as_absent(fresh_backends, damage):
 def test_a_module_that_another_rank_has_just_finished_is_not_built_again(aiter):
     machine = aiter()
     machine.place(*CORE)
-    builds.guard(installation.find(), builds.STALE_SECONDS, True)
+    builds.guard(installation.find(), True)
     core = importlib.import_module("aiter").jit.core
     machine.place("module_rope_general_fwd")
     core.build_module("module_rope_general_fwd")
