@@ -12,7 +12,6 @@ from rocm_accel.adapters.base import Adapter, installed_version
 from rocm_accel.reporting.reasons import Code, Reason, unavailable
 from rocm_accel.settings import APEX_SWITCH, Settings
 
-_MODULE = "apex.transformer.functional.fused_rope"
 #: Every Apex has one of these. The ``apex`` on PyPI, a web toolkit, has none.
 _LANDMARKS = ("multi_tensor_apply", "normalization", "optimizers", "transformer")
 
@@ -21,7 +20,7 @@ class ApexAdapter(Adapter):
     package = "apex"
     versions = ""
     ops: ClassVar = {"rope": "rope"}
-    entry = _MODULE
+    entry = "apex.transformer.functional.fused_rope"
 
     def version(self) -> str | None:
         return installed_version(self.package)
@@ -30,7 +29,7 @@ class ApexAdapter(Adapter):
         return f"{APEX_SWITCH} is off" if settings.apex_switch is False else super().wanted_ops(settings)
 
     def why_nothing_to_patch(self) -> Reason | None:
-        """Judged from the files, because importing Apex can start a build."""
+        """Judge by the files, because importing Apex can start a build."""
         folders = getattr(sys.modules.get(self.package), "__path__", None)
         if self.package not in sys.modules:
             folders = getattr(importlib.util.find_spec(self.package), "submodule_search_locations", None)
@@ -41,8 +40,7 @@ class ApexAdapter(Adapter):
         if has("transformer", "functional", "fused_rope.py"):
             return None
         if any(map(has, _LANDMARKS)):
-            return unavailable(f"this Apex has no {_MODULE}")
+            return unavailable(f"this Apex has no {self.entry}")
         remedy = "pip uninstall apex; if you need Apex, install it from https://github.com/ROCm/apex"
-        return Reason(
-            Code.WRONG_PACKAGE, "this is an unrelated package named apex, not NVIDIA's or ROCm's Apex", remedy
-        )
+        text = "this is an unrelated package named apex, not NVIDIA's or ROCm's Apex"
+        return Reason(Code.WRONG_PACKAGE, text, remedy)

@@ -1,4 +1,4 @@
-"""What Apex's native kernel rejects. Apex's AITER path would return wrong numbers instead."""
+"""Raising for the calls that Apex's native kernel rejects, and that its AITER path would get wrong."""
 
 from __future__ import annotations
 
@@ -60,5 +60,5 @@ def _check_axes(name: str, tensor: Tensor, axes: str) -> None:
 
 
 def _error(problem: str) -> RuntimeError:
-    """The type that the native kernel raises."""
+    """The native kernel raises a ``RuntimeError`` too."""
     return RuntimeError(f"Apex's fused RoPE: {problem}")

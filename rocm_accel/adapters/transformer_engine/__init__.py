@@ -16,7 +16,7 @@ class TransformerEngineAdapter(Adapter):
     package = "transformer_engine"
     versions = ">=2.2,<3"
     ops: ClassVar = {"rope": "rope.wrappers", "attention": "attention.wrappers"}
-    #: It imports every module that we patch, and does so before the package has set its version.
+    #: This module imports all those that we patch. It loads before the package has set its version.
     entry = "transformer_engine.pytorch"
 
     def version(self) -> str | None:

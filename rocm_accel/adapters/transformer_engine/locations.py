@@ -1,15 +1,17 @@
-"""Where TE keeps things."""
+"""Finding the modules in which each version of TE keeps the names that we use."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from types import ModuleType
+from typing import Any
 
 from rocm_accel.adapters.base import Unsupported
 
 HOST = "transformer_engine"
 _ROOT = "transformer_engine.pytorch"
-#: Each name's module: today's, then 2.2's.
+#: Each name is in the first of its modules, or else, as in TE 2.2, in the second.
 _HOMES = {
     "FusedRoPEFunc": ("attention.rope", "dot_product_attention.rope"),
     "fused_attn_fwd": ("cpp_extensions.fused_attn",),
@@ -27,19 +29,19 @@ def home_of(name: str) -> ModuleType:
 
 
 def holders_of(name: str) -> list[ModuleType]:
-    """TE's modules with a function of this name, and anyone else's that imported TE's."""
+    """List TE's modules that have a function of this name, and all others that imported TE's function."""
     original = getattr(home_of("fused_attn_fwd"), name)
     return [
         module
         for path, module in sys.modules.copy().items()
-        # Not getattr: some modules import, or warn, when asked for a name that they lack.
+        # getattr would make some modules import, or warn, when they lack the name.
         if isinstance(module, ModuleType)
         and (held := vars(module).get(name)) is not None
         and (held is original or (path.startswith(f"{_ROOT}.") and hasattr(held, "__code__")))
     ]
 
 
-def is_rocm_fork() -> bool:
-    """The fork keeps upstream's version numbers, but has its own kernels."""
+def fused_kernels() -> Mapping[str, Any]:
+    """Return TE's fused attention kernels by name. Only ROCm's fork has one named ``CK``."""
     kernels = home_of("fused_attn_fwd").FusedAttnBackend
-    return "CK" in getattr(kernels, "__members__", kernels)
+    return getattr(kernels, "__members__", kernels)

@@ -1,53 +1,43 @@
-"""The arguments of ``fused_attn_fwd`` and ``fused_attn_bwd`` as neutral calls, and the results as TE's."""
+"""Translating calls of ``fused_attn_fwd`` and ``fused_attn_bwd`` into ours, and our results into TE's."""
 
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rocm_accel.adapters.signature import Arguments
-from rocm_accel.adapters.transformer_engine.attention import sequence_lengths
 from rocm_accel.adapters.transformer_engine.attention.options import Heads, Masking, format_of, why_unserved
 from rocm_accel.ops.attention import lse_only, runner
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, Window
 from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.plain_gradients import plain_outputs
-from rocm_accel.ops.attention.schedules import (
-    Launch,
-    Schedule,
-    cached,
-    dense_schedule,
-    sequences_schedule,
-)
+from rocm_accel.ops.attention.readback import Readback
+from rocm_accel.ops.attention.schedules import Launch, Schedule, cached, dense_schedule, sequences_schedule
 from rocm_accel.ops.attention.tokens import take
+from rocm_accel.ops.shared.arguments import check_index_vector
 from rocm_accel.system import devices
-
-Sequences = tuple[range, ...]
 
 
 def describe(arguments: Arguments) -> tuple[Heads, Masking]:
     q, k, v = arguments["q"], arguments["k"], arguments["v"]
     layout = format_of(arguments["qkv_layout"])
-    return Heads(q.dtype, layout, q.shape[-1], v.shape[-1], q.shape[-2] != k.shape[-2]), Masking.of(
-        arguments["attn_mask_type"],
-        arguments["window_size"],
-        arguments["attn_bias_type"],
-        arguments.get("softmax_type", "vanilla"),
-    )
+    heads = Heads(q.dtype, layout, q.shape[-1], v.shape[-1], q.shape[-2] != k.shape[-2])
+    options = arguments["attn_mask_type"], arguments["window_size"], arguments["attn_bias_type"]
+    return heads, Masking.of(*options, arguments.get("softmax_type", "vanilla"))
 
 
 def why_untranslatable(arguments: Arguments, heads: Heads, masking: Masking) -> str | None:
     if reason := why_unserved(heads, masking, arguments["dropout"], arguments.get("return_max_logit", False)):
         return reason
     if arguments.get("page_table_k") is not None:
-        return "the keys are paged"
+        return "no back end takes a paged KV cache"
     for name in ("o_format", "do_format", "dqkv_layout"):
         if format_of(arguments.get(name, heads.format)) != heads.format:
-            return f"{name} is {arguments[name]}, and the inputs are {heads.format}"
+            return f"{name} is {arguments[name]}, but q, k and v are {heads.format}"
     q, k, v = arguments["q"], arguments["k"], arguments["v"]
     batch_axis = heads.format.find("b")
     if (
@@ -59,20 +49,20 @@ def why_untranslatable(arguments: Arguments, heads: Heads, masking: Masking) -> 
         or q.shape[-2] % k.shape[-2]
         or (batch_axis >= 0 and q.shape[batch_axis] != k.shape[batch_axis])
     ):
-        return "q, k and v are empty, or do not fit together"
+        return "q, k and v are empty, or differ in shape, dtype or device"
     if masking.padded and devices.is_capturing(q.device):
         return "the lengths of padded sequences cannot be read during graph capture"
     return None
 
 
 class _Part(NamedTuple):
-    #: The rows of a dense batch that the schedule serves.
+    #: The schedule serves these rows of a dense batch. None means all of them.
     rows: slice | None
     schedule: Schedule
 
 
 class KernelCall:
-    """One call, which ``why_untranslatable`` has passed, in either direction."""
+    """This runs either pass of a call for which ``why_untranslatable`` has returned None."""
 
     def __init__(
         self, arguments: Arguments, heads: Heads, masking: Masking, bias: Tensor | None, offset: Tensor | None
@@ -97,7 +87,7 @@ class KernelCall:
         return [runner.outline(self._of_rows(rows), launch) for rows, launch in self._launches()]
 
     def forward(self, backend: AttentionBackend) -> tuple[Tensor, Tensor]:
-        """The contiguous output and TE's statistics."""
+        """Return the contiguous output, and the softmax statistics in TE's layout."""
         results = [
             lse_only.forward(backend, schedule, self._of_rows(rows), self._sinks)
             for rows, schedule in self._parts
@@ -114,7 +104,7 @@ class KernelCall:
     def backward(
         self, backend: AttentionBackend, out: Tensor, statistics: Tensor, grad_out: Tensor, layout: str
     ) -> list[Tensor | None]:
-        """Gradients of q, k, v, the bias and the softmax offset."""
+        """Return the gradients of q, k, v, the bias and the softmax offset."""
         out, grad_out = (
             self._neutral(x.reshape(*self._tokens, self._whole.query.shape[-2], -1)) for x in (out, grad_out)
         )
@@ -147,7 +137,7 @@ class KernelCall:
         return [*_packed_like(layout, gradients), grad_bias, grad_offset]
 
     def plain_outputs(self) -> list[Tensor]:
-        """Each launch's output, in a form that autograd can differentiate twice."""
+        """Return each launch's output, in a form that autograd can differentiate twice."""
         calls = [runner.cut(self._of_rows(rows), launch) for rows, launch in self._launches()]
         return plain_outputs(calls, self._sinks)
 
@@ -181,7 +171,7 @@ def _joined(parts: tuple[Tensor, ...]) -> Tensor:
 
 
 def _packed_like(layout: str, gradients: list[Tensor]) -> list[Tensor]:
-    """TE recovers the gradient of a packed input from the one buffer that these are views of."""
+    """Make the gradients of a packed input views of one buffer, from which TE recovers its gradient."""
     last = layout.rpartition("_")[2]
     count = 3 if "3" in last else 2 if "2" in last else 0
     apart = [gradient.contiguous() for gradient in gradients[: 3 - count]]
@@ -196,7 +186,15 @@ def _parts(arguments: Arguments, layout: str, masking: Masking, top_left: bool) 
     if not masking.padded:
         axis = layout.index("s")
         return [_Part(None, _dense(q.shape[axis], k.shape[axis], window, top_left))]
-    bounds = sequence_lengths.read(arguments, layout)
+    names = ["cu_seqlens_q", "cu_seqlens_kv"]
+    names += [
+        f"{name}_padded" for name in names if layout == "thd" and arguments[f"{name}_padded"] is not None
+    ]
+    for name in names:
+        check_index_vector(name, arguments[name], 2)
+    # Every call reads them again, since a collective refills a tensor without changing its version.
+    values: Any = Readback(*(arguments[name].to(arguments[names[0]].device) for name in names)).values()
+    bounds = {name: array.tolist() for name, array in zip(names, values, strict=True)}
     queries, keys = (
         _tokens(name, bounds[name], bounds.get(f"{name}_padded", bounds[name]), layout, x.shape[:-2])
         for name, x in (("cu_seqlens_q", q), ("cu_seqlens_kv", k))
@@ -218,12 +216,12 @@ def _dense(queries: int, keys: int, window: Window, top_left: bool) -> Schedule:
 
 
 def _tokens(
-    name: str, bounds: tuple[int, ...], starts: tuple[int, ...], layout: str, shape: torch.Size
-) -> Sequences:
-    """Each sequence's real tokens, numbered through the tensor's leading axes as they stand."""
+    name: str, bounds: list[int], starts: list[int], layout: str, shape: torch.Size
+) -> tuple[range, ...]:
+    """Return each sequence's real tokens, as indices into the tensor's flattened leading axes."""
     lengths = [stop - start for start, stop in pairwise(bounds)]
     if layout == "thd":
-        first, step = list(starts[:-1]), 1
+        first, step = starts[:-1], 1
         room = [min(stop, shape[0]) - start for start, stop in pairwise(starts)]
     else:
         batch, length = shape[layout.index("b")], shape[layout.index("s")]

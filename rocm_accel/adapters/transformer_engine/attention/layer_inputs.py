@@ -15,7 +15,7 @@ from rocm_accel.running.interception import foreign_mode
 from rocm_accel.system import devices
 from rocm_accel.system.torch_internals import version_of
 
-#: By mask: its version, what was asked of it, and the answer. All layers share one mask.
+#: All layers share one mask, so each mask keeps the latest question about it, and the answer.
 _checked: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
@@ -23,10 +23,6 @@ class LayerInputs(NamedTuple):
     attention_mask: object = None
     cu_seqlens_q: object = None
     core_attention_bias: object = None
-
-    def masks(self) -> list[Tensor]:
-        given = self.attention_mask
-        return [x for x in (given if isinstance(given, tuple | list) else (given,)) if isinstance(x, Tensor)]
 
 
 class Geometry(NamedTuple):
@@ -46,15 +42,16 @@ class Geometry(NamedTuple):
 def why_rescue_differs(inputs: LayerInputs, geometry: Geometry) -> str | None:
     if mode := foreign_mode():
         return mode
-    masks = inputs.masks()
+    given = inputs.attention_mask
+    masks = [x for x in (given if isinstance(given, tuple | list) else (given,)) if isinstance(x, Tensor)]
     if (geometry.padded or masks) and devices.is_capturing(geometry.device):
         return "lengths and masks cannot be read during graph capture"
     if masks and geometry.padded and not geometry.packed and inputs.cu_seqlens_q is not None:
-        return "attention_mask and cu_seqlens are both given, and TE's two paths follow different ones"
+        return "attention_mask and cu_seqlens are both given, and TE's fused path would ignore the mask"
     if not all(_is_expressible(mask, geometry) for mask in masks):
         if geometry.padded:
             return "attention_mask pads elsewhere than on the right, which TE's fused path cannot express"
-        return "attention_mask hides more than the mask type does, which TE's fused path would ignore"
+        return "attention_mask hides more than attn_mask_type does, which TE's fused path would ignore"
     bias = inputs.core_attention_bias
     if not isinstance(bias, Tensor) or not _broadcasts(bias, geometry):
         return None

@@ -20,10 +20,10 @@ _SOFTMAXES = ("vanilla", "off-by-one", "learnable")
 
 
 class Heads(NamedTuple):
-    """What a layer shares with each step that context parallelism cuts it into."""
+    """These facts are the same for a layer and for each step that context parallelism cuts it into."""
 
     dtype: torch.dtype
-    #: "sbhd", "bshd" or "thd".
+    #: Only "sbhd", "bshd" and "thd" are served.
     format: str
     head_dim: int
     value_dim: int
@@ -56,7 +56,7 @@ class Masking(NamedTuple):
 
 @functools.cache
 def format_of(layout: str) -> str:
-    """The axes that q, k and v share. A layout that mixes them, or is paged, comes back whole."""
+    """Return the format that q, k and v share. A layout that mixes formats, or is paged, comes back whole."""
     formats = {part.replace("3", "").replace("2", "") for part in layout.split("_")}
     return formats.pop() if len(formats) == 1 else layout
 
@@ -65,23 +65,23 @@ def why_unserved(heads: Heads, masking: Masking, dropout: float, max_logit: bool
     if heads.dtype not in (torch.float16, torch.bfloat16):
         return f"TE's fused attention does not take {heads.dtype}"
     if heads.format not in ("sbhd", "bshd", "thd"):
-        return f"the layout is {heads.format}"
+        return f"no back end takes qkv_layout={heads.format!r}"
     for name, value, known in (
-        ("mask", masking.mask_type, _MASKS),
-        ("bias", masking.bias_type, _BIASES),
-        ("softmax", masking.softmax_type, _SOFTMAXES),
+        ("attn_mask_type", masking.mask_type, _MASKS),
+        ("core_attention_bias_type", masking.bias_type, _BIASES),
+        ("softmax_type", masking.softmax_type, _SOFTMAXES),
     ):
         if value not in known:
-            return f"the {name} type is {value!r}"
+            return f"no back end takes {name}={value!r}"
     if heads.format == "thd" and (masking.bias_type != "no_bias" or not masking.padded):
-        return "thd comes with a bias, or without a padding mask"
+        return "thd is taken only with a padding attn_mask_type and no bias"
     if dropout:
-        return "TE's backward has no place for another kernel's dropout state"
-    return "return_max_logit is set" if max_logit else None
+        return "attention_dropout is not 0, and TE's backward cannot replay another kernel's dropout"
+    return "no back end takes return_max_logit" if max_logit else None
 
 
 def has_packed_statistics() -> bool:
-    """Whether TE's own thd statistics are [tokens, heads, 1], like ours."""
+    """Tell whether TE's own softmax statistics for thd are [tokens, heads, 1], like ours."""
     utils = home_of("get_cudnn_version")
     capability = utils.get_device_compute_capability()
     return utils.get_cudnn_version() >= (9, 6, 0) and (9, 0) <= capability != (12, 0)

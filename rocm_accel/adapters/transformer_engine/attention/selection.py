@@ -28,7 +28,7 @@ from rocm_accel.adapters.transformer_engine.attention.options import (
     has_packed_statistics,
     why_unserved,
 )
-from rocm_accel.adapters.transformer_engine.locations import HOST, home_of, is_rocm_fork
+from rocm_accel.adapters.transformer_engine.locations import HOST, fused_kernels, home_of
 from rocm_accel.ops.attention import runner
 from rocm_accel.ops.attention.call import FULL, AttentionCall
 from rocm_accel.ops.attention.pieces import aligned_span
@@ -36,7 +36,7 @@ from rocm_accel.ops.attention.schedules import dense_schedule, packed_schedule
 from rocm_accel.routing import router
 from rocm_accel.system.versions import is_outside
 
-#: The fields of TE's ``AttentionParams`` that are honoured or harmless. Any other must have its default.
+#: These fields of TE's ``AttentionParams`` are honoured or harmless. Any other must have its default.
 _KNOWN_FIELDS = frozenset(
     """qkv_type qkv_dtype nominal_dtype qkv_layout batch_size num_heads num_gqa_groups max_seqlen_q
     max_seqlen_kv num_tokens_q num_tokens_kv head_dim_qk head_dim_v attn_mask_type window_size
@@ -45,10 +45,9 @@ _KNOWN_FIELDS = frozenset(
     cp_size_a2a deterministic is_training fp8 fp8_meta softmax_type return_max_logit cuda_graph softmax_scale
     checkpoint_core_attention device requires_backward""".split()  # noqa: SIM905
 )
-#: The releases of TE in which these schemes of context parallelism take thd. The others always have.
+#: These schemes of context parallelism take thd only in these releases of TE. The others always take it.
 _TAKES_THD = {"all_gather": ">=2.18", "a2a+p2p": ">=2.19"}
-_UPDATE = "backend_selection_requires_update"
-#: Whether a call is rescued, or why it must stay with TE's kernel even if a back end is named.
+#: A bool says whether a call is rescued. A text says why it stays with TE even if a back end is named.
 Verdict = bool | str
 
 
@@ -56,25 +55,24 @@ class Selection:
     """TE asks again whenever a layer's parameters differ from the last, so the latest verdict holds."""
 
     def __init__(self, unknown_parameters: Sequence[str]) -> None:
-        #: Of the kernel calls. What TE passes for them shows too late to take a rescue back.
+        #: Any unknown parameter of a kernel call bars all rescues, since its value shows only after one.
         self._unknown_parameters = unknown_parameters
         self._cache = home_of("_attention_backends")._attention_backends
-        self._fused = home_of("fused_attn_fwd").FusedAttnBackend[
-            "CK" if is_rocm_fork() else "F16_arbitrary_seqlen"
-        ]
+        kernels = fused_kernels()
+        self._fused = kernels["CK" if "CK" in kernels else "F16_arbitrary_seqlen"]
         #: The masking is None under context parallelism, whose steps have masks of their own.
         self._verdicts: dict[Heads, dict[Masking | None, Verdict]] = {}
         self._settings: object = None
         self._ever_rescued: set[tuple[Heads, Masking | None]] = set()
-        #: None outside a layer.
+        #: The inputs are None except while a layer runs.
         self._inputs: LayerInputs | None = None
-        #: What the latest answer took for granted about the layer's inputs, beyond TE's parameters.
+        #: TE's latest answer holds only while ``why_rescue_differs`` gives this result for this geometry.
         self._assumed: tuple[Geometry, str | None] | None = None
         self._count_fallback: Callable[[], object] | None = None
         self._is_counted = True
 
     def forget(self) -> None:
-        self._cache[_UPDATE] = True
+        self._cache["backend_selection_requires_update"] = True
 
     def verdict(self, heads: Heads, masking: Masking) -> Verdict:
         # A checkpoint's recomputation skips the selector, whose latest verdict may be another layer's.
@@ -84,12 +82,12 @@ class Selection:
         return verdicts.get(masking, verdicts.get(None, False))
 
     def has_rescued_in_steps(self, heads: Heads) -> bool:
-        """Under context parallelism, where a kernel call is only a part of the attention."""
+        """Tell whether such a call was rescued under context parallelism, which cuts it into steps."""
         return (heads, None) in self._ever_rescued
 
     @torch.compiler.disable
     def enter_layer(self, inputs: LayerInputs) -> None:
-        """``DotProductAttention`` is called, which alone shows its mask and bias."""
+        """Note the mask and bias of a ``DotProductAttention`` call, which TE's selector is not given."""
         self._inputs, self._is_counted = inputs, False
         if self._settings is not router.settings():
             self._settings = router.settings()
@@ -105,7 +103,7 @@ class Selection:
 
     @torch.compiler.disable
     def revise(self, params: Any, answer: tuple[Any, ...]) -> tuple[Any, ...]:
-        """TE's answer, or one that sends the call down its fused path."""
+        """Return TE's answer, or one that sends the call down its fused path."""
         self._assumed = self._count_fallback = None
         if params is None or len(answer) != 6:
             return answer
@@ -134,40 +132,37 @@ class Selection:
     def _fallback(
         self, params: Any, heads: Heads, masking: Masking, use_flash: bool
     ) -> Callable[[], object] | None:
-        """None if the call is rescued, and otherwise what counts it as TE's."""
+        """Return None if the call is rescued, and otherwise a function that counts it as TE's."""
         device = getattr(params, "device", None) or torch.empty(0, device=torch.cuda.current_device()).device
         if by_design := router.why_unrouted(device) or _why_left(params, use_flash):
             return lambda: router.leave(HOST, "attention", by_design)
         reason = _why_no_rescue(params, heads, masking)
         if self._unknown_parameters:
-            reason = (
-                f"TE's kernel calls take {self._unknown_parameters[0]}, which is not known to be harmless"
-            )
+            reason = f"this TE's fused attention takes {self._unknown_parameters[0]}, which is unknown to us"
+        top_left = masking.is_top_left(getattr(params, "bottom_right_diagonal", True))
+        lengths = params.max_seqlen_q, params.max_seqlen_kv
+        geometry = Geometry(device, *lengths, masking.window, top_left, masking.padded, heads.format == "thd")
         if not reason:
-            top_left = masking.is_top_left(getattr(params, "bottom_right_diagonal", True))
-            lengths = params.max_seqlen_q, params.max_seqlen_kv
-            geometry = Geometry(
-                device, *lengths, masking.window, top_left, masking.padded, heads.format == "thd"
-            )
             reason = why_rescue_differs(self._inputs or LayerInputs(), geometry)
             self._assumed = geometry, reason
         if reason:
             return lambda: router.leave_or_raise(HOST, "attention", reason)
-        route = router.find(HOST, "attention", _likely_calls(params, heads, masking, device))
+        route = router.find(HOST, "attention", _likely_calls(params, heads, masking, geometry))
         return None if route.backend else route.count
 
 
 def why_not_deterministic(asked: bool) -> str | None:
     if asked and not torch.are_deterministic_algorithms_enabled():
-        return "TE asks for determinism, which our kernels take from torch.use_deterministic_algorithms(True)"
+        return (
+            "TE asks for determinism: call torch.use_deterministic_algorithms(True), which our kernels follow"
+        )
     return None
 
 
 def _describe(params: Any) -> tuple[Heads, Masking]:
     grouped = params.num_heads != params.num_gqa_groups
-    heads = Heads(
-        params.qkv_dtype, format_of(params.qkv_layout), params.head_dim_qk, params.head_dim_v, grouped
-    )
+    layout = format_of(params.qkv_layout)
+    heads = Heads(params.qkv_dtype, layout, params.head_dim_qk, params.head_dim_v, grouped)
     # TE's fused path turns the user's own slopes into a bias.
     bias_type = params.core_attention_bias_type if params.alibi_slopes_shape is None else "post_scale_bias"
     softmax_type = getattr(params, "softmax_type", "vanilla")
@@ -204,7 +199,7 @@ def _why_no_rescue(params: Any, heads: Heads, masking: Masking) -> str | None:
 
 
 def _why_not_context_parallel(params: Any, heads: Heads, masking: Masking) -> str | None:
-    """The limits of TE's communication schemes, which no kernel lifts."""
+    """Name the limit of TE's communication scheme that the call breaks. No kernel can lift these."""
     scheme = getattr(params, "cp_comm_type", "p2p")
     causal = "causal" in masking.mask_type
     windowed = masking.window not in (FULL, FULL._replace(right=0))
@@ -214,16 +209,19 @@ def _why_not_context_parallel(params: Any, heads: Heads, masking: Masking) -> st
         "a causal mask over unequal lengths": causal and params.max_seqlen_q != params.max_seqlen_kv,
         "a bias": masking.bias_type != "no_bias",
         "a window": windowed and "p2p" in scheme,
-        "sinks": masking.softmax_type != "vanilla" and scheme != "a2a",
+        "a softmax_type other than vanilla": masking.softmax_type != "vanilla" and scheme != "a2a",
         "an odd number of heads": "a2a" in scheme and (params.num_heads % 2 or params.num_gqa_groups % 2),
-        "thd in this TE": heads.format == "thd" and is_outside(version, _TAKES_THD.get(scheme, "")),
+        "thd in this version of TE": heads.format == "thd"
+        and is_outside(version, _TAKES_THD.get(scheme, "")),
         "thd on this GPU": heads.format == "thd" and not has_packed_statistics(),
     }
-    return next((f"context parallelism ({scheme}) meets {what}" for what, met in limits.items() if met), None)
+    broken = next((what for what, is_broken in limits.items() if is_broken), None)
+    return broken and f"TE's context parallelism with cp_comm_type={scheme!r} does not take {broken}"
 
 
-def _likely_calls(params: Any, heads: Heads, masking: Masking, device: torch.device) -> list[AttentionCall]:
-    """Outlines of the launches for sequences of the longest length. Their tokens share one's memory."""
+def _likely_calls(params: Any, heads: Heads, masking: Masking, geometry: Geometry) -> list[AttentionCall]:
+    """Outline the launches for sequences of the longest length, in tensors that store only one token."""
+    device = geometry.device
 
     def outline(length: int, count: int, channels: int) -> Tensor:
         return torch.empty(count, channels, dtype=heads.dtype, device=device).expand(*batch, length, -1, -1)
@@ -236,8 +234,7 @@ def _likely_calls(params: Any, heads: Heads, masking: Masking, device: torch.dev
     key, value = (outline(keys, params.num_gqa_groups, size) for size in (heads.head_dim, heads.value_dim))
     bias = query.new_empty(keys).expand(*batch, params.num_heads, queries, keys) if biased else None
     whole = AttentionCall(query, key, value, 1.0, bias=bias)
-    top_left = masking.is_top_left(getattr(params, "bottom_right_diagonal", True))
-    span = aligned_span(range(queries), range(keys), top_left)
+    span = aligned_span(range(queries), range(keys), geometry.top_left)
     schedules = [
         packed_schedule([span], window, device) if packed else dense_schedule(span, window)
         # Away from the diagonal, the steps of a ring have no mask.

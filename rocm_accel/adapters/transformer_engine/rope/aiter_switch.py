@@ -16,12 +16,12 @@ from rocm_accel.settings import TE_SWITCH
 from rocm_accel.system import devices
 
 _ORDER = ("aiter", "triton")
-#: The settings under which AITER was found. Looking for it reads files.
+#: Looking for AITER reads files, so it is not repeated under the settings with which it was last found.
 _checked_under: object = None
 
 
 def order_on(device: torch.device) -> tuple[str, ...] | Route:
-    """The back ends that the switch names, if any; or the route to TE's own code."""
+    """Return the back ends that the switch names, if any, or else the route to TE's own code."""
     settings = router.settings()
     if settings.te_switch is None:
         return ()
@@ -35,7 +35,7 @@ def order_on(device: torch.device) -> tuple[str, ...] | Route:
 
 
 def require_aiter(calls: Sequence[RopeCall]) -> None:
-    """A form that AITER lacks moves on to our kernel. An AITER that is missing or broken is an error."""
+    """Raise if AITER is missing or broken. A call that it merely does not take goes on to our kernel."""
     global _checked_under
     device = calls[0].tensors[0].device
     if devices.platform(device) != "rocm":

@@ -1,4 +1,4 @@
-"""Whether a whole model is known code, which alone may be given the packed row."""
+"""Checking that a whole model is known code, since no other code may be given the packed row."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from rocm_accel.adapters.probing.definitions import CALL_PATH, Definition
 from rocm_accel.adapters.transformers import HOST_PACKAGES
 from rocm_accel.adapters.transformers.head import module_of
 
-#: Modules keep their checkpoint functions under these names. torch's only repeats what it is given.
+#: Modules keep their checkpoint functions under these names. torch's own function only runs a layer again.
 CHECKPOINTS = ("_gradient_checkpointing_func", "checkpoint_fn")
-#: The rest of these packages is shared by all models, and is taken at its word.
+#: Only functions from these modules are read in full. The rest is shared by all models, and is trusted.
 _MODEL_CODE = ("transformers.models.", "transformers.activations", "peft.tuners.lora.layer")
-#: Where transformers looks up the functions that a configuration names.
+#: transformers looks in these tables for the functions that a configuration names.
 _REGISTRIES = (
     ("transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS", "_attn_implementation"),
     ("transformers.masking_utils", "ALL_MASK_ATTENTION_FUNCTIONS", "_attn_implementation"),
@@ -44,9 +44,7 @@ class ModelDefinition(Definition):
             if module is not model:
                 self._add_child(module)
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-                if type(tensor) not in (Tensor, nn.Parameter) and not (
-                    is_sharded(tensor) or is_four_bit(module)
-                ):
+                if not (type(tensor) in (Tensor, nn.Parameter) or is_sharded(tensor) or is_four_bit(module)):
                     self._note_obstacle(f"{type(module).__name__} holds a {type(tensor).__name__}")
             for file, registry, option in _REGISTRIES:
                 functions = getattr(sys.modules.get(file), registry, {})

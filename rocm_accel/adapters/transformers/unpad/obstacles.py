@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.probing.definitions import hooks_of, is_intercepted
+from rocm_accel.adapters.signature import Arguments
 from rocm_accel.adapters.transformers.head import FSDP, module_of
 from rocm_accel.adapters.transformers.unpad.known_model import CHECKPOINTS
 from rocm_accel.adapters.transformers.unpad.packed_batch import PaddingStays
@@ -19,7 +20,7 @@ from rocm_accel.adapters.transformers.unpad.packed_pass import (
     HEAD_OPTIONS,
     LABELS,
     PER_TOKEN_INPUTS,
-    Arguments,
+    backbone_of,
     is_plain_option,
     positional_names,
 )
@@ -27,21 +28,18 @@ from rocm_accel.routing import router
 from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices
 
-#: The hooks with which transformers and PEFT collect outputs, and let checkpointing work on frozen weights.
+#: With these hooks transformers and PEFT collect outputs, and let checkpointing work on frozen weights.
 _HOST_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad")
 #: These stand between a trainer and its model, and pass the output along unread.
 _GO_BETWEENS = ("torch.", "peft.", "accelerate.", "rocm_accel.", "contextlib")
 
 
-def tokens_of(arguments: Arguments) -> Any:
-    return arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
-
-
-def check_call(model: nn.Module, backbone: nn.Module, arguments: Arguments) -> None:
+def checked_tokens(model: nn.Module, arguments: Arguments) -> Tensor:
+    """Return the call's ``input_ids`` or ``inputs_embeds``, unless the call must keep its padding."""
     if arguments.get("attention_mask") is None:
         raise PaddingStays("the batch has no attention_mask")
-    tokens = tokens_of(arguments)
-    if not isinstance(tokens, Tensor) or tokens.ndim != (2 if tokens is arguments.get("input_ids") else 3):
+    name, axes = ("inputs_embeds", 3) if arguments.get("input_ids") is None else ("input_ids", 2)
+    if not isinstance(tokens := arguments.get(name), Tensor) or tokens.ndim != axes:
         raise PaddingStays("its input is not a batch of token sequences")
     if reason := router.why_unrouted(tokens.device) or why_intercepted((tokens,)):
         raise PaddingStays(str(reason))
@@ -53,15 +51,16 @@ def check_call(model: nn.Module, backbone: nn.Module, arguments: Arguments) -> N
     if router.settings().leaves_alone("attention"):
         raise PaddingStays("attention is left to the host", 'leave out attention="host"')
     if arguments.get("past_key_values") is not None:
-        raise PaddingStays("it was given a cache")
+        raise PaddingStays("it was given past_key_values")
     for name, value in arguments.items():
         if name in (*PER_TOKEN_INPUTS, *LABELS, "attention_mask") and value is not None:
             if not _has_one_for_each_token(name, value, tokens):
                 raise PaddingStays(f"its {name} is not a plain tensor with one entry for each token")
         elif name not in HEAD_OPTIONS and not is_plain_option(value):
             raise PaddingStays(f"it was given {name}, which cannot be packed")
-    if "position_ids" not in positional_names(type(backbone).forward):
+    if "position_ids" not in positional_names(type(backbone_of(model)).forward):
         raise PaddingStays("it takes no position_ids")
+    return tokens
 
 
 def _has_one_for_each_token(name: str, value: Any, tokens: Tensor) -> bool:
@@ -83,13 +82,11 @@ def _check_callers(model: nn.Module) -> None:
             if code.co_name == "generate":
                 raise PaddingStays("it is generating")
             if caller is not model:
-                raise PaddingStays(
-                    f"it is called by a {type(caller).__name__}.forward that is not the host's"
-                )
+                raise PaddingStays(f"it is called by {type(caller).__name__}.forward, which is custom code")
 
 
 def is_output_dropped() -> bool:
-    """Whether the caller is ``Trainer``, which keeps only the loss, and nobody else sees the output."""
+    """Tell whether the caller is ``Trainer``, which keeps only the loss, and nobody else sees the output."""
     for frame, _ in traceback.walk_stack(None):
         package = frame.f_globals.get("__name__", "")
         if (package, frame.f_code.co_name) == ("transformers.trainer", "compute_loss"):
@@ -118,18 +115,16 @@ def check_layers(layers: Sequence[nn.Module]) -> None:
         if package.startswith("torch._dynamo") or getattr(layer, "_compiled_call_impl", None):
             raise PaddingStays("its layers are compiled, and every batch would have another length")
         if package == "torch.distributed.fsdp.fully_sharded_data_parallel":
-            raise PaddingStays(
-                "FSDP1 hides the shapes of its weights from a trial", "use FSDP2 (fully_shard)"
-            )
+            raise PaddingStays("FSDP1 has flattened its weights", "use FSDP2 (fully_shard)")
         for function in filter(None, map(vars(layer).get, CHECKPOINTS)):
             if owner_of(getattr(function, "func", function)) not in ("torch", "transformers", "rocm_accel"):
-                raise PaddingStays(f"the checkpoint function of a {name} would see other tensors")
+                raise PaddingStays(f"the checkpoint function of a {name} would see the packed shapes")
         if not is_intercepted(layer):
             continue
         if any(_foreign_hooks(layer)):
-            raise PaddingStays(f"a hook on {name} would see other tensors")
+            raise PaddingStays(f"a hook on {name} would see the packed shapes")
         # transformers 4.57 collects outputs by replacing a forward, and leaves the class's own behind.
         method = layer.forward
         own = inspect.ismethod(method) and method.__self__ is layer and inspect.unwrap(method.__func__)
         if "_call_impl" in vars(layer) or own is not inspect.unwrap(type(layer).forward):
-            raise PaddingStays(f"the replaced forward of a {name} would see other tensors")
+            raise PaddingStays(f"the replaced forward of a {name} would see the packed shapes")

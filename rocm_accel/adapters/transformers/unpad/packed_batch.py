@@ -17,16 +17,12 @@ from rocm_accel.ops.attention.pieces import Span
 from rocm_accel.ops.attention.schedules import packed_schedule
 from rocm_accel.running.interception import is_batched
 
-#: Code that masks the padding can leave this share of the largest gradient there, as an FFT does.
+#: A loss that masks the padding may still leave this share of its largest gradient there, by rounding.
 _ROUNDING = 2e-6
-_GRADIENT_AT_PADDING = (
-    "rocm_accel: the loss depends on outputs at padded positions, which unpad=True does not compute. "
-    "Mask the padding in the loss, or leave out unpad=True."
-)
 
 
 class PaddingStays(Exception):
-    """Its arguments are the reason and, where the user can act, a remedy."""
+    """The call must run padded. The arguments are the reason and, where the user can act, a remedy."""
 
 
 class PackedBatch:
@@ -43,7 +39,7 @@ class PackedBatch:
         self.shape = batch, length = real.shape
         if (np.diff(real, prepend=False, append=False).sum(1) > 2).any():
             raise PaddingStays("a row has padding between its tokens")
-        #: [batch, length]: the positions whose results are the host's.
+        #: This [batch, length] mask marks the positions whose results equal the host's.
         self.computed = real.copy()
         if before_rows:
             self.computed[:, :-1] |= real[:, 1:]
@@ -67,31 +63,31 @@ class PackedBatch:
 
         self.length = len(tokens)
         table = np.stack((tokens, positions[tokens], documents, is_key, np.arange(self.length)))
-        tables = table, np.stack((sources, ~self.computed))
-        by_token, by_place = (
-            torch.from_numpy(x.astype(np.int64)).to(device, non_blocking=True) for x in tables
-        )
+        tables = (torch.from_numpy(x.astype(np.int64)) for x in (table, np.stack((sources, ~self.computed))))
+        by_token, by_place = (x.to(device, non_blocking=True) for x in tables)
         self._tokens, positions_row, self.documents, keep, self._order = by_token
         self._sources, self._is_padding = by_place
         self.position_ids, self._keep = positions_row[None], keep[None].bool()
         self.masks: list[LazyMask] = []
 
     def pack(self, padded: Tensor) -> Tensor:
-        """From [batch or 1, length, ...] to [1, tokens, ...]."""
+        """Turn [batch or 1, length, ...] into [1, tokens, ...]."""
         rows = padded.expand(self.shape[0], *padded.shape[1:]).flatten(0, 1)
         return rows.index_select(0, self._tokens.to(rows.device))[None]
 
     def pad(self, packed: Tensor, own_gradients: list[Tensor] | None = None) -> Tensor:
-        """From [1, tokens, ...] to [batch, length, ...]. Zeros would become NaN if normalised.
+        """Turn [1, tokens, ...] into [batch, length, ...]. Padding repeats a token, as zeros could give NaN.
 
         ``own_gradients`` collects gradients that come from ``pack``, and so need no check and no wait.
         """
         return _Pad.apply(packed, self._sources, self._is_padding, self._tokens, own_gradients)
 
     def make_mask(self, rule: MaskRule | None, shape: tuple[int, ...], dtype: torch.dtype) -> LazyMask:
-        """The model's mask for the packed row. Its schedule needs nothing from the device."""
+        """Return the model's mask for the packed row, with a schedule that needs no wait for the device."""
         if rule is None or rule.documents is not None or shape != (1, 1, self.length, self.length):
-            raise PaddingStays("its attention mask is more than causality, a window and padding")
+            raise PaddingStays(
+                "its attention mask hides more than future tokens, a sliding window and padding"
+            )
         mask = LazyMask.of(Mask(rule.window, self._order, self._keep, self.documents[None]), shape, dtype)
         mask.shared.schedule = packed_schedule(self._spans, rule.window, self._order.device)
         mask.shared.is_unpadded = True
@@ -100,7 +96,7 @@ class PackedBatch:
 
 
 class _Pad(torch.autograd.Function):
-    """A loss of the caller's own is out of our sight, but its gradient shows whether it read the padding."""
+    """We cannot see a loss that the caller computes, but its gradient shows whether it read the padding."""
 
     @staticmethod
     def forward(
@@ -130,5 +126,8 @@ def _checked(grad: Tensor, is_padding: Tensor) -> Tensor:
         # Python cannot branch on one of many gradients.
         return grad * torch.where(reads_padding, torch.nan, 1).to(grad.dtype)
     if reads_padding:
-        raise RuntimeError(_GRADIENT_AT_PADDING)
+        raise RuntimeError(
+            "rocm_accel: the loss depends on outputs at padded positions, which unpad=True does not compute. "
+            "Mask the padding in the loss, or leave out unpad=True."
+        )
     return grad

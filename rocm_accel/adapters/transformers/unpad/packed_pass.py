@@ -16,25 +16,23 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+from rocm_accel.adapters.signature import Arguments
 from rocm_accel.adapters.transformers.attention.mask_builder import unpadded_mask
 from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
 
 _T = TypeVar("_T")
 Forward = Callable[..., Any]
-Arguments = dict[str, Any]
-#: Is given the backbone's own forward, and its arguments.
+#: A runner is given the backbone's own forward and its arguments, and returns the backbone's output.
 BackboneRunner = Callable[[Forward, Arguments], Any]
 
 PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 LABELS = ("labels", "shift_labels")
-#: These are the head's, though some models hand them on to the backbone.
+#: These options belong to the head, though some models hand them on to the backbone.
 HEAD_OPTIONS = (*LABELS, "num_items_in_batch", "logits_to_keep")
 
-#: Inside a model's forward: its backbone and what runs it, or None twice if there is nothing to do.
-current_pass: ContextVar[tuple[nn.Module | None, BackboneRunner | None] | None] = ContextVar(
-    "current_pass", default=None
-)
-current_batch: ContextVar[PackedBatch | None] = ContextVar("current_batch", default=None)
+#: Inside a model's forward, this holds its backbone and the runner for it, or () once none is awaited.
+current_pass: ContextVar[tuple[nn.Module, BackboneRunner] | tuple[()]] = ContextVar("current_pass")
+_current_batch: ContextVar[PackedBatch | None] = ContextVar("current_batch", default=None)
 
 
 @contextlib.contextmanager
@@ -51,12 +49,6 @@ def backbone_of(model: nn.Module) -> nn.Module:
     return backbone_of(inner[0]) if len(inner) == 1 else model
 
 
-def by_name(names: tuple[str, ...], args: tuple[Any, ...], kwargs: Arguments) -> Arguments | None:
-    """None if the call is malformed, which is for the host to say."""
-    named = dict(zip(names, args, strict=False))
-    return {**named, **kwargs} if len(named) == len(args) and not named.keys() & kwargs.keys() else None
-
-
 def positional_names(forward: Forward) -> tuple[str, ...]:
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
@@ -64,27 +56,27 @@ def positional_names(forward: Forward) -> tuple[str, ...]:
 
 def run_model(model: nn.Module, forward: Forward, arguments: Arguments, run_backbone: BackboneRunner) -> Any:
     if (backbone := backbone_of(model)) is model:
-        with setting(current_pass, (None, None)):
+        with setting(current_pass, ()):
             return run_backbone(forward, arguments)
     with setting(current_pass, (backbone, run_backbone)):
         return forward(**arguments)
 
 
 def run_packed(batch: PackedBatch, given: Arguments, forward: Forward, arguments: Arguments) -> Any:
-    """The backbone's packed output. ``given`` are the whole model's arguments, which ``batch`` describes."""
+    """Run the backbone on the packed row. ``batch`` describes ``given``, the whole model's arguments."""
     packed = dict(arguments)
     for name, value in arguments.items():
         if name in ("attention_mask", "position_ids"):
             if value is not given.get(name):
-                raise PaddingStays(f"it gives its backbone {name} of its own making")
+                raise PaddingStays(f"it changes {name} before it calls its base model")
         elif name in PER_TOKEN_INPUTS and isinstance(value, Tensor) and value.shape[:2] == batch.shape:
             packed[name] = batch.pack(value)
         elif name not in HEAD_OPTIONS and not is_plain_option(value):
-            raise PaddingStays(f"it gives its backbone {name}, which cannot be packed")
+            raise PaddingStays(f"it passes {name} to its base model, and that cannot be packed")
     packed["position_ids"] = batch.position_ids
     # Without a mask, the host would read the positions from the device to look for documents.
     packed["attention_mask"] = torch.ones_like(batch.position_ids, dtype=given["attention_mask"].dtype)
-    with setting(current_batch, batch), setting(unpadded_mask, batch.make_mask):
+    with setting(_current_batch, batch), setting(unpadded_mask, batch.make_mask):
         return forward(**packed)
 
 
@@ -103,7 +95,7 @@ def map_output(function: Callable[[Any], Any], output: Any) -> Any:
 
 
 def pad_output(batch: PackedBatch, output: Any, pad: Callable[[Tensor], Tensor]) -> Any:
-    """The backbone's output in the host's shapes. ``pad`` is ``batch.pad``, or does more."""
+    """Give the backbone's output the padded shapes. ``pad`` is ``batch.pad``, or a wrapper of it."""
 
     @functools.cache
     def restore(value: Any) -> Tensor:
@@ -113,25 +105,29 @@ def pad_output(batch: PackedBatch, output: Any, pad: Callable[[Tensor], Tensor])
         if shape[:1] == (batch.length,):
             # Routers flatten the batch.
             return pad(value[None]).flatten(0, 1)
-        raise PaddingStays("its backbone returns something that is not one value for each token")
+        raise PaddingStays("its base model returns something that is not one value for each token")
 
     return map_output(restore, output)
 
 
-def update_cache(
-    batch: PackedBatch, update: Forward, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any
-) -> tuple[Tensor, Tensor]:
-    """The cache, which began empty, gets the padded shapes, so that generation can go on from it."""
-    if any(x.ndim != 4 or (x.shape[0], x.shape[2]) != (1, batch.length) for x in (keys, values)):
-        raise PaddingStays("it caches something other than a key and a value for each token")
-    gradients: tuple[list[Tensor], ...] = [], []
-    padded = [
-        batch.pad(x.transpose(1, 2), own).transpose(1, 2)
-        for x, own in zip((keys, values), gradients, strict=True)
-    ]
-    cached = update(*padded, *args, **kwargs)
-    keys, values = map(functools.partial(_through_the_cache, batch), (keys, values), cached, gradients)
-    return keys, values
+def keeping_padded_shapes(original: Forward) -> Forward:
+    """Wrap ``Cache.update``. The cache gets the padded shapes, so that generation can go on from it."""
+
+    def update(self: Cache, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        states = key_states, value_states
+        if torch.compiler.is_compiling() or (batch := _current_batch.get()) is None:
+            return original(self, *states, *args, **kwargs)
+        if any(x.ndim != 4 or (x.shape[0], x.shape[2]) != (1, batch.length) for x in states):
+            raise PaddingStays("it caches something other than a key and a value for each token")
+        gradients: tuple[list[Tensor], ...] = [], []
+        padded = [
+            batch.pad(x.transpose(1, 2), own).transpose(1, 2)
+            for x, own in zip(states, gradients, strict=True)
+        ]
+        cached = original(self, *padded, *args, **kwargs)
+        return tuple(map(functools.partial(_through_the_cache, batch), states, cached, gradients))
+
+    return update
 
 
 def _through_the_cache(batch: PackedBatch, packed: Tensor, cached: Tensor, gradients: list[Tensor]) -> Tensor:

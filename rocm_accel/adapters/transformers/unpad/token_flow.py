@@ -14,14 +14,14 @@ aten = torch.ops.aten
 
 
 class TokenFlow(TorchDispatchMode):  # type: ignore[misc]
-    """It also turns the embeddings of the tokens in ``is_poisoned`` into NaN."""
+    """This mode notes an ``obstacle``, and turns the embeddings of the ``is_poisoned`` tokens into NaN."""
 
     def __init__(self, model: nn.Module, length: int, is_poisoned: Tensor | None = None) -> None:
         super().__init__()
         self.obstacle: str | None = None
         self._length, self._is_poisoned = length, is_poisoned
         self._tables = {id(table) for table in (*model.buffers(), *model.parameters())}
-        #: By id, the tensors that derive from counting along the row. Held, so that no id is reused.
+        #: These tensors derive from ``arange`` over the row. They are held, so that no id is reused.
         self._counts: dict[int, Tensor] = {}
 
     def poison(self, embeddings: Tensor) -> Tensor:
@@ -39,14 +39,14 @@ class TokenFlow(TorchDispatchMode):  # type: ignore[misc]
         if name is aten.embedding:
             if any(args[3:]):
                 self._note(
-                    "its embedding is sparse or counts its tokens, so the padding affects its gradient"
+                    "its embedding has sparse or scale_grad_by_freq, whose gradient counts the padding"
                 )
             return self.poison(result)
         if name is aten.slice and id(args[0]) in self._tables and result.shape != args[0].shape:
             if self._length in result.shape:
-                self._note("it cuts a table to the row's length, and a packed row may be longer")
+                self._note("it slices a weight or buffer by the sequence length, which packing changes")
         elif name is aten.cumsum and result.ndim and result.shape[args[1]] == self._length:
-            self._note("it counts along the row, as experts with a capacity do")
+            self._note("it takes a cumsum along the sequence, as experts with a capacity do")
         # A count that only serves as an index, as it does for experts, changes no value.
         operands = args if torch.Tag.pointwise in op.tags else args[:1]
         if (name is aten.arange and len(result) == self._length) or any(
@@ -54,11 +54,11 @@ class TokenFlow(TorchDispatchMode):  # type: ignore[misc]
         ):
             self._counts[id(result)] = result
             if result.is_floating_point():
-                self._note("it uses a token's place in the row, and not only its position_ids")
+                self._note("it derives positions from the sequence length, and not only from position_ids")
         return result
 
     def _note(self, obstacle: str) -> None:
-        """The plain PyTorch back ends of our own ops count tokens too, to no such effect."""
+        """Ignore our own ops, whose plain PyTorch back ends count tokens without changing any result."""
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
         if not any(caller.startswith("rocm_accel.ops.") for caller in callers):
             self.obstacle = obstacle

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from rocm_accel.adapters.probing.probe import Require
+from rocm_accel.adapters.signature import Arguments
 from rocm_accel.adapters.transformers.unpad.known_model import ModelDefinition
 from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
 from rocm_accel.adapters.transformers.unpad.packed_pass import (
     LABELS,
-    Arguments,
     BackboneRunner,
     Forward,
     map_output,
@@ -29,9 +29,10 @@ from rocm_accel.adapters.transformers.unpad.token_flow import TokenFlow
 from rocm_accel.adapters.transformers.unpad.twin import Twin
 from rocm_accel.routing import counts, router
 from rocm_accel.system import devices
+from rocm_accel.system.child_process import summary
 from rocm_accel.system.torch_internals import MODULE_BUFFERS, MODULE_PARAMETERS
 
-#: Padding on the left, on both sides and on the right. The packed row has 43 tokens, which no width equals.
+#: The rows are padded on the left, on both sides and on the right. They pack into 43, an unusual width.
 _LENGTH, _ROWS = 21, ((9, 21), (3, 14), (0, 18))
 _CLEAN_ROW = 1
 #: One token's error may be this many tolerances, since rounding sends the odd token to another expert.
@@ -39,37 +40,35 @@ _OUTLIER = 8
 
 
 class Verdict(NamedTuple):
-    #: The arguments of ``PaddingStays``; empty if the padding can go.
+    #: These arguments of ``PaddingStays`` are empty if the padding can go.
     against: tuple[str, ...] = ()
-    #: Whether the position before a left-padded row comes out as the host's. In a causal model it sees no
-    #: key, and attention kernels differ in what they make of that.
+    #: This is true if the position before a left-padded row gets the host's values. In a causal model that
+    #: position sees no key, and attention kernels differ in what they then return.
     matches_before_rows: bool = False
-    #: Whether the backbone returns tensors from its inner layers, as hidden states and router logits are.
+    #: This is true if the backbone returns tensors from inner layers, such as hidden states.
     returns_inner: bool = False
 
 
 @dataclass(frozen=True)
 class Usage:
-    """All that a verdict depends on beside the model's code, and nothing that changes from batch to batch."""
+    """This holds all that a verdict depends on beside the model's code, and nothing of any one batch."""
 
     forward: Forward
     is_grad_enabled: bool
     key: Hashable
-    #: The call's arguments, with an empty tensor for each one that has a value for every token.
+    #: These are the call's arguments, with each tensor replaced by an empty one.
     options: Arguments = field(compare=False)
 
     @classmethod
     def of(cls, modules: Sequence[Any], forward: Forward, arguments: Arguments) -> Usage:
         """The first of ``modules`` is the model."""
         options = {name: _without_values(name, value) for name, value in arguments.items()}
-        described = [
-            (name, (x.dtype, x.shape) if isinstance(x, Tensor) else repr(x)) for name, x in options.items()
-        ]
+        given = {(k, (x.dtype, x.shape) if isinstance(x, Tensor) else repr(x)) for k, x in options.items()}
         config = [item for item in vars(modules[0].config).items() if isinstance(item[1], (bool, str))]
         tables = [vars(module)[name] for module in modules for name in (MODULE_PARAMETERS, MODULE_BUFFERS)]
         weights = [(type(x), x.dtype, x.shape) for table in tables for x in table.values() if x is not None]
         layers = tuple([(id(module), module.training) for module in modules])
-        key: Any = frozenset(described), tuple(config), tuple(weights), layers, router.settings_token
+        key: Any = frozenset(given), tuple(config), tuple(weights), layers, router.settings_token
         return cls(forward, torch.is_grad_enabled(), key, options)
 
 
@@ -95,8 +94,7 @@ def run_trial(model: nn.Module, tokens: Tensor, usage: Usage, require: Require) 
     except PaddingStays as reason:
         return Verdict(reason.args)
     except Exception as error:
-        message = str(error).partition("\n")[0]
-        return Verdict((f"a trial pass raised {type(error).__name__}: {message}",))
+        return Verdict((f"a trial pass raised {summary(error)}",))
 
 
 class _Trial:
@@ -164,7 +162,7 @@ class _Trial:
 
         self._run(run_and_keep, evaluate)
         if len(outputs) != 1:
-            raise PaddingStays("it does not call its backbone exactly once")
+            raise PaddingStays("it does not call its base model exactly once")
         return outputs[0]
 
     def _run_packed(self, is_poisoned: Tensor | None, forward: Forward, arguments: Arguments) -> Any:
@@ -196,15 +194,15 @@ class _Trial:
             raise PaddingStays("it mixes tokens outside attention")
 
     def _errors(self, stock: Any, ours: Any) -> Tensor:
-        """[batch, length]: the error of the first output, as a multiple of what rounding explains."""
+        """Return the first output's error for each position, as a multiple of what rounding explains."""
         if [x.shape for x in _tensors(stock)] != [x.shape for x in _tensors(ours)]:
-            raise PaddingStays("its backbone returns something that is not one value for each token")
+            raise PaddingStays("its base model returns something that is not one value for each token")
         expected, actual = next(_tensors(stock)), next(_tensors(ours))
         dtypes = [expected.dtype]
         if devices.is_autocasting(self._device):
             dtypes.append(torch.get_autocast_dtype(self._device.type))
         if self._device.type != "cpu":
-            # Products may run in TF32, which is as precise as this.
+            # Products may run in TF32, which is only as precise as float16.
             dtypes.append(torch.float16)
         tolerance = max(torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes)) ** 0.5
         expected, actual = (x.float().reshape(*self._real.shape, -1) for x in (expected, actual))

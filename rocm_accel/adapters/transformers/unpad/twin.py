@@ -31,10 +31,8 @@ class Twin(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self._device, self._generator = device, torch.Generator(device).manual_seed(0)
         # FSDP has gathered the outermost weights by now, in the dtype that it will give the others.
-        gathered = (
-            x.dtype for x in original.parameters() if type(x) is nn.Parameter and x.is_floating_point()
-        )
-        self._dtype = next(gathered, None)
+        gathered = (x for x in original.parameters() if type(x) is nn.Parameter and x.is_floating_point())
+        self._dtype = next((x.dtype for x in gathered), None)
         self._copies: dict[int, Any] = {}
         self._random: dict[tuple[Any, ...], Tensor] = {}
         self._shared: set[int] = set()
@@ -43,7 +41,7 @@ class Twin(TorchDispatchMode):  # type: ignore[misc]
 
     def check_buffers(self) -> None:
         if not all(torch.equal(buffer, ours) for buffer, ours in self._buffers):
-            raise PaddingStays("it keeps statistics of the tokens that it sees")
+            raise PaddingStays("its forward pass updates a buffer, which the padding could affect")
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -92,9 +90,8 @@ class Twin(TorchDispatchMode):  # type: ignore[misc]
         else:
             values = tensor.detach()
             self._shared.add(values.untyped_storage().data_ptr() or -1)
-        return (
-            nn.Parameter(values, tensor.requires_grad and torch.is_grad_enabled()) if is_parameter else values
-        )
+        learns = tensor.requires_grad and torch.is_grad_enabled()
+        return nn.Parameter(values, learns) if is_parameter else values
 
     def _random_like(self, weight: Tensor) -> Tensor:
         """All weights of one shape are the same tensor, so they take the memory of one layer."""

@@ -1,4 +1,4 @@
-"""Patching the forward of every model that takes an attention mask, and the cache that a pass fills."""
+"""Patching every model's forward, so that it runs without its padding wherever that changes no result."""
 
 from __future__ import annotations
 
@@ -7,38 +7,32 @@ import inspect
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.probing.probe import Probe
+from rocm_accel.adapters.signature import Arguments
 from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.unpad import step
-from rocm_accel.adapters.transformers.unpad.packed_batch import PaddingStays
-from rocm_accel.adapters.transformers.unpad.packed_pass import (
-    Forward,
-    by_name,
-    current_batch,
-    current_pass,
-    positional_names,
-    setting,
-    update_cache,
-)
+from rocm_accel.adapters.transformers.head import head_of, run_with_head, why_not_plain
+from rocm_accel.adapters.transformers.unpad import obstacles, packed_pass
+from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
+from rocm_accel.adapters.transformers.unpad.packed_pass import LABELS, Forward, current_pass, pad_output
+from rocm_accel.adapters.transformers.unpad.trial import Usage, Verdict, run_trial
+from rocm_accel.ops.attention.readback import Readback
+from rocm_accel.routing import counts, router
+
+_MASK_THE_LABELS = "set the labels of the padding to -100, and that of a left-padded row's first token"
+_probe = Probe(run_trial)
 
 
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
-    def wrap(original: Forward) -> Forward:
-        def update(self: Any, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or (batch := current_batch.get()) is None:
-                return original(self, key_states, value_states, *args, **kwargs)
-            bound = functools.partial(original, self)
-            return update_cache(batch, bound, key_states, value_states, *args, **kwargs)
-
-        return update
-
-    patches.wrap(Slot(Cache, "update"), wrap)
+    patches.wrap(Slot(Cache, "update"), packed_pass.keeping_padded_shapes)
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:
@@ -49,45 +43,104 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
         owner = next(base for base in model_class.__mro__ if "forward" in vars(base))
         forward = vars(owner)["forward"]
         is_hosts = inspect.isfunction(forward) and owner_of(inspect.unwrap(forward)) == HOST
-        if is_hosts and not _is_wrapped(forward, patches):
-            patches.wrap(Slot(owner, "forward"), functools.partial(_unpadding, patches))
-
-
-def _is_wrapped(forward: Any, patches: Patches) -> bool:
-    def is_ours(function: Any) -> bool:
-        return getattr(function, "unpads_for", None) is patches
-
-    return is_ours(inspect.unwrap(forward, stop=is_ours))
+        if is_hosts and not patches.has_wrapped(slot := Slot(owner, "forward")):
+            patches.wrap(slot, functools.partial(_unpadding, patches))
 
 
 def _unpadding(patches: Patches, original: Forward) -> Forward:
-    names = positional_names(original)
+    names = packed_pass.positional_names(original)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not patches.active:
             return original(self, *args, **kwargs)
         if torch.compiler.is_compiling():
-            count_trace(HOST, step.OP, type(self).__name__)
+            count_trace(HOST, "unpad", type(self).__name__)
             return original(self, *args, **kwargs)
-        if (arguments := by_name(names, args, kwargs)) is None:
-            with setting(current_pass, (None, None)):
-                return original(self, *args, **kwargs)
-        bound = functools.partial(original, self)
-        if (enclosing := current_pass.get()) is not None:
-            backbone, run_backbone = enclosing
-            if run_backbone is None or self is not backbone:
-                return original(self, *args, **kwargs)
-            with setting(current_pass, (None, None)):
-                return run_backbone(bound, arguments)
-
-        try:
-            batch = step.plan(self, original, arguments)
-        except PaddingStays as reason:
-            step.report_padding(self, *reason.args)
-        else:
-            return step.run(self, bound, arguments, batch)
-        with setting(current_pass, (None, None)):
+        if (enclosing := current_pass.get(None)) is not None and not (enclosing and self is enclosing[0]):
+            return original(self, *args, **kwargs)
+        bound, arguments = functools.partial(original, self), dict(zip(names, args, strict=False), **kwargs)
+        with packed_pass.setting(current_pass, ()):
+            # A call with too many or repeated arguments is left for the host to reject.
+            if len(arguments) == len(args) + len(kwargs):
+                if enclosing:
+                    return enclosing[1](bound, arguments)
+                try:
+                    batch = _plan(self, original, arguments)
+                except PaddingStays as reason:
+                    _report(self, *reason.args)
+                else:
+                    return _run(self, bound, arguments, batch)
             return original(self, *args, **kwargs)
 
-    forward.unpads_for = patches  # type: ignore[attr-defined]
     return forward
+
+
+def _report(model: nn.Module, reason: str, remedy: str = "") -> None:
+    router.leave(HOST, "unpad", f"{type(model).__name__}: {reason}", remedy)
+
+
+def _plan(model: nn.Module, forward: Forward, arguments: Arguments) -> PackedBatch:
+    """Pack the batch, or raise ``PaddingStays``. Reading the mask waits for the device, so it comes last."""
+    tokens, modules = obstacles.checked_tokens(model, arguments), list(model.modules())
+    # The model's own hooks are outside its forward.
+    obstacles.check_layers(modules[1:])
+    verdict = _probe.behaviour(model, tokens, Usage.of(modules, forward, arguments))
+    if isinstance(verdict, str):
+        raise PaddingStays(f"it {verdict}")
+    if verdict.against:
+        raise PaddingStays(*verdict.against)
+    if verdict.returns_inner and torch.is_grad_enabled() and not obstacles.is_output_dropped():
+        raise PaddingStays("it returns hidden states or router logits, whose gradients may be asked for")
+    return _read_batch(arguments, verdict)
+
+
+def _read_batch(arguments: Arguments, verdict: Verdict) -> PackedBatch:
+    mask, ignored = arguments["attention_mask"], arguments.get("ignore_index", -100)
+    labels = [None if arguments.get(name) is None else arguments[name] != ignored for name in LABELS]
+    readback = Readback(mask != 0, arguments.get("position_ids"), *labels)
+    real, positions, scored, scored_unshifted = readback.values()
+    assert real is not None
+    if not (real := real.astype(bool)).any():
+        raise PaddingStays("the batch has no real token")
+    batch = PackedBatch(real, positions, mask.device, verdict.matches_before_rows)
+    if batch.length >= real.size:
+        raise PaddingStays("the batch has no padding to remove")
+
+    # The model may shift its labels or not, so a label's own position counts, and so does the one before.
+    is_read = np.zeros_like(real)
+    if scored is not None:
+        is_read |= scored.astype(bool)
+        is_read[:, :-1] |= is_read[:, 1:].copy()
+    if scored_unshifted is not None:
+        is_read |= scored_unshifted.astype(bool)
+    if (is_read & ~batch.computed).any():
+        raise PaddingStays("the labels include a prediction from a padded position", _MASK_THE_LABELS)
+    return batch
+
+
+def _run(model: nn.Module, forward: Forward, given: Arguments, batch: PackedBatch) -> Any:
+    head: Any = head_of(model)
+    is_packed = False
+
+    def run_backbone(forward: Forward, arguments: Arguments) -> Any:
+        nonlocal is_packed
+        try:
+            output = pad_output(batch, packed_pass.run_packed(batch, given, forward, arguments), batch.pad)
+        except PaddingStays as reason:
+            _report(model, *reason.args)
+            return forward(**arguments)
+        counts.counter(HOST, "unpad", "packed", ()).calls += 1
+        is_packed = True
+        return output
+
+    def run_head(input: Tensor) -> Tensor | None:
+        """Compute logits for the packed tokens only. The fused loss goes first where it applies."""
+        if not is_packed or input.shape[:-1] != batch.shape or input.device != batch.documents.device:
+            return None
+        return batch.pad(F.linear(batch.pack(input), head.weight, head.bias))
+
+    run_all = functools.partial(packed_pass.run_model, model, forward, given, run_backbone)
+    # A tensor of positions may give the head the tokens in another order.
+    if head is None or why_not_plain(head) or isinstance(given.get("logits_to_keep"), Tensor):
+        return run_all()
+    return run_with_head(head, run_head, run_all)

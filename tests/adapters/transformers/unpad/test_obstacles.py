@@ -43,7 +43,7 @@ def test_a_replaced_forward():
 @pytest.mark.parametrize("form", ["right", "left"])
 def test_labels_on_the_padding(form):
     inputs = padded(form)
-    compare(build("llama"), {**inputs, "labels": inputs["input_ids"]}, stays="padded position is scored")
+    compare(build("llama"), {**inputs, "labels": inputs["input_ids"]}, stays="prediction from a padded position")
 
 
 @pytest.mark.parametrize(
@@ -59,9 +59,14 @@ def test_masks(edit, reason):
     compare(build("llama"), inputs, stays=reason)
 
 
-def test_attention_that_is_the_hosts():
-    compare(build("llama"), padded(), stays="attention is left to the host", settings={"attention": "host"})
-    compare(build("llama", attn_implementation="eager"), padded(), stays="attention is not routed")
+def test_attention_that_is_the_hosts_until_the_remedy_is_followed():
+    model = build("llama")
+    compare(model, padded(), stays='leave out attention="host"', settings={"attention": "host"})
+    compare(model, padded())
+    model = build("llama", attn_implementation="eager")
+    compare(model, padded(), stays='not routed, or makes its own masks: attn_implementation="rocm_accel"')
+    model.set_attn_implementation("rocm_accel")
+    compare(model, padded())
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
@@ -80,7 +85,7 @@ def test_a_head_from_elsewhere_may_score_anything():
             logits = self.lm_head(self.model(input_ids, attention_mask)[0])
             return transformers.modeling_outputs.CausalLMOutput(logits.square().mean(), logits)
 
-    compare(Scorer(build("llama").config), padded(), stays="called by a Scorer.forward")
+    compare(Scorer(build("llama").config), padded(), stays="called by Scorer.forward")
 
 
 def test_a_replica_of_data_parallel(routes):

@@ -29,7 +29,7 @@ def test_a_hybrids_rows_stay_apart(model_type):
 
 
 class After(nn.Module):
-    """An MLP, and then something that packing would change."""
+    """Runs an MLP, and then does something that packing would change."""
 
     def __init__(self, mlp, change):
         super().__init__()
@@ -41,7 +41,7 @@ class After(nn.Module):
 
 
 def _unlike_before_rows(self, x):
-    """In the trial's padded pass, as cuDNN's attention does."""
+    """Gives another value before a row of the trial's padded pass, as cuDNN's attention does."""
     if x.shape[:2] == (3, 21):
         x[0, 8] += 1
     return x
@@ -57,11 +57,11 @@ def _keep_statistics(self, x):
     [
         (lambda self, x: x + 0 * x.roll(1, 1), "mixes tokens outside attention"),
         (lambda self, x: x + x.mean(1, keepdim=True) if self.training else x, "mixes tokens outside"),
-        (lambda self, x: x * (1 + torch.arange(x.shape[1]) // 8192)[:, None], "a token's place in the row"),
-        (lambda self, x: x * ((x > 0).cumsum(1) < 512), "counts along the row"),
-        (lambda self, x: x + self.table[: x.shape[1]], "cuts a table"),
+        (lambda self, x: x * (1 + torch.arange(x.shape[1]) // 8192)[:, None], "derives positions from"),
+        (lambda self, x: x * ((x > 0).cumsum(1) < 512), "cumsum along the sequence"),
+        (lambda self, x: x + self.table[: x.shape[1]], "slices a weight or buffer"),
         (lambda self, x: x * x.shape[1] / 14, "other results"),
-        (_keep_statistics, "keeps statistics"),
+        (_keep_statistics, "updates a buffer"),
     ],
 )
 @pytest.mark.usefixtures("as_host_code")
@@ -95,7 +95,7 @@ def test_attention_that_no_back_end_takes_in_training():
 def test_a_host_that_gives_other_values_where_no_key_is_seen():
     model, inputs = build("llama"), padded("left")
     model.model.norm = After(model.model.norm, _unlike_before_rows)
-    compare(model, inputs, stays="padded position is scored")
+    compare(model, inputs, stays="prediction from a padded position")
     inputs["labels"][:, 1:].masked_fill_(inputs["attention_mask"][:, :-1] == 0, -100)
     compare(model, inputs)
 
@@ -168,7 +168,7 @@ def test_the_verdict_follows_the_shape_of_a_weight():
 def test_an_embedding_whose_gradient_counts_the_padding():
     model = build("llama")
     model.model.embed_tokens.scale_grad_by_freq = True
-    compare(model, padded(), stays="counts its tokens")
+    compare(model, padded(), stays="scale_grad_by_freq")
 
 
 @pytest.mark.usefixtures("as_host_code")
