@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-_COMPILER_OPTIONS = ("matrix_instr_nonkdim", "kpack", "waves_per_eu")
-
 
 class Tile(NamedTuple):
     """A program computes ``m x n`` results, ``k`` terms at a time, with ``stages`` loads in flight.
@@ -26,7 +24,8 @@ class Tile(NamedTuple):
     waves_per_eu: int = 0
 
     def compiler_options(self) -> dict[str, int]:
-        return {name: value for name in _COMPILER_OPTIONS if (value := getattr(self, name))}
+        names = ("matrix_instr_nonkdim", "kpack", "waves_per_eu")
+        return {name: value for name in names if (value := getattr(self, name))}
 
     def stated(self) -> dict[str, int]:
         """Return the fields that differ from their defaults."""

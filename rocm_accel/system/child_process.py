@@ -18,7 +18,6 @@ from typing import IO, Any, Literal, TypeVar
 from rocm_accel.settings import TE_SWITCH
 
 GRACE_SECONDS = 5.0
-_POLL_SECONDS = 0.1
 #: This is long enough to import torch from a slow network drive and reach the GPU.
 START_SECONDS = 600.0
 # ``python -c`` puts the working directory on the path, where the child could find modules that we would not.
@@ -36,7 +35,7 @@ class ChildFailed(Exception):
         return f"the process ended ({self.detail})" if self.how == "ended" else self.detail
 
 
-class Child:
+class Child(contextlib.AbstractContextManager["Child"]):
     """The process starts on the first call, and again after a failure, which may spoil its GPU context."""
 
     def __init__(
@@ -46,9 +45,6 @@ class Child:
         self._variables, self._cancelled = variables or {}, cancelled or threading.Event()
         self._running: tuple[subprocess.Popen[bytes], Connection, IO[bytes]] | None = None
 
-    def __enter__(self) -> Child:
-        return self
-
     def __exit__(self, *error: object) -> None:
         self.stop()
 
@@ -57,21 +53,20 @@ class Child:
         try:
             connection.send((function, arguments))
             deadline = time.monotonic() + seconds
-            while not self._cancelled.is_set() and not connection.poll(_POLL_SECONDS):
+            while not self._cancelled.is_set() and not connection.poll(0.1):
                 if time.monotonic() > deadline:
                     raise ChildFailed("hung", f"no answer in {seconds:.0f} s")
             self._heed_cancellation()
             returned, answer = connection.recv()
+            if returned:
+                return answer
+            failure = ChildFailed("raised", answer)
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(GRACE_SECONDS)
             failure = ChildFailed("ended", _last_words(process.returncode or 0, log))
         except ChildFailed as error:
             failure = error
-        else:
-            if returned:
-                return answer
-            failure = ChildFailed("raised", answer)
         self.stop()
         # A scheduler signals every process of a job, and that is no failure of the child's.
         self._heed_cancellation()

@@ -48,8 +48,7 @@ def commit(changes: Sequence[Change]) -> None:
     mark = uuid.uuid4().hex
     drafts = {path: path.with_name(f".{path.name}.{mark}.new") for path, _, _ in changes}
     backups = {path: path.with_name(f".{path.name}.{mark}.old") for path, _, _ in changes}
-    new_folders = {parent for path in drafts for parent in path.parents if not parent.exists()}
-    begun: list[Change] = []
+    undo = contextlib.ExitStack()
     try:
         for path, old, new in changes:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,18 +62,17 @@ def commit(changes: Sequence[Change]) -> None:
         for path, old, new in changes:
             if (path.read_bytes() if path.exists() else None) != old:
                 raise Refusal(f"{path} was edited while this command ran")
-            begun.append((path, old, new))
+            if old is None:
+                undo.callback(path.unlink, missing_ok=True)
+            else:
+                undo.callback(backups[path].replace, path)
             if new is None:
                 path.unlink()
             else:
                 drafts[path].replace(path)
     except BaseException as error:
-        for path, old, _ in reversed(begun):
-            if old is None:
-                path.unlink(missing_ok=True)
-            else:
-                backups[path].replace(path)
-        _clean_up([*drafts.values(), *backups.values()], new_folders)
+        undo.close()
+        clear_leftovers([*drafts])
         if isinstance(error, OSError):
             raise Refusal(str(error)) from error
         raise
@@ -87,7 +85,13 @@ def clear_leftovers(paths: Sequence[Path]) -> None:
     absent = [path for path in paths if not path.exists()]
     patterns += [(path, f"__pycache__/{path.stem}.*.pyc") for path in absent]
     emptied = {folder for path in absent for folder in (path.parent / "__pycache__", *path.parents[:3])}
-    _clean_up([file for path, pattern in patterns for file in path.parent.glob(pattern)], emptied)
+    for file in [file for path, pattern in patterns for file in path.parent.glob(pattern)]:
+        with contextlib.suppress(OSError):
+            file.unlink()
+    # A folder that is not empty stays.
+    for folder in sorted(emptied, reverse=True):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 def _copy_owner_and_mode(source: Path, copy: Path) -> None:
@@ -98,13 +102,3 @@ def _copy_owner_and_mode(source: Path, copy: Path) -> None:
         except PermissionError:
             raise Refusal(f"{source} would lose its owner or group: run this as its owner or root") from None
     shutil.copymode(source, copy)
-
-
-def _clean_up(files: Sequence[Path], folders: set[Path]) -> None:
-    """Remove the files, and then those of the folders that are empty."""
-    for file in files:
-        with contextlib.suppress(OSError):
-            file.unlink()
-    for folder in sorted(folders, reverse=True):
-        with contextlib.suppress(OSError):
-            folder.rmdir()

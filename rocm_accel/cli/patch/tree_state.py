@@ -84,9 +84,8 @@ def _appended_file(path: Path, blocks: list[bytes], earlier_blocks: list[earlier
         applied = before + block + after.replace(block, b"")
         reverted = _without(reverted, block)
     telling_lines = [line for block in blocks for line in block.splitlines() if _is_telling(line)]
-    if any(line in reverted for line in telling_lines) or any(
-        earlier.has_traces_in(reverted) for earlier in earlier_blocks
-    ):
+    has_earlier_traces = any(earlier.has_traces_in(reverted) for earlier in earlier_blocks)
+    if has_earlier_traces or any(line in reverted for line in telling_lines):
         raise _foreign(f"the block appended to {path} is not the one that the patch adds")
     return FileState(path, True, current, applied, reverted, is_outdated=upgraded != current)
 
@@ -95,7 +94,8 @@ def _as_written(path: Path, content: bytes, block: bytes) -> bytes:
     """Return the block with the file's line ends, since git may have converted them on checkout."""
     if b"\r\n" in content and block not in content:
         block = block.replace(b"\n", b"\r\n")
-    if _is_indented(content.partition(block)[2]):
+    later = (line for line in content.partition(block)[2].splitlines() if line.strip()[:1] not in (b"", b"#"))
+    if next(later, b"").startswith((b" ", b"\t")):
         raise _foreign(f"the block appended to {path} is continued by indented lines")
     return block
 
@@ -106,11 +106,6 @@ def _without(content: bytes, block: bytes) -> bytes:
     # The block may have ended a last line that had no line end, and lines may follow it.
     is_run_on = after and not first.endswith(b"\n") and not after.startswith((b"\n", b"\r\n"))
     return first + (b"\n" if is_run_on else b"") + after
-
-
-def _is_indented(source: bytes) -> bool:
-    code = (line for line in source.splitlines() if line.strip() and not line.lstrip().startswith(b"#"))
-    return next(code, b"").startswith((b" ", b"\t"))
 
 
 def _is_telling(line: bytes) -> bool:

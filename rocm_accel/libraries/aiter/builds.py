@@ -33,7 +33,7 @@ class Failure(NamedTuple):
 
 
 class BuildFailed(Unusable):
-    pass
+    """A module did not compile. ``warmup`` goes on to build the others."""
 
 
 #: The modules whose builds have failed in this process are kept, so that none is tried twice.

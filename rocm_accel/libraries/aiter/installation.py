@@ -104,9 +104,8 @@ def find() -> Install | Reason:
         if (folder / "ops/rope.py").is_file() and (folder / "jit/core.py").is_file():
             install = Install(folder, _version(folder))
             if install.version is not None and install.version.release < OLDEST:
-                return Reason(
-                    Code.TOO_OLD, f"{install} is too old", f"upgrade to {'.'.join(map(str, OLDEST))} or later"
-                )
+                remedy = f"upgrade to {'.'.join(map(str, OLDEST))} or later"
+                return Reason(Code.TOO_OLD, f"{install} is too old", remedy)
             return install
     text = "the installed package named aiter is an unrelated one"
     return Reason(Code.WRONG_PACKAGE, text, f"pip uninstall aiter, then {INSTALL_REMEDY}")
@@ -120,9 +119,8 @@ def require() -> Install:
 
 def why_unusable() -> Reason | None:
     """Say why AITER's HIP kernels are out of reach, as far as its files and variables tell."""
-    install = find()
-    if isinstance(install, Reason):
-        return install
+    if isinstance(found := find(), Reason):
+        return found
     if os.environ.get("AITER_TRITON_ONLY") == "1":
         return unavailable("AITER_TRITON_ONLY=1 leaves AITER without its HIP ops", "unset it")
     return None

@@ -63,19 +63,15 @@ def _architectures_in(module: Path) -> set[str]:
 def load_core() -> None:
     install = installation.require()
     builds.guard(install, True)
-    if "aiter" not in sys.modules and not torch.cuda.is_available() and "GPU_ARCHS" in os.environ:
-        _name_the_gpu_to_triton(os.environ["GPU_ARCHS"])
+    if "aiter" not in sys.modules and not torch.cuda.is_available() and (name := os.environ.get("GPU_ARCHS")):
+        # AITER's import asks Triton for the GPU, and some versions lose their HIP ops if there is none.
+        with contextlib.suppress(ImportError):
+            from triton.backends.compiler import GPUTarget
+            from triton.runtime import driver
+
+            target = GPUTarget("hip", name, 64 if name.startswith("gfx9") else 32)
+            driver.set_active(SimpleNamespace(get_current_target=lambda: target))
     hip.import_aiter(install)
-
-
-def _name_the_gpu_to_triton(architecture: str) -> None:
-    """AITER's import asks Triton for the GPU, and some versions lose their HIP ops if there is none."""
-    with contextlib.suppress(ImportError):
-        from triton.backends.compiler import GPUTarget
-        from triton.runtime import driver
-
-        target = GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
-        driver.set_active(SimpleNamespace(get_current_target=lambda: target))
 
 
 @contextlib.contextmanager

@@ -16,18 +16,9 @@ import torch
 from torch import Tensor
 
 from rocm_accel.adapters.signature import is_default
-from rocm_accel.adapters.transformer_engine.attention.layer_inputs import (
-    Geometry,
-    LayerInputs,
-    why_rescue_differs,
-)
-from rocm_accel.adapters.transformer_engine.attention.options import (
-    Heads,
-    Masking,
-    format_of,
-    has_packed_statistics,
-    why_unserved,
-)
+from rocm_accel.adapters.transformer_engine.attention import layer_inputs, options
+from rocm_accel.adapters.transformer_engine.attention.layer_inputs import Geometry, LayerInputs
+from rocm_accel.adapters.transformer_engine.attention.options import Heads, Masking
 from rocm_accel.adapters.transformer_engine.locations import HOST, fused_kernels, home_of
 from rocm_accel.ops.attention import runner
 from rocm_accel.ops.attention.call import FULL, AttentionCall
@@ -92,7 +83,7 @@ class Selection:
         if self._settings is not router.settings():
             self._settings = router.settings()
             self.forget()
-        elif self._assumed and self._assumed[1] != why_rescue_differs(inputs, self._assumed[0]):
+        elif self._assumed and self._assumed[1] != layer_inputs.why_rescue_differs(inputs, self._assumed[0]):
             self.forget()
 
     @torch.compiler.disable
@@ -143,7 +134,7 @@ class Selection:
         lengths = params.max_seqlen_q, params.max_seqlen_kv
         geometry = Geometry(device, *lengths, masking.window, top_left, masking.padded, heads.format == "thd")
         if not reason:
-            reason = why_rescue_differs(self._inputs or LayerInputs(), geometry)
+            reason = layer_inputs.why_rescue_differs(self._inputs or LayerInputs(), geometry)
             self._assumed = geometry, reason
         if reason:
             return lambda: router.leave_or_raise(HOST, "attention", reason)
@@ -161,7 +152,7 @@ def why_not_deterministic(asked: bool) -> str | None:
 
 def _describe(params: Any) -> tuple[Heads, Masking]:
     grouped = params.num_heads != params.num_gqa_groups
-    layout = format_of(params.qkv_layout)
+    layout = options.format_of(params.qkv_layout)
     heads = Heads(params.qkv_dtype, layout, params.head_dim_qk, params.head_dim_v, grouped)
     # TE's fused path turns the user's own slopes into a bias.
     bias_type = params.core_attention_bias_type if params.alibi_slopes_shape is None else "post_scale_bias"
@@ -192,7 +183,7 @@ def _why_no_rescue(params: Any, heads: Heads, masking: Masking) -> str | None:
         return "TE's fused path would not align ALiBi to each padded sequence"
     dropout = params.attention_dropout if params.is_training else 0.0
     return (
-        why_unserved(heads, masking, dropout, getattr(params, "return_max_logit", False))
+        options.why_unserved(heads, masking, dropout, getattr(params, "return_max_logit", False))
         or why_not_deterministic(params.deterministic and params.is_training)
         or (_why_not_context_parallel(params, heads, masking) if params.context_parallel else None)
     )
@@ -213,7 +204,7 @@ def _why_not_context_parallel(params: Any, heads: Heads, masking: Masking) -> st
         "an odd number of heads": "a2a" in scheme and (params.num_heads % 2 or params.num_gqa_groups % 2),
         "thd in this version of TE": heads.format == "thd"
         and is_outside(version, _TAKES_THD.get(scheme, "")),
-        "thd on this GPU": heads.format == "thd" and not has_packed_statistics(),
+        "thd on this GPU": heads.format == "thd" and not options.has_packed_statistics(),
     }
     broken = next((what for what, is_broken in limits.items() if is_broken), None)
     return broken and f"TE's context parallelism with cp_comm_type={scheme!r} does not take {broken}"

@@ -14,16 +14,10 @@ from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.probing.definitions import hooks_of, is_intercepted
 from rocm_accel.adapters.signature import Arguments
 from rocm_accel.adapters.transformers.head import FSDP, module_of
+from rocm_accel.adapters.transformers.unpad import packed_pass
 from rocm_accel.adapters.transformers.unpad.known_model import CHECKPOINTS
 from rocm_accel.adapters.transformers.unpad.packed_batch import PaddingStays
-from rocm_accel.adapters.transformers.unpad.packed_pass import (
-    HEAD_OPTIONS,
-    LABELS,
-    PER_TOKEN_INPUTS,
-    backbone_of,
-    is_plain_option,
-    positional_names,
-)
+from rocm_accel.adapters.transformers.unpad.packed_pass import HEAD_OPTIONS, LABELS, PER_TOKEN_INPUTS
 from rocm_accel.routing import router
 from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices
@@ -56,9 +50,9 @@ def checked_tokens(model: nn.Module, arguments: Arguments) -> Tensor:
         if name in (*PER_TOKEN_INPUTS, *LABELS, "attention_mask") and value is not None:
             if not _has_one_for_each_token(name, value, tokens):
                 raise PaddingStays(f"its {name} is not a plain tensor with one entry for each token")
-        elif name not in HEAD_OPTIONS and not is_plain_option(value):
+        elif name not in HEAD_OPTIONS and not packed_pass.is_plain_option(value):
             raise PaddingStays(f"it was given {name}, which cannot be packed")
-    if "position_ids" not in positional_names(type(backbone_of(model)).forward):
+    if "position_ids" not in packed_pass.positional_names(type(packed_pass.backbone_of(model)).forward):
         raise PaddingStays("it takes no position_ids")
     return tokens
 

@@ -65,22 +65,22 @@ class PackedBatch:
         table = np.stack((tokens, positions[tokens], documents, is_key, np.arange(self.length)))
         tables = (torch.from_numpy(x.astype(np.int64)) for x in (table, np.stack((sources, ~self.computed))))
         by_token, by_place = (x.to(device, non_blocking=True) for x in tables)
-        self._tokens, positions_row, self.documents, keep, self._order = by_token
-        self._sources, self._is_padding = by_place
+        self.tokens, positions_row, self.documents, keep, self._order = by_token
+        self.sources, self.is_padding = by_place
         self.position_ids, self._keep = positions_row[None], keep[None].bool()
         self.masks: list[LazyMask] = []
 
     def pack(self, padded: Tensor) -> Tensor:
         """Turn [batch or 1, length, ...] into [1, tokens, ...]."""
         rows = padded.expand(self.shape[0], *padded.shape[1:]).flatten(0, 1)
-        return rows.index_select(0, self._tokens.to(rows.device))[None]
+        return rows.index_select(0, self.tokens.to(rows.device))[None]
 
     def pad(self, packed: Tensor, own_gradients: list[Tensor] | None = None) -> Tensor:
         """Turn [1, tokens, ...] into [batch, length, ...]. Padding repeats a token, as zeros could give NaN.
 
         ``own_gradients`` collects gradients that come from ``pack``, and so need no check and no wait.
         """
-        return _Pad.apply(packed, self._sources, self._is_padding, self._tokens, own_gradients)
+        return _Pad.apply(packed, self, own_gradients)
 
     def make_mask(self, rule: MaskRule | None, shape: tuple[int, ...], dtype: torch.dtype) -> LazyMask:
         """Return the model's mask for the packed row, with a schedule that needs no wait for the device."""
@@ -99,21 +99,19 @@ class _Pad(torch.autograd.Function):
     """We cannot see a loss that the caller computes, but its gradient shows whether it read the padding."""
 
     @staticmethod
-    def forward(
-        ctx: Any, packed: Tensor, sources: Tensor, is_padding: Tensor, tokens: Tensor, own_gradients: Any
-    ) -> Tensor:
-        ctx.is_padding, ctx.tokens, ctx.own_gradients = is_padding, tokens, own_gradients
+    def forward(ctx: Any, packed: Tensor, batch: PackedBatch, own_gradients: list[Tensor] | None) -> Tensor:
+        ctx.is_padding, ctx.tokens, ctx.own_gradients = batch.is_padding, batch.tokens, own_gradients
         ctx.set_materialize_grads(False)
-        return packed[0][sources]
+        return packed[0][batch.sources]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return (None,) * 5
+            return None, None, None
         own = ctx.own_gradients.pop() if ctx.own_gradients else None
         if own is None or is_batched(grad) or not own.is_set_to(grad):
             grad = _checked(grad, ctx.is_padding)
-        return grad.reshape(-1, *grad.shape[2:]).index_select(0, ctx.tokens)[None], None, None, None, None
+        return grad.reshape(-1, *grad.shape[2:]).index_select(0, ctx.tokens)[None], None, None
 
 
 def _checked(grad: Tensor, is_padding: Tensor) -> Tensor:

@@ -30,8 +30,8 @@ LABELS = ("labels", "shift_labels")
 #: These options belong to the head, though some models hand them on to the backbone.
 HEAD_OPTIONS = (*LABELS, "num_items_in_batch", "logits_to_keep")
 
-#: Inside a model's forward, this holds its backbone and the runner for it, or () once none is awaited.
-current_pass: ContextVar[tuple[nn.Module, BackboneRunner] | tuple[()]] = ContextVar("current_pass")
+#: Inside a model's forward, this maps the id of its backbone to a runner, until that has been called.
+current_pass: ContextVar[dict[int, BackboneRunner] | None] = ContextVar("current_pass", default=None)
 _current_batch: ContextVar[PackedBatch | None] = ContextVar("current_batch", default=None)
 
 
@@ -56,9 +56,9 @@ def positional_names(forward: Forward) -> tuple[str, ...]:
 
 def run_model(model: nn.Module, forward: Forward, arguments: Arguments, run_backbone: BackboneRunner) -> Any:
     if (backbone := backbone_of(model)) is model:
-        with setting(current_pass, ()):
+        with setting(current_pass, {}):
             return run_backbone(forward, arguments)
-    with setting(current_pass, (backbone, run_backbone)):
+    with setting(current_pass, {id(backbone): run_backbone}):
         return forward(**arguments)
 
 
@@ -114,25 +114,19 @@ def keeping_padded_shapes(original: Forward) -> Forward:
     """Wrap ``Cache.update``. The cache gets the padded shapes, so that generation can go on from it."""
 
     def update(self: Cache, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        states = key_states, value_states
+        states = [key_states, value_states]
         if torch.compiler.is_compiling() or (batch := _current_batch.get()) is None:
             return original(self, *states, *args, **kwargs)
         if any(x.ndim != 4 or (x.shape[0], x.shape[2]) != (1, batch.length) for x in states):
             raise PaddingStays("it caches something other than a key and a value for each token")
         gradients: tuple[list[Tensor], ...] = [], []
-        padded = [
-            batch.pad(x.transpose(1, 2), own).transpose(1, 2)
-            for x, own in zip(states, gradients, strict=True)
-        ]
-        cached = original(self, *padded, *args, **kwargs)
-        return tuple(map(functools.partial(_through_the_cache, batch), states, cached, gradients))
+        padded = (batch.pad(x.transpose(1, 2), own) for x, own in zip(states, gradients, strict=True))
+        cached = original(self, *(x.transpose(1, 2) for x in padded), *args, **kwargs)
+        for at in range(2):
+            # The gradient passes through the cached tensor, as in the host, where a caller may ask for it.
+            if states[at].requires_grad:
+                (rows := cached[at].transpose(1, 2)).register_hook(gradients[at].append)
+                states[at] = batch.pack(rows).transpose(1, 2)
+        return tuple(states)
 
     return update
-
-
-def _through_the_cache(batch: PackedBatch, packed: Tensor, cached: Tensor, gradients: list[Tensor]) -> Tensor:
-    """The gradient passes through the cached tensor, as in the host, where a caller may ask for it."""
-    if not packed.requires_grad:
-        return packed
-    (rows := cached.transpose(1, 2)).register_hook(gradients.append)
-    return batch.pack(rows).transpose(1, 2)

@@ -14,17 +14,10 @@ from torch import Tensor, nn
 
 from rocm_accel.adapters.probing.probe import Require
 from rocm_accel.adapters.signature import Arguments
+from rocm_accel.adapters.transformers.unpad import packed_pass
 from rocm_accel.adapters.transformers.unpad.known_model import ModelDefinition
 from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
-from rocm_accel.adapters.transformers.unpad.packed_pass import (
-    LABELS,
-    BackboneRunner,
-    Forward,
-    map_output,
-    pad_output,
-    run_model,
-    run_packed,
-)
+from rocm_accel.adapters.transformers.unpad.packed_pass import LABELS, BackboneRunner, Forward, pad_output
 from rocm_accel.adapters.transformers.unpad.token_flow import TokenFlow
 from rocm_accel.adapters.transformers.unpad.twin import Twin
 from rocm_accel.routing import counts, router
@@ -147,7 +140,7 @@ class _Trial:
         for module in self._training:
             module.training = not evaluate
         with self._twin:
-            output = run_model(self._model, self._forward, self._arguments, run_backbone)
+            output = packed_pass.run_model(self._model, self._forward, self._arguments, run_backbone)
         self._twin.check_buffers()
         return output
 
@@ -156,7 +149,7 @@ class _Trial:
 
         def run_and_keep(forward: Forward, arguments: Arguments) -> Any:
             output = run_backbone(forward, arguments)
-            outputs.append(map_output(Tensor.detach, output))
+            outputs.append(packed_pass.map_output(Tensor.detach, output))
             is_packed = next(_tensors(output)).shape[:2] != self._real.shape
             return pad_output(self._batch, output, self._batch.pad) if is_packed else output
 
@@ -174,7 +167,7 @@ class _Trial:
             with flow:
                 return forward(**packed)
 
-        output = run_packed(self._batch, self._arguments, watched, arguments)
+        output = packed_pass.run_packed(self._batch, self._arguments, watched, arguments)
         if not self._batch.masks:
             raise PaddingStays(
                 "its attention is not routed, or makes its own masks",

@@ -23,11 +23,10 @@ from rocm_accel.adapters.transformers.head import head_of, run_with_head, why_no
 from rocm_accel.adapters.transformers.unpad import obstacles, packed_pass
 from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
 from rocm_accel.adapters.transformers.unpad.packed_pass import LABELS, Forward, current_pass, pad_output
-from rocm_accel.adapters.transformers.unpad.trial import Usage, Verdict, run_trial
+from rocm_accel.adapters.transformers.unpad.trial import Usage, run_trial
 from rocm_accel.ops.attention.readback import Readback
 from rocm_accel.routing import counts, router
 
-_MASK_THE_LABELS = "set the labels of the padding to -100, and that of a left-padded row's first token"
 _probe = Probe(run_trial)
 
 
@@ -56,14 +55,14 @@ def _unpadding(patches: Patches, original: Forward) -> Forward:
         if torch.compiler.is_compiling():
             count_trace(HOST, "unpad", type(self).__name__)
             return original(self, *args, **kwargs)
-        if (enclosing := current_pass.get(None)) is not None and not (enclosing and self is enclosing[0]):
+        if (runners := current_pass.get()) is not None and id(self) not in runners:
             return original(self, *args, **kwargs)
         bound, arguments = functools.partial(original, self), dict(zip(names, args, strict=False), **kwargs)
-        with packed_pass.setting(current_pass, ()):
+        with packed_pass.setting(current_pass, {}):
             # A call with too many or repeated arguments is left for the host to reject.
             if len(arguments) == len(args) + len(kwargs):
-                if enclosing:
-                    return enclosing[1](bound, arguments)
+                if runners:
+                    return runners[id(self)](bound, arguments)
                 try:
                     batch = _plan(self, original, arguments)
                 except PaddingStays as reason:
@@ -91,15 +90,11 @@ def _plan(model: nn.Module, forward: Forward, arguments: Arguments) -> PackedBat
         raise PaddingStays(*verdict.against)
     if verdict.returns_inner and torch.is_grad_enabled() and not obstacles.is_output_dropped():
         raise PaddingStays("it returns hidden states or router logits, whose gradients may be asked for")
-    return _read_batch(arguments, verdict)
 
-
-def _read_batch(arguments: Arguments, verdict: Verdict) -> PackedBatch:
     mask, ignored = arguments["attention_mask"], arguments.get("ignore_index", -100)
     labels = [None if arguments.get(name) is None else arguments[name] != ignored for name in LABELS]
-    readback = Readback(mask != 0, arguments.get("position_ids"), *labels)
-    real, positions, scored, scored_unshifted = readback.values()
-    assert real is not None
+    values: Any = Readback(mask != 0, arguments.get("position_ids"), *labels).values()
+    real, positions, scored, scored_unshifted = values
     if not (real := real.astype(bool)).any():
         raise PaddingStays("the batch has no real token")
     batch = PackedBatch(real, positions, mask.device, verdict.matches_before_rows)
@@ -114,7 +109,8 @@ def _read_batch(arguments: Arguments, verdict: Verdict) -> PackedBatch:
     if scored_unshifted is not None:
         is_read |= scored_unshifted.astype(bool)
     if (is_read & ~batch.computed).any():
-        raise PaddingStays("the labels include a prediction from a padded position", _MASK_THE_LABELS)
+        remedy = "set the labels of the padding to -100, and that of a left-padded row's first token"
+        raise PaddingStays("the labels include a prediction from a padded position", remedy)
     return batch
 
 

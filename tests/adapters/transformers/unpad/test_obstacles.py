@@ -43,7 +43,7 @@ def test_a_replaced_forward():
 @pytest.mark.parametrize("form", ["right", "left"])
 def test_labels_on_the_padding(form):
     inputs = padded(form)
-    compare(build("llama"), {**inputs, "labels": inputs["input_ids"]}, stays="prediction from a padded position")
+    compare(build("llama"), {**inputs, "labels": inputs["input_ids"]}, stays="from a padded position")
 
 
 @pytest.mark.parametrize(
