@@ -12,8 +12,8 @@ from unittest import mock
 import pytest
 
 from rocm_accel.cli.main import main
-from rocm_accel.cli.patch import earlier_series
-from rocm_accel.cli.patch.hosts import PATCHABLE
+from rocm_accel.cli.patch import series_files
+from rocm_accel.cli.patch.trees import PATCHABLE
 from tests.patches import trees
 from tests.patches.trees import snapshot
 from tests.support import ROOT
@@ -46,13 +46,13 @@ def append(path, text):
 
 @pytest.fixture
 def patch_as_earlier(tmp_path, monkeypatch):
-    checksum = earlier_series.checksum
+    checksum = series_files.checksum
     telling_lines = [checksum(b"# An earlier block."), checksum(b"from .aiter_rope import earlier")]
-    block = earlier_series.Block(len(EARLIER_BLOCK), checksum(EARLIER_BLOCK), telling_lines)
+    block = series_files.EarlierBlock(len(EARLIER_BLOCK), checksum(EARLIER_BLOCK), telling_lines)
     files = {name: [checksum(content)] for name, content in EARLIER_FILES.items()}
     stored = {"hosts": {TE: {"blocks": {ROPE: [block._asdict()]}, "files": files}}}
     trees.write(tmp_path / "earlier.json", json.dumps(stored))
-    monkeypatch.setattr(earlier_series, "_CHECKSUMS", tmp_path / "earlier.json")
+    monkeypatch.setattr(series_files, "_CHECKSUMS", tmp_path / "earlier.json")
 
     def run(tree, line_end=b"\n"):
         append(tree / ROPE, EARLIER_BLOCK.replace(b"\n", line_end))

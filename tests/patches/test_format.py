@@ -9,7 +9,7 @@ import pytest
 
 from rocm_accel.cli.main import main
 from rocm_accel.cli.patch import series_files
-from rocm_accel.cli.patch.hosts import PATCHABLE
+from rocm_accel.cli.patch.trees import PATCHABLE
 from tests.patches import trees
 from tests.support import ROOT
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rocm_accel.cli.main import main
 from rocm_accel.cli.patch import series_files
-from rocm_accel.cli.patch.hosts import PATCHABLE
+from rocm_accel.cli.patch.trees import PATCHABLE
 from tests.doubles.aiter_machine import ROUNDS, Machine
 from tests.support import ROOT
 

@@ -8,8 +8,8 @@ import sys
 
 from rocm_accel.cli.errors import UsageError
 from rocm_accel.cli.patch import series_files, transaction, trees
-from rocm_accel.cli.patch.hosts import PATCHABLE, Refusal
 from rocm_accel.cli.patch.tree_state import FileState, read_state
+from rocm_accel.cli.patch.trees import PATCHABLE, Refusal
 from rocm_accel.reporting.text_table import format_table
 
 #: Each action ends with its first line if there was nothing to change, and otherwise with its second.

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rocm_accel.cli.patch.hosts import Refusal
+from rocm_accel.cli.patch.trees import Refusal
 
 #: A change is a path, its old content and its new content. None means that the file does not exist.
 Change = tuple[Path, bytes | None, bytes | None]

@@ -5,12 +5,13 @@ Our blocks are found by their text, wherever they have moved to. Every other byt
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
-from rocm_accel.cli.patch import earlier_series, series_files
-from rocm_accel.cli.patch.hosts import PATCHABLE, Refusal
-from rocm_accel.cli.patch.trees import Tree
+from rocm_accel.cli.patch import series_files
+from rocm_accel.cli.patch.series_files import EarlierBlock
+from rocm_accel.cli.patch.trees import PATCHABLE, Refusal, Tree
 
 
 class FileState(NamedTuple):
@@ -31,7 +32,8 @@ def read_state(tree: Tree) -> tuple[list[FileState], list[str]]:
     First come the new files, then those that are appended to, and then those that only an earlier release
     added. Changed in this order, every block finds its module at every moment.
     """
-    patches, (earlier_files, earlier_blocks) = series_files.load(tree.host), earlier_series.load(tree.host)
+    patches = series_files.load(tree.host)
+    earlier_files, earlier_blocks = series_files.load_earlier(tree.host)
     additions = [addition for patch in patches for addition in patch.additions]
     files = {addition.path: addition.content for addition in additions if addition.is_new_file}
     targets = [addition.path for addition in additions if not addition.is_new_file]
@@ -62,12 +64,12 @@ def _added_file(path: Path, content: bytes | None, earlier_checksums: list[str])
     current = _read(path)
     if current is None or current.replace(b"\r\n", b"\n") == content:
         return FileState(path, False, current, current or content, None)
-    if earlier_series.checksum(current) not in earlier_checksums:
+    if series_files.checksum(current) not in earlier_checksums:
         return None
     return FileState(path, False, current, content, None, is_outdated=True)
 
 
-def _appended_file(path: Path, blocks: list[bytes], earlier_blocks: list[earlier_series.Block]) -> FileState:
+def _appended_file(path: Path, blocks: list[bytes], earlier_blocks: list[EarlierBlock]) -> FileState:
     current = _read(path)
     if current is None:
         # This state is never written, because a tree that lacks the file is refused.
@@ -83,7 +85,8 @@ def _appended_file(path: Path, blocks: list[bytes], earlier_blocks: list[earlier
         # Neither git nor patch notices that a block is appended a second time.
         applied = before + block + after.replace(block, b"")
         reverted = _without(reverted, block)
-    telling_lines = [line for block in blocks for line in block.splitlines() if _is_telling(line)]
+    # A block's comment and the import of its module occur nowhere else, so they show an edited block.
+    telling_lines = re.findall(rb"(?m)^ *(?:# |from ).*(?i:aiter|aotriton).*", b"".join(blocks))
     has_earlier_traces = any(earlier.has_traces_in(reverted) for earlier in earlier_blocks)
     if has_earlier_traces or any(line in reverted for line in telling_lines):
         raise _foreign(f"the block appended to {path} is not the one that the patch adds")
@@ -106,12 +109,6 @@ def _without(content: bytes, block: bytes) -> bytes:
     # The block may have ended a last line that had no line end, and lines may follow it.
     is_run_on = after and not first.endswith(b"\n") and not after.startswith((b"\n", b"\r\n"))
     return first + (b"\n" if is_run_on else b"") + after
-
-
-def _is_telling(line: bytes) -> bool:
-    """A block's comment and the import of its module occur nowhere else."""
-    names_a_kernel = b"aiter" in line.lower() or b"aotriton" in line.lower()
-    return names_a_kernel and line.lstrip().startswith((b"# ", b"from "))
 
 
 def _read(path: Path) -> bytes | None:

@@ -74,9 +74,8 @@ class Installed(Source):
     def needs_naming(self, device: torch.device) -> Reason | None:
         if devices.platform(device) != "rocm":
             return opt_in("needs an AMD GPU")
-        if "aiter" in sys.modules:
-            return None
-        if os.environ.get("AITER_TRITON_ONLY") == "1" and not self.has(_IMPORT_ALWAYS_BUILDS):
+        skips_build = os.environ.get("AITER_TRITON_ONLY") == "1" and not self.has(_IMPORT_ALWAYS_BUILDS)
+        if skips_build or "aiter" in sys.modules:
             return None
         if any(name.startswith(installation.CORE_PREFIX) for name in self._install.built_modules()):
             return builds.why_it_would_rebuild()

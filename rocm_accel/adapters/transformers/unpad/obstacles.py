@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,6 +24,8 @@ from rocm_accel.system import devices
 
 #: With these hooks transformers and PEFT collect outputs, and let checkpointing work on frozen weights.
 _HOST_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad")
+#: Hooks from these modules read no activation: they gather weights, or note which module is running.
+_HARMLESS = (FSDP, "torch.utils.module_tracker")
 #: These stand between a trainer and its model, and pass the output along unread.
 _GO_BETWEENS = ("torch.", "peft.", "accelerate.", "rocm_accel.", "contextlib")
 
@@ -85,7 +87,7 @@ def is_output_dropped() -> bool:
         package = frame.f_globals.get("__name__", "")
         if (package, frame.f_code.co_name) == ("transformers.trainer", "compute_loss"):
             return not (frame.f_locals["return_outputs"] or frame.f_locals["self"].compute_loss_func)
-        is_hooked = package == nn.Module.__module__ and any(_foreign_hooks(frame.f_locals["self"]))
+        is_hooked = package == nn.Module.__module__ and _has_foreign_hook(frame.f_locals["self"])
         if is_hooked or not package.startswith(_GO_BETWEENS):
             break
     return False
@@ -95,11 +97,8 @@ def is_hosts_hook(hook: Callable[..., Any]) -> bool:
     return getattr(hook, "__name__", "") in _HOST_HOOKS and owner_of(hook) in ("transformers", "peft")
 
 
-def _foreign_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
-    for hook in hooks_of(module):
-        # FLOP counters only note which module is running.
-        if not is_hosts_hook(hook) and not module_of(hook).startswith((FSDP, "torch.utils.module_tracker")):
-            yield hook
+def _has_foreign_hook(module: nn.Module) -> bool:
+    return not all(is_hosts_hook(hook) or module_of(hook).startswith(_HARMLESS) for hook in hooks_of(module))
 
 
 def check_layers(layers: Sequence[nn.Module]) -> None:
@@ -115,7 +114,7 @@ def check_layers(layers: Sequence[nn.Module]) -> None:
                 raise PaddingStays(f"the checkpoint function of a {name} would see the packed shapes")
         if not is_intercepted(layer):
             continue
-        if any(_foreign_hooks(layer)):
+        if _has_foreign_hook(layer):
             raise PaddingStays(f"a hook on {name} would see the packed shapes")
         # transformers 4.57 collects outputs by replacing a forward, and leaves the class's own behind.
         method = layer.forward
