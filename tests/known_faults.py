@@ -2,7 +2,7 @@
 
 Each fault has the calls that meet it, and their nearest neighbours that do not. ``served_by`` says who hands
 a call to the kernel: the library, or the patch for a host. The others must leave it alone.
-``libraries/test_known_faults.py`` runs these tables on the library, and ``patches/patched`` on the patches.
+``ops/test_known_faults.py`` runs these tables on the library, and ``patches/patched`` on the patches.
 """
 
 from collections.abc import Callable

@@ -12,7 +12,7 @@ import torch
 from tests.adapters.transformer_engine import stand_in
 
 if importlib.util.find_spec("transformer_engine") is None:
-    collect_ignore_glob = ["test_*.py"]
+    collect_ignore_glob = ["test_*.py", "*/test_*.py"]
 elif not torch.cuda.is_available():
     stand_in.prepare()
 
@@ -32,7 +32,7 @@ def _host(monkeypatch):
 
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    """How often each of TE's own kernels ran."""
+    """Counts the calls of each of TE's own kernels."""
     calls, extension = Counter(), sys.modules[stand_in.EXTENSION]
 
     def counted(name, kernel):

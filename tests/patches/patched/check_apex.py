@@ -13,8 +13,8 @@ from tests.patches.patched.plugin import import_again, library_lent
 
 with library_lent():
     from tests import known_faults
-    from tests.adapters.apex import test_apex as adapter_tests
-    from tests.adapters.apex.test_apex import FORMULAS, arguments, function
+    from tests.adapters.apex import test_rope as adapter_tests
+    from tests.adapters.apex.test_rope import FORMULAS, arguments, function
     from tests.support import Routes, assert_near, results_and_gradients
 
 BASES = dict(zip(FORMULAS, (f"FusedRoPE{form}Func" for form in ("", "Cached", "THD", "2D")), strict=True))

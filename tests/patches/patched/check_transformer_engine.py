@@ -15,13 +15,13 @@ from tests.patches.patched.plugin import import_again, library_lent
 # The stand-in is in place already, and a second one would not be the one that TE holds.
 with library_lent(), mock.patch.object(stand_in, "prepare"):
     from tests import known_faults
+    from tests.adapters.transformer_engine.attention.test_wrappers import OTHERS, SAME, UNFUSED
     from tests.adapters.transformer_engine.conftest import (
         fork,  # noqa: F401
         kernel_calls,  # noqa: F401
     )
     from tests.adapters.transformer_engine.layers import HEADS, Case, assert_rounding_only
-    from tests.adapters.transformer_engine.test_attention import OTHERS, SAME, UNFUSED
-    from tests.adapters.transformer_engine.test_rope import FORMS, SHAPES, angles, options_for
+    from tests.adapters.transformer_engine.rope.test_wrappers import FORMS, SHAPES, angles, options_for
     from tests.support import Routes, assert_as_accurate, assert_near, results_and_gradients
 
 pytestmark = pytest.mark.usefixtures("fork")
