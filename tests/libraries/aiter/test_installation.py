@@ -143,7 +143,9 @@ def test_only_naming_it_starts_a_build(aiter, outcome, children, capsys, monkeyp
     assert outcome("") is None
     assert len(children) == 2
     monkeypatch.setenv("AITER_REBUILD", "1")
-    assert "AITER_REBUILD would start a build" in outcome("")
+    assert "AITER_REBUILD would start a build: unset it" in outcome("")
+    monkeypatch.delenv("AITER_REBUILD")
+    assert outcome("") is None
 
 
 ONE_RANK = """
