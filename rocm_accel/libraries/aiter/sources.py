@@ -115,7 +115,7 @@ class Hub(Source):
                 cause = summary(error)
         raise Unusable(
             f"cannot get version {' or '.join(map(str, self._versions))} of {self._repository} ({cause})",
-            f"when offline, fill the cache elsewhere, or set LOCAL_KERNELS={self._repository}=FOLDER",
+            f"when offline, copy in a Hub cache that has it, or set LOCAL_KERNELS={self._repository}=FOLDER",
         )
 
     def has(self, trait: Trait) -> bool:
