@@ -12,9 +12,9 @@ import torch
 import rocm_accel
 from rocm_accel import registry
 from rocm_accel.ops.attention.backends.aiter_hip import AiterAttention
-from rocm_accel.ops.rope import runner
 from rocm_accel.ops.rope.call import RopeCall, RopeForm
 from rocm_accel.routing import router, samples
+from rocm_accel.running.binding import run_on
 from tests import formulas
 from tests.adapters.transformers.models import batch, build, logits_and_gradients
 from tests.doubles.aiter_machine import ROUNDS, TRUNCATES
@@ -99,7 +99,7 @@ def test_packed_bounds_are_checked_before_the_call(aiter, routes, bounds, reason
 def test_the_2d_kernel(aiter):
     aiter()
     x, (cos, sin) = torch.randn(2, 6, 2, 8), torch.randn(2, 5, 4)
-    call = RopeCall((x,), cos, sin, RopeForm("bshd", 4, image_width=3), x.dtype)
+    call = RopeCall.of((x,), cos, sin, RopeForm("bshd", 4, image_width=3), x.dtype)
 
     def formula(x):
         rows = [0, 0, 0, 1, 1, 1], [2, 3, 4, 2, 3, 4]
@@ -107,7 +107,7 @@ def test_the_2d_kernel(aiter):
         return torch.cat([formulas.rotate(half, cos[at, None], sin[at, None]) for half, at in halves], -1)
 
     backend = router.find("test", "rope", (call,)).backend
-    ours = results_and_gradients(lambda x: runner.rotate_on(backend, call._replace(tensors=(x,))), [x])
+    ours = results_and_gradients(lambda x: run_on(backend, call.rotating(x)), [x])
     assert_near(ours, results_and_gradients(formula, [x], torch.float64), 1e-6)
     assert [name for name, _ in calls[-2:]] == ["rope_2d_fwd_impl", "rope_2d_bwd_impl"]
 

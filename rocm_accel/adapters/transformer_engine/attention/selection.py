@@ -20,7 +20,7 @@ from rocm_accel.adapters.transformer_engine.attention import layer_inputs, optio
 from rocm_accel.adapters.transformer_engine.attention.layer_inputs import Geometry, LayerInputs
 from rocm_accel.adapters.transformer_engine.attention.options import Heads, Masking
 from rocm_accel.adapters.transformer_engine.locations import HOST, fused_kernels, home_of
-from rocm_accel.ops.attention import runner
+from rocm_accel.ops.attention import launches
 from rocm_accel.ops.attention.call import FULL, AttentionCall
 from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.schedules import dense_schedule, packed_schedule
@@ -231,4 +231,4 @@ def _likely_calls(params: Any, heads: Heads, masking: Masking, geometry: Geometr
         # Away from the diagonal, the steps of a ring have no mask.
         for window in dict.fromkeys([masking.window, *[FULL] * bool(params.context_parallel)])
     ]
-    return [runner.outline(whole, launch) for schedule in schedules for launch in schedule.launches]
+    return [launches.outline(whole, launch) for schedule in schedules for launch in schedule.launches]

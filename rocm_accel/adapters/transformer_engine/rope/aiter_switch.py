@@ -37,7 +37,7 @@ def order_on(device: torch.device) -> tuple[str, ...] | Route:
 def require_aiter(calls: Sequence[RopeCall]) -> None:
     """Raise if AITER is missing or broken. A call that it merely does not take goes on to our kernel."""
     global _checked_under
-    device = calls[0].tensors[0].device
+    device = calls[0].first.device
     if devices.platform(device) != "rocm":
         return
     cause = None if _checked_under is router.settings() else installation.why_unusable()
