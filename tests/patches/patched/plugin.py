@@ -143,7 +143,10 @@ def rocm(monkeypatch, tmp_path, torch_release, gpu):
 def library(monkeypatch):
     """It sees a CPU, so that its calls can be told from the patch's."""
     with library_lent() as rocm_accel:
-        monkeypatch.setattr("rocm_accel.system.devices.platform", lambda device: "cpu")
+        # A dotted name would not resolve: the start-up hook has left ``system`` under an earlier package.
+        monkeypatch.setattr(
+            importlib.import_module("rocm_accel.system.devices"), "platform", lambda device: "cpu"
+        )
         yield rocm_accel
         rocm_accel.disable()
 
