@@ -18,10 +18,9 @@ from typing import IO, Any, Literal, TypeVar
 from rocm_accel.settings import TE_SWITCH
 
 GRACE_SECONDS = 5.0
-_POLL_SECONDS = 0.1
-#: Enough to import torch and reach the GPU, from a slow network drive.
+#: This is long enough to import torch from a slow network drive and reach the GPU.
 START_SECONDS = 600.0
-# The child must find what we find, and so nothing in the working directory that we would not.
+# ``python -c`` puts the working directory on the path, where the child could find modules that we would not.
 _START = f"import sys; sys.path[:] = filter(None, sys.path); import {__name__} as child; child._serve()"
 
 Result = TypeVar("Result")
@@ -36,8 +35,8 @@ class ChildFailed(Exception):
         return f"the process ended ({self.detail})" if self.how == "ended" else self.detail
 
 
-class Child:
-    """Starts on the first call, and again after a failure, which may have spoilt its GPU context."""
+class Child(contextlib.AbstractContextManager["Child"]):
+    """The process starts on the first call, and again after a failure, which may spoil its GPU context."""
 
     def __init__(
         self, variables: Mapping[str, str] | None = None, cancelled: threading.Event | None = None
@@ -45,9 +44,6 @@ class Child:
         """Once ``cancelled`` is set, a call raises ``KeyboardInterrupt``, on whatever thread it waits."""
         self._variables, self._cancelled = variables or {}, cancelled or threading.Event()
         self._running: tuple[subprocess.Popen[bytes], Connection, IO[bytes]] | None = None
-
-    def __enter__(self) -> Child:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.stop()
@@ -57,21 +53,20 @@ class Child:
         try:
             connection.send((function, arguments))
             deadline = time.monotonic() + seconds
-            while not self._cancelled.is_set() and not connection.poll(_POLL_SECONDS):
+            while not self._cancelled.is_set() and not connection.poll(0.1):
                 if time.monotonic() > deadline:
                     raise ChildFailed("hung", f"no answer in {seconds:.0f} s")
             self._heed_cancellation()
             returned, answer = connection.recv()
+            if returned:
+                return answer
+            failure = ChildFailed("raised", answer)
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(GRACE_SECONDS)
             failure = ChildFailed("ended", _last_words(process.returncode or 0, log))
         except ChildFailed as error:
             failure = error
-        else:
-            if returned:
-                return answer
-            failure = ChildFailed("raised", answer)
         self.stop()
         # A scheduler signals every process of a job, and that is no failure of the child's.
         self._heed_cancellation()
@@ -82,7 +77,7 @@ class Child:
             raise KeyboardInterrupt
 
     def stop(self) -> None:
-        """Politely at first, so that a builder gives up its lock. The signals reach its compilers too."""
+        """End the process and its compilers. SIGTERM comes first, so that a build gives up its lock."""
         if self._running is None:
             return
         (process, connection, log), self._running = self._running, None
@@ -154,7 +149,7 @@ def _serve() -> None:
 
 
 def _end_with(parent: int) -> None:
-    """The parent keeps the time limit. Without it, a hung child would hold the GPU for ever."""
+    """End this process when its parent ends, because a hung child would then hold the GPU for ever."""
     while os.getppid() == parent:
         time.sleep(1)
     for signal_number in (signal.SIGTERM, signal.SIGKILL):

@@ -10,15 +10,15 @@ import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rocm_accel.cli.patch.hosts import Refusal
+from rocm_accel.cli.patch.trees import Refusal
 
-#: A path, what it holds and what it is to hold. None is no file.
+#: A change is a path, its old content and its new content. None means that the file does not exist.
 Change = tuple[Path, bytes | None, bytes | None]
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """One command at a time, so that none takes another's drafts for leftovers. It leaves no lock file."""
+    """Lock the folder itself, so that no command clears another's drafts and no lock file is left."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         # NFS cannot lock a folder.
@@ -33,10 +33,10 @@ def require_writable(paths: Sequence[Path]) -> None:
     for path in paths:
         folder = next(parent for parent in path.parents if parent.exists())
         if not folder.is_dir():
-            raise Refusal(f"{folder} is not a folder. Nothing was changed")
+            raise Refusal(f"{folder} is not a folder")
         for place in (folder, path):
             if place.exists() and not os.access(place, os.W_OK):
-                raise Refusal(f"{place} is not writable. Nothing was changed")
+                raise Refusal(f"{place} is not writable")
 
 
 def commit(changes: Sequence[Change]) -> None:
@@ -48,8 +48,7 @@ def commit(changes: Sequence[Change]) -> None:
     mark = uuid.uuid4().hex
     drafts = {path: path.with_name(f".{path.name}.{mark}.new") for path, _, _ in changes}
     backups = {path: path.with_name(f".{path.name}.{mark}.old") for path, _, _ in changes}
-    new_folders = {parent for path in drafts for parent in path.parents if not parent.exists()}
-    begun: list[Change] = []
+    undo = contextlib.ExitStack()
     try:
         for path, old, new in changes:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -62,32 +61,37 @@ def commit(changes: Sequence[Change]) -> None:
                     _copy_owner_and_mode(path, drafts[path])
         for path, old, new in changes:
             if (path.read_bytes() if path.exists() else None) != old:
-                raise Refusal(f"{path} changed meanwhile. Nothing was changed")
-            begun.append((path, old, new))
+                raise Refusal(f"{path} was edited while this command ran")
+            if old is None:
+                undo.callback(path.unlink, missing_ok=True)
+            else:
+                undo.callback(backups[path].replace, path)
             if new is None:
                 path.unlink()
             else:
                 drafts[path].replace(path)
     except BaseException as error:
-        for path, old, _ in reversed(begun):
-            if old is None:
-                path.unlink(missing_ok=True)
-            else:
-                backups[path].replace(path)
-        _clean_up([*drafts.values(), *backups.values()], new_folders)
+        undo.close()
+        clear_leftovers([*drafts])
         if isinstance(error, OSError):
-            raise Refusal(f"{error}. Nothing was changed") from error
+            raise Refusal(str(error)) from error
         raise
 
 
 def clear_leftovers(paths: Sequence[Path]) -> None:
-    """Removes the drafts and backups of any run, even a killed one, and what removed files leave behind."""
+    """Remove the drafts and backups of any run, even a killed one, and what removed files leave behind."""
     mark = "[0-9a-f]" * 32
     patterns = [(path, f".{path.name}.{mark}.{suffix}") for path in paths for suffix in ("new", "old")]
     absent = [path for path in paths if not path.exists()]
     patterns += [(path, f"__pycache__/{path.stem}.*.pyc") for path in absent]
     emptied = {folder for path in absent for folder in (path.parent / "__pycache__", *path.parents[:3])}
-    _clean_up([file for path, pattern in patterns for file in path.parent.glob(pattern)], emptied)
+    for file in [file for path, pattern in patterns for file in path.parent.glob(pattern)]:
+        with contextlib.suppress(OSError):
+            file.unlink()
+    # A folder that is not empty stays.
+    for folder in sorted(emptied, reverse=True):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 def _copy_owner_and_mode(source: Path, copy: Path) -> None:
@@ -96,17 +100,5 @@ def _copy_owner_and_mode(source: Path, copy: Path) -> None:
         try:
             os.chown(copy, wanted.st_uid, wanted.st_gid)
         except PermissionError:
-            raise Refusal(
-                f"{source} would lose its owner or group: run this as its owner. Nothing was changed"
-            ) from None
+            raise Refusal(f"{source} would lose its owner or group: run this as its owner or root") from None
     shutil.copymode(source, copy)
-
-
-def _clean_up(files: Sequence[Path], folders: set[Path]) -> None:
-    """A folder goes only if it is empty."""
-    for file in files:
-        with contextlib.suppress(OSError):
-            file.unlink()
-    for folder in sorted(folders, reverse=True):
-        with contextlib.suppress(OSError):
-            folder.rmdir()

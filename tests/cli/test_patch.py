@@ -12,8 +12,8 @@ from unittest import mock
 import pytest
 
 from rocm_accel.cli.main import main
-from rocm_accel.cli.patch import earlier_series
-from rocm_accel.cli.patch.hosts import HOSTS
+from rocm_accel.cli.patch import series_files
+from rocm_accel.cli.patch.trees import PATCHABLE
 from tests.patches import trees
 from tests.patches.trees import snapshot
 from tests.support import ROOT
@@ -46,13 +46,13 @@ def append(path, text):
 
 @pytest.fixture
 def patch_as_earlier(tmp_path, monkeypatch):
-    checksum = earlier_series.checksum
+    checksum = series_files.checksum
     telling_lines = [checksum(b"# An earlier block."), checksum(b"from .aiter_rope import earlier")]
-    block = earlier_series.Block(len(EARLIER_BLOCK), checksum(EARLIER_BLOCK), telling_lines)
+    block = series_files.EarlierBlock(len(EARLIER_BLOCK), checksum(EARLIER_BLOCK), telling_lines)
     files = {name: [checksum(content)] for name, content in EARLIER_FILES.items()}
     stored = {"hosts": {TE: {"blocks": {ROPE: [block._asdict()]}, "files": files}}}
     trees.write(tmp_path / "earlier.json", json.dumps(stored))
-    monkeypatch.setattr(earlier_series, "_CHECKSUMS", tmp_path / "earlier.json")
+    monkeypatch.setattr(series_files, "_CHECKSUMS", tmp_path / "earlier.json")
 
     def run(tree, line_end=b"\n"):
         append(tree / ROPE, EARLIER_BLOCK.replace(b"\n", line_end))
@@ -64,8 +64,8 @@ def patch_as_earlier(tmp_path, monkeypatch):
 
 
 def test_list_and_show(patch):
-    assert all(host in patch("list") for host in HOSTS)
-    assert patch("show", TE) == "".join(p.read_text() for p in sorted(ROOT.glob(f"patches/{TE}/*")))
+    assert all(host in patch("list") for host in PATCHABLE)
+    assert patch("show", TE) == "".join(p.read_text() for p in sorted(ROOT.glob(f"patches/{TE}/*.patch")))
     assert "the choices are" in patch("show", "../apex", status=2)
 
 
@@ -258,7 +258,7 @@ def test_an_edit_to_an_earlier_series_is_never_lost(patch, patch_as_earlier, tre
 
 
 @pytest.mark.parametrize("action", ["apply", "revert"])
-@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("host", PATCHABLE)
 @pytest.mark.parametrize("release", ["58eb618", "08b3ce8"])
 def test_each_released_series_is_replaced_or_removed(patch, tmp_path, release, host, action):
     def git(*arguments, cwd=ROOT, **options):
