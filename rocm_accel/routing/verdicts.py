@@ -20,11 +20,13 @@ from rocm_accel import registry
 from rocm_accel.reporting.reasons import Code, Reason
 from rocm_accel.routing.machine import describe
 from rocm_accel.system.files import cache_folder, write_atomically
-from rocm_accel.version import __version__
 
 _FORMAT_VERSION = 1
 _VERIFY, _TRIALS = "bars", "verdicts"
-#: Long enough for every rank of a job to share a failed trial, short enough to notice a repair.
+#: The first release hashed its version into the name of the file of failures. They outlive an upgrade only
+#: if every release hashes that same word.
+_VERIFY_SALT = "0.1.0"
+#: In an hour every rank of a job can share a failed trial, and a repair is still noticed soon.
 _FAILURE_SECONDS = 3600
 Machine = Mapping[str, str | None]
 
@@ -59,7 +61,7 @@ def update_verify_failures(machine: Machine, outcomes: Mapping[str, str | None])
 
 
 def verify_path(machine: Machine) -> Path:
-    return _path(_VERIFY, [__version__, machine])
+    return _path(_VERIFY, [_VERIFY_SALT, machine])
 
 
 def read_trial(key: Sequence[str]) -> tuple[bool, Reason | None]:
