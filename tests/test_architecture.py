@@ -16,6 +16,9 @@ LAYERS = (
     *("cli", "benchmarks", "measuring", "adapters", "ops"),
     *("running", "routing", "libraries", "reporting", "system"),
 )
+#: These record or make a call in its host's own form, which differs for each op. They need the commands'
+#: switch and inputs, so they cannot lie in ``adapters/``. A new op needs no line in them.
+MAKE_A_HOST_S_CALLS = {f"measuring/workloads/{name}.py" for name in ("megatron", "replay", "tracing")}
 
 
 def imports(tree):
@@ -59,12 +62,20 @@ def test_routing_the_libraries_and_the_commands_name_no_op():
         folders = tuple(f"{folder}." for folder in registry.OPS.values())
         return texts & set(registry.OPS) or any(name.startswith(folders) for name in imports(tree))
 
-    generic = {
-        path: tree
-        for path, tree in SOURCES.items()
-        if path.parts[0] in ("running", "routing", "libraries", "cli")
+    generic = ("running", "routing", "libraries", "measuring", "cli")
+    found = {
+        path.as_posix() for path, tree in SOURCES.items() if path.parts[0] in generic and names_an_op(tree)
     }
-    assert [path for path, tree in generic.items() if names_an_op(tree)] == []
+    assert found == MAKE_A_HOST_S_CALLS
+
+
+def test_only_bench_imports_the_benchmarks():
+    importers = {
+        path.parent.as_posix()
+        for path, tree in SOURCES.items()
+        if any(name.startswith("rocm_accel.benchmarks") for name in imports(tree))
+    }
+    assert importers == {"benchmarks", "cli/bench"}
 
 
 def test_torch_s_private_names_are_in_one_module():

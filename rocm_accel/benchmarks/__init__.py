@@ -1,5 +1,4 @@
-"""What the commands measure: comparisons with peers and whole models, and the calls that hosts make.
+"""Comparisons with peers, which only ``rocm-accel bench`` imports.
 
-``rocm-accel bench`` runs the comparisons of every module in this folder: its ``CASES``, or what its
-``cases()`` returns where they depend on the machine or the registry.
+It calls ``cases(setup)`` in every module of this folder that has it, for the ``Cases`` of this machine.
 """

@@ -2,73 +2,59 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 from collections.abc import Callable, Sequence
+from functools import partial
+from pkgutil import resolve_name
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rocm_accel.benchmarks.peers import OURS, is_installed
-from rocm_accel.measuring.comparison import Comparison, Contender, Setup, Work
-from rocm_accel.ops.loss.api import linear_cross_entropy
+from rocm_accel import linear_cross_entropy
+from rocm_accel.benchmarks.comparison import OURS, Cases, Comparison, Setup
+from rocm_accel.measuring.timing import Contender
 
-_TOKENS = 8192
-#: Width and vocabulary.
-_SHAPES = ((2048, 128256), (1152, 262144))
-_SEQUENCE = 2048
-Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+_TOKENS, _SEQUENCE = 8192, 2048
+_LIGER = "liger_kernel.transformers.functional:liger_fused_linear_cross_entropy"
+_CUT = "cut_cross_entropy:linear_cross_entropy"
+
+
+def cases(setup: Setup) -> Cases:
+    for suffix, prompt in (("", 0.0), ("-prompts", 0.5)):
+        for width, vocabulary in ((2048, 128256), (1152, 262144)):
+            yield f"loss-{width}x{vocabulary}{suffix}", partial(_comparison, setup, width, vocabulary, prompt)
 
 
 def _stock(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    """As in transformers, whose models keep their logits until the loss is done."""
+    """The logits stay alive until the loss is done, as in transformers' models."""
     logits = F.linear(hidden, weight)
     return F.cross_entropy(logits.float(), labels)
 
 
-def _liger() -> Loss:
-    module = importlib.import_module("liger_kernel.transformers.functional")
-    return module.liger_fused_linear_cross_entropy
-
-
-def _cut_cross_entropy() -> Loss:
-    return importlib.import_module("cut_cross_entropy").linear_cross_entropy
-
-
 def _comparison(setup: Setup, width: int, vocabulary: int, prompt: float) -> Comparison:
     tokens, width, vocabulary = map(setup.length, (_TOKENS, width, vocabulary))
-    # Logits of about 1, as a freshly initialised model has.
+    # The logits are about 1, as in a freshly initialised model.
     hidden, weight = setup.random(tokens, width), setup.random(vocabulary, width) * width**-0.5
     labels = torch.randint(vocabulary, (tokens,), device=setup.device)
     labels.view(-1, setup.length(_SEQUENCE))[:, : int(prompt * setup.length(_SEQUENCE))] = -100
 
-    def both_passes(loss: Loss, hidden: Tensor, weight: Tensor, labels: Tensor) -> Sequence[Tensor]:
+    def step(
+        loss: Callable[..., Tensor], hidden: Tensor = hidden, weight: Tensor = weight
+    ) -> Sequence[Tensor]:
         inputs = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
         value = loss(*inputs, labels)
         return value.detach(), *torch.autograd.grad(value, inputs)
 
-    def contender(name: str, find: Callable[[], Loss]) -> Contender:
-        def make_work() -> Work:
-            return functools.partial(both_passes, find(), hidden, weight, labels)
-
-        return Contender.of(name, make_work)
-
-    contenders = [contender("stock", lambda: _stock), contender(OURS, lambda: linear_cross_entropy)]
-    if is_installed("liger_kernel", setup):
-        contenders.append(contender("Liger", _liger))
-    if is_installed("cut_cross_entropy", setup):
+    contenders = [
+        Contender("stock", lambda: partial(step, _stock)),
+        Contender(OURS, lambda: partial(step, linear_cross_entropy)),
+    ]
+    if setup.has("liger_kernel"):
+        contenders.append(Contender("Liger", lambda: partial(step, resolve_name(_LIGER))))
+    if setup.has("cut_cross_entropy"):
         # By default it drops small terms of the gradients, which puts them off by 2 to 3%.
-        contenders.append(contender("cut-cross-entropy", _cut_cross_entropy)._replace(checked=False))
-    # On the CPU, where it does not count towards anyone's peak memory.
-    expected = [x.cpu() for x in both_passes(_stock, hidden.float(), weight.float(), labels)]
-    return Comparison(contenders, "step", expected)
-
-
-CASES: dict[str, Callable[[Setup], Comparison]] = {
-    f"loss-{width}x{vocabulary}{suffix}": functools.partial(
-        _comparison, width=width, vocabulary=vocabulary, prompt=prompt
-    )
-    for suffix, prompt in (("", 0.0), ("-prompts", 0.5))
-    for width, vocabulary in _SHAPES
-}
+        contenders.append(
+            Contender("cut-cross-entropy", lambda: partial(step, resolve_name(_CUT)), checked=False)
+        )
+    # The results go to the CPU, where they do not count towards anyone's peak memory.
+    return Comparison(contenders, "step", [x.cpu() for x in step(_stock, hidden.float(), weight.float())])

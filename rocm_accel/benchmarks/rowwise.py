@@ -1,45 +1,96 @@
-"""Comparing functions whose speed is bound by memory, such as norms and gated activations."""
+"""RMSNorm and gated activations alone, as transformers calls them. Memory bounds their speed."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
 
 import torch
 from torch import Tensor
 
-from rocm_accel.measuring.comparison import Comparison, Contender, Work
+from rocm_accel import glu, rms_norm
+from rocm_accel.benchmarks.comparison import OURS, Cases, Comparison, Setup, both_passes
+from rocm_accel.measuring.timing import Contender, Work
+from rocm_accel.ops.glu.reference import ACTIVATIONS
 
+_EPS = 1e-6
+_LIGER_GLU = {"silu": ("swiglu", "LigerSiLUMulFunction"), "gelu_tanh": ("geglu", "LigerGELUMulFunction")}
+#: Both passes move as much memory as this many copies of an input. A norm reads three tensors and writes
+#: two, and a gated activation reads five and writes three.
+_NORM_COPIES, _GLU_COPIES = 2.5, 4
 Function = Callable[..., Tensor]
 
 
-def compare(
-    stock: Function, others: Mapping[str, Function], inputs: Sequence[Tensor], copies: float | None
-) -> Comparison:
-    """Both passes, beside so many copies of the first input. With no copies, one small forward call."""
-    first = inputs[0]
-    grad = None if copies is None else torch.randn_like(first)
+def cases(setup: Setup) -> Cases:
+    yield "glu-silu", partial(_glu, setup, 16384, 14336, "silu")
+    yield "glu-gemma", partial(_glu, setup, 8192, 6912, "gelu_tanh")
+    yield "glu-one-token", partial(_glu, setup, 8, 8192, "silu", copies=0)
+    yield "norm-rows", partial(_norm, setup, 16384, 4096)
+    yield "norm-heads", partial(_norm, setup, 16384, 32, 128)
+    yield "norm-gemma", partial(_norm, setup, 8192, 1152, is_gemma=True)
+    yield "norm-one-token", partial(_norm, setup, 8, 1, 2048, copies=0)
 
-    def work(function: Function, dtype: torch.dtype = first.dtype) -> Work:
-        # Copies, because Liger writes to its inputs and to the gradient.
-        leaves = [x.to(dtype, copy=True).requires_grad_(grad is not None) for x in inputs]
-        if grad is None:
+
+def _glu(setup: Setup, tokens: int, width: int, activation: str, copies: float = _GLU_COPIES) -> Comparison:
+    def liger(gate: Tensor, up: Tensor) -> Tensor:
+        module, name = _LIGER_GLU[activation]
+        return getattr(import_module(f"liger_kernel.ops.{module}"), name).apply(gate, up)
+
+    functions: dict[str, Function] = {
+        "stock": lambda gate, up: ACTIVATIONS[activation](gate) * up,
+        OURS: partial(glu, activation=activation),
+    }
+    inputs = [setup.random(2 if setup.small else tokens, width) for _ in range(2)]
+    return _compare(setup, functions, liger, inputs, copies)
+
+
+def _norm(
+    setup: Setup, tokens: int, *row: int, is_gemma: bool = False, copies: float = _NORM_COPIES
+) -> Comparison:
+    options = {"zero_centered" if is_gemma else "cast_first": True}
+
+    def stock(x: Tensor, weight: Tensor) -> Tensor:
+        wide = x.float()
+        normed = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + _EPS)
+        return (normed * (1.0 + weight.float())).to(x.dtype) if is_gemma else weight * normed.to(x.dtype)
+
+    def liger(x: Tensor, weight: Tensor) -> Tensor:
+        function = import_module("liger_kernel.ops.rms_norm").LigerRMSNormFunction
+        return function.apply(x, weight, _EPS, float(is_gemma), "gemma" if is_gemma else "llama")
+
+    functions: dict[str, Function] = {
+        "stock": stock,
+        OURS: lambda x, weight: rms_norm(x, weight, _EPS, **options),
+        "F.rms_norm": lambda x, w: torch.nn.functional.rms_norm(x, w.shape, 1 + w if is_gemma else w, _EPS),
+    }
+    inputs = setup.random(2 if setup.small else tokens, *row), setup.random(row[-1])
+    return _compare(setup, functions, liger, inputs, copies)
+
+
+def _compare(
+    setup: Setup, functions: dict[str, Function], liger: Function, inputs: Sequence[Tensor], copies: float
+) -> Comparison:
+    """Times both passes beside so many copies of the first input, or with none a small forward call."""
+    grad = torch.randn_like(inputs[0])
+
+    def work(function: Function, dtype: torch.dtype = setup.dtype) -> Work:
+        # The tensors are copied, because Liger writes to its inputs and to the gradient.
+        leaves = [x.to(dtype, copy=True).requires_grad_(copies > 0) for x in inputs]
+        if not copies:
             return lambda: [function(*leaves)]
-        own_grad = grad.to(dtype, copy=True)
-        return lambda: [out := function(*leaves), *torch.autograd.grad(out, leaves, own_grad)]
+        return both_passes(function, leaves, grad.to(dtype, copy=True))
 
     def copy() -> Work:
-        source = first.new_empty(int(first.numel() * (copies or 0)))
+        source = grad.new_empty(int(grad.numel() * copies))
         return lambda: [source.clone()]
 
-    functions = {"stock": stock, **others}
-    if first.is_cuda:
-        functions["torch.compile"] = torch.compile(stock, dynamic=False)
-    contenders = [
-        Contender.of(name, functools.partial(work, function)) for name, function in functions.items()
-    ]
-    expected = [y.detach() for y in work(stock, torch.float32)()]
-    if copies is None:
+    if setup.has("liger_kernel"):
+        functions["Liger"] = liger
+    if setup.device.type == "cuda":
+        functions["torch.compile"] = torch.compile(functions["stock"], dynamic=False)
+    contenders = [Contender(name, partial(work, function)) for name, function in functions.items()]
+    expected = [y.detach() for y in work(functions["stock"], torch.float32)()]
+    if not copies:
         return Comparison(contenders, "call", expected)
-    limit = Contender.of("memory limit", copy)._replace(checked=False)
-    return Comparison([limit, *contenders], "kernel", expected)
+    return Comparison([Contender("memory limit", copy, checked=False), *contenders], "kernel", expected)

@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from functools import partial
 
 from rocm_accel import registry
-from rocm_accel.benchmarks.peers import OURS
+from rocm_accel.benchmarks.comparison import OURS, Cases, Comparison, Setup
 from rocm_accel.measuring import session
-from rocm_accel.measuring.comparison import Comparison, Contender, Setup
+from rocm_accel.measuring.timing import Contender, Work
 from rocm_accel.measuring.workloads import direct
-from rocm_accel.registry import HOST_BACKEND
-from rocm_accel.routing.samples import Inputs, ModelShape
-
-_LENGTH = 2048
+from rocm_accel.routing.samples import Case, Inputs, ModelShape
 
 
-def _comparison(op: str, name: str, setup: Setup) -> Comparison:
+def cases(setup: Setup) -> Cases:
     model = ModelShape().shrunk() if setup.small else ModelShape()
-    work = functools.partial(direct.work, op, registry.cases(op).timed(model)[name], setup.length(_LENGTH))
-    unrouted = functools.partial(session.under, session.only(op, HOST_BACKEND)._replace(hosts=()))
+    for op in registry.OPS:
+        for name, case in registry.cases(op).timed(model).items():
+            yield (
+                f"sample-{op}-{name}".replace(", ", "-").replace(" ", "-"),
+                partial(_comparison, setup, op, case),
+            )
+
+
+def _comparison(setup: Setup, op: str, case: Case) -> Comparison:
+    def work(widen: bool = False) -> Work:
+        return direct.work(op, case, setup.length(2048), Inputs(setup.device, setup.dtype, 0, widen))
+
+    unrouted = partial(session.under, session.only(op, registry.HOST_BACKEND, hosts=()))
     with unrouted():
-        expected = [y.detach().cpu() for y in work(Inputs(setup.device, setup.dtype, 0, widen=True))()]
-    contenders = [
-        Contender.of(label, lambda: work(Inputs(setup.device, setup.dtype, 0)), within)
-        for label, within in (("plain PyTorch", unrouted), (OURS, session.enabled))
-    ]
+        expected = [y.detach().cpu() for y in work(widen=True)()]
+    contenders = [Contender("plain PyTorch", work, unrouted), Contender(OURS, work, session.enabled)]
     return Comparison(contenders, "step", expected)
-
-
-def cases() -> dict[str, Callable[[Setup], Comparison]]:
-    return {
-        f"sample-{op}-{name}".replace(", ", "-").replace(" ", "-"): functools.partial(_comparison, op, name)
-        for op in registry.OPS
-        for name in registry.cases(op).timed(ModelShape())
-    }

@@ -1,34 +1,35 @@
-"""Training steps of published models with random weights: stock, Liger and ours."""
+"""Training steps and generation of transformers' models, with random weights: stock, Liger and ours."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import functools
+import re
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
+import transformers
 from torch import Tensor
 
-from rocm_accel import registry
-from rocm_accel.benchmarks.peers import OURS, is_installed
+from rocm_accel import disable, enable, registry
+from rocm_accel.benchmarks.comparison import OURS, Cases, Comparison, Setup
 from rocm_accel.measuring import session
-from rocm_accel.measuring.comparison import Comparison, Contender, Setup, Work
-from rocm_accel.registry import HOST_BACKEND
+from rocm_accel.measuring.timing import Contender, Work, relative_error
 
 _IGNORED = -100
-_PLAIN_LENGTHS = (2048,) * 4
-_MIXED_LENGTHS = (2048, 1536, 1280, 1024, 768, 640, 512, 384)
 _SIZES = (
     *("hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size"),
 )
-_TINY = (64, 64, 2, 4, 2, 16, 256)
-#: The model type, the values of ``_SIZES``, and the rest of the config. The two mixtures keep 4 layers.
-_MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+#: The small Llama and gpt-oss have this vocabulary and these batches.
+_VOCABULARY, _LENGTH, _ROWS, _DOCUMENTS = 8192, 4096, 4, 16
+_PLAIN_LENGTHS, _MIXED_LENGTHS = (2048,) * 4, (2048, 1536, 1280, 1024, 768, 640, 512, 384)
+#: Each has its type, the values of ``_SIZES``, and the rest of its config. The two mixtures keep 4 layers.
+_PUBLISHED: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "llama-3.2-1b": ("llama", (2048, 8192, 16, 32, 8, 64, 128256), {"tie_word_embeddings": True}),
     "gemma-3-1b": ("gemma3_text", (1152, 6912, 26, 4, 1, 256, 262144), {"sliding_window": 512}),
     "qwen3-30b-a3b": (
@@ -42,29 +43,136 @@ _MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
         {"num_local_experts": 32, "num_experts_per_tok": 4},
     ),
 }
-_BATCHES = {
+_FORMS = {
     "llama-3.2-1b": ("plain", "padded", "packed"),
     "gemma-3-1b": ("plain", "padded"),
     "qwen3-30b-a3b": ("plain", "padded"),
     "gpt-oss-20b": ("plain",),
 }
-#: A document's tokens and labels.
+#: These name the weights whose gradients are checked. The first layer's has come through every op.
+_PROJECTIONS = r"self_attn.*proj\.weight"
+_FIRST_AND_LAST = r"(layers\.0\.self_attn\.v_proj|^model\.norm)\.weight"
+#: A document is its tokens and its labels.
 Document = tuple[Tensor, Tensor]
 
 
-def build(setup: Setup, name: str) -> Any:
-    import transformers
+def cases(setup: Setup) -> Cases:
+    for form in ("plain", "padded", "packed"):
+        yield f"step-{form}", partial(_llama_step, setup, form)
+    yield "step-gpt-oss", partial(_gpt_oss_step, setup)
+    compiler = "aot_eager" if setup.small else "inductor"
+    for form in ("plain", "packed"):
+        yield f"compiled-step-{form}", partial(_llama_step, setup, form, compiler)
+    yield "generate", partial(_generate, setup)
+    for name, forms in _FORMS.items():
+        for form in forms:
+            yield f"model-{name}-{form}", partial(_published_step, setup, name, form)
 
-    model_type, sizes, options = _MODELS[name]
-    if setup.small:
-        sizes, options = _TINY, {key: min(n, 8) if type(n) is int else n for key, n in options.items()}
+
+def _build(setup: Setup, model_type: str, sizes: tuple[int, ...], **options: Any) -> Any:
     config = transformers.AutoConfig.for_model(model_type, **dict(zip(_SIZES, sizes, strict=True)), **options)
-    # Built while enabled, as in a user's script. Once disabled it is a stock model in every way.
+    # The model is built while enabled, as in a user's script. Once disabled it is stock in every way.
     with setup.device, session.enabled():
         return transformers.AutoModelForCausalLM.from_config(config, dtype=setup.dtype).train()
 
 
-def documents(setup: Setup, form: str, vocabulary: int) -> list[Document]:
+def _weights(model: Any, pattern: str) -> list[Any]:
+    return [weight for name, weight in model.named_parameters() if re.search(pattern, name)]
+
+
+def _step(checked: str, model: Any, **batch: Tensor) -> Work:
+    weights = _weights(model, checked)
+
+    def work() -> list[Tensor]:
+        model.zero_grad()
+        loss = model(**batch, use_cache=False).loss
+        loss.backward()
+        return [loss.detach(), *(weight.grad for weight in weights)]
+
+    return work
+
+
+def _small_model(setup: Setup, model_type: str, sizes: tuple[int, ...], **options: int) -> Any:
+    sizes = (128, 128, 2, 4, 2, 32) if setup.small else sizes
+    return _build(setup, model_type, (*sizes, _VOCABULARY), eos_token_id=None, **options)
+
+
+def _llama(setup: Setup) -> Any:
+    return _small_model(setup, "llama", (2048, 8192, 4, 32, 8, 64), max_position_embeddings=_LENGTH)
+
+
+def _tokens(setup: Setup, rows: int, length: int) -> Tensor:
+    return torch.randint(_VOCABULARY, (rows, length), device=setup.device)
+
+
+def _stock_and_ours(
+    model: Any, work_on: Callable[..., Work], compiler: str | None = None, **in_fp32: Tensor
+) -> Comparison:
+    def make_work() -> Work:
+        if compiler is None:
+            return work_on(model)
+        torch.compiler.reset()
+        return work_on(torch.compile(model, backend=compiler))
+
+    # The results go to the CPU, where they do not count towards anyone's peak memory.
+    exact = [result.cpu() for result in work_on(copy.deepcopy(model).float(), **in_fp32)()]
+    contenders = [Contender("stock", make_work), Contender(OURS, make_work, session.enabled)]
+    return Comparison(contenders, "step", exact, rounds=1 if compiler else 3)
+
+
+def _llama_step(setup: Setup, form: str, compiler: str | None = None) -> Comparison:
+    model, length = _llama(setup), setup.length(_LENGTH)
+    tokens, batch, in_fp32 = _tokens(setup, _ROWS, length), {}, {}
+    if form == "padded":
+        lengths = torch.arange(_ROWS, 0, -1, device=setup.device) * (length // _ROWS)
+        real = torch.arange(length, device=setup.device) < lengths[:, None]
+        batch = {"attention_mask": real.long(), "labels": tokens.masked_fill(~real, _IGNORED)}
+    elif form == "packed":
+        positions = torch.arange(_ROWS * length, device=setup.device) % (_ROWS * length // _DOCUMENTS)
+        tokens, batch = tokens.view(1, -1), {"position_ids": positions[None]}
+    else:
+        # Without a mask, SDPA runs grouped heads in fp32 unfused, which would take some 50 GiB here.
+        causal = torch.ones(length, length, dtype=torch.bool, device=setup.device).tril()
+        in_fp32 = {"attention_mask": causal.expand(_ROWS, 1, -1, -1)}
+    step = partial(_step, _PROJECTIONS, **{"input_ids": tokens, "labels": tokens, **batch})
+    return _stock_and_ours(model, step, compiler, **in_fp32)
+
+
+def _gpt_oss_step(setup: Setup) -> Comparison:
+    sizes = (2880, 2880, 2, 64, 8, 64)
+    model = _small_model(setup, "gpt_oss", sizes, num_local_experts=4, num_experts_per_tok=2)
+    tokens = _tokens(setup, 1, setup.length(_LENGTH))
+    return _stock_and_ours(model, partial(_step, _PROJECTIONS, input_ids=tokens, labels=tokens))
+
+
+def _generate(setup: Setup) -> Comparison:
+    model, new_tokens = _llama(setup).eval(), 4 if setup.small else 64
+    prompts, script = _tokens(setup, _ROWS, setup.length(512)), _tokens(setup, _ROWS, new_tokens)
+    mask = torch.ones_like(prompts)
+    mask[0, : prompts.shape[1] // 4] = 0
+
+    def follow_script(so_far: Tensor, scores: Tensor) -> Tensor:
+        # Random weights give near ties. With fixed tokens, the logits of every step can be compared.
+        return scores.scatter(1, script[:, so_far.shape[1] - prompts.shape[1], None], torch.inf)
+
+    def work(model: Any) -> list[Tensor]:
+        result = model.generate(
+            prompts,
+            attention_mask=mask,
+            max_new_tokens=new_tokens,
+            logits_processor=[follow_script],
+            do_sample=False,
+            pad_token_id=0,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return [torch.stack(result.logits)]
+
+    # The turns are short, since generation is bound by the CPU, whose pace drifts within seconds.
+    return _stock_and_ours(model, lambda model: partial(work, model))._replace(rounds=12, samples=2)
+
+
+def _documents(setup: Setup, form: str, vocabulary: int) -> list[Document]:
     """Outside the plain batch, the first half of each is a prompt, which has no labels."""
     found = []
     for length in map(setup.length, _PLAIN_LENGTHS if form == "plain" else _MIXED_LENGTHS):
@@ -74,87 +182,65 @@ def documents(setup: Setup, form: str, vocabulary: int) -> list[Document]:
     return found
 
 
-def batch_of(given: list[Document], form: str) -> dict[str, Tensor]:
-    tokens, labels = map(list, zip(*given, strict=True))
+def _batch(documents: list[Document], form: str) -> dict[str, Tensor]:
+    tokens, labels = map(list, zip(*documents, strict=True))
     if form == "packed":
         positions = [torch.arange(len(x), device=x.device) for x in tokens]
         parts = {"input_ids": tokens, "labels": labels, "position_ids": positions}
         return {name: torch.cat(pieces)[None] for name, pieces in parts.items()}
-    pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+    pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
     batch = {"input_ids": pad(tokens), "labels": pad(labels, padding_value=_IGNORED)}
     return batch | ({"attention_mask": pad([*map(torch.ones_like, tokens)])} if form == "padded" else {})
 
 
-def step(model: Any, batch: dict[str, Tensor]) -> Work:
-    checked = _checked_weights(model)
-
-    def work() -> list[Tensor]:
-        model.zero_grad()
-        loss = model(**batch, use_cache=False).loss
-        loss.backward()
-        return [loss.detach(), *(weight.grad for weight in checked)]
-
-    return work
-
-
-def _checked_weights(model: Any) -> list[Any]:
-    """The first layer's gradient has come through every op of every layer."""
-    return [model.model.layers[0].self_attn.v_proj.weight, model.model.norm.weight]
-
-
-def _by_document(model: Any, given: list[Document], in_fp32: bool) -> list[Tensor]:
-    """Stock's results from one document at a time, since the whole batch may not fit."""
+def _by_document(model: Any, documents: list[Document], in_fp32: bool) -> list[Tensor]:
+    """Gives stock's results from one document at a time, since the whole batch may not fit."""
     model = copy.deepcopy(model).requires_grad_(False)
     model = model.float() if in_fp32 else model
-    checked = [weight.requires_grad_() for weight in _checked_weights(model)]
-    count, total = sum(int((labels[1:] != _IGNORED).sum()) for _, labels in given), torch.zeros(())
-    for tokens, labels in given:
+    checked = [weight.requires_grad_() for weight in _weights(model, _FIRST_AND_LAST)]
+    count, total = sum(int((labels[1:] != _IGNORED).sum()) for _, labels in documents), torch.zeros(())
+    for tokens, labels in documents:
         loss = model(tokens[None], labels=labels[None], num_items_in_batch=count, use_cache=False).loss
         loss.backward()
         total += loss.detach().cpu()
     return [total, *(weight.grad.cpu() for weight in checked)]
 
 
-@contextlib.contextmanager
-def _liger(model: Any, batch: dict[str, Tensor], on_our_attention: bool) -> Iterator[Work]:
-    """Liger has no undo, so it gets a twin with the same weights, and its model's module is restored."""
-    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+def _published_step(setup: Setup, name: str, form: str) -> Comparison:
+    model_type, sizes, options = _PUBLISHED[name]
+    if setup.small:
+        sizes = (64, 64, 2, 4, 2, 16, 256)
+        options = {key: min(n, 8) if type(n) is int else n for key, n in options.items()}
+    model = _build(setup, model_type, sizes, **options)
+    documents = _documents(setup, form, model.config.vocab_size)
+    batch = _batch(documents, form)
 
-    twin = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(vars(sys.modules[type(model).__module__])))
+    def liger(on_our_attention: bool = False) -> Work:
+        """Liger has no undo, so it gets a twin with the same weights."""
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        twin = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
         _apply_liger_kernel_to_instance(twin)
         if on_our_attention:
-            stack.enter_context(
-                session.enabled(**{op: HOST_BACKEND for op in registry.OPS if op != "attention"})
-            )
-        yield step(twin, batch)
+            others: dict[str, Any] = {op: registry.HOST_BACKEND for op in registry.OPS if op != "attention"}
+            enable(anywhere=True, **others)
+        return _step(_FIRST_AND_LAST, twin, **batch)
 
+    @contextlib.contextmanager
+    def restoring() -> Iterator[None]:
+        with mock.patch.dict(vars(sys.modules[type(model).__module__])), contextlib.ExitStack() as stack:
+            stack.callback(disable)
+            yield
 
-def _comparison(setup: Setup, name: str, form: str) -> Comparison:
-    model = build(setup, name)
-    given = documents(setup, form, model.config.vocab_size)
-    batch = batch_of(given, form)
-    work = functools.partial(step, model, batch)
-    contenders = [Contender.of("stock", work)]
-    if is_installed("liger_kernel", setup):
-        contenders.append(Contender("Liger", functools.partial(_liger, model, batch, False)))
+    work = partial(_step, _FIRST_AND_LAST, model, **batch)
+    contenders = [Contender("stock", work)]
+    if setup.has("liger_kernel"):
+        contenders.append(Contender("Liger", liger, restoring))
         if form == "packed" or name == "gpt-oss-20b":
-            contenders.append(
-                Contender("Liger on our attention", functools.partial(_liger, model, batch, True))
-            )
-    contenders.append(Contender.of(OURS, work, session.enabled))
+            contenders.append(Contender("Liger on our attention", partial(liger, True), restoring))
+    contenders.append(Contender(OURS, work, session.enabled))
     if form == "padded":
-        contenders.append(
-            Contender.of(f"{OURS}, unpad", work, functools.partial(session.enabled, unpad=True))
-        )
-    exact = _by_document(model, given, in_fp32=True)
-    rounding_error = session.relative_error(_by_document(model, given, in_fp32=False), exact)
+        contenders.append(Contender(f"{OURS}, unpad", work, partial(session.enabled, unpad=True)))
+    exact = _by_document(model, documents, in_fp32=True)
+    rounding_error = relative_error(_by_document(model, documents, in_fp32=False), exact)
     return Comparison(contenders, "step", exact, rounds=2, samples=3, rounding_error=rounding_error)
-
-
-CASES: dict[str, Callable[[Setup], Comparison]] = {
-    f"model-{name}-{form}": functools.partial(_comparison, name=name, form=form)
-    for name, forms in _BATCHES.items()
-    for form in forms
-}

@@ -42,7 +42,7 @@ class _Outcome(NamedTuple):
     training_seconds: float
     generation_seconds: float
     peak_memory: int | None
-    #: The bytes that a forward pass leaves for its backward, the weights apart.
+    #: A forward pass leaves this many bytes for its backward, the weights apart.
     activations: int
 
 
@@ -158,7 +158,7 @@ def _activation_bytes(model: torch.nn.Module, forward: Callable[[], Tensor]) -> 
 
 
 def _toy_job(device: torch.device) -> _Job:
-    """A Llama that learns to count, so that its generated tokens are not ties."""
+    """The Llama learns to count, so that its generated tokens are not ties."""
     if device.type == "cuda":
         width, layers, vocabulary, lengths = 1024, 8, 32000, [768, 256, 1280, 512] * 3
     else:
@@ -196,7 +196,7 @@ def _checkpoint_job(name: str, device: torch.device) -> _Job:
     load(transformers.AutoConfig)
     tokenizer = load(transformers.AutoTokenizer)
     sentences = [tokenizer(sentence)["input_ids"] for sentence in _SENTENCES]
-    # Enough tokens for a GPU to gain from dropping the mask.
+    # A GPU needs this many tokens to gain from dropping the mask.
     repeats = 32 if device.type == "cuda" else 1
     return _Job(
         name,

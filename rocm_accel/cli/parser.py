@@ -12,7 +12,7 @@ from rocm_accel.version import __version__
 _MODEL = "this transformers model, on the Hub or in a folder, from its config alone"
 Parser = argparse.ArgumentParser
 
-#: By architecture, the names that its GPUs are sold under.
+#: Each architecture's GPUs are sold under these names.
 _GPUS = {
     "gfx90a": ("mi200", "mi210", "mi250", "mi250x"),
     "gfx942": ("mi300", "mi300a", "mi300x", "mi308x", "mi325", "mi325x"),
@@ -34,25 +34,18 @@ def make_parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, add_arguments, summary in (
-        (
-            "doctor",
-            _doctor,
-            "say what would run on this machine, what is wrong with it, and how to mend that",
-        ),
-        ("warmup", _warmup, "build AITER's modules and fill the caches, so that no job waits for them"),
-        ("verify", _verify, "check every usable back end against float64, and bar it from what it fails"),
-        (
-            "tune",
-            _tune,
-            "time the back ends, their tiles and the host's code, and write a plan of the fastest",
-        ),
-        ("run", _run, "run an unchanged program enabled, workers included, and print the report at its end"),
-        ("demo", _demo, "train and generate with a small model, stock and then enabled"),
-        ("bench", _bench, "time our kernels beside the installed peers and a device copy"),
-        ("patch", _patch, "put the same dispatch into a host's own source, with no need for this package"),
-    ):
-        add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+
+    def add(name: str, summary: str) -> Parser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    _doctor(add("doctor", "say what would run on this machine, what is wrong with it, and how to mend that"))
+    _warmup(add("warmup", "build AITER's modules and fill the caches, so that no job waits for them"))
+    _verify(add("verify", "check every usable back end against float64, and bar it from what it fails"))
+    _tune(add("tune", "time the back ends, their tiles and the host's code, and write a plan of the fastest"))
+    _run(add("run", "run an unchanged program enabled, workers included, and print the report at its end"))
+    _demo(add("demo", "train and generate with a small model, stock and then enabled"))
+    _bench(add("bench", "time our kernels beside the installed peers and a device copy"))
+    _patch(add("patch", "put the same dispatch into a host's own source, with no need for this package"))
     return parser
 
 

@@ -1,1 +1,1 @@
-"""The workloads and the timing that doctor, warmup, verify, tune and bench share."""
+"""The workloads and the timing that the commands share."""

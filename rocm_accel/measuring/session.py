@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rocm_accel import control, disable, enable, registry
 from rocm_accel.routing.machine import describe as describe_machine
@@ -16,11 +15,7 @@ from rocm_accel.settings import Settings
 
 
 def best_device() -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    return torch.device(f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu")
 
 
 def best_dtype(device: torch.device) -> torch.dtype:
@@ -53,9 +48,10 @@ def under(settings: Settings) -> Iterator[None]:
         disable()
 
 
-def only(op: str, backend: str) -> Settings:
-    """For a command's child process: this back end or none, whatever the user's variables say."""
-    return Settings(True, False, {op: (backend,)}, tuple(registry.HOSTS), disposable=True)
+def only(op: str, backend: str, **changes: Any) -> Settings:
+    """Gives a command's child process this back end or none, whatever the user's variables say."""
+    settings = Settings(True, False, {op: (backend,)}, tuple(registry.HOSTS), disposable=True)
+    return settings._replace(**changes)
 
 
 def wall_seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -87,15 +83,3 @@ def format_memory(size: int | None) -> str:
     if size is None:
         return "-"
     return f"{size / 2**30:.2f} GiB" if size >= 2**28 else f"{size / 2**20:.1f} MiB"
-
-
-def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest, over the tensors, of the error's norm over the expected norm. NaN stays NaN."""
-    errors = []
-    for a, e in zip(actual, expected, strict=True):
-        # Where the results are, since a CPU is slow; and in parts, since the GPU may be nearly full.
-        parts = zip(*(torch.atleast_1d(x.detach()).chunk(16) for x in (a, e)), strict=True)
-        on_device = ((x.float(), y.to(x.device).float()) for x, y in parts)
-        error, size = torch.stack([torch.stack([(x - y).norm(), y.norm()]) for x, y in on_device]).norm(dim=0)
-        errors.append(float(error / size.clamp(min=1e-30)))
-    return float(torch.tensor(errors).max())

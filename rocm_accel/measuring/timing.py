@@ -1,117 +1,104 @@
-"""Checking and timing the contenders of a case."""
+"""Checking and timing several contenders that do the same work."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import statistics
-from collections import Counter
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from rocm_accel import report
 from rocm_accel.measuring import session
-from rocm_accel.measuring.comparison import Comparison, Setup, Work
-from rocm_accel.system import torch_internals
 from rocm_accel.system.child_process import summary
 
-#: The relative error that rounding alone explains. Twice the baseline's own error is allowed too.
+#: Rounding alone explains this relative error.
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-_CACHE_FLUSH_BYTES = 512 * 2**20
-#: About a millisecond, in which the CPU queues the work, so that its own pace is not measured.
-_HEAD_START_CYCLES = 2_000_000
+
+Work = Callable[[], Sequence[Tensor]]
 
 
-def measure(case: Comparison, setup: Setup) -> dict[str, Any]:
-    rows: list[dict[str, Any]] = [
-        {
-            "name": c.name,
-            "seconds": None,
-            "noise": None,
-            "peak_bytes": None,
-            "error": None,
-            "problem": None,
-            "routes": [],
-        }
-        for c in case.contenders
-    ]
+class Contender(NamedTuple):
+    name: str
+    make_work: Callable[[], Work]
+    #: The work is made and done inside this context, anew in each round.
+    within: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    checked: bool = True
+    #: A baseline that is not timed still shows how much error rounding explains.
+    timed: bool = True
+
+
+def measure(
+    contenders: Sequence[Contender],
+    expected: Sequence[Tensor],
+    dtype: torch.dtype,
+    clock: Callable[[Work], list[float]],
+    rounds: int,
+    baseline_error: float = 0.0,
+) -> list[dict[str, Any]]:
+    """Gives a row for each contender. They take turns, so that a drift of the clocks affects them all.
+
+    The first is the baseline. ``baseline_error`` stands in for its error if it cannot run.
+    """
+    blank = dict.fromkeys(("seconds", "noise", "error", "problem"))
+    rows: list[dict[str, Any]] = [{"name": contender.name, **blank} for contender in contenders]
     samples: list[list[float]] = [[] for _ in rows]
 
-    for turn in range(1 if setup.small else case.rounds):
-        for contender, row, seconds in zip(case.contenders, rows, samples, strict=True):
+    for turn in range(rounds):
+        for contender, row, seconds in zip(contenders, rows, samples, strict=True):
             if row["problem"] or (turn and not contender.timed):
                 continue
             try:
-                before = _calls()
-                with contender.prepare() as work:
+                with contender.within():
+                    work = contender.make_work()
                     if turn == 0 and contender.checked:
-                        found = session.relative_error(work(), case.expected)
-                        allowed = _allowed_error(setup, rows[0]["error"] or case.rounding_error)
+                        found = relative_error(work(), expected)
+                        allowed = _allowed_error(dtype, rows[0]["error"] or baseline_error)
                         if not found <= (math.inf if row is rows[0] else allowed):
                             row["problem"] = f"wrong: relative error {found:.1e}"
                             continue
                         row["error"] = found
-                    if not contender.timed:
-                        continue
-                    work()
-                    session.reset_peak_memory(setup.device)
-                    seconds += _time(work, case, setup)
-                    row["peak_bytes"] = session.peak_memory(setup.device) if case.clock == "step" else None
-                row["routes"] = sorted({*row["routes"], *(_calls() - before)})
+                    if contender.timed:
+                        work()
+                        seconds += clock(work)
             except Exception as error:
                 row["problem"] = f"failed: {summary(error)}"
 
     for row, seconds in zip(rows, samples, strict=True):
         if seconds and not row["problem"]:
-            row["seconds"] = statistics.median(seconds)
-            row["noise"] = _standard_error(seconds)
-        row["time_over_baseline"] = (
-            row["seconds"] and rows[0]["seconds"] and row["seconds"] / rows[0]["seconds"]
-        )
-    return {"clock": case.clock, "baseline": rows[0]["name"], "results": rows}
+            # The noise is the standard error of the median. Quartiles ignore an interrupted sample.
+            low, _, high = statistics.quantiles(seconds)
+            row.update(seconds=statistics.median(seconds), noise=(high - low) / len(seconds) ** 0.5)
+        baseline = rows[0]["seconds"]
+        row["time_over_baseline"] = row["seconds"] and baseline and row["seconds"] / baseline
+    return rows
 
 
-def _allowed_error(setup: Setup, baseline_error: float) -> float:
-    # In a mixture of experts with random weights, rounding changes routes and so gives everyone a large
-    # error. Twice that would let a result of zeros pass.
-    return max(_TOLERANCE[setup.dtype], baseline_error + min(baseline_error, 0.1))
-
-
-def _standard_error(seconds: list[float]) -> float:
-    """Of their median, from the quartiles, so that one interrupted sample does not count."""
-    low, _, high = statistics.quantiles(seconds)
-    return (high - low) / len(seconds) ** 0.5
-
-
-def _calls() -> Counter[str]:
-    calls: Counter[str] = Counter()
-    for route in report().to_dict()["routes"]:
-        calls[f"{route['op']}: {route['backend']}"] += route["calls"]
-    return calls
-
-
-def _time(work: Work, case: Comparison, setup: Setup) -> list[float]:
-    if case.clock == "kernel" and setup.device.type == "cuda":
-        return _device_seconds(work, setup.device)
-    repeats = 200 if case.clock == "call" else case.queued
+def wall_samples(work: Work, device: torch.device, repeats: int, samples: int) -> list[float]:
+    """Gives the seconds of one step in each sample, which waits for the device only after all its repeats."""
 
     def loop() -> None:
         for _ in range(repeats):
             work()
 
-    return [
-        session.wall_seconds(loop, setup.device) / repeats for _ in range(2 if setup.small else case.samples)
-    ]
+    return [session.wall_seconds(loop, device) / repeats for _ in range(samples)]
 
 
-def _device_seconds(work: Work, device: torch.device) -> list[float]:
-    flush = torch.empty(_CACHE_FLUSH_BYTES, dtype=torch.int8, device=device)
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(20)]
-    for start, end in events:
-        torch_internals.gpu_sleep(_HEAD_START_CYCLES)
-        flush.zero_()
-        start.record()
-        work()
-        end.record()
-    torch.cuda.synchronize(device)
-    return [start.elapsed_time(end) / 1e3 for start, end in events]
+def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Gives the largest, over the tensors, of the error's norm over the expected norm. NaN stays NaN."""
+    errors = []
+    for a, e in zip(actual, expected, strict=True):
+        # This runs on the results' device, since a CPU is slow, and in parts, since a GPU may be nearly full.
+        parts = zip(*(torch.atleast_1d(x.detach()).chunk(16) for x in (a, e)), strict=True)
+        on_device = ((x.float(), y.to(x.device).float()) for x, y in parts)
+        error, size = torch.stack([torch.stack([(x - y).norm(), y.norm()]) for x, y in on_device]).norm(dim=0)
+        errors.append(float(error / size.clamp(min=1e-30)))
+    return float(torch.tensor(errors).max())
+
+
+def _allowed_error(dtype: torch.dtype, baseline_error: float) -> float:
+    # Twice the baseline's error is allowed, up to a point. In a mixture of experts with random weights,
+    # rounding changes routes and gives everyone a large error, and twice that would let zeros pass.
+    return max(_TOLERANCE[dtype], baseline_error + min(baseline_error, 0.1))

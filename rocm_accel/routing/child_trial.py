@@ -31,7 +31,7 @@ def why_failed(op: str, name: str, kind: Any, may_build: bool) -> Reason | None:
     conditions = f"failed in {seconds} s, {'with' if may_build else 'without'} leave to build"
 
     def key(outcome: str) -> list[str]:
-        # Asked again each time, because a build, ours or another rank's, changes the answer.
+        # The hazard is asked for each time, because a build, ours or another rank's, changes the answer.
         identity = (backend.hazard(kind) or hazard).identity
         machine = (devices.architecture(kind.device), torch.__version__, str(torch.version.hip), __version__)
         return [op, name, *machine, *identity, outcome]
@@ -75,7 +75,7 @@ def _run_child(request: tuple[object, ...], hazard: Hazard, seconds: float) -> R
 
 
 def _try_here(op: str, name: str, kind: Any, hazard: Hazard, may_build: bool) -> Reason | None:
-    """The child's side: why the back end is not safe to load, if it is not."""
+    """Runs in the child, and says why the back end is not safe to load, if it is not."""
     if getattr(kind, "determinism", "off") != "off":
         torch.use_deterministic_algorithms(True, warn_only=True)
     try:

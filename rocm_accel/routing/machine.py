@@ -29,7 +29,7 @@ def describe(device: torch.device) -> dict[str, str | None]:
 
 
 def _triton_version() -> str:
-    # Its distribution has had several names.
+    # The module is asked, since its distribution has had several names.
     try:
         return importlib.import_module("triton").__version__
     except Exception:

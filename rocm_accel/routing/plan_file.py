@@ -22,7 +22,7 @@ _MOST_IN_A_TILE = 1024
 class Choice(NamedTuple):
     host: str
     op: str
-    #: The kind of call, in the op's stored words.
+    #: These stored words of the op name the kind of call.
     words: frozenset[str]
     size: int
     backend: str
@@ -34,13 +34,13 @@ class Kernel(NamedTuple):
     op: str
     backend: str
     dtype: str
-    #: One of the op's ``tiled_kernels``.
+    #: The name is one of the op's ``tiled_kernels``.
     kernel: str
 
 
 class Plan(NamedTuple):
     path: Path
-    #: The architecture and library versions that were timed, in lower case.
+    #: The plan holds only for this architecture and these library versions, which are in lower case.
     machine: Mapping[str, str | None]
     choices: tuple[Choice, ...]
     tiles: Mapping[Kernel, Tile] = {}

@@ -21,7 +21,7 @@ from rocm_accel.system.process_hooks import after_fork
 
 _EXIT_SECONDS = 2.0
 
-#: By the key in the store. Each thread is kept to show that its kind has been compared.
+#: Each thread is kept under its key in the store, to show that its kind has been compared.
 _comparisons: dict[str, threading.Thread] = {}
 _warned: dict[str, str] = {}
 #: A forked worker shares its parent's connection to the store, and must not talk over it.
@@ -29,7 +29,7 @@ _parent_s_group: object = None
 
 
 def compare(host: str, op: str, kinds: Sequence[Any], backend: str, *circumstances: object) -> None:
-    """For a new route. Only a process's first choice counts, as ``enable()`` may change the later ones.
+    """Compares a new route. Only a process's first choice counts, as ``enable()`` may change later ones.
 
     ``circumstances`` are whatever else may rightly change the choice.
     """

@@ -35,13 +35,13 @@ class ModelShape(NamedTuple):
     hidden: int = 4096
     intermediate: int = 14336
     vocabulary: int = 128256
-    #: Zero for a model without experts.
+    #: A model without experts has zero.
     experts: int = 128
     active_experts: int = 8
     expert_intermediate: int = 768
 
     def shrunk(self) -> ModelShape:
-        """Small enough for a CPU, with the same heads."""
+        """Gives sizes that are small enough for a CPU, with the same heads."""
         most = self._replace(
             hidden=128, intermediate=256, vocabulary=512, experts=4, active_experts=2, expert_intermediate=64
         )
@@ -67,20 +67,23 @@ class Inputs:
 
 
 class Sample(NamedTuple):
-    #: The tensors that take gradients, by the names that messages give them.
+    #: These tensors take gradients. Messages call them by these names.
     inputs: Mapping[str, Tensor]
-    #: The kernel calls that it makes, for routing.
+    #: Routing sees the sample as these kernel calls.
     calls: Sequence[Any]
-    #: From a back end and the inputs: the outputs, with autograd.
+    #: This takes a back end and the inputs, and gives the outputs with autograd.
     run: Callable[..., Results]
-    #: From the inputs: the outputs in plain PyTorch, computed in float64 for float64 inputs.
+    #: This takes the inputs and gives the outputs in plain PyTorch, in float64 for float64 inputs.
     reference: Callable[..., Results]
-    #: The error allowed, over the largest expected element.
+    #: The error may be this share of the largest expected element.
     tolerance: float
-    #: Given a back end, raises ``WrongResult`` for a fault that outputs and gradients would not show.
+    #: This takes a back end, and raises ``WrongResult`` for a fault that the results would not show.
     extra_check: Callable[[Any], None] | None = None
-    #: Whether most results come from one rounded value. Its error does not average out, and is no bias.
+    #: Where most results come from one rounded value, its error does not average out, and is no bias.
     shares_rounding: bool = False
+
+    def results(self, backend: Any) -> list[Tensor]:
+        return both_passes(lambda *inputs: self.run(backend, *inputs), list(self.inputs.values()))
 
 
 class Case(ABC):
@@ -94,17 +97,17 @@ class Case(ABC):
         return True
 
     def shrunk(self) -> Case:
-        """The same form, small enough for Triton's interpreter."""
+        """Gives the same form, small enough for Triton's interpreter."""
         return self
 
 
 def both_passes(function: Callable[..., Results], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs, then the inputs' gradients for output gradients that are the same in every dtype."""
+    """Gives the outputs, then the inputs' gradients for output gradients that are the same in every dtype."""
     leaves = [x.detach().requires_grad_() for x in inputs]
     outs = function(*leaves)
     generator = torch.Generator(leaves[0].device).manual_seed(0)
     noise = (torch.randn(y.shape, generator=generator, device=y.device, dtype=torch.float32) for y in outs)
-    # Sixteenths, which every dtype holds exactly.
+    # Every dtype holds sixteenths exactly.
     grads = [x.mul(16).round().div(16).to(y.dtype) for x, y in zip(noise, outs, strict=True)]
     # Vetting can begin inside a backward pass, whose own thread is then waiting for it.
     with torch.autograd.set_multithreading_enabled(False):
@@ -116,11 +119,10 @@ def exact_results(sample: Sample) -> list[Tensor]:
 
 
 def check(sample: Sample, backend: Any, exact: Results) -> float:
-    """The back end's largest error, or else ``WrongResult``."""
-    actual = both_passes(lambda *inputs: sample.run(backend, *inputs), list(sample.inputs.values()))
+    """Gives the back end's largest error, or raises ``WrongResult``."""
     names = ["the output"] * (len(exact) - len(sample.inputs))
     names += [f"the {name} gradient" for name in sample.inputs]
-    results = zip(names, actual, exact, strict=True)
+    results = zip(names, sample.results(backend), exact, strict=True)
     error = max(expect_right(*result, sample.tolerance, sample.shares_rounding) for result in results)
     if sample.extra_check:
         sample.extra_check(backend)

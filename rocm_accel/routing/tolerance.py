@@ -7,11 +7,11 @@ from torch import Tensor
 
 #: An average over thousands of terms is small, and zeros must not pass for it.
 _LEAST_SCALE = 0.1
-#: A few tokens, and enough elements for their rounding errors to average out.
+#: A block holds a few tokens, and enough elements for their rounding errors to average out.
 _BLOCK = 8192
 #: Statistics of fewer elements say little.
 _LEAST_ELEMENTS = 256
-#: In units of the dtype's epsilon. Cutting off the low bits gives 0.36, and rounding gives 0.
+#: Bias is counted in the dtype's epsilon. Cutting off the low bits gives 0.36, and rounding gives 0.
 _MOST_BIAS = 0.2
 _STANDARD_ERRORS = 6
 
@@ -31,7 +31,7 @@ def epsilon(*dtypes: torch.dtype) -> float:
 def expect_right(
     what: str, actual: Tensor, expected: Tensor, tolerance: float, shares_rounding: bool = False
 ) -> float:
-    """The three checks below. Gives the error that ``expect_close`` found."""
+    """Makes the three checks below, and gives the error that ``expect_close`` found."""
     error = expect_close(what, actual, expected, tolerance)
     if int(expected.count_nonzero()) >= _LEAST_ELEMENTS:
         expect_close_throughout(what, actual, expected, tolerance)
@@ -41,7 +41,7 @@ def expect_right(
 
 
 def expect_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> float:
-    """The largest error over the largest expected element, if that is within ``tolerance``."""
+    """Gives the largest error over the largest expected element, if that is within ``tolerance``."""
     if actual.shape != expected.shape:
         raise WrongResult(f"{what} has shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
     # The extra op makes an error that an earlier launch left pending surface here.
@@ -53,7 +53,7 @@ def expect_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) 
 
 
 def expect_close_throughout(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
-    """Block by block: where some tokens' values are tiny, their errors would hide behind the others."""
+    """Checks block by block, since the errors of tokens with tiny values would hide behind the others."""
     # Zeros do not count: the first rows of a triangular result would make a block of three elements.
     counts = (expected.flatten() != 0).cumsum(0)
     blocks = max(int(counts[-1]) // _BLOCK, 1)

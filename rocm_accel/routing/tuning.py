@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -72,7 +73,7 @@ def why_foreign(plan: Plan, machine: dict[str, str | None]) -> Reason | None:
     if not differences:
         return None
     text = f"the plan {plan.path} is ignored, since {', '.join(differences)}"
-    return unavailable(text, "run rocm-accel tune again")
+    return unavailable(text, f"run rocm-accel tune --out {shlex.quote(str(plan.path))}")
 
 
 def nearest(choices: Sequence[Choice], size: int) -> str | None:

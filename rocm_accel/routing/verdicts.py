@@ -30,7 +30,7 @@ _VERIFY_SALT = "0.1.0"
 _FAILURE_SECONDS = 3600
 Machine = Mapping[str, str | None]
 
-#: Vetting's verdicts for the life of this process. None is a pass.
+#: Vetting's verdicts last for the life of this process. None is a pass.
 in_process: dict[Hashable, Reason | None] = {}
 
 
@@ -47,13 +47,13 @@ def why_verify_failed(op: str, backend: str, kind: Any) -> Reason | None:
 
 
 def verify_failures(machine: Machine) -> dict[str, str]:
-    """By ``failure_name``, on this GPU with these versions."""
+    """Gives the failures on this GPU with these libraries, by ``failure_name``."""
     failures = _load(verify_path(machine)).get("bars")
     return {name: str(why) for name, why in failures.items()} if isinstance(failures, dict) else {}
 
 
 def update_verify_failures(machine: Machine, outcomes: Mapping[str, str | None]) -> None:
-    """None clears an earlier failure."""
+    """An outcome of None clears an earlier failure."""
     before = verify_failures(machine)
     after = {name: failure for name, failure in {**before, **outcomes}.items() if failure}
     if after != before:
@@ -65,7 +65,7 @@ def verify_path(machine: Machine) -> Path:
 
 
 def read_trial(key: Sequence[str]) -> tuple[bool, Reason | None]:
-    """Whether a child trial's outcome is known, and if so its failure."""
+    """Says whether a child trial's outcome is known, and gives its failure if it had one."""
     entry = _load(_path(_TRIALS, list(key)))
     if entry.get("key") == list(key):
         with contextlib.suppress(KeyError, TypeError):

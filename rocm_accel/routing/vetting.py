@@ -23,7 +23,7 @@ _warned: set[tuple[str, str]] = set()
 def verdict(
     op: str, name: str, kind: Any, is_named: bool, settings: Settings, tiles: Tiles = ()
 ) -> Reason | None:
-    """Why the back end cannot have this kind of call, or None if it passed. Only a named one may build."""
+    """Says why the back end cannot have this kind of call, if it cannot. Only a named one may build."""
     backend, known = registry.backend(op, name, tiles), verdicts.in_process
     # A pass holds for good. A failure may have been for want of a build.
     passed, failed = (backend, kind), (backend, kind, is_named)

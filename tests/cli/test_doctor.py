@@ -1,13 +1,21 @@
 import os
+import re
+import shlex
 import sys
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
+from rocm_accel import registry
+from rocm_accel.cli import verify
 from rocm_accel.cli.doctor import display, probing, system
 from rocm_accel.cli.main import main
+from rocm_accel.measuring.workloads import megatron, replay
+from rocm_accel.routing import verdicts
+from rocm_accel.routing.machine import describe
 from rocm_accel.system.child_process import Child
 from tests.doubles.rocm import Build
 from tests.support import run_python
@@ -107,13 +115,15 @@ def test_the_wrong_packages(doctor, monkeypatch, tmp_path):
     assert "-> pip uninstall apex" in findings["wrong-apex"]
 
 
-def test_unbuilt_modules_are_not_built_by_looking(doctor, aiter):
+def test_unbuilt_modules_are_built_by_the_remedy_and_not_by_looking(doctor, aiter, typical_cases_only):
     machine = aiter()
     machine.place("module_aiter_core", "module_rope_general_fwd")
     results = doctor()
     assert results["findings"]["aiter-unbuilt"].endswith("-> run rocm-accel warmup")
     assert "run rocm-accel warmup" in results["backends"]["rope", "aiter"]["reason"]
     assert machine.builds() == []
+    assert main(["warmup", "--arch", "gfx942", "--skip", "float16"]) == 0
+    assert "aiter-unbuilt" not in doctor()["findings"]
 
 
 def test_a_stale_lock_but_not_a_live_one(doctor, aiter):
@@ -122,7 +132,8 @@ def test_a_stale_lock_but_not_a_live_one(doctor, aiter):
     assert "stale-lock" not in doctor()["findings"]
     os.utime(folder / "lock_module_rope_bwd", (time.time() - 3600,) * 2)
     assert str(folder / "lock_module_rope_bwd") in doctor()["findings"]["stale-lock"]
-    assert (folder / "lock_module_rope_bwd").exists()
+    (folder / "lock_module_rope_bwd").unlink()
+    assert "stale-lock" not in doctor()["findings"]
 
 
 #: Up to 0.1.7.post2, then up to 0.1.20, and as resolve_config_dir finds it at commit 6de800e2.
@@ -226,6 +237,27 @@ def test_a_torch_built_for_another_gpu_hides_no_other_finding(doctor, rocm, monk
     findings = doctor()["findings"]
     assert "cannot run its own kernels on gfx942: RuntimeError: HIP error" in findings["torch-broken"]
     assert "prefers-ck" in findings
+
+
+def test_following_the_remedy_renews_a_foreign_plan(doctor, monkeypatch, config_folder):
+    Path("my plan.json").write_text('{"format_version": 1, "machine": {"torch": "2.5"}, "choices": []}')
+    monkeypatch.setenv("ROCM_ACCEL_PLAN", "my plan.json")
+    monkeypatch.setattr(registry, "OPS", {"norm": registry.OPS["norm"]})
+    for module in (megatron, replay):
+        monkeypatch.setattr(module, "workloads", lambda *_: [])
+    remedy = doctor()["findings"]["foreign-plan"].partition("-> run rocm-accel ")[2]
+    assert main(shlex.split(remedy)) == 0
+    assert "foreign-plan" not in doctor()["findings"]
+
+
+def test_following_the_remedy_clears_a_barred_back_end(doctor, hub, typical_cases_only, monkeypatch):
+    monkeypatch.setattr(registry, "OPS", {"rope": registry.OPS["rope"]})
+    monkeypatch.setattr(verify, "DTYPES", ("float32",))
+    name = "rope on hub: float32, heads to 128, bhsd, two tensors"
+    verdicts.update_verify_failures(describe(torch.device("cpu")), {name: "wrong"})
+    remedy = re.search("rocm-accel (.*) clears them", doctor()["findings"]["barred"])[1]
+    assert main(shlex.split(remedy)) == 0
+    assert "barred" not in doctor()["findings"]
 
 
 def test_a_bad_setting_is_a_finding(doctor, monkeypatch):

@@ -13,12 +13,10 @@ import torch
 from tqdm import tqdm
 
 from rocm_accel import benchmarks
-from rocm_accel.benchmarks.peers import OURS
+from rocm_accel.benchmarks.comparison import OURS, Cases, Setup, measure
 from rocm_accel.cli.bench import plot
 from rocm_accel.cli.errors import UsageError
 from rocm_accel.measuring import session
-from rocm_accel.measuring.comparison import Setup
-from rocm_accel.measuring.timing import measure
 from rocm_accel.reporting.text_table import format_table
 from rocm_accel.version import __version__
 
@@ -27,7 +25,9 @@ _LIBRARIES = ("torch", "triton", "transformers", "transformer-engine", "liger-ke
 
 
 def run(arguments: argparse.Namespace) -> int:
-    known = _all_cases()
+    device = session.best_device()
+    setup = Setup(device, session.best_dtype(device), arguments.small or device.type == "cpu")
+    known = dict(_all_cases(setup))
     for prefix in arguments.cases:
         if not any(name.startswith(prefix) for name in known):
             raise UsageError(f"no case starts with {prefix!r}; rocm-accel bench --list names them")
@@ -37,13 +37,12 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
 
     chart = arguments.plot and plot.Chart(arguments.plot)
-    setup = Setup.best(arguments.small)
     cases = []
     for name in (progress := tqdm(names, leave=False, disable=None)):
         progress.set_description(name)
         gc.collect()
         torch.manual_seed(0)
-        cases.append({"name": name, **measure(known[name](setup), setup)})
+        cases.append({"name": name, **measure(known[name](), setup)})
 
     results = {
         "format_version": _FORMAT_VERSION,
@@ -56,17 +55,14 @@ def run(arguments: argparse.Namespace) -> int:
     print(json.dumps(results, indent=2) if arguments.json else _as_text(results))
     if chart:
         chart.write(results)
-    return int(
-        any(row["problem"] for case in cases for row in case["results"] if row["name"].startswith(OURS))
-    )
+    ours = [row for case in cases for row in case["results"] if row["name"].startswith(OURS)]
+    return int(any(row["problem"] for row in ours))
 
 
-def _all_cases() -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for _, name, _ in pkgutil.iter_modules(benchmarks.__path__):
-        module = importlib.import_module(f"{benchmarks.__name__}.{name}")
-        found |= module.cases() if hasattr(module, "cases") else getattr(module, "CASES", {})
-    return found
+def _all_cases(setup: Setup) -> Cases:
+    for _, name, _ in pkgutil.iter_modules(benchmarks.__path__, f"{benchmarks.__name__}."):
+        if hasattr(module := importlib.import_module(name), "cases"):
+            yield from module.cases(setup)
 
 
 def _versions() -> dict[str, str]:
@@ -74,28 +70,26 @@ def _versions() -> dict[str, str]:
     return {name: distribution.version for name, distribution in found if distribution}
 
 
+def _ratio(ratio: float | None, baseline: str) -> str:
+    if ratio is None:
+        return ""
+    return f"{ratio:.2f} x a copy" if baseline == "copy" else f"{1 / ratio:.2f} x {baseline}'s speed"
+
+
 def _as_text(results: dict[str, Any]) -> str:
-    rows = []
-    for case in results["cases"]:
-        for number, row in enumerate(case["results"]):
-            ratio = row["time_over_baseline"]
-            comparison = ""
-            if number and ratio is not None:
-                baseline = case["baseline"]
-                comparison = (
-                    f"{ratio:.2f} x a copy" if baseline == "copy" else f"{1 / ratio:.2f} x {baseline}'s speed"
-                )
-            rows.append(
-                (
-                    "" if number else case["name"],
-                    row["name"],
-                    "-" if row["seconds"] is None else session.format_seconds(row["seconds"]),
-                    comparison,
-                    session.format_memory(row["peak_bytes"]),
-                    "-" if row["error"] is None else f"{row['error']:.0e}",
-                    row["problem"] or ", ".join(row["routes"]),
-                )
-            )
+    rows = [
+        (
+            "" if number else case["name"],
+            row["name"],
+            "-" if row["seconds"] is None else session.format_seconds(row["seconds"]),
+            _ratio(row["time_over_baseline"], case["baseline"]) if number else "",
+            session.format_memory(row["peak_bytes"]),
+            "-" if row["error"] is None else f"{row['error']:.0e}",
+            row["problem"] or ", ".join(row["routes"]),
+        )
+        for case in results["cases"]
+        for number, row in enumerate(case["results"])
+    ]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     sizes = ", tiny sizes" if results["small"] else ""
     table = format_table(("case", "contender", "time", "ratio", "peak memory", "error", "ran on"), rows)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rocm_accel.benchmarks.peers import OURS
+from rocm_accel.benchmarks.comparison import OURS
 from rocm_accel.cli import errors
 from rocm_accel.cli.errors import UsageError
 
@@ -20,7 +20,7 @@ _INCHES_A_BAR = 0.2
 
 class _Panel(NamedTuple):
     label: str
-    #: By case and contender. None for a contender that gave no result.
+    #: The bars go by case and contender. A contender that gave no result has None.
     bars: dict[str, dict[str, float | None]]
     #: Ratios get a dashed line at 1.
     is_ratio: bool
@@ -31,7 +31,7 @@ class _Panel(NamedTuple):
 
 class Chart:
     def __init__(self, path: Path) -> None:
-        """Made before the benchmark runs, so that a mistake does not cost its time."""
+        """A chart is made before the benchmark runs, so that a mistake does not cost its time."""
         self._path, self._format = path, path.suffix.lower().lstrip(".")
         if self._format not in _FORMATS:
             raise UsageError(f"--plot takes a file that ends in .{', .'.join(_FORMATS)}, not {path.name!r}")
@@ -66,7 +66,7 @@ class Chart:
 
 
 def _panels(cases: list[dict[str, Any]]) -> list[list[_Panel]]:
-    """Row by row. Cases whose memory was measured show it beside their time, and the others show ratios."""
+    """A case whose memory was measured shows it beside its time, and the others show ratios."""
     steps = [case for case in cases if any(row["peak_bytes"] for row in case["results"])]
     copies = [case for case in cases if case not in steps and case["baseline"] == "copy"]
     others = [case for case in cases if case not in steps and case not in copies]

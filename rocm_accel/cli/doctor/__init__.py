@@ -26,22 +26,26 @@ _DEFAULTS = Settings(False, False, {}, tuple(registry.HOSTS))
 
 def run(arguments: argparse.Namespace) -> int:
     amd_gpus, aiter = system.amd_architectures(), installation.find()
+    # Until the child has imported a host, its row comes from its files.
+    control.apply(_DEFAULTS)
     results: dict[str, Any] = {
         "format_version": _FORMAT_VERSION,
         "gpu": {"name": None, "count": len(amd_gpus), "architecture": next(iter(amd_gpus), None)},
         "versions": {
-            **{"rocm-accel": __version__, "python": platform.python_version()},
-            **{"rocm": system.rocm_version(), "hip": None, "torch": installed_version("torch")},
-            **{
-                "triton": None,
-                "aiter": None if isinstance(aiter, Reason) else str(aiter.version or "unknown"),
-                "aotriton": None,
-            },
+            "rocm-accel": __version__,
+            "python": platform.python_version(),
+            "rocm": system.rocm_version(),
+            "hip": None,
+            "torch": installed_version("torch"),
+            "triton": None,
+            "aiter": None if isinstance(aiter, Reason) else str(aiter.version or "unknown"),
+            "aotriton": None,
         },
-        "hosts": _hosts_by_their_files(),
+        "hosts": control.report().to_dict()["hosts"],
         "backends": [],
         "model": None,
     }
+    control.disable()
     with Child() as child, tqdm(total=3, desc="doctor", leave=False, disable=None) as progress:
         findings = list(_examine(child, arguments.model, amd_gpus, results, progress))
     for host in results["hosts"].values():
@@ -51,13 +55,6 @@ def run(arguments: argparse.Namespace) -> int:
     results["findings"] = [finding._asdict() for finding in findings]
     print(json.dumps(results, indent=2) if arguments.json else display.format_results(results))
     return int(any(finding.severity == "problem" for finding in findings))
-
-
-def _hosts_by_their_files() -> dict[str, Any]:
-    control.apply(_DEFAULTS)
-    hosts = control.report().to_dict()["hosts"]
-    control.disable()
-    return hosts
 
 
 def _examine(
@@ -79,27 +76,22 @@ def _examine(
         yield diagnosis.about_torch_failure(str(failure))
     progress.update()
     if torch:
-        from rocm_accel.cli.doctor import model_routes, probing
+        from rocm_accel.cli.doctor import probing
 
-        machine = torch["machine"]
+        machine, architecture = torch["machine"], torch["machine"]["architecture"]
         results["versions"] |= {name: machine[name] for name in ("torch", "triton", "aotriton")}
         results["versions"]["hip"] = machine["rocm"]
         if torch["gpus"] or torch["platform"] == "rocm":
-            results["gpu"] = {
-                "name": torch["device"],
-                "count": torch["gpus"],
-                "architecture": machine["architecture"],
-            }
-        results["hosts"] = {
-            name: probing.host_row(child, name, row) for name, row in results["hosts"].items()
-        }
+            results["gpu"].update(name=torch["device"], count=torch["gpus"], architecture=architecture)
+        for name, row in results["hosts"].items():
+            results["hosts"][name] = probing.host_row(child, name, row)
         progress.update()
         try:
             results["backends"] = probing.backend_rows(child, torch["dtype"])
             progress.update()
-            results["model"] = model and model_routes.describe(child, model, settings)
+            results["model"] = model and probing.model_routes(child, model, settings)
         except ChildFailed as failure:
-            yield diagnosis.about_kernel_failure(machine["architecture"], str(failure))
+            yield diagnosis.about_kernel_failure(architecture, str(failure))
         yield from diagnosis.about_the_gpu(torch, amd_gpus, settings.anywhere)
         yield from torch["findings"]
         yield from diagnosis.about_backends(results["backends"], torch["verify_failures"])

@@ -1,4 +1,4 @@
-"""From the facts to what is wrong, and what to do about it."""
+"""Telling from the facts what is wrong, and what to do about it."""
 
 from __future__ import annotations
 
@@ -60,7 +60,8 @@ def about_firmware(architectures: list[str], rocm: str | None, torch_version: st
         message = (
             f"attention on gfx1100 needs the firmware of ROCm 6.2.4 or later, and this is ROCm {version}"
         )
-        yield Finding("problem", "old-firmware", message, "upgrade ROCm and its amdgpu driver on the host")
+        remedy = f"upgrade the host's amdgpu driver, and {'the ROCm' if rocm else 'the torch'} that runs here"
+        yield Finding("problem", "old-firmware", message, remedy)
 
 
 def about_aiter() -> Iterator[Finding]:
@@ -94,7 +95,10 @@ def about_backends(rows: list[dict[str, Any]], failures: dict[str, str]) -> Iter
             yield Finding("problem", "backend-failed", message, "rocm-accel verify writes a report for a bug")
     if failures:
         message = "these kinds of call are barred:" + "".join(f"\n{name}" for name in failures)
-        yield Finding("advice", "barred", message, "after a repair, rocm-accel verify clears them")
+        # A run of verify leaves some back ends out unless they are named.
+        barred = dict.fromkeys(re.findall(r" on ([\w-]+):", message))
+        command = "rocm-accel verify" + "".join(f" --backend {name}" for name in barred)
+        yield Finding("advice", "barred", message, f"after a repair, {command} clears them")
 
 
 def about_the_plan(settings: Settings, machine: dict[str, str | None]) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Asking torch, the hosts and the back ends, in a child process. Its answers are plain data."""
+"""Trying torch, the hosts, the back ends and a model, in a child process. Its answers are plain data."""
 
 from __future__ import annotations
 
@@ -9,20 +9,26 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from rocm_accel import registry, report
-from rocm_accel.cli.aiter_ops import compiled_kernels
+from rocm_accel.adapters.transformers import HOST as TRANSFORMERS
 from rocm_accel.cli.verify import checks
+from rocm_accel.cli.warmup.steps import compiled_kernels
 from rocm_accel.libraries.aiter import builds
-from rocm_accel.measuring import session
+from rocm_accel.measuring import session, workloads
+from rocm_accel.measuring.workloads import tracing
+from rocm_accel.registry import DIRECT, HOST_BACKEND
 from rocm_accel.reporting.findings import Finding
 from rocm_accel.routing import verdicts
+from rocm_accel.settings import Settings
 from rocm_accel.system import devices
 from rocm_accel.system.child_process import Child, ChildFailed, summary
 
 _SECONDS = 300.0
 #: Apex is judged by its files, because importing it can start a build.
 _ENTRIES = {"transformers": "transformers.modeling_utils", "transformer_engine": "transformer_engine.pytorch"}
+_NOT_REACHED = "the settings leave this op alone, or the model uses an implementation that we do not route"
 
 
 def torch_facts() -> dict[str, Any]:
@@ -53,7 +59,7 @@ def _findings(device: torch.device) -> Iterator[Finding]:
 
 
 def host_row(child: Child, name: str, row: dict[str, Any]) -> dict[str, Any]:
-    """The row as it is once the host has been imported."""
+    """Gives the row as it is once the host has been imported."""
     if name not in _ENTRIES or row["state"] != "waiting":
         return row
     try:
@@ -64,7 +70,7 @@ def host_row(child: Child, name: str, row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _imported(host: str) -> dict[str, Any] | str:
-    """The host's row, or why its import failed and what to do."""
+    """Gives the host's row, or why its import failed and what to do."""
     with session.enabled():
         try:
             importlib.import_module(_ENTRIES[host])
@@ -74,7 +80,7 @@ def _imported(host: str) -> dict[str, Any] | str:
 
 
 def _blame(host: str, error: BaseException) -> str:
-    """transformers, for one, hides the first error behind its own."""
+    """Names the package that raised first, since a host may hide that error behind its own."""
     while error.__cause__ is not None:
         error = error.__cause__
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -91,7 +97,7 @@ def _blame(host: str, error: BaseException) -> str:
 
 
 def backend_rows(child: Child, dtype: str) -> list[dict[str, Any]]:
-    """Each back end on one ordinary call, both ways, against float64."""
+    """Tries each back end on one ordinary call, both ways, against float64."""
     rows = [
         checks.Row(op, name, next(iter(registry.cases(op).CASES)), dtype)
         for op in registry.OPS
@@ -109,3 +115,20 @@ def backend_rows(child: Child, dtype: str) -> list[dict[str, Any]]:
                 reason = "only when named, or by a plan"
         found.append({"op": row.op, "backend": row.backend, "state": state, "reason": reason or None})
     return found
+
+
+def model_routes(child: Child, name: str, settings: Settings) -> dict[str, Any]:
+    """Makes a model's calls with random tensors. An op that is not traced is tried at the model's sizes."""
+    every_job = workloads.list_jobs(child, [name])
+    jobs = [job for job in every_job if job.host == (TRANSFORMERS if job.op in tracing.OPS else DIRECT)]
+    untraced = sorted({job.op for job in jobs} - {*tracing.OPS})
+    model = {"name": name, **child.call(_SECONDS, tracing.describe, name), "untraced": untraced, "calls": []}
+    settings = settings._replace(anywhere=True, strict=False, disposable=True)
+    for job in tqdm(jobs, leave=False, disable=None):
+        try:
+            routes = child.call(_SECONDS, workloads.routes_of, job, settings)
+        except ChildFailed as failure:
+            routes = [("unknown", (f"it could not be tried: {failure}",))]
+        for backend, why in routes or [(HOST_BACKEND, (_NOT_REACHED,))]:
+            model["calls"].append({"op": job.op, "case": job.label, "backend": backend, "reasons": [*why]})
+    return model

@@ -12,7 +12,7 @@ _DRIVER = Path("/dev/kfd")
 
 
 def amd_architectures() -> list[str]:
-    """One for each GPU that the kernel's driver knows. It writes gfx90a as 90010."""
+    """Lists each GPU that the kernel's driver knows. The driver writes gfx90a as 90010."""
     found = []
     for node in sorted(_TOPOLOGY.glob("*/properties")):
         match = re.search(r"^gfx_target_version (\d+)", _read(node), re.MULTILINE)
@@ -30,7 +30,7 @@ def why_no_access() -> str | None:
 
 
 def rocm_version() -> str | None:
-    """Of the system's ROCm. torch's wheels bring libraries of their own."""
+    """Gives the version of the system's ROCm, which may differ from the libraries in torch's wheel."""
     match = re.match(r"\d+(\.\d+)+", _read(Path(os.environ.get("ROCM_PATH") or "/opt/rocm", ".info/version")))
     return match[0] if match else None
 

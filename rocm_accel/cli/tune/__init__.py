@@ -35,8 +35,8 @@ _FORMAT_VERSION = 1
 #: Even steady timings differ by this much from one run to the next.
 _LEAST_GAIN = 0.015
 
-#: By kernel: its tiles, and their timing in each call that runs it.
-_Searches = dict[Kernel, tuple[list[Tile], list[Timing]]]
+#: Each kernel has its tiles' timing in every call that runs it, and the tiles by their names.
+_Searches = dict[Kernel, tuple[dict[str, Tile], list[Timing]]]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -46,17 +46,21 @@ def run(arguments: argparse.Namespace) -> int:
         jobs = workloads.list_jobs(child, arguments.model, arguments.small, arguments.dtype)
         plan = Plan(arguments.out, machine, ())
         searches = _search_tiles(child, jobs, plan, arguments)
-        plan = plan._replace(tiles=_best_tiles(searches))
+        winners = {kernel: tiles.get(_winner(rows)) for kernel, (tiles, rows) in searches.items()}
+        plan = plan._replace(tiles={kernel: tile for kernel, tile in winners.items() if tile})
         timings = {}
         for job in tqdm(jobs, "timing", leave=False, disable=None):
-            names = chosen_backends(job.op, arguments.backend)
-            contenders = {name: Candidate(name, plan) for name in names}
+            contenders = {name: Candidate(name, plan) for name in chosen_backends(job.op, arguments.backend)}
             timings[job] = _time_job(child, job, contenders, arguments.timeout)
         plan = plan._replace(choices=_choices(timings))
         if plan.choices:
             with errors.writing(plan.path):
                 plan_file.write(plan)
-        ratios = _time_plan(child, plan, timings, arguments.timeout)
+        ratios = {}
+        for job, timing in tqdm(timings.items(), "checking the plan", leave=False, disable=None):
+            if best := _best(timing.seconds):
+                with contextlib.suppress(ChildFailed):
+                    ratios[job] = child.call(arguments.timeout, candidates.time_plan, job, best, plan)
 
     cases = [_as_data(job, timing, ratios.get(job)) for job, timing in timings.items()]
     results = {"format_version": _FORMAT_VERSION, "device": device, "machine": machine, "cases": cases}
@@ -66,40 +70,33 @@ def run(arguments: argparse.Namespace) -> int:
         print("rocm-accel: nothing could be timed, so no plan was written", file=sys.stderr)
         return 1
     print(f"\nUse the plan with {PLAN_VARIABLE}={shlex.quote(str(plan.path.absolute()))}", file=sys.stderr)
-    for remark in _remarks(timings, ratios):
+    # The host's own failures do not count, since it may simply not fit in memory.
+    has_failed = any(timing.problems.keys() - {HOST_BACKEND} for timing in timings.values())
+    for remark in _remarks(timings, ratios, has_failed):
         print(f"rocm-accel: {remark}", file=sys.stderr)
-    return int(_has_failures(timings))
+    return int(has_failed)
 
 
 def _search_tiles(child: Child, jobs: list[Job], plan: Plan, arguments: argparse.Namespace) -> _Searches:
-    """One kernel at a time, in whole calls of the public function, while the others keep their defaults."""
+    """Times one kernel's tiles in whole calls of the op, while its other kernels keep their defaults."""
     searches: _Searches = {}
     for job in tqdm([job for job in jobs if job.host == DIRECT], "tiles", leave=False, disable=None):
         for name in registry.op(job.op).tiled_kernels.keys() & chosen_backends(job.op, arguments.backend):
             # Timing the back end itself will meet any failure again, and report it.
             with contextlib.suppress(ChildFailed):
-                for kernel, tiles in child.call(
-                    arguments.timeout, candidates.tile_choices, job, name
-                ).items():
+                choices = child.call(arguments.timeout, candidates.tile_choices, job, name)
+                for kernel, tiles in choices.items():
                     contenders = {str(x): Candidate(name, plan._replace(tiles={kernel: x})) for x in tiles}
                     timing = _time_job(child, job, contenders, arguments.timeout, host_competes=False)
-                    searches.setdefault(kernel, (tiles, []))[1].append(timing._replace(default=str(tiles[0])))
+                    _, rows = searches.setdefault(kernel, ({str(x): x for x in tiles}, []))
+                    rows.append(timing._replace(default=str(tiles[0])))
     return searches
-
-
-def _best_tiles(searches: _Searches) -> dict[Kernel, Tile]:
-    return {
-        kernel: tile
-        for kernel, (tiles, rows) in searches.items()
-        for tile in tiles
-        if str(tile) == _winner(rows)
-    }
 
 
 def _time_job(
     child: Child, job: Job, contenders: dict[str, Candidate], seconds: float, host_competes: bool = True
 ) -> Timing:
-    """Each is first tried on its own, so that a crash costs no other its turn."""
+    """Each candidate is first tried on its own, so that a crash costs no other its turn."""
     timing, takers = Timing({}, {}, {}, {}), {}
     for name, candidate in contenders.items():
         try:
@@ -125,13 +122,8 @@ def _time_job(
     return timed._replace(problems=problems, absent=timing.absent, words=timing.words, size=timing.size)
 
 
-def _has_failures(timings: dict[Job, Timing]) -> bool:
-    """The host's own do not count: it may simply not fit in memory."""
-    return any(timing.problems.keys() - {HOST_BACKEND} for timing in timings.values())
-
-
-def _remarks(timings: dict[Job, Timing], ratios: dict[Job, float | None]) -> Iterator[str]:
-    """What makes this plan less than the fastest."""
+def _remarks(timings: dict[Job, Timing], ratios: dict[Job, float | None], has_failed: bool) -> Iterator[str]:
+    """Says what makes this plan less than the fastest."""
     absent = {
         (job.op, name): reason
         for job, timing in timings.items()
@@ -141,7 +133,7 @@ def _remarks(timings: dict[Job, Timing], ratios: dict[Job, float | None]) -> Ite
     }
     for (op, name), why in absent.items():
         yield f"the {op} back end {name} could not always compete, so tune again once this is mended: {why}"
-    if _has_failures(timings):
+    if has_failed:
         yield "some cases failed; rocm-accel verify bars a faulty back end"
     if slow := [ratio for ratio in ratios.values() if ratio and ratio > candidates.MOST_OVER_BEST]:
         yield (
@@ -160,33 +152,20 @@ def _choices(timings: dict[Job, Timing]) -> tuple[Choice, ...]:
 
 
 def _totals(rows: list[Timing]) -> dict[str, float]:
-    """Of the candidates that were right in every call that was tried."""
+    """Sums the times of each candidate that was right in every call that was tried."""
     rows = [row for row in rows if row.seconds or row.problems] or rows
     names = [name for name in rows[0].seconds if all(name in row.seconds for row in rows)]
     return {name: sum(row.seconds[name] for row in rows) for name in names}
 
 
 def _winner(rows: list[Timing]) -> str:
-    """The fastest, unless its lead over the default may be chance."""
+    """Gives the fastest, unless its lead over the default may be chance."""
     totals = _totals(rows)
     best, default = _best(totals) or HOST_BACKEND, rows[0].default
     if default not in totals:
         return best
     noise = math.hypot(*(row.noise.get(name, 0) for row in rows for name in (best, default)))
     return best if totals[default] - totals[best] > max(2 * noise, _LEAST_GAIN * totals[best]) else default
-
-
-def _time_plan(
-    child: Child, plan: Plan, timings: dict[Job, Timing], seconds: float
-) -> dict[Job, float | None]:
-    ratios = {}
-    for job, timing in tqdm(timings.items(), "checking the plan", leave=False, disable=None):
-        try:
-            best = _best(timing.seconds)
-            ratios[job] = child.call(seconds, candidates.time_plan, job, best, plan) if best else None
-        except ChildFailed:
-            ratios[job] = None
-    return ratios
 
 
 def _best(seconds: dict[str, float]) -> str | None:

@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
             "rows": [_as_data(row, outcome) for row, outcome in outcomes.items()],
         }
         as_json = json.dumps(results, indent=2)
-        # First, since Ctrl-C also ends whoever reads our output.
+        # The file comes first, since Ctrl-C also ends whoever reads our output.
         try:
             errors.write(arguments.out, as_json)
         finally:
@@ -105,9 +105,8 @@ def _store_failures(
             by_name.setdefault(name, []).append(row)
     changes: dict[str, str | None] = {}
     for name, rows in by_name.items():
-        if bad := [
-            row for row in rows if outcomes[row].status == "failed" or outcomes[row] == workers.GIVEN_UP
-        ]:
+        bad = [row for row in rows if outcomes[row].status == "failed" or outcomes[row] == workers.GIVEN_UP]
+        if bad:
             changes[name] = f"{bad[0].case} at {bad[0].size} size: {outcomes[bad[0]].detail}"
         elif may_clear and {outcomes[row].status for row in rows} - {"refused"} == {"passed"}:
             changes[name] = None
@@ -136,9 +135,8 @@ def _as_text(results: dict[str, Any]) -> str:
         format_table(("op", "back end", *_STATUSES, "remarks"), summary),
     ]
     columns = ("op", "backend", "case", "dtype", "size", "detail")
-    if failed := [
-        [row[column] for column in columns] for row in results["rows"] if row["status"] == "failed"
-    ]:
+    failed = [[row[column] for column in columns] for row in results["rows"] if row["status"] == "failed"]
+    if failed:
         header = ("op", "back end", "case", "dtype", "size", "failure")
         parts.append(f"These kinds of call are now barred on this machine:\n\n{format_table(header, failed)}")
     if unverified := ", ".join(f"{entry['op']} on {entry['backend']}" for entry in results["unverified"]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -38,20 +39,20 @@ class Outcome(NamedTuple):
 class Survey(NamedTuple):
     """What is known of a row before any kernel runs."""
 
-    #: The names under which a failure of the row is stored.
+    #: A failure of the row is stored under these names.
     failure_names: list[str]
-    #: None where the row has to be run.
+    #: The outcome is None where the row has to be run.
     outcome: Outcome | None
     only_when_named: bool = False
 
 
 def survey(rows: Sequence[Row]) -> list[Survey]:
-    kinds: dict[tuple[str, ...], list[Any]] = {}
-    for row in rows:
-        if (row.op, row.case, row.dtype) not in kinds:
-            calls = _sample(row._replace(size="small")).calls
-            kinds[row.op, row.case, row.dtype] = [call.kind() for call in calls]
-    return [_survey(row, kinds[row.op, row.case, row.dtype]) for row in rows]
+    @functools.cache
+    def kinds(row: Row) -> list[Any]:
+        return [call.kind() for call in _sample(row).calls]
+
+    # The kinds depend on neither the back end nor the size.
+    return [_survey(row, kinds(row._replace(backend="", size="small"))) for row in rows]
 
 
 def _survey(row: Row, kinds: Sequence[Any]) -> Survey:
@@ -83,12 +84,12 @@ def _run(row: Row, heeds_verify: bool) -> Outcome:
     # Other workers need the last row's memory.
     torch.cuda.empty_cache()
     try:
-        # First, so that its own failure cannot be taken for the back end's.
+        # The reference runs first, so that its own failure cannot be taken for the back end's.
         sample = _sample(row)
         exact = samples.exact_results(sample)
     except Exception as error:
         return Outcome("skipped", f"the float64 reference failed: {summary(error)}")
-    with session.under(session.only(row.op, row.backend)._replace(hosts=(), heeds_verify=heeds_verify)):
+    with session.under(session.only(row.op, row.backend, hosts=(), heeds_verify=heeds_verify)):
         route = router.find(DIRECT, row.op, sample.calls)
     if reasons := route.reasons_against(row.backend):
         if reasons[0].code is Code.FAILED:

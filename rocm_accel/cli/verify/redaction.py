@@ -11,7 +11,7 @@ import socket
 
 def redact(text: str) -> str:
     home = os.path.expanduser("~").rstrip("/")
-    # Longest first: a home that is a link has two spellings, and one may hold the other.
+    # A home that is a link has two spellings. The longer goes first, since it may hold the other.
     for folder in sorted({home, os.path.realpath(home or "/")} - {"", "/"}, key=len, reverse=True):
         text = re.sub(rf"{re.escape(folder)}(?![\w.-])", "~", text)
     text = re.sub(r"/(?:home|Users|users)/[^/\s]+", "~", text)

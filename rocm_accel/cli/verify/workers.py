@@ -28,7 +28,7 @@ _KILLED = f"the process ended ({signal.strsignal(signal.SIGKILL)}"
 
 
 def how_many_fit() -> int:
-    """Asked in a child. On a CPU, one process already uses every core."""
+    """This runs in a child. On a CPU, one process already uses every core."""
     memory = torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0
     return max(min(memory // _BYTES_EACH, len(os.sched_getaffinity(0)), _MOST_WORKERS), 1)
 
@@ -37,7 +37,7 @@ class Workers:
     def __init__(
         self, rows: Sequence[Row], outcomes: dict[Row, Outcome], seconds: float, cancelled: threading.Event
     ) -> None:
-        """They fill in ``outcomes``, which stays valid if they are cancelled."""
+        """The workers fill in ``outcomes``, which stays valid if they are cancelled."""
         self._rows, self._outcomes, self._seconds, self._cancelled = rows, outcomes, seconds, cancelled
         self._by_backend: dict[tuple[str, str], list[Row]] = defaultdict(list)
         for row in rows:
@@ -46,7 +46,7 @@ class Workers:
         self._lock = threading.Lock()
 
     def run(self, count: int) -> None:
-        """One library at a time, in new processes, so that none is blamed for another's damage."""
+        """Runs one library at a time, in new processes, so that none is blamed for another's damage."""
         with self._progress:
             for backend in dict.fromkeys(row.backend for row in self._rows):
                 self._progress.set_description(backend)
@@ -82,9 +82,7 @@ class Workers:
                     return
 
     def _outcome(self, child: Child, row: Row) -> Outcome:
-        first = [
-            self._outcomes.get(other) for other in self._by_backend[row.op, row.backend][:_MOST_FAILURES]
-        ]
+        first = list(map(self._outcomes.get, self._by_backend[row.op, row.backend][:_MOST_FAILURES]))
         if all(outcome and outcome.status == "failed" for outcome in first):
             return GIVEN_UP
         if all(outcome == checks.NO_MEMORY for outcome in first):

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from rocm_accel.cli.aiter_ops import compiled_kernels
 from rocm_accel.cli.errors import UsageError, settings_checked
 from rocm_accel.cli.warmup import steps
 from rocm_accel.libraries.aiter import builds, installation, prebuild
@@ -37,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     results: dict[str, Any] = {"format_version": _FORMAT_VERSION, "built": [], "warmed": [], "failed": []}
     results["left_out"] = {}
     with Child() as child:
-        # First, so that a misspelt model does not wait for the builds.
+        # This comes first, so that a misspelt model does not wait for the builds.
         jobs = [] if arguments.arch else workloads.list_jobs(child, arguments.model, dtype=arguments.dtype)
         results["not_built_because"] = _build(arguments, seconds, results)
         for job in tqdm(jobs, "filling the caches", leave=False, disable=None):
@@ -60,7 +59,7 @@ def _amd_architecture() -> str | None:
 
 
 def _build(arguments: argparse.Namespace, seconds: float, results: dict[str, Any]) -> str | None:
-    """Why nothing could be built, if so."""
+    """Builds what is missing, or says why nothing could be built."""
     install = installation.find()
     if isinstance(install, Reason):
         return str(install)
@@ -70,7 +69,7 @@ def _build(arguments: argparse.Namespace, seconds: float, results: dict[str, Any
         return str(reason)
     if obstacle := prebuild.why_not_for(install, architecture):
         return obstacle
-    wanted = {op: kernels for op, kernels in compiled_kernels().items() if op not in arguments.skip}
+    wanted = {op: kernels for op, kernels in steps.compiled_kernels().items() if op not in arguments.skip}
     reasons = {op: kernels.why_not_for(architecture) for op, kernels in wanted.items()}
     results["left_out"] = {op: str(reason) for op, reason in reasons.items() if reason}
     to_do = [list(steps.steps(op, arguments.skip)) for op in wanted if not reasons[op]]
@@ -103,7 +102,7 @@ def _failures(child: Child, seconds: float, to_do: list[list[steps.Step]], insta
 def _failures_of_op(
     child: Child, seconds: float, to_do: list[steps.Step], install: Install
 ) -> dict[str, builds.Failure]:
-    """By the name of the module or the step that failed."""
+    """Gives the failures by the name of the module or the step."""
     before = install.built_modules()
     failed: dict[str, builds.Failure] = {}
     for step in (progress := tqdm(to_do, leave=False, disable=None)):
@@ -135,7 +134,6 @@ def _as_text(results: dict[str, Any]) -> str:
     if backends := sorted({backend for step in results["warmed"] for backend in step["backends"]}):
         lines.append(f"Filled the caches with {len(results['warmed'])} calls, on {', '.join(backends)}.")
     if results["failed"]:
-        lines.append(
-            format_table(("failed step", "failure"), [tuple(row.values()) for row in results["failed"]])
-        )
+        rows = [(row["step"], row["failure"]) for row in results["failed"]]
+        lines.append(format_table(("failed step", "failure"), rows))
     return "\n".join(lines)

@@ -11,9 +11,10 @@ import torch
 
 from rocm_accel import registry
 from rocm_accel.libraries.aiter import builds, prebuild
+from rocm_accel.libraries.aiter.hip import HipKernels
 from rocm_accel.routing import samples
 
-#: On either side of the lengths at which AITER moves between its CK and assembly modules: 16 and 128.
+#: These lie on either side of 16 and 128, at which AITER moves between its CK and assembly modules.
 _TOKENS = (16, 144)
 
 
@@ -21,11 +22,16 @@ class Step(NamedTuple):
     op: str
     case: str
     dtype: str
-    #: "dropout" and "deterministic", each of which picks other modules.
+    #: The options are "dropout" and "deterministic". Each picks other modules.
     options: tuple[str, ...]
 
     def __str__(self) -> str:
         return f"{self.op}: {', '.join((self.case, self.dtype, *self.options))}"
+
+
+def compiled_kernels() -> dict[str, HipKernels]:
+    ops = (op for op in registry.OPS if "aiter" in registry.op(op).backends)
+    return {op: registry.backend(op, "aiter").kernels for op in ops}
 
 
 def steps(op: str, skipped: Collection[str]) -> Iterator[Step]:
@@ -54,14 +60,11 @@ def build(step: Step) -> dict[str, builds.Failure]:
     torch.use_deterministic_algorithms("deterministic" in step.options)
     try:
         for tokens in _TOKENS:
-            _run(backend, case.sample(samples.Inputs(device, getattr(torch, step.dtype)), tokens))
+            sample = case.sample(samples.Inputs(device, getattr(torch, step.dtype)), tokens)
+            for call in sample.calls:
+                backend.prepare(call.kind())
+            with prebuild.without_launching():
+                sample.results(backend)
     finally:
         torch.use_deterministic_algorithms(False)
     return {module: failure for module, failure in builds.failures.items() if module not in known}
-
-
-def _run(backend: Any, sample: samples.Sample) -> None:
-    for call in sample.calls:
-        backend.prepare(call.kind())
-    with prebuild.without_launching():
-        samples.both_passes(lambda *inputs: sample.run(backend, *inputs), list(sample.inputs.values()))

@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from rocm_accel.measuring import session
-from rocm_accel.measuring.comparison import Setup
 from rocm_accel.measuring.workloads import direct, megatron, replay, tracing
 from rocm_accel.measuring.workloads.description import Workload
 from rocm_accel.reporting.reasons import UsageError
@@ -27,7 +26,7 @@ _TRAINING_LENGTHS, _TINY_LENGTHS = (256, 1024, 4096), (16, 64)
 class Job(NamedTuple):
     """A workload as the parent process knows it."""
 
-    #: None is a Llama.
+    #: None stands for a Llama.
     model: str | None
     small: bool
     dtype: torch.dtype
@@ -39,16 +38,13 @@ class Job(NamedTuple):
     def workload(self) -> Workload:
         return _workloads(self.model, self.small)[self.number]
 
-    def setup(self) -> Setup:
-        return Setup.best(self.small)._replace(dtype=self.dtype)
-
     def inputs(self, widen: bool = False) -> Inputs:
-        """The same values for every contender."""
-        return Inputs(self.setup().device, self.dtype, seed=0, widen=widen)
+        """Every contender gets the same values."""
+        return Inputs(session.best_device(), self.dtype, seed=0, widen=widen)
 
 
 def list_jobs(child: Child, models: list[str], small: bool = False, dtype: str | None = None) -> list[Job]:
-    """Each model's calls through every installed host, and through the public ops."""
+    """Lists each model's calls through every installed host, and through the public ops."""
     jobs = []
     for model in dict.fromkeys(models) or [None]:
         try:
@@ -68,39 +64,20 @@ def routes_of(job: Job, settings: Settings) -> list[tuple[str, tuple[str, ...]]]
     return [(route.backend, route.reasons) for route in counts.snapshot() if route not in before]
 
 
-@functools.cache
-def trace_of(model: str | None) -> tracing.Trace:
-    return tracing.of(model)
-
-
-def summary_of(model: str) -> tuple[dict[str, Any], tuple[str, ...]]:
-    """What tracing the model showed, and the ops whose calls a trace records."""
-    trace, notes = trace_of(model), []
-    if trace.failure:
-        notes.append(
-            f"without weights its forward pass ended early, so calls may be missing: {trace.failure}"
-        )
-    if not trace.rope and not trace.failure:
-        notes.append("no RoPE is routed: it calls no function of its module that takes cos and sin")
-    if not trace.attention and not trace.failure:
-        notes.append("no attention is routed: it does not use transformers' attention registry")
-    attention = str(trace.config._attn_implementation)
-    return {"type": trace.config.model_type, "attention": attention, "notes": notes}, ("rope", "attention")
-
-
 def _jobs(model: str | None, small: bool, dtype_name: str | None = None) -> list[Job]:
-    dtype = getattr(torch, dtype_name) if dtype_name else Setup.best().dtype
+    device = session.best_device()
+    dtype = getattr(torch, dtype_name) if dtype_name else session.best_dtype(device)
+    small = small or device.type == "cpu"
     # Many configs say float32 for models that nobody runs in it.
-    if not dtype_name and model and dtype == torch.bfloat16 and trace_of(model).dtype == torch.float16:
+    if not dtype_name and model and dtype == torch.bfloat16 and tracing.of(model).dtype == torch.float16:
         dtype = torch.float16
     return [Job(model, small, dtype, n, *workload[:3]) for n, workload in enumerate(_workloads(model, small))]
 
 
 @functools.cache
 def _workloads(model: str | None, small: bool) -> list[Workload]:
-    small = Setup.best(small).small
     lengths = _TINY_LENGTHS if small else _TRAINING_LENGTHS
-    trace = trace_of(model) if importlib.util.find_spec("transformers") else None
+    trace = tracing.of(model) if importlib.util.find_spec("transformers") else None
     shape = trace.shape() if trace and model else ModelShape()
     return [
         *(replay.workloads(trace, lengths) if trace else ()),

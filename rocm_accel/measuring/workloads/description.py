@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rocm_accel.measuring.comparison import Work
+from rocm_accel.measuring.timing import Work
 from rocm_accel.routing.samples import Inputs
 
 BATCH, DOCUMENTS = 2, 8
@@ -18,14 +18,14 @@ class Workload(NamedTuple):
     host: str
     op: str
     label: str
-    #: Called once the settings are in force, because a host's functions are looked up then.
+    #: This is called once the settings are in force, because a host's functions are looked up then.
     make: Callable[[Inputs], Work]
     #: With dropout, no two runs give results that can be compared.
     is_random: bool = False
 
 
 def with_backward(forward: Work, leaves: Sequence[Tensor], inputs: Inputs) -> Work:
-    """Work that gives the outputs, and then the leaves' gradients."""
+    """Makes work that gives the outputs, and then the leaves' gradients."""
     for leaf in leaves:
         leaf.requires_grad_()
     grads: list[Tensor] = []

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from rocm_accel import registry
-from rocm_accel.measuring.comparison import Work
+from rocm_accel.measuring.timing import Work
 from rocm_accel.measuring.workloads.description import Workload, with_backward
 from rocm_accel.registry import DIRECT
 from rocm_accel.routing import router
 from rocm_accel.routing.samples import Case, Inputs, ModelShape
 
-#: A step of generation for a small batch. It has tiles of its own, which a training length may not reach.
+#: A small batch generates so few tokens in a step. They take tiles that a training length may not reach.
 _FEW_TOKENS = 16
 
 

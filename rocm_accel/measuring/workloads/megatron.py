@@ -6,25 +6,29 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Sequence
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from rocm_accel import report
+from rocm_accel.adapters.transformer_engine.locations import home_of
 from rocm_accel.measuring import session
-from rocm_accel.measuring.comparison import Work
+from rocm_accel.measuring.timing import Work
 from rocm_accel.measuring.workloads.description import BATCH, DOCUMENTS, Workload, with_backward
 from rocm_accel.routing.samples import Inputs, ModelShape
 
-#: From a tensor, its table of angles and any bounds.
+#: A rotation takes a tensor, its table of angles and any bounds of packed sequences.
 Rotation = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
-def transformer_engine() -> Rotation:
+def te_rope_module() -> ModuleType:
     importlib.import_module("transformer_engine.pytorch")
-    from rocm_accel.adapters.transformer_engine.locations import home_of
+    return home_of("FusedRoPEFunc")
 
-    apply = home_of("FusedRoPEFunc").apply_rotary_pos_emb
+
+def transformer_engine() -> Rotation:
+    apply = te_rope_module().apply_rotary_pos_emb
     return lambda x, angles, bounds: apply(
         x, angles, tensor_format="sbhd" if bounds is None else "thd", fused=True, cu_seqlens=bounds
     )
@@ -49,7 +53,7 @@ def workloads(model: ModelShape, lengths: Sequence[int]) -> list[Workload]:
         host: find for host, find in _ROTATIONS.items() if states.get(host) not in ("absent", "unsupported")
     }
     for find in rotations.values():
-        # Before SDPA runs: TE may bring another cuDNN, which cannot be loaded after torch's.
+        # TE is imported before SDPA runs, since it may bring a cuDNN that cannot be loaded after torch's.
         # An import that fails here fails again in that host's jobs, which show why.
         with contextlib.suppress(Exception):
             find()

@@ -1,4 +1,4 @@
-"""A model's recorded calls again, with real tensors of any length."""
+"""Making a model's recorded calls again, with real tensors of any length."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.rope.translation import function_of
-from rocm_accel.measuring.comparison import Work
+from rocm_accel.measuring.timing import Work
 from rocm_accel.measuring.workloads import tracing
 from rocm_accel.measuring.workloads.description import BATCH, DOCUMENTS, Workload, with_backward
 from rocm_accel.measuring.workloads.tracing import Recorded, Trace
@@ -78,7 +78,7 @@ def _rope(call: Recorded, length: int, inputs: Inputs, by_row: bool) -> Work:
         arguments |= {name: torch.cat([arguments[name]] * batch) for name in _TABLES}
     function = call.find()
     leaves = [x for name, x in arguments.items() if name not in _TABLES and torch.is_tensor(x) and x.ndim > 2]
-    # By position, as models give them: only such calls take the adapter's shortcut.
+    # The tensors go by position, as in models, since only such calls take the adapter's shortcut.
     names = inspect.signature(function_of(function) or function).parameters
     leading = [arguments.pop(name) for name in takewhile(lambda n: torch.is_tensor(arguments.get(n)), names)]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import re
 import sys
@@ -21,6 +22,8 @@ from rocm_accel.routing.samples import ModelShape
 from rocm_accel.system.child_process import summary
 from rocm_accel.system.torch_internals import TorchDispatchMode
 
+#: A trace records the calls of these ops.
+OPS = ("rope", "attention")
 #: No model has this many heads or channels, so the axes can be told by their sizes.
 BATCH, LENGTH = 11, 23
 #: Patterns of layer types are shorter than this.
@@ -29,32 +32,32 @@ _aten = torch.ops.aten
 
 
 class Recorded(NamedTuple):
-    #: Looks the function up anew, and so finds our replacement while we are enabled.
+    #: This looks the function up anew, and so finds our replacement while we are enabled.
     find: Callable[[], Callable[..., Any]]
     name: str
     arguments: dict[str, Any]
-    #: For attention, the call that made its mask.
+    #: An attention call refers to the call that made its mask.
     mask: Recorded | None = None
-    #: For a call that made a mask for each type of layer, the type.
+    #: Where one call made a mask for each type of layer, this is the layer's type.
     entry: str | None = None
 
     def signature(self) -> str:
-        """Equal for the calls of two layers that differ only in their weights."""
+        """The calls of two layers that differ only in their weights have the same signature."""
 
-        def describe(value: object) -> object:
+        def outline(value: object) -> object:
             return value.shape if isinstance(value, Tensor) else value if type(value) in (int, bool) else None
 
         mask = self.mask and (self.mask.name, self.mask.entry)
-        return repr((self.name, mask, [(name, describe(value)) for name, value in self.arguments.items()]))
+        return repr((self.name, mask, [(name, outline(value)) for name, value in self.arguments.items()]))
 
 
 class Trace(NamedTuple):
     config: Any
-    #: What the checkpoint was saved in.
+    #: The checkpoint was saved in this dtype.
     dtype: torch.dtype | None
     rope: list[Recorded]
     attention: list[Recorded]
-    #: Why the forward pass ended early, if it did.
+    #: This says why the forward pass ended early, if it did.
     failure: str | None
 
     def shape(self) -> ModelShape:
@@ -93,6 +96,22 @@ class _WithoutValues(TorchDispatchMode):  # type: ignore[misc]
         return op(*args, **(kwargs or {}))
 
 
+def describe(model: str) -> dict[str, Any]:
+    """Says what tracing the model showed, in the words of ``doctor --model``."""
+    trace, notes = of(model), []
+    if trace.failure:
+        notes.append(
+            f"without weights its forward pass ended early, so calls may be missing: {trace.failure}"
+        )
+    if not trace.rope and not trace.failure:
+        notes.append("no RoPE is routed: it calls no function of its module that takes cos and sin")
+    if not trace.attention and not trace.failure:
+        notes.append("no attention is routed: it does not use transformers' attention registry")
+    attention = str(trace.config._attn_implementation)
+    return {"type": trace.config.model_type, "attention": attention, "notes": notes}
+
+
+@functools.cache
 def of(name: str | None) -> Trace:
     import transformers
 
@@ -103,7 +122,7 @@ def of(name: str | None) -> Trace:
     else:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     dtype = getattr(config, "dtype", None)
-    # Built while enabled, as in a user's script.
+    # The model is built while enabled, as in a user's script.
     with torch.device("meta"), session.enabled():
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16, trust_remote_code=False)
     recorder, failure = _Recorder(), None
