@@ -16,10 +16,8 @@ def cases(setup: Setup) -> Cases:
     model = ModelShape().shrunk() if setup.small else ModelShape()
     for op in registry.OPS:
         for name, case in registry.cases(op).timed(model).items():
-            yield (
-                f"sample-{op}-{name}".replace(", ", "-").replace(" ", "-"),
-                partial(_comparison, setup, op, case),
-            )
+            label = name.replace(", ", "-").replace(" ", "-")
+            yield f"sample-{op}-{label}", partial(_comparison, setup, op, case)
 
 
 def _comparison(setup: Setup, op: str, case: Case) -> Comparison:

@@ -82,14 +82,13 @@ def _rows(stock: _Outcome, ours: _Outcome, loss_gap: float, same_tokens: int) ->
         share = f"{after / before:.0%} of the memory" if before and after else ""
         return label, *map(session.format_memory, (before, after)), share
 
+    def loss(label: str, step: int, remark: str = "") -> tuple[str, ...]:
+        return label, f"{stock.losses[step]:.5f}", f"{ours.losses[step]:.5f}", remark
+
     total = stock.tokens.numel()
     return [
-        ("first loss", *(f"{o.losses[0]:.5f}" for o in (stock, ours)), ""),
-        (
-            "last loss",
-            *(f"{o.losses[-1]:.5f}" for o in (stock, ours)),
-            f"at most {loss_gap:.1e} apart at any step",
-        ),
+        loss("first loss", 0),
+        loss("last loss", -1, f"at most {loss_gap:.1e} apart at any step"),
         ("new tokens", str(total), str(total), f"{same_tokens} of {total} the same"),
         timed("training", stock.training_seconds, ours.training_seconds),
         timed("generation", stock.generation_seconds, ours.generation_seconds),
@@ -105,16 +104,15 @@ def _perform(job: _Job, device: torch.device, advance: Callable[[], object]) -> 
     # Evaluation mode turns dropout off, which would make the two runs differ by chance.
     model = job.load().to(device).eval()
     optimizer = job.optimizer(model.parameters())
-    tokens = torch.tensor([[token for document in job.documents for token in document]], device=device)
-    positions = torch.cat([torch.arange(len(document), device=device) for document in job.documents])[None]
-    labels = tokens.masked_fill(positions == 0, -100)
+    packed = transformers.DataCollatorWithFlattening()([{"input_ids": x} for x in job.documents])
+    batch = {name: tensor.to(device) for name, tensor in packed.items()}
     width = max(map(len, job.prompts))
     prompts = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in job.prompts], device=device)
     mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in job.prompts], device=device)
     losses, generated = [], []
 
     def forward() -> Tensor:
-        return model(input_ids=tokens, position_ids=positions, labels=labels, use_cache=False).loss
+        return model(**batch, use_cache=False).loss
 
     def backward() -> Tensor:
         optimizer.zero_grad()
@@ -129,10 +127,8 @@ def _perform(job: _Job, device: torch.device, advance: Callable[[], object]) -> 
             advance()
 
     def generate() -> None:
-        lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
-        generated.append(
-            model.generate(prompts, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths)
-        )
+        options = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS, "do_sample": False}
+        generated.append(model.generate(prompts, attention_mask=mask, pad_token_id=0, **options))
 
     # Kernels are compiled and vetted on first use, which is not what the times are about.
     backward()

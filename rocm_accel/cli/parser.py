@@ -36,7 +36,10 @@ def make_parser() -> Parser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, summary: str) -> Parser:
-        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name not in ("run", "demo", "patch"):
+            command.add_argument("--json", action="store_true", help="print JSON, not a table")
+        return command
 
     _doctor(add("doctor", "say what would run on this machine, what is wrong with it, and how to mend that"))
     _warmup(add("warmup", "build AITER's modules and fill the caches, so that no job waits for them"))
@@ -56,7 +59,6 @@ def chosen_backends(op: str, named: list[str] | None) -> list[str]:
 def _doctor(parser: Parser) -> None:
     parser.epilog = "Exits with 1 if it finds a problem. Advice does not count as one."
     parser.add_argument("--model", metavar="NAME", help=f"say what would be routed for {_MODEL}")
-    _add_json(parser)
 
 
 def _warmup(parser: Parser) -> None:
@@ -75,7 +77,6 @@ def _warmup(parser: Parser) -> None:
         help="build nothing for: %(choices)s; may be repeated",
     )
     _add_models(parser, "fill the caches for")
-    _add_json(parser)
 
 
 def _verify(parser: Parser) -> None:
@@ -89,7 +90,6 @@ def _verify(parser: Parser) -> None:
     parser.add_argument("--jobs", type=_count, metavar="N", help=text)
     _add_timeout(parser, "row")
     _add_out(parser, "rocm-accel-verify.json", "the report, which holds no user name or home path")
-    _add_json(parser)
 
 
 def _tune(parser: Parser) -> None:
@@ -101,7 +101,6 @@ def _tune(parser: Parser) -> None:
     parser.add_argument("--small", action="store_true", help="use tiny sizes, as is always done on a CPU")
     _add_timeout(parser, "case")
     _add_out(parser, "rocm-accel-plan.json", "the plan")
-    _add_json(parser)
 
 
 def _run(parser: Parser) -> None:
@@ -133,7 +132,6 @@ def _bench(parser: Parser) -> None:
     parser.add_argument("--list", action="store_true", help="print the names of the cases")
     parser.add_argument("--small", action="store_true", help="use tiny sizes, as is always done on a CPU")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a chart: .svg, .png or .pdf")
-    _add_json(parser)
 
 
 def _patch(parser: Parser) -> None:
@@ -150,10 +148,6 @@ def _patch(parser: Parser) -> None:
         actions.add_parser(name, help=summary, description=summary).add_argument(
             "target", metavar="TARGET", help="a host's name for its installed package, or a folder"
         )
-
-
-def _add_json(parser: Parser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON, not a table")
 
 
 def _add_models(parser: Parser, purpose: str) -> None:

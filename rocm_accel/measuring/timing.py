@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.measuring import session
-from rocm_accel.system.child_process import summary
+from rocm_accel.system.errors import summary
 
 #: Rounding alone explains this relative error.
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}

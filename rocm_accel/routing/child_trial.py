@@ -16,7 +16,8 @@ from rocm_accel.routing import samples, verdicts
 from rocm_accel.routing.tolerance import WrongResult
 from rocm_accel.settings import BUILD_VARIABLE, build_seconds
 from rocm_accel.system import devices
-from rocm_accel.system.child_process import GRACE_SECONDS, Child, ChildFailed, is_out_of_memory
+from rocm_accel.system.child_process import GRACE_SECONDS, Child, ChildFailed
+from rocm_accel.system.errors import is_out_of_memory
 from rocm_accel.version import __version__
 
 _TRIAL_SECONDS = 300.0

@@ -13,7 +13,7 @@ from rocm_accel.routing import child_trial, samples, verdicts
 from rocm_accel.routing.tolerance import Truncated, WrongResult
 from rocm_accel.settings import Settings
 from rocm_accel.system import devices
-from rocm_accel.system.child_process import is_out_of_memory, summary
+from rocm_accel.system.errors import is_out_of_memory, summary
 from rocm_accel.system.threads import on_fresh_thread
 
 _lock = threading.Lock()

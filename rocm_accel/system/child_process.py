@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any, Literal, TypeVar
 
 from rocm_accel.settings import TE_SWITCH
+from rocm_accel.system.errors import summary
 
 GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.1
@@ -110,17 +111,6 @@ class Child:
                 start_new_session=True,
             )
         return process, ours, log
-
-
-def summary(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Judged by the error's words: HIP raises a plain RuntimeError, and a child process sends only text."""
-    words = f"{type(error).__name__}: {error}"
-    return any(sign in words for sign in ("MemoryError", "out of memory", "BLAS_STATUS_ALLOC_FAILED"))
 
 
 def _last_words(code: int, log: IO[bytes]) -> str:

@@ -10,7 +10,7 @@ from rocm_accel.cli.main import main
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.measuring import workloads
 from rocm_accel.reporting.reasons import unavailable
-from rocm_accel.system import child_process
+from rocm_accel.system import child_process, errors
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def in_process(monkeypatch):
         try:
             return function(*arguments)
         except Exception as error:
-            raise child_process.ChildFailed("raised", child_process.summary(error)) from error
+            raise child_process.ChildFailed("raised", errors.summary(error)) from error
 
     monkeypatch.setattr(child_process.Child, "call", call)
 

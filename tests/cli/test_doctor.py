@@ -115,7 +115,7 @@ def test_the_wrong_packages(doctor, monkeypatch, tmp_path):
     assert "-> pip uninstall apex" in findings["wrong-apex"]
 
 
-def test_unbuilt_modules_are_built_by_the_remedy_and_not_by_looking(doctor, aiter, typical_cases_only):
+def test_unbuilt_modules_are_built_by_the_remedy_and_not_by_looking(doctor, aiter):
     machine = aiter()
     machine.place("module_aiter_core", "module_rope_general_fwd")
     results = doctor()

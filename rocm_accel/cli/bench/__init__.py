@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import gc
-import importlib.metadata
+import importlib
 import json
 import pkgutil
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from tqdm import tqdm
 
 from rocm_accel import benchmarks
+from rocm_accel.adapters.base import installed_version
 from rocm_accel.benchmarks.comparison import OURS, Cases, Setup, measure
 from rocm_accel.cli.bench import plot
 from rocm_accel.cli.errors import UsageError
@@ -36,7 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
         print("\n".join(names))
         return 0
 
-    chart = arguments.plot and plot.Chart(arguments.plot)
+    if arguments.plot:
+        plot.check(arguments.plot)
     cases = []
     for name in (progress := tqdm(names, leave=False, disable=None)):
         progress.set_description(name)
@@ -44,17 +46,18 @@ def run(arguments: argparse.Namespace) -> int:
         torch.manual_seed(0)
         cases.append({"name": name, **measure(known[name](), setup)})
 
+    versions = {name: version for name in _LIBRARIES if (version := installed_version(name))}
     results = {
         "format_version": _FORMAT_VERSION,
         "device": session.describe(setup.device),
         "dtype": str(setup.dtype).removeprefix("torch."),
         "small": setup.small,
-        "versions": {"rocm-accel": __version__, **_versions()},
+        "versions": {"rocm-accel": __version__, **versions},
         "cases": cases,
     }
     print(json.dumps(results, indent=2) if arguments.json else _as_text(results))
-    if chart:
-        chart.write(results)
+    if arguments.plot:
+        plot.write(arguments.plot, results)
     ours = [row for case in cases for row in case["results"] if row["name"].startswith(OURS)]
     return int(any(row["problem"] for row in ours))
 
@@ -63,11 +66,6 @@ def _all_cases(setup: Setup) -> Cases:
     for _, name, _ in pkgutil.iter_modules(benchmarks.__path__, f"{benchmarks.__name__}."):
         if hasattr(module := importlib.import_module(name), "cases"):
             yield from module.cases(setup)
-
-
-def _versions() -> dict[str, str]:
-    found = ((name, next(iter(importlib.metadata.distributions(name=name)), None)) for name in _LIBRARIES)
-    return {name: distribution.version for name, distribution in found if distribution}
 
 
 def _ratio(ratio: float | None, baseline: str) -> str:

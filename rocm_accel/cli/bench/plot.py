@@ -12,7 +12,7 @@ from rocm_accel.benchmarks.comparison import OURS
 from rocm_accel.cli import errors
 from rocm_accel.cli.errors import UsageError
 
-_FORMATS = ("svg", "png", "pdf")
+_SUFFIXES = (".svg", ".png", ".pdf")
 _OUR_COLOURS = ("#c4161c", "#f08a8d")
 _PEER_COLOURS = ("#79706e", "#4c78a8", "#72b7b2", "#9d755d", "#b279a2", "#eeca3b", "#54a24b")
 _INCHES_A_BAR = 0.2
@@ -25,44 +25,37 @@ class _Panel(NamedTuple):
     #: Ratios get a dashed line at 1.
     is_ratio: bool
 
-    def height(self) -> int:
-        return sum(len(bars) + 1 for bars in self.bars.values()) + 1
+
+def check(path: Path) -> None:
+    """This comes before the benchmark runs, so that a mistake does not cost its time."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise UsageError(f"--plot takes a file that ends in {', '.join(_SUFFIXES)}, not {path.name!r}")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise UsageError("--plot needs matplotlib: pip install matplotlib")
+    errors.check_writable(path)
 
 
-class Chart:
-    def __init__(self, path: Path) -> None:
-        """A chart is made before the benchmark runs, so that a mistake does not cost its time."""
-        self._path, self._format = path, path.suffix.lower().lstrip(".")
-        if self._format not in _FORMATS:
-            raise UsageError(f"--plot takes a file that ends in .{', .'.join(_FORMATS)}, not {path.name!r}")
-        if importlib.util.find_spec("matplotlib") is None:
-            raise UsageError("--plot needs matplotlib: pip install matplotlib")
-        errors.check_writable(path)
+def write(path: Path, results: dict[str, Any]) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
 
-    def write(self, results: dict[str, Any]) -> None:
-        import matplotlib
-        from matplotlib.figure import Figure
-
-        rows = _panels(results["cases"])
-        if not rows:
-            raise UsageError(f"no case gave a time to compare, so {self._path} was not drawn")
-        heights = [row[0].height() for row in rows]
-        colours = _colours([name for row in rows for bars in row[0].bars.values() for name in bars])
-        # Text stays text, and the same results give the same file.
-        style = {"svg.fonttype": "none", "svg.hashsalt": OURS, "text.parse_math": False, "font.size": 9}
-        with matplotlib.rc_context(style):
-            figure = Figure((10, _INCHES_A_BAR * sum(heights) + 0.7 * len(rows)), layout="constrained")
-            grid = figure.add_gridspec(len(rows), height_ratios=heights)
-            for number, row in enumerate(rows):
-                all_axes = grid[number].subgridspec(1, len(row)).subplots(squeeze=False, sharey=True)[0]
-                for axes, panel in zip(all_axes, row, strict=True):
-                    _draw(axes, panel, colours)
-            sizes = ", tiny sizes" if results["small"] else ""
-            figure.suptitle(f"Measured on {results['device']} ({results['dtype']}{sizes})", fontweight="bold")
-            content = io.BytesIO()
-            metadata = {"Date": None} if self._format == "svg" else None
-            figure.savefig(content, format=self._format, dpi=150, metadata=metadata)
-        errors.write(self._path, content.getvalue())
+    if not (rows := _panels(results["cases"])):
+        raise UsageError(f"no case gave a time to compare, so {path} was not drawn")
+    heights = [sum(len(bars) + 1 for bars in row[0].bars.values()) + 1 for row in rows]
+    colours = _colours([name for row in rows for bars in row[0].bars.values() for name in bars])
+    # Text stays text, and the same results give the same file.
+    style = {"svg.fonttype": "none", "svg.hashsalt": OURS, "text.parse_math": False, "font.size": 9}
+    with matplotlib.rc_context(style):
+        figure = Figure((10, _INCHES_A_BAR * sum(heights) + 0.7 * len(rows)), layout="constrained")
+        for cell, row in zip(figure.add_gridspec(len(rows), height_ratios=heights), rows, strict=True):
+            all_axes = cell.subgridspec(1, len(row)).subplots(squeeze=False, sharey=True)[0]
+            for axes, panel in zip(all_axes, row, strict=True):
+                _draw(axes, panel, colours)
+        sizes = ", tiny sizes" if results["small"] else ""
+        figure.suptitle(f"Measured on {results['device']} ({results['dtype']}{sizes})", fontweight="bold")
+        content, kind = io.BytesIO(), path.suffix.lower().lstrip(".")
+        figure.savefig(content, format=kind, dpi=150, metadata={"Date": None} if kind == "svg" else None)
+    errors.write(path, content.getvalue())
 
 
 def _panels(cases: list[dict[str, Any]]) -> list[list[_Panel]]:
@@ -78,11 +71,9 @@ def _panels(cases: list[dict[str, Any]]) -> list[list[_Panel]]:
     def ratios(label: str, chosen: list[dict[str, Any]], convert: Callable[[float], float]) -> _Panel:
         bars: dict[str, dict[str, float | None]] = {}
         for case in chosen:
+            title = case["name"] if chosen is copies else f"{case['name']}\nagainst {case['baseline']}"
             for row in case["results"][1:]:
                 if ratio := row["time_over_baseline"]:
-                    title = (
-                        case["name"] if chosen is copies else f"{case['name']}\nagainst {case['baseline']}"
-                    )
                     bars.setdefault(title, {})[row["name"]] = convert(ratio)
         return _Panel(label, bars, is_ratio=True)
 

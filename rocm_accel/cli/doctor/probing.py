@@ -23,7 +23,8 @@ from rocm_accel.reporting.findings import Finding
 from rocm_accel.routing import verdicts
 from rocm_accel.settings import Settings
 from rocm_accel.system import devices
-from rocm_accel.system.child_process import Child, ChildFailed, summary
+from rocm_accel.system.child_process import Child, ChildFailed
+from rocm_accel.system.errors import summary
 
 _SECONDS = 300.0
 #: Apex is judged by its files, because importing it can start a build.

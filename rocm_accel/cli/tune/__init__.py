@@ -29,7 +29,8 @@ from rocm_accel.reporting.text_table import format_table
 from rocm_accel.routing import plan_file
 from rocm_accel.routing.plan_file import Choice, Kernel, Plan
 from rocm_accel.settings import PLAN_VARIABLE
-from rocm_accel.system.child_process import START_SECONDS, Child, ChildFailed, is_out_of_memory
+from rocm_accel.system.child_process import START_SECONDS, Child, ChildFailed
+from rocm_accel.system.errors import is_out_of_memory
 
 _FORMAT_VERSION = 1
 #: Even steady timings differ by this much from one run to the next.

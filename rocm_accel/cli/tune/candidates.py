@@ -19,7 +19,7 @@ from rocm_accel.reporting.reasons import Reason, unsupported
 from rocm_accel.routing import router
 from rocm_accel.routing.plan_file import Kernel, Plan
 from rocm_accel.settings import Settings
-from rocm_accel.system.child_process import is_out_of_memory
+from rocm_accel.system.errors import is_out_of_memory
 
 #: A sample runs enough steps between two waits for the device that the wait itself does not count.
 _SAMPLE_SECONDS, _TINY_SAMPLE_SECONDS, _MOST_STEPS = 0.01, 0.002, 500

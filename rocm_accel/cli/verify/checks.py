@@ -15,7 +15,8 @@ from rocm_accel.reporting.reasons import Code, Reason
 from rocm_accel.routing import router, samples, verdicts
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.tolerance import WrongResult
-from rocm_accel.system.child_process import Child, ChildFailed, is_out_of_memory, summary
+from rocm_accel.system.child_process import Child, ChildFailed
+from rocm_accel.system.errors import is_out_of_memory, summary
 
 #: The small length is no multiple of any block size.
 _SMALL, _TRAINING, _TRAINING_ON_A_CPU = 37, 4096, 130

@@ -19,7 +19,8 @@ from rocm_accel.measuring import session, workloads
 from rocm_accel.reporting.reasons import Reason
 from rocm_accel.reporting.text_table import format_table
 from rocm_accel.settings import BUILD_VARIABLE, build_seconds, resolve
-from rocm_accel.system.child_process import Child, ChildFailed, is_out_of_memory
+from rocm_accel.system.child_process import Child, ChildFailed
+from rocm_accel.system.errors import is_out_of_memory
 
 _FORMAT_VERSION = 1
 #: So many failures for one cause show that the rest of an op would fail too.

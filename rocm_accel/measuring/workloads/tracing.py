@@ -19,7 +19,7 @@ from rocm_accel.adapters.probing.rotations import Parameters
 from rocm_accel.adapters.transformers.rope.translation import function_of
 from rocm_accel.measuring import session
 from rocm_accel.routing.samples import ModelShape
-from rocm_accel.system.child_process import summary
+from rocm_accel.system.errors import summary
 from rocm_accel.system.torch_internals import TorchDispatchMode
 
 #: A trace records the calls of these ops.

@@ -2,31 +2,13 @@ import json
 from pathlib import Path
 from xml.etree import ElementTree
 
-import pytest
 import torch
 
-from rocm_accel.cli.bench.plot import Chart
+from rocm_accel.cli.bench import plot
 from rocm_accel.cli.main import main
 from rocm_accel.ops.rope.backends.pytorch import TorchRope
 from rocm_accel.ops.rope.backends.triton_backend import TritonRope
 from tests.support import ATTENTION
-
-
-def test_demo(capsys, routes):
-    assert main(["demo"]) == 0
-    output = capsys.readouterr().out
-    for expected in (
-        "last loss",
-        "48 of 48 the same",
-        "training",
-        "generation",
-        "peak GPU memory",
-        "kept for the backward",
-        "back end",
-    ):
-        assert expected in output
-    assert ATTENTION in routes.backends("attention")
-    assert routes.backends("rope") - {"host"}
 
 
 def test_bench_runs_and_checks_every_case(capsys, monkeypatch):
@@ -59,22 +41,6 @@ def test_bench_gives_no_time_for_a_wrong_result(capsys, monkeypatch):
     assert "wrong: relative error" in row
 
 
-@pytest.mark.parametrize(
-    ("arguments", "variables", "message"),
-    [
-        (["bench", "nothing"], {}, "no case starts with 'nothing'"),
-        (["bench", "--plot", "chart.txt"], {}, "ends in .svg, .png, .pdf"),
-        (["demo", "--model", "./no such folder"], {}, "cannot load './no such folder'"),
-        (["demo"], {"ROCM_ACCEL_ROPE": "fast"}, "ROCM_ACCEL_ROPE: unknown name 'fast'"),
-    ],
-)
-def test_a_mistake_gets_a_message(capsys, monkeypatch, arguments, variables, message):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    assert main(arguments) == 2
-    assert message in capsys.readouterr().err
-
-
 def test_the_chart_shows_each_contender_the_ceiling_and_the_device(command):
     code, results = command("bench", "--small", "rope-sbhd-8x128", "step-padded", "--plot", "charts/a.SVG")
     texts = {text.text for text in ElementTree.parse("charts/a.SVG").iterfind(".//{*}text")}
@@ -92,13 +58,6 @@ def test_the_chart_shows_time_beside_memory_and_who_failed():
         {"name": "rocm_accel", "seconds": 0.25, "peak_bytes": 3 * 2**30, "time_over_baseline": None},
     ]
     case = {"name": "model", "baseline": "stock", "results": rows}
-    Chart(Path("a.svg")).write({"cases": [case], "small": False, "device": "a GPU", "dtype": "bfloat16"})
+    plot.write(Path("a.svg"), {"cases": [case], "small": False, "device": "a GPU", "dtype": "bfloat16"})
     texts = [text.text for text in ElementTree.parse("a.svg").iterfind(".//{*}text")]
     assert {"250.0  rocm_accel", "3.0  rocm_accel", "failed  stock"} <= set(texts)
-
-
-@pytest.mark.parametrize("name", ["doctor", "warmup", "verify", "tune", "run", "demo", "bench", "patch"])
-def test_help_says_what_the_exit_code_means(capsys, name):
-    with pytest.raises(SystemExit, match="0"):
-        main([name, "--help"])
-    assert "Exits" in capsys.readouterr().out
