@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from rocm_accel.system.child_process import is_out_of_memory
+from rocm_accel.system.errors import is_out_of_memory
 from rocm_accel.system.torch_internals import (
     MODULE_BUFFERS,
     MODULE_CHILDREN,

@@ -18,7 +18,7 @@ from rocm_accel.libraries.binding import import_first
 from rocm_accel.libraries.hazard import Hazard
 from rocm_accel.reporting.reasons import Code, Reason, Unusable, opt_in, unavailable
 from rocm_accel.system import devices
-from rocm_accel.system.child_process import summary
+from rocm_accel.system.errors import summary
 
 #: Before, AITER_TRITON_ONLY does not exist.
 _IMPORT_ALWAYS_BUILDS = Trait(until=(0, 1, 16))
