@@ -77,10 +77,8 @@ def _block(setup: Setup, model_type: str, tokens: int) -> Comparison:
     results = list(zip(*parts, strict=True))
     expected = [*map(torch.cat, results[:3]), *(torch.stack(each).sum(0) for each in results[3:])]
     module.to(setup.dtype)
-    contenders = [
-        Contender("stock", partial(work, module)),
-        Contender(OURS, partial(work, module), session.enabled),
-    ]
+    host = partial(work, module)
+    contenders = [Contender("stock", host), Contender(OURS, host, session.enabled)]
     # Liger has no kernel for gpt-oss's experts.
     if model_type == "qwen3_moe" and setup.has("liger_kernel"):
         contenders.append(Contender("Liger", partial(work, liger)))

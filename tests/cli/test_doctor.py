@@ -13,6 +13,8 @@ from rocm_accel import registry
 from rocm_accel.cli import verify
 from rocm_accel.cli.doctor import display, probing, system
 from rocm_accel.cli.main import main
+from rocm_accel.libraries import triton_runtime
+from rocm_accel.libraries.triton_runtime import refusals
 from rocm_accel.measuring.workloads import megatron, replay
 from rocm_accel.routing import verdicts
 from rocm_accel.routing.machine import describe
@@ -253,6 +255,7 @@ def test_following_the_remedy_renews_a_foreign_plan(doctor, monkeypatch, config_
 def test_following_the_remedy_clears_a_barred_back_end(doctor, hub, typical_cases_only, monkeypatch):
     monkeypatch.setattr(registry, "OPS", {"rope": registry.OPS["rope"]})
     monkeypatch.setattr(verify, "DTYPES", ("float32",))
+    monkeypatch.setattr(triton_runtime, "refusals", refusals)
     name = "rope on hub: float32, heads to 128, bhsd, two tensors"
     verdicts.update_verify_failures(describe(torch.device("cpu")), {name: "wrong"})
     remedy = re.search("rocm-accel (.*) clears them", doctor()["findings"]["barred"])[1]

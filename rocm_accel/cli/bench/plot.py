@@ -47,8 +47,9 @@ def write(path: Path, results: dict[str, Any]) -> None:
     style = {"svg.fonttype": "none", "svg.hashsalt": OURS, "text.parse_math": False, "font.size": 9}
     with matplotlib.rc_context(style):
         figure = Figure((10, _INCHES_A_BAR * sum(heights) + 0.7 * len(rows)), layout="constrained")
-        for cell, row in zip(figure.add_gridspec(len(rows), height_ratios=heights), rows, strict=True):
-            all_axes = cell.subgridspec(1, len(row)).subplots(squeeze=False, sharey=True)[0]
+        grid = figure.add_gridspec(len(rows), height_ratios=heights)
+        for number, row in enumerate(rows):
+            all_axes = grid[number].subgridspec(1, len(row)).subplots(squeeze=False, sharey=True)[0]
             for axes, panel in zip(all_axes, row, strict=True):
                 _draw(axes, panel, colours)
         sizes = ", tiny sizes" if results["small"] else ""

@@ -18,7 +18,6 @@ from rocm_accel.registry import HOST_BACKEND
 from rocm_accel.reporting.reasons import Reason, unsupported
 from rocm_accel.routing import router
 from rocm_accel.routing.plan_file import Kernel, Plan
-from rocm_accel.settings import Settings
 from rocm_accel.system.errors import is_out_of_memory
 
 #: A sample runs enough steps between two waits for the device that the wait itself does not count.
@@ -52,7 +51,8 @@ class Candidate(NamedTuple):
     def contender(self, job: Job, name: str = "", **changes: Any) -> Contender:
         # A host competes unpatched.
         changes |= {"hosts": ()} if self.backend == HOST_BACKEND else {}
-        return _contender(job, name, session.only(job.op, self.backend, plan=self.plan, **changes))
+        settings = session.only(job.op, self.backend, plan=self.plan, **changes)
+        return Contender(name, job.work, lambda: session.under(settings))
 
 
 def try_candidate(job: Job, candidate: Candidate) -> router.Request | list[Reason]:
@@ -84,7 +84,7 @@ def time_candidates(job: Job, takers: Mapping[str, Candidate], host_competes: bo
     expected, default = [], HOST_BACKEND
     if not job.workload().is_random:
         with _if_memory_allows(), host.within():
-            expected = [y.detach().cpu() for y in job.workload().make(job.inputs(widen=True))()]
+            expected = [y.detach().cpu() for y in job.work(widen=True)()]
     rows = _measure(job, [host, *(x.contender(job, name) for name, x in takers.items())], expected)
     seconds, noise, problems = (
         {row["name"]: row[key] for row in rows if row[key] is not None}
@@ -99,7 +99,8 @@ def time_candidates(job: Job, takers: Mapping[str, Candidate], host_competes: bo
 
 def time_plan(job: Job, best: str, plan: Plan) -> float | None:
     """Gives the time with the plan over the best candidate's, side by side. A miss is timed for longer."""
-    planned = _contender(job, "with the plan", session.only(job.op, HOST_BACKEND, named={}, plan=plan))
+    settings = session.only(job.op, HOST_BACKEND, named={}, plan=plan)
+    planned = Contender("with the plan", job.work, lambda: session.under(settings))
     rival = Candidate(best, plan._replace(choices=())).contender(job, best)
     for rounds in (_ROUNDS, _ROUNDS_IN_DOUBT):
         _, row = _measure(job, [rival, planned], [], rounds)
@@ -115,10 +116,6 @@ def _if_memory_allows() -> Iterator[None]:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-
-
-def _contender(job: Job, name: str, settings: Settings) -> Contender:
-    return Contender(name, lambda: job.workload().make(job.inputs()), lambda: session.under(settings))
 
 
 def _measure(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from rocm_accel.measuring import session
+from rocm_accel.measuring.timing import Work
 from rocm_accel.measuring.workloads import direct, megatron, replay, tracing
 from rocm_accel.measuring.workloads.description import Workload
 from rocm_accel.reporting.reasons import UsageError
@@ -38,9 +39,9 @@ class Job(NamedTuple):
     def workload(self) -> Workload:
         return _workloads(self.model, self.small)[self.number]
 
-    def inputs(self, widen: bool = False) -> Inputs:
+    def work(self, widen: bool = False) -> Work:
         """Every contender gets the same values."""
-        return Inputs(session.best_device(), self.dtype, seed=0, widen=widen)
+        return self.workload().make(Inputs(session.best_device(), self.dtype, seed=0, widen=widen))
 
 
 def list_jobs(child: Child, models: list[str], small: bool = False, dtype: str | None = None) -> list[Job]:
@@ -60,7 +61,7 @@ def routes_of(job: Job, settings: Settings) -> list[tuple[str, tuple[str, ...]]]
     """Runs the job once, and gives each back end that ran with the reasons ahead of it."""
     before = set(counts.snapshot())
     with session.under(settings):
-        job.workload().make(job.inputs())()
+        job.work()()
     return [(route.backend, route.reasons) for route in counts.snapshot() if route not in before]
 
 

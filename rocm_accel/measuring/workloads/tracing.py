@@ -8,7 +8,6 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -125,79 +124,64 @@ def of(name: str | None) -> Trace:
     # The model is built while enabled, as in a user's script.
     with torch.device("meta"), session.enabled():
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16, trust_remote_code=False)
-    recorder, failure = _Recorder(), None
-    tokens = torch.zeros(BATCH, LENGTH, dtype=torch.long, device="meta")
+    recorded: tuple[list[Recorded], list[Recorded]] = [], []
+    tokens, failure = torch.zeros(BATCH, LENGTH, dtype=torch.long, device="meta"), None
     try:
-        with recorder.watching(model.train()), torch.no_grad(), _WithoutValues():
+        with _recording(model.train(), *recorded), torch.no_grad(), _WithoutValues():
             model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
     except _Enough:
         pass
     except Exception as error:
         failure = summary(error)
-    rope, attention = (
-        {call.signature(): call for call in calls} for calls in (recorder.rope, recorder.attention)
-    )
-    return Trace(model.config, dtype, list(rope.values()), list(attention.values()), failure)
+    rope, attention = ([*{call.signature(): call for call in calls}.values()] for calls in recorded)
+    return Trace(model.config, dtype, rope, attention, failure)
 
 
-class _Recorder:
-    def __init__(self) -> None:
-        self.rope: list[Recorded] = []
-        self.attention: list[Recorded] = []
-        self._masks: list[tuple[object, Recorded]] = []
+def _spy(find: Callable[[], Any], name: str, keep: Callable[[Recorded, Any], None]) -> Callable[..., Any]:
+    original = find()
+    names = inspect.signature(function_of(original) or original).parameters
 
-    @contextlib.contextmanager
-    def watching(self, model: torch.nn.Module) -> Iterator[None]:
-        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as registry
+    def spy(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        keep(Recorded(find, name, dict(zip(names, args, strict=False), **kwargs)), result)
+        return result
 
-        modules = {sys.modules[type(part).__module__] for part in model.modules()}
-        sdpa = self._spy(lambda: registry["sdpa"], "sdpa", self._on_attention)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.dict(registry._global_mapping, sdpa=sdpa))
-            # Rotary tables switch autocast off for their device, and the meta device has none.
-            stack.enter_context(mock.patch.object(torch, "autocast", return_value=contextlib.nullcontext()))
-            for module in modules:
-                for name in list(vars(module)) if ".modeling_" in module.__name__ else ():
-                    if spy := self._spy_for(module, name):
-                        stack.enter_context(mock.patch.object(module, name, spy))
-            yield
+    return spy
 
-    def _spy_for(self, module: ModuleType, name: str) -> Callable[..., Any] | None:
-        if (function := function_of(getattr(module, name))) is None:
-            return None
-        if name == "eager_attention_forward":
-            keep = self._on_attention
-        elif re.match("create_.*mask", name):
-            keep = self._on_mask
-        elif not name.startswith("_") and Parameters.of(function):
-            keep = self._on_rope
-        else:
-            return None
-        return self._spy(lambda: getattr(module, name), name, keep)
 
-    def _spy(
-        self, find: Callable[[], Any], name: str, keep: Callable[[Recorded, Any], None]
-    ) -> Callable[..., Any]:
-        original = find()
-        names = inspect.signature(function_of(original) or original).parameters
+@contextlib.contextmanager
+def _recording(model: torch.nn.Module, rope: list[Recorded], attention: list[Recorded]) -> Iterator[None]:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as registry
 
-        def spy(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            keep(Recorded(find, name, dict(zip(names, args, strict=False), **kwargs)), result)
-            return result
+    masks: list[tuple[object, Recorded]] = []
 
-        return spy
+    def on_mask(call: Recorded, result: object) -> None:
+        by_type = result if isinstance(result, dict) else {None: result}
+        masks.extend((mask, call._replace(entry=entry)) for entry, mask in by_type.items())
 
-    def _on_rope(self, call: Recorded, result: object) -> None:
-        self.rope.append(call)
-
-    def _on_mask(self, call: Recorded, result: object) -> None:
-        masks = result if isinstance(result, dict) else {None: result}
-        self._masks += [(mask, call._replace(entry=entry)) for entry, mask in masks.items()]
-
-    def _on_attention(self, call: Recorded, result: object) -> None:
+    def on_attention(call: Recorded, result: object) -> None:
         mask = call.arguments.get("attention_mask")
-        makers = (maker for made, maker in self._masks if made is mask and mask is not None)
-        self.attention.append(call._replace(mask=next(makers, None)))
-        if len(self.attention) >= _MOST_LAYERS:
+        makers = (maker for made, maker in masks if made is mask and mask is not None)
+        attention.append(call._replace(mask=next(makers, None)))
+        if len(attention) >= _MOST_LAYERS:
             raise _Enough
+
+    def keeper(name: str, function: Callable[..., Any]) -> Callable[[Recorded, Any], None] | None:
+        if name == "eager_attention_forward":
+            return on_attention
+        if re.match("create_.*mask", name):
+            return on_mask
+        is_rope = not name.startswith("_") and Parameters.of(function)
+        return (lambda call, _: rope.append(call)) if is_rope else None
+
+    sdpa = _spy(lambda: registry["sdpa"], "sdpa", on_attention)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(registry._global_mapping, sdpa=sdpa))
+        # Rotary tables switch autocast off for their device, and the meta device has none.
+        stack.enter_context(mock.patch.object(torch, "autocast", return_value=contextlib.nullcontext()))
+        for module in {sys.modules[type(part).__module__] for part in model.modules()}:
+            for name in list(vars(module)) if ".modeling_" in module.__name__ else ():
+                find = functools.partial(getattr, module, name)
+                if (function := function_of(find())) and (keep := keeper(name, function)):
+                    stack.enter_context(mock.patch.object(module, name, _spy(find, name, keep)))
+        yield
