@@ -62,7 +62,7 @@ class Comparison(NamedTuple):
     rounding_error: float = 0.0
 
 
-#: Each case's name, and the function that builds its tensors when its turn comes.
+#: A case is a name and a function that builds its tensors when its turn comes.
 Cases = Iterator[tuple[str, Callable[[], Comparison]]]
 
 

@@ -17,8 +17,7 @@ from rocm_accel.measuring.timing import Contender, Work
 
 _TOKENS = 8192
 _SIZES = ("hidden_size", "intermediate_size", "moe_intermediate_size", "num_local_experts")
-#: By model type: the values of ``_SIZES``, and the experts for each token. They are those of Qwen3-30B-A3B
-#: and gpt-oss-20b.
+#: Qwen3-30B-A3B and gpt-oss-20b have these values of ``_SIZES``, and so many experts for each token.
 _MODELS = {"qwen3_moe": ((2048, 6144, 768, 128), 8), "gpt_oss": ((2880, 2880, 2880, 32), 4)}
 _TINY = (64, 32, 32, 8)
 

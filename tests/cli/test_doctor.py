@@ -13,8 +13,6 @@ from rocm_accel import registry
 from rocm_accel.cli import verify
 from rocm_accel.cli.doctor import display, probing, system
 from rocm_accel.cli.main import main
-from rocm_accel.libraries import triton_runtime
-from rocm_accel.libraries.triton_runtime import refusals
 from rocm_accel.measuring.workloads import megatron, replay
 from rocm_accel.routing import verdicts
 from rocm_accel.routing.machine import describe
@@ -252,10 +250,11 @@ def test_following_the_remedy_renews_a_foreign_plan(doctor, monkeypatch, config_
     assert "foreign-plan" not in doctor()["findings"]
 
 
-def test_following_the_remedy_clears_a_barred_back_end(doctor, hub, typical_cases_only, monkeypatch):
+def test_following_the_remedy_clears_a_barred_back_end(doctor, typical_cases_only, monkeypatch):
     monkeypatch.setattr(registry, "OPS", {"rope": registry.OPS["rope"]})
     monkeypatch.setattr(verify, "DTYPES", ("float32",))
-    monkeypatch.setattr(triton_runtime, "refusals", refusals)
+    # Verify tries this back end only when it is named. Its own kernels would take the interpreter minutes.
+    monkeypatch.setitem(registry._backends, ("rope", "hub"), registry.backend("rope", "torch"))
     name = "rope on hub: float32, heads to 128, bhsd, two tensors"
     verdicts.update_verify_failures(describe(torch.device("cpu")), {name: "wrong"})
     remedy = re.search("rocm-accel (.*) clears them", doctor()["findings"]["barred"])[1]
