@@ -12,7 +12,7 @@ from rocm_accel.version import __version__
 _MODEL = "this transformers model, on the Hub or in a folder, from its config alone"
 Parser = argparse.ArgumentParser
 
-#: By architecture, the names that its GPUs are sold under.
+#: Each architecture's GPUs are sold under these names.
 _GPUS = {
     "gfx90a": ("mi200", "mi210", "mi250", "mi250x"),
     "gfx942": ("mi300", "mi300a", "mi300x", "mi308x", "mi325", "mi325x"),
@@ -34,25 +34,21 @@ def make_parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, add_arguments, summary in (
-        (
-            "doctor",
-            _doctor,
-            "say what would run on this machine, what is wrong with it, and how to mend that",
-        ),
-        ("warmup", _warmup, "build AITER's modules and fill the caches, so that no job waits for them"),
-        ("verify", _verify, "check every usable back end against float64, and bar it from what it fails"),
-        (
-            "tune",
-            _tune,
-            "time the back ends, their tiles and the host's code, and write a plan of the fastest",
-        ),
-        ("run", _run, "run an unchanged program enabled, workers included, and print the report at its end"),
-        ("demo", _demo, "train and generate with a small model, stock and then enabled"),
-        ("bench", _bench, "time our kernels beside the installed peers and a device copy"),
-        ("patch", _patch, "put the same dispatch into a host's own source, with no need for this package"),
-    ):
-        add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+
+    def add(name: str, summary: str) -> Parser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name not in ("run", "demo", "patch"):
+            command.add_argument("--json", action="store_true", help="print JSON, not a table")
+        return command
+
+    _doctor(add("doctor", "say what would run on this machine, what is wrong with it, and how to mend that"))
+    _warmup(add("warmup", "build AITER's modules and fill the caches, so that no job waits for them"))
+    _verify(add("verify", "check every usable back end against float64, and bar it from what it fails"))
+    _tune(add("tune", "time the back ends, their tiles and the host's code, and write a plan of the fastest"))
+    _run(add("run", "run an unchanged program enabled, workers included, and print the report at its end"))
+    _demo(add("demo", "train and generate with a small model, stock and then enabled"))
+    _bench(add("bench", "time our kernels beside the installed peers and a device copy"))
+    _patch(add("patch", "put the same dispatch into a host's own source, with no need for this package"))
     return parser
 
 
@@ -63,7 +59,6 @@ def chosen_backends(op: str, named: list[str] | None) -> list[str]:
 def _doctor(parser: Parser) -> None:
     parser.epilog = "Exits with 1 if it finds a problem. Advice does not count as one."
     parser.add_argument("--model", metavar="NAME", help=f"say what would be routed for {_MODEL}")
-    _add_json(parser)
 
 
 def _warmup(parser: Parser) -> None:
@@ -82,7 +77,6 @@ def _warmup(parser: Parser) -> None:
         help="build nothing for: %(choices)s; may be repeated",
     )
     _add_models(parser, "fill the caches for")
-    _add_json(parser)
 
 
 def _verify(parser: Parser) -> None:
@@ -96,7 +90,6 @@ def _verify(parser: Parser) -> None:
     parser.add_argument("--jobs", type=_count, metavar="N", help=text)
     _add_timeout(parser, "row")
     _add_out(parser, "rocm-accel-verify.json", "the report, which holds no user name or home path")
-    _add_json(parser)
 
 
 def _tune(parser: Parser) -> None:
@@ -108,7 +101,6 @@ def _tune(parser: Parser) -> None:
     parser.add_argument("--small", action="store_true", help="use tiny sizes, as is always done on a CPU")
     _add_timeout(parser, "case")
     _add_out(parser, "rocm-accel-plan.json", "the plan")
-    _add_json(parser)
 
 
 def _run(parser: Parser) -> None:
@@ -140,7 +132,6 @@ def _bench(parser: Parser) -> None:
     parser.add_argument("--list", action="store_true", help="print the names of the cases")
     parser.add_argument("--small", action="store_true", help="use tiny sizes, as is always done on a CPU")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a chart: .svg, .png or .pdf")
-    _add_json(parser)
 
 
 def _patch(parser: Parser) -> None:
@@ -157,10 +148,6 @@ def _patch(parser: Parser) -> None:
         actions.add_parser(name, help=summary, description=summary).add_argument(
             "target", metavar="TARGET", help="a host's name for its installed package, or a folder"
         )
-
-
-def _add_json(parser: Parser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON, not a table")
 
 
 def _add_models(parser: Parser, purpose: str) -> None:

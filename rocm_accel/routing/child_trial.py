@@ -16,7 +16,8 @@ from rocm_accel.routing import samples, verdicts
 from rocm_accel.routing.tolerance import WrongResult
 from rocm_accel.settings import BUILD_VARIABLE, build_seconds
 from rocm_accel.system import devices
-from rocm_accel.system.child_process import GRACE_SECONDS, Child, ChildFailed, is_out_of_memory
+from rocm_accel.system.child_process import GRACE_SECONDS, Child, ChildFailed
+from rocm_accel.system.errors import is_out_of_memory
 from rocm_accel.version import __version__
 
 _TRIAL_SECONDS = 300.0
@@ -31,7 +32,7 @@ def why_failed(op: str, name: str, kind: Any, may_build: bool) -> Reason | None:
     conditions = f"failed in {seconds} s, {'with' if may_build else 'without'} leave to build"
 
     def key(outcome: str) -> list[str]:
-        # Asked again each time, because a build, ours or another rank's, changes the answer.
+        # The hazard is asked for each time, because a build, ours or another rank's, changes the answer.
         identity = (backend.hazard(kind) or hazard).identity
         machine = (devices.architecture(kind.device), torch.__version__, str(torch.version.hip), __version__)
         return [op, name, *machine, *identity, outcome]
@@ -75,7 +76,7 @@ def _run_child(request: tuple[object, ...], hazard: Hazard, seconds: float) -> R
 
 
 def _try_here(op: str, name: str, kind: Any, hazard: Hazard, may_build: bool) -> Reason | None:
-    """The child's side: why the back end is not safe to load, if it is not."""
+    """Runs in the child, and says why the back end is not safe to load, if it is not."""
     if getattr(kind, "determinism", "off") != "off":
         torch.use_deterministic_algorithms(True, warn_only=True)
     try:

@@ -20,15 +20,17 @@ from rocm_accel import registry
 from rocm_accel.reporting.reasons import Code, Reason
 from rocm_accel.routing.machine import describe
 from rocm_accel.system.files import cache_folder, write_atomically
-from rocm_accel.version import __version__
 
 _FORMAT_VERSION = 1
 _VERIFY, _TRIALS = "bars", "verdicts"
-#: Long enough for every rank of a job to share a failed trial, short enough to notice a repair.
+#: The first release hashed its version into the name of the file of failures. They outlive an upgrade only
+#: if every release hashes that same word.
+_VERIFY_SALT = "0.1.0"
+#: In an hour every rank of a job can share a failed trial, and a repair is still noticed soon.
 _FAILURE_SECONDS = 3600
 Machine = Mapping[str, str | None]
 
-#: Vetting's verdicts for the life of this process. None is a pass.
+#: Vetting's verdicts last for the life of this process. None is a pass.
 in_process: dict[Hashable, Reason | None] = {}
 
 
@@ -45,13 +47,13 @@ def why_verify_failed(op: str, backend: str, kind: Any) -> Reason | None:
 
 
 def verify_failures(machine: Machine) -> dict[str, str]:
-    """By ``failure_name``, on this GPU with these versions."""
+    """Gives the failures on this GPU with these libraries, by ``failure_name``."""
     failures = _load(verify_path(machine)).get("bars")
     return {name: str(why) for name, why in failures.items()} if isinstance(failures, dict) else {}
 
 
 def update_verify_failures(machine: Machine, outcomes: Mapping[str, str | None]) -> None:
-    """None clears an earlier failure."""
+    """An outcome of None clears an earlier failure."""
     before = verify_failures(machine)
     after = {name: failure for name, failure in {**before, **outcomes}.items() if failure}
     if after != before:
@@ -59,11 +61,11 @@ def update_verify_failures(machine: Machine, outcomes: Mapping[str, str | None])
 
 
 def verify_path(machine: Machine) -> Path:
-    return _path(_VERIFY, [__version__, machine])
+    return _path(_VERIFY, [_VERIFY_SALT, machine])
 
 
 def read_trial(key: Sequence[str]) -> tuple[bool, Reason | None]:
-    """Whether a child trial's outcome is known, and if so its failure."""
+    """Says whether a child trial's outcome is known, and gives its failure if it had one."""
     entry = _load(_path(_TRIALS, list(key)))
     if entry.get("key") == list(key):
         with contextlib.suppress(KeyError, TypeError):

@@ -19,7 +19,7 @@ from rocm_accel.libraries.binding import import_first
 from rocm_accel.libraries.hazard import Hazard
 from rocm_accel.reporting.reasons import Code, Reason, Unusable, opt_in, unavailable
 from rocm_accel.system import devices
-from rocm_accel.system.child_process import summary
+from rocm_accel.system.errors import summary
 
 #: These releases have no AITER_TRITON_ONLY, so importing them always builds the core module.
 _IMPORT_ALWAYS_BUILDS = Trait(until=(0, 1, 16))

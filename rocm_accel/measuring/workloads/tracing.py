@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -18,9 +18,11 @@ from rocm_accel.adapters.probing.rotations import Parameters
 from rocm_accel.adapters.transformers.rope.translation import function_of
 from rocm_accel.measuring import session
 from rocm_accel.routing.samples import ModelShape
-from rocm_accel.system.child_process import summary
+from rocm_accel.system.errors import summary
 from rocm_accel.system.torch_internals import TorchDispatchMode
 
+#: A trace records the calls of these ops.
+OPS = ("rope", "attention")
 #: No model has this many heads or channels, so the axes can be told by their sizes.
 BATCH, LENGTH = 11, 23
 #: Patterns of layer types are shorter than this.
@@ -29,32 +31,32 @@ _aten = torch.ops.aten
 
 
 class Recorded(NamedTuple):
-    #: Looks the function up anew, and so finds our replacement while we are enabled.
+    #: This looks the function up anew, and so finds our replacement while we are enabled.
     find: Callable[[], Callable[..., Any]]
     name: str
     arguments: dict[str, Any]
-    #: For attention, the call that made its mask.
+    #: An attention call refers to the call that made its mask.
     mask: Recorded | None = None
-    #: For a call that made a mask for each type of layer, the type.
+    #: Where one call made a mask for each type of layer, this is the layer's type.
     entry: str | None = None
 
     def signature(self) -> str:
-        """Equal for the calls of two layers that differ only in their weights."""
+        """The calls of two layers that differ only in their weights have the same signature."""
 
-        def describe(value: object) -> object:
+        def outline(value: object) -> object:
             return value.shape if isinstance(value, Tensor) else value if type(value) in (int, bool) else None
 
         mask = self.mask and (self.mask.name, self.mask.entry)
-        return repr((self.name, mask, [(name, describe(value)) for name, value in self.arguments.items()]))
+        return repr((self.name, mask, [(name, outline(value)) for name, value in self.arguments.items()]))
 
 
 class Trace(NamedTuple):
     config: Any
-    #: What the checkpoint was saved in.
+    #: The checkpoint was saved in this dtype.
     dtype: torch.dtype | None
     rope: list[Recorded]
     attention: list[Recorded]
-    #: Why the forward pass ended early, if it did.
+    #: This says why the forward pass ended early, if it did.
     failure: str | None
 
     def shape(self) -> ModelShape:
@@ -93,6 +95,22 @@ class _WithoutValues(TorchDispatchMode):  # type: ignore[misc]
         return op(*args, **(kwargs or {}))
 
 
+def describe(model: str) -> dict[str, Any]:
+    """Says what tracing the model showed, in the words of ``doctor --model``."""
+    trace, notes = of(model), []
+    if trace.failure:
+        notes.append(
+            f"without weights its forward pass ended early, so calls may be missing: {trace.failure}"
+        )
+    if not trace.rope and not trace.failure:
+        notes.append("no RoPE is routed: it calls no function of its module that takes cos and sin")
+    if not trace.attention and not trace.failure:
+        notes.append("no attention is routed: it does not use transformers' attention registry")
+    attention = str(trace.config._attn_implementation)
+    return {"type": trace.config.model_type, "attention": attention, "notes": notes}
+
+
+@functools.cache
 def of(name: str | None) -> Trace:
     import transformers
 
@@ -103,82 +121,67 @@ def of(name: str | None) -> Trace:
     else:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     dtype = getattr(config, "dtype", None)
-    # Built while enabled, as in a user's script.
+    # The model is built while enabled, as in a user's script.
     with torch.device("meta"), session.enabled():
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16, trust_remote_code=False)
-    recorder, failure = _Recorder(), None
-    tokens = torch.zeros(BATCH, LENGTH, dtype=torch.long, device="meta")
+    recorded: tuple[list[Recorded], list[Recorded]] = [], []
+    tokens, failure = torch.zeros(BATCH, LENGTH, dtype=torch.long, device="meta"), None
     try:
-        with recorder.watching(model.train()), torch.no_grad(), _WithoutValues():
+        with _recording(model.train(), *recorded), torch.no_grad(), _WithoutValues():
             model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
     except _Enough:
         pass
     except Exception as error:
         failure = summary(error)
-    rope, attention = (
-        {call.signature(): call for call in calls} for calls in (recorder.rope, recorder.attention)
-    )
-    return Trace(model.config, dtype, list(rope.values()), list(attention.values()), failure)
+    rope, attention = ([*{call.signature(): call for call in calls}.values()] for calls in recorded)
+    return Trace(model.config, dtype, rope, attention, failure)
 
 
-class _Recorder:
-    def __init__(self) -> None:
-        self.rope: list[Recorded] = []
-        self.attention: list[Recorded] = []
-        self._masks: list[tuple[object, Recorded]] = []
+def _spy(find: Callable[[], Any], name: str, keep: Callable[[Recorded, Any], None]) -> Callable[..., Any]:
+    original = find()
+    names = inspect.signature(function_of(original) or original).parameters
 
-    @contextlib.contextmanager
-    def watching(self, model: torch.nn.Module) -> Iterator[None]:
-        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as registry
+    def spy(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        keep(Recorded(find, name, dict(zip(names, args, strict=False), **kwargs)), result)
+        return result
 
-        modules = {sys.modules[type(part).__module__] for part in model.modules()}
-        sdpa = self._spy(lambda: registry["sdpa"], "sdpa", self._on_attention)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.dict(registry._global_mapping, sdpa=sdpa))
-            # Rotary tables switch autocast off for their device, and the meta device has none.
-            stack.enter_context(mock.patch.object(torch, "autocast", return_value=contextlib.nullcontext()))
-            for module in modules:
-                for name in list(vars(module)) if ".modeling_" in module.__name__ else ():
-                    if spy := self._spy_for(module, name):
-                        stack.enter_context(mock.patch.object(module, name, spy))
-            yield
+    return spy
 
-    def _spy_for(self, module: ModuleType, name: str) -> Callable[..., Any] | None:
-        if (function := function_of(getattr(module, name))) is None:
-            return None
-        if name == "eager_attention_forward":
-            keep = self._on_attention
-        elif re.match("create_.*mask", name):
-            keep = self._on_mask
-        elif not name.startswith("_") and Parameters.of(function):
-            keep = self._on_rope
-        else:
-            return None
-        return self._spy(lambda: getattr(module, name), name, keep)
 
-    def _spy(
-        self, find: Callable[[], Any], name: str, keep: Callable[[Recorded, Any], None]
-    ) -> Callable[..., Any]:
-        original = find()
-        names = inspect.signature(function_of(original) or original).parameters
+@contextlib.contextmanager
+def _recording(model: torch.nn.Module, rope: list[Recorded], attention: list[Recorded]) -> Iterator[None]:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as registry
 
-        def spy(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            keep(Recorded(find, name, dict(zip(names, args, strict=False), **kwargs)), result)
-            return result
+    masks: list[tuple[object, Recorded]] = []
 
-        return spy
+    def on_mask(call: Recorded, result: object) -> None:
+        by_type = result if isinstance(result, dict) else {None: result}
+        masks.extend((mask, call._replace(entry=entry)) for entry, mask in by_type.items())
 
-    def _on_rope(self, call: Recorded, result: object) -> None:
-        self.rope.append(call)
-
-    def _on_mask(self, call: Recorded, result: object) -> None:
-        masks = result if isinstance(result, dict) else {None: result}
-        self._masks += [(mask, call._replace(entry=entry)) for entry, mask in masks.items()]
-
-    def _on_attention(self, call: Recorded, result: object) -> None:
+    def on_attention(call: Recorded, result: object) -> None:
         mask = call.arguments.get("attention_mask")
-        makers = (maker for made, maker in self._masks if made is mask and mask is not None)
-        self.attention.append(call._replace(mask=next(makers, None)))
-        if len(self.attention) >= _MOST_LAYERS:
+        makers = (maker for made, maker in masks if made is mask and mask is not None)
+        attention.append(call._replace(mask=next(makers, None)))
+        if len(attention) >= _MOST_LAYERS:
             raise _Enough
+
+    def keeper(name: str, function: Callable[..., Any]) -> Callable[[Recorded, Any], None] | None:
+        if name == "eager_attention_forward":
+            return on_attention
+        if re.match("create_.*mask", name):
+            return on_mask
+        is_rope = not name.startswith("_") and Parameters.of(function)
+        return (lambda call, _: rope.append(call)) if is_rope else None
+
+    sdpa = _spy(lambda: registry["sdpa"], "sdpa", on_attention)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(registry._global_mapping, sdpa=sdpa))
+        # Rotary tables switch autocast off for their device, and the meta device has none.
+        stack.enter_context(mock.patch.object(torch, "autocast", return_value=contextlib.nullcontext()))
+        for module in {sys.modules[type(part).__module__] for part in model.modules()}:
+            for name in list(vars(module)) if ".modeling_" in module.__name__ else ():
+                find = functools.partial(getattr, module, name)
+                if (function := function_of(find())) and (keep := keeper(name, function)):
+                    stack.enter_context(mock.patch.object(module, name, _spy(find, name, keep)))
+        yield
