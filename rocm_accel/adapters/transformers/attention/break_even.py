@@ -16,11 +16,11 @@ _TOO_SMALL = "the call is too small to gain from dropping its mask"
 
 class _Least(NamedTuple):
     keys: int
-    #: Batch x queries x keys. Below it a model is bound by launches, of which we make more.
+    #: This counts batch x queries x keys. Below it a model is bound by launches, of which we make more.
     mask_entries: int
 
 
-#: By platform, then by whether tokens have to be gathered. On NVIDIA the baseline is cuDNN, which ROCm lacks.
+#: The keys are the platform, and whether tokens have to be gathered. NVIDIA's baseline is the faster cuDNN.
 _BREAK_EVEN = {
     "rocm": {False: _Least(512, 2**24), True: _Least(1024, 2**25)},
     "cuda": {False: _Least(1024, 2**24), True: _Least(3072, 2**26)},

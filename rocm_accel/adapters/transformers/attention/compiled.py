@@ -14,19 +14,25 @@ from torch import Tensor
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention import mask_builder, translation
+from rocm_accel.adapters.transformers.attention.break_even import is_small, why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader
-from rocm_accel.adapters.transformers.attention.traced_choice import check_call, check_mask, take_reason
 from rocm_accel.ops.attention import runner as attention_op
+from rocm_accel.ops.attention.call import AttentionKind, Pattern, Window, determinism
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.system import devices, torch_internals
+from rocm_accel.system.threads import on_fresh_thread
 
 #: Earlier compilers cannot follow an attribute that is set on a function or a tensor.
 _OLDEST_TORCH = (2, 8)
-_INTERNALS = ("comptime", "FakeTensor", "version_of", "DispatchKey", "ExcludeDispatchKeyGuard")
+_INTERNALS = (
+    *("version_of", "FunctionalTensor", "has_data_mutation", "function_modes"),
+    *("DispatchKey", "ExcludeDispatchKeyGuard"),
+)
 _IS_SUPPORTED = devices.torch_release() >= _OLDEST_TORCH and all(map(torch_internals.find, _INTERNALS))
-_comptime = torch_internals.find("comptime")
+_PLAIN = (Tensor, torch.nn.Parameter)
+_ops = torch.ops.rocm_accel
 
 
 def is_tracing() -> bool:
@@ -40,26 +46,29 @@ def _are_ops_ready() -> bool:
     if torch.compiler.is_exporting():
         return False
     # Registering ops takes longer than all the rest of enable().
-    from rocm_accel.ops.attention import custom_ops  # noqa: F401
+    from rocm_accel.adapters.transformers.attention import traced_ops  # noqa: F401
 
     return True
 
 
 def attach_description(dense: Any, reader: MaskReader, arguments: dict[str, Any], eager: bool) -> None:
-    """Or the reason why the host keeps attention: an unused description would cost guards and a transfer."""
+    """Attaches a reason instead where the host keeps attention, since a description costs guards."""
     if dense is None:
         return
-    if reason := _why_not_described(dense, (arguments.get("attention_mask") is not None, eager)):
+    batch, *_, queries, keys = _ops.traced_shape(dense).shape
+    padded = arguments.get("attention_mask") is not None
+    if reason := _why_host(router.settings_token, dense.device, batch, queries, keys, padded, eager):
         dense.described = reason
     elif (mask := mask_builder.describe(reader, arguments)) is not None:
-        on_cpu = torch.ops.rocm_accel.read_mask(mask.positions, mask.keep, mask.documents)
+        _ops.mark_as_new(dense)
+        on_cpu = _ops.read_mask(mask.positions, mask.keep, mask.documents)
         dense.described = (*mask.window, mask.positions, mask.keep, mask.documents, on_cpu)
 
 
 def run(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any], eager: bool
 ) -> Tensor | None:
-    """As ``translation.run``. The op counts its own calls, each time that it runs."""
+    """Does the work of ``translation.run``, with None for the host. The op counts each of its runs."""
     sinks, is_lazy = options.get(translation.SINKS), isinstance(mask, LazyMask)
     described = getattr(mask, "described", None)
     if is_lazy:
@@ -76,45 +85,69 @@ def run(
     if dropout or not scale > attention_op.SMALLEST_SCALE:
         return _leave("it has dropout, or a scale that is negative or all but zero")
     query, key, value = attention_op.autocast(query, key, value)
-    left, right, positions, keep, documents = described[:5]
-    # A branch, because a window from outside the graph may be symbolic.
-    is_causal = True if right == 0 else False  # noqa: SIM210
-    flags = (left is not None, right is None, is_causal, keep is not None, documents is not None, eager)
-    if reason := _why_not_taken(query, key, value, sinks, mask, flags):
+    if reason := _why_not_these_tensors(query, key, value, sinks, mask):
         return _leave(reason)
-    on_cpu = torch.ops.rocm_accel.read_mask(positions, keep, documents) if is_lazy else described[5]
-    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    left, right, *parts = described[:5]
+    # This is a branch because a window from outside the graph may be symbolic.
+    is_causal = True if right == 0 else False  # noqa: SIM210
+    flags = left is not None, right is None, is_causal, parts[1] is not None, parts[2] is not None, eager
+    sizes = *_ops.traced_shape(query).shape, *_ops.traced_shape(value).shape[1:]
+    if reason := _why_no_backend(router.settings_token, query.device, query.dtype, *sizes, *flags):
+        return _leave(reason)
+    tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     baseline = int(Baseline.UNFUSED if eager else Baseline.MASKED)
-    return torch.ops.rocm_accel.masked_attention(
-        query,
-        key,
-        value,
-        None,
-        sinks,
-        scale,
-        left,
-        right,
-        positions,
-        keep,
-        documents,
-        on_cpu,
-        HOST,
-        baseline,
-    )[0]
+    if not is_lazy:
+        return _ops.masked_attention_unless_edited(*tensors, sinks, scale, mask, *described, baseline)
+    on_cpu = _ops.read_mask(*parts)
+    return _ops.masked_attention(*tensors, None, sinks, scale, *described, on_cpu, HOST, baseline)[0]
 
 
 def _leave(reason: str) -> Any:
     count_trace(HOST, "attention", reason)
 
 
-def _why_not_described(mask: Tensor, flags: tuple[bool, ...]) -> str:
-    _comptime(check_mask)
-    # The settings are an argument only so that other settings trace anew.
-    return take_reason(router.settings_token)
+def _why_not_these_tensors(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, mask: Tensor
+) -> str | None:
+    if any(x is not None and type(x) not in _PLAIN for x in (query, key, value, sinks)):
+        return "an argument is no plain tensor"
+    if not query.dtype == key.dtype == value.dtype or mask.device != query.device:
+        return "the tensors differ in dtype or device"
+    if isinstance(mask, LazyMask):
+        return None if mask.built is None else "the model may have edited the mask in place"
+    if not _ops.if_new_and_unedited(mask).numel():
+        return "its mask was made before a graph break, or the model may have edited it in place"
+    return None
 
 
-def _why_not_taken(
-    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, mask: Tensor, flags: tuple[bool, ...]
+# These two run outside the trace. They take the settings' token only so that other settings trace anew.
+
+
+@torch.compiler.assume_constant_result
+def _why_host(
+    settings_token: str, device: torch.device, batch: int, queries: int, keys: int, padded: bool, eager: bool
 ) -> str:
-    _comptime(check_call)
-    return take_reason(router.settings_token)
+    if 0 in (batch, queries, keys):
+        return "its sizes are not known while tracing"
+    if torch_internals.are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    reason = router.why_unrouted(device) or why_no_gain(batch, queries, keys, device, padded, eager)
+    return str(reason or translation.why_not_flash(eager) or "")
+
+
+@torch.compiler.assume_constant_result
+def _why_no_backend(settings_token: str, device: torch.device, dtype: torch.dtype, *facts: Any) -> str:
+    batch, heads, queries, head_dim, key_heads, keys, value_dim = facts[:7]
+    has_left, is_open, is_causal, padded, packed, eager = facts[7:]
+    if reason := _why_host(settings_token, device, batch, queries, keys, padded, eager):
+        return reason
+    window = Window(1 if has_left else None, None if is_open else 0 if is_causal else 1)
+    pattern = Pattern.of(window, queries == 1, queries == keys, padded or packed)
+    kind = AttentionKind(
+        device, dtype, head_dim, value_dim, heads != key_heads, pattern, False, False, determinism()
+    )
+    masked = Baseline.SMALL if is_small(batch, queries, keys, device, padded) else Baseline.MASKED
+    baseline, size = Baseline.UNFUSED if eager else masked, batch * queries * keys
+    request = router.Request(HOST, "attention", (kind,), baseline, size)
+    # The back ends make real tensors to ask torch about, which the tracing thread cannot.
+    return on_fresh_thread(lambda: router.why_no_candidate(request)) or ""

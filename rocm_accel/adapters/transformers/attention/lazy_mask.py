@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from rocm_accel.adapters.stand_in import Recipe, StandIn
-from rocm_accel.adapters.transformers.attention import traced_edits
+from rocm_accel.adapters.transformers.attention import traced_views
 from rocm_accel.ops.attention.call import Window
 from rocm_accel.ops.attention.mask import UNREADABLE, Mask
 from rocm_accel.ops.attention.pieces import Span
 from rocm_accel.ops.attention.readback import Readback
 from rocm_accel.ops.attention.schedules import Schedule, dense_schedule
 from rocm_accel.ops.attention.selective import unseen
-from rocm_accel.system import devices, torch_internals
+from rocm_accel.system import devices
 
+EDITED = "the model edited the mask in place"
 _PARTS = ("positions", "keep", "documents", "built")
 _ALIASING_OPS = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
@@ -29,14 +30,14 @@ class _Shared:
     """What a mask has in common with its detached aliases."""
 
     recipe: Recipe
-    #: Also here, because asking a tensor subclass for them takes microseconds.
+    #: The shape and dtype are copied here, because asking a tensor subclass for them takes microseconds.
     shape: tuple[int, ...]
     dtype: torch.dtype
     schedule: Schedule | str | None = None
     #: The first query's position, where it is known without asking the device.
     first_position: int | None = None
     readback: Readback | None = None
-    #: Its documents are the rows of a padded batch, whose schedule was made along with it.
+    #: Whether its documents are the rows of a padded batch, whose schedule was made along with it.
     is_unpadded: bool = False
 
 
@@ -64,15 +65,15 @@ class LazyMask(StandIn):
 
     @property
     def built(self) -> Tensor | None:
-        """The dense mask, once there is one. Whoever has it may have edited it."""
+        """Gives the dense mask, once there is one. Whoever has it may have edited it."""
         return self.shared.recipe.result
 
     def description(self) -> Mask:
         return Mask(self.window, self.positions, self.keep, self.documents)
 
     def expect_schedule(self) -> None:
-        """Have its values come to the CPU in one transfer with those of this forward pass's other masks."""
-        # Compiled layers get only the tensors, and find the transfer on one. Detached, to avoid a cycle.
+        """Has its values come to the CPU in one transfer with those of this forward pass's other masks."""
+        # Compiled layers get only the tensors, and find the transfer on one. Detaching avoids a cycle.
         self.shared.readback = Readback(self.positions.detach(), self.keep, self.documents)
         self.positions.readback = self.shared.readback  # type: ignore[attr-defined]
 
@@ -82,13 +83,16 @@ class LazyMask(StandIn):
 
     @unseen
     def schedule(self) -> Schedule | str:
-        """How to run this mask without building it, or why that cannot be done."""
+        """Says how to run this mask without building it, or why that cannot be done."""
         shared = self.shared
         if (built := self.built) is not None and not isinstance(shared.schedule, str):
             if shared.schedule is None:
                 shared.schedule = "the model read, copied or edited the mask, which made it dense"
-            elif not self._is_as_described(built):
-                shared.schedule = "the model edited the mask in place"
+            elif (built.shape, built.dtype) != (shared.shape, shared.dtype) or not is_as_described(
+                built, self.description()
+            ):
+                # Otherwise the schedule stays: earlier layers ran on it, and so must their recomputation.
+                shared.schedule = EDITED
         if shared.schedule is None:
             _, _, queries, keys = shared.shape
             if (first := shared.first_position) is not None and self.keep is self.documents is None:
@@ -100,14 +104,8 @@ class LazyMask(StandIn):
                 shared.schedule = self.description().schedule(keys, readback.values())
         return shared.schedule
 
-    def _is_as_described(self, built: Tensor) -> bool:
-        """Earlier layers ran without it, so their recomputation must too. Only values show every edit."""
-        if built.requires_grad or built.dtype != self.shared.dtype or devices.is_capturing(built.device):
-            return False
-        return torch.equal(built, self.shared.recipe.run())
-
     def understand(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Checkpointing does both to its inputs, and must find the same route when it recomputes."""
+        """A checkpoint detaches its inputs and sets ``requires_grad``, which must not change the route."""
         if func is Tensor.detach and self.built is None:
             return self._alias()
         if func == Tensor.requires_grad.__set__ and args[0] is False:  # type: ignore[attr-defined]
@@ -128,7 +126,7 @@ class LazyMask(StandIn):
 
     # The rest lets torch.compile take the mask as an input.
 
-    __torch_function__ = traced_edits.HiddenFromCompiler()
+    __torch_function__ = traced_views.HiddenFromCompiler()
 
     @classmethod
     # Between two graphs the compiler would trace this too, and the dense mask would not be kept.
@@ -136,24 +134,17 @@ class LazyMask(StandIn):
     def __torch_dispatch__(
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if args and isinstance(mask := args[0], cls):
-            if type(mask.positions) is not Tensor:
-                traced_edits.keep_edit_out_of_graph(op, mask)
-            if op in _ALIASING_OPS:
-                return mask._alias()
-        args, kwargs = torch_internals.tree_map_only(cls, cls._values, (args, kwargs or {}))
-        return op(*args, **kwargs)
+        if op in _ALIASING_OPS and type(args[0].positions) is Tensor:
+            return args[0]._alias()
+        if traced_views.is_tracing():
+            return traced_views.read_only(cls, cls._values, op, args, kwargs or {})
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
     def _values(self) -> Tensor:
         if type(self.positions) is Tensor:
             return self.materialize()
         # A tensor made while tracing belongs to that one trace, so it is not kept.
         return _dense(self.description(), self.shape, self.dtype) if self.built is None else self.built
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        if type(self.positions) is not Tensor:
-            traced_edits.keep_edit_out_of_graph(torch.ops.aten.index_put_.default, self)
-        super().__setitem__(index, value)
 
     def __repr__(self) -> str:  # type: ignore[override]
         # The compiler prints a traced mask, which has no values, when it breaks a graph.
@@ -171,6 +162,13 @@ class LazyMask(StandIn):
         lazy = LazyMask.of(mask, shape, dtype)
         lazy.recipe.result = parts.get("built")
         return lazy
+
+
+def is_as_described(dense: Tensor, mask: Mask) -> bool:
+    """Compares the values, since only they show every edit."""
+    if dense.requires_grad or devices.is_capturing(dense.device):
+        return False
+    return torch.equal(dense, _dense_once(mask, dense.shape, dense.dtype))
 
 
 def _dense(mask: Mask, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

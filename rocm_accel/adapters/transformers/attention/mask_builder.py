@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.adapters.probing.definitions import WatchedFunction
-from rocm_accel.adapters.transformers.attention import traced_edits
+from rocm_accel.adapters.transformers.attention import traced_views
 from rocm_accel.adapters.transformers.attention.break_even import why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.mask_rules import Chunks, MaskReader, MaskRule
@@ -25,7 +25,7 @@ _KNOWN_ARGUMENTS = {
     *("mask_function", "attention_mask", "local_size", "dtype", "device", "config", "use_vmap"),
     *_SKIP_FLAGS,
 }
-#: Set while ``unpad`` runs a batch as one row. It is given the rule (None if unknown), shape and dtype.
+#: ``unpad`` sets this while it runs a batch as one row. It gets the rule (None if unknown), shape and dtype.
 unpadded_mask: ContextVar[Callable[[MaskRule | None, tuple[int, ...], torch.dtype], LazyMask] | None] = (
     ContextVar("unpadded_mask", default=None)
 )
@@ -38,17 +38,17 @@ def build(
     arguments: dict[str, Any],
     eager: bool,
 ) -> Any:
-    """A ``LazyMask`` where we understand the mask. Otherwise what the host would have returned."""
+    """Returns a ``LazyMask`` where we understand the mask, and otherwise what the host would have."""
     if (found := _shape_and_device(arguments)) is None:
         return original(**arguments)
     (batch, _, queries, keys), device = found
     dtype = arguments.get("dtype", torch.float32) if eager else torch.bool
-    if traced_edits.IS_SUPPORTED and (make_mask := unpadded_mask.get()) is not None:
+    if traced_views.IS_SUPPORTED and (make_mask := unpadded_mask.get()) is not None:
         rule = None if watched.obstacle() else _rule(reader, arguments, found[0])
         return make_mask(None if rule is None or rule.overlays else rule, found[0], dtype)
     padding = arguments.get("attention_mask")
     if (
-        not traced_edits.IS_SUPPORTED
+        not traced_views.IS_SUPPORTED
         or router.why_unrouted(device)
         or why_no_gain(batch, queries, keys, device, padding is not None, eager)
         or why_intercepted((padding, arguments.get("cache_position")))
@@ -67,7 +67,7 @@ def build(
 
 
 def describe(reader: MaskReader, arguments: dict[str, Any]) -> Mask | None:
-    """The description, whatever the mask's size, or None if it is not one that we know. This gets traced."""
+    """Describes a mask of any size, or returns None for an unknown one. The compiler traces this."""
     if (found := _shape_and_device(arguments)) is None or (
         rule := _rule(reader, arguments, found[0])
     ) is None:
@@ -132,14 +132,14 @@ def _chunk_numbers(chunks: Chunks, keys: int, key_offset: int) -> Tensor:
 def _described(
     rule: MaskRule, arguments: dict[str, Any], shape: tuple[int, ...], device: torch.device
 ) -> Mask:
-    """It shares no memory with the arguments: a static cache advances its offset in place."""
+    """The result shares no memory with the arguments: a static cache advances its offset in place."""
     key_offset, keys, keep = arguments.get("kv_offset", 0), shape[-1], arguments.get("attention_mask")
     if arguments.get("q_length") is None:
         positions = arguments["cache_position"]
     else:
         positions = torch.arange(shape[2], device=device) + arguments.get("q_offset", 0)
     if keep is not None:
-        # Padding first, which needs no comparison of lengths, and so no guard in a compiled graph.
+        # Padding before cutting needs no comparison of lengths, and so no guard in a compiled graph.
         keep = torch.nn.functional.pad(keep, (0, key_offset + keys - keep.shape[1])).narrow(
             1, key_offset, keys
         )

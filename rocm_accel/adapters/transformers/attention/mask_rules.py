@@ -32,18 +32,18 @@ class Chunks(NamedTuple):
     """A token sees only those in its own chunk."""
 
     size: int
-    #: [batch]: where each row's first chunk begins.
+    #: This [batch] tensor says where each row's first chunk begins.
     left_padding: Tensor
-    #: [batch, length], where chunks are counted by these and not along the row.
+    #: Where these [batch, length] positions are given, chunks are counted by them and not along the row.
     positions: Tensor | None
 
 
 class MaskRule(NamedTuple):
     window: Window = FULL
-    #: [batch, keys] numbers. A token sees only those with its own.
+    #: A token sees only the keys that have its own number in this [batch, keys] tensor.
     documents: Tensor | None = None
     chunks: Chunks | None = None
-    #: What may show a query further keys: a mask function, or [batch, keys] numbers of images, -1 for text.
+    #: Each may show a query further keys. It is a mask function, or [batch, keys] image numbers, -1 for text.
     overlays: tuple[Any, ...] = ()
 
 
@@ -52,7 +52,7 @@ class MaskReader:
 
     def __init__(self, masking_utils: ModuleType) -> None:
         self._names: dict[int, str] = {}
-        #: Kept alive, so that no other code can get their ids.
+        #: The code objects are kept alive, so that no other code can get their ids.
         self._codes: list[CodeType] = []
         for name in (_CAUSAL, _BIDIRECTIONAL, _OR, _BLOCKS, *_FACTORIES):
             function = getattr(masking_utils, name, None)
@@ -63,9 +63,9 @@ class MaskReader:
                 self._names.update({id(node): name for node in closures or [code]})
 
     def read(self, mask_function: object) -> MaskRule | None:
-        """None unless the tree is an AND of causality, windows, chunks and packing, apart from overlays."""
+        """Reads an AND of causality, windows, chunks and packing, with overlays. Other trees give None."""
         lefts, rights, documents, chunks, overlays, restarts = [], [], [], [], [], False
-        # Each node with the positions that it is given in the place of indices.
+        # Each node comes with the positions that it is given in the place of indices.
         pending: list[tuple[Any, Tensor | None]] = [(mask_function, None)]
         while pending:
             node, positions = pending.pop()
@@ -107,7 +107,7 @@ class MaskReader:
         )
 
     def open(self, node: Any) -> tuple[str | None, dict[str, Any]]:
-        """The node's name, if we know it, and the variables that it has captured."""
+        """Returns the node's name, if we know it, and the variables that it has captured."""
         if (name := self._names.get(id(getattr(node, "__code__", None)))) is None:
             return None, {}
         cells = zip(node.__code__.co_freevars, node.__closure__ or (), strict=True)
