@@ -15,13 +15,8 @@ from torch import Tensor
 
 from rocm_accel.system import torch_internals
 
-_INTERNALS = (
-    "make_wrapper_subclass",
-    "forbid_data_pointer",
-    "DisableTorchFunction",
-    "tree_map_only",
-)
-#: If not, make the real tensor at once.
+_INTERNALS = ("make_wrapper_subclass", "forbid_data_pointer", "DisableTorchFunction", "tree_map_only")
+#: Without these names, callers must make the real tensor at once.
 IS_SUPPORTED = all(map(torch_internals.find, _INTERNALS))
 _S = TypeVar("_S", bound="StandIn")
 _PROPERTIES = (
@@ -69,7 +64,7 @@ class Recipe:
 
 
 class StandIn(Tensor):
-    """Make one with ``from_recipe``."""
+    """``from_recipe`` makes one."""
 
     recipe: Recipe
 
@@ -100,7 +95,7 @@ class StandIn(Tensor):
         return self.recipe.materialize()
 
     def understand(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For subclasses: the result of ``func(self, *args, **kwargs)``, or ``NotImplemented``.
+        """A subclass may return the result of ``func(self, *args, **kwargs)`` here.
 
         It is not asked once the tensor is materialized.
         """
@@ -126,14 +121,14 @@ class StandIn(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        """For calls from C++, such as ``torch.tensor``, which autograd has already recorded."""
+        """Serves calls from C++, such as ``torch.tensor``, which autograd has already recorded."""
         args, kwargs = torch_internals.tree_map_only(
             StandIn, lambda x: x.materialize().detach(), (args, kwargs or {})
         )
         return func(*args, **kwargs)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
-        """The one public method that skips ``__torch_function__`` and changes the tensor."""
+        """This is the one public method that skips ``__torch_function__`` and changes the tensor."""
         return _on_real_tensors(Tensor.set_, (self, *args), kwargs)
 
     def _without_values(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,33 +13,28 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from rocm_accel.running.overrides import foreign_kernel
+from rocm_accel.system.torch_internals import find
 
-try:
-    from rocm_accel.system.torch_internals import (
-        DispatchModeKey,
-        are_functorch_transforms_active,
-        dispatch_stack_at,
-        dispatch_stack_length,
-        forward_ad_level,
-        function_stack_at,
-        function_stack_length,
-        get_dispatch_mode,
-        is_jit_tracing,
-        is_legacy_batched_tensor,
-    )
+are_functorch_transforms_active = find("are_functorch_transforms_active")
+forward_ad_level, is_jit_tracing = find("forward_ad_level"), find("is_jit_tracing")
+dispatch_stack_length = find("dispatch_stack_length")
+_CAN_TELL = all((are_functorch_transforms_active, forward_ad_level, is_jit_tracing, dispatch_stack_length))
+#: This stands for any mode where torch does not show which one is active.
+_HIDDEN_MODE = type("a mode that this torch does not show", (), {"__module__": ""})()
+dispatch_stack_at = find("dispatch_stack_at") or (lambda _: _HIDDEN_MODE)
+function_stack_length, function_stack_at = find("function_stack_length"), find("function_stack_at")
+if not (function_stack_length and function_stack_at):
+    function_stack_length = functools.partial(torch.overrides.has_torch_function, (None,))
+    function_stack_at = [_HIDDEN_MODE].__getitem__
 
-    _TRACING_MODES = (DispatchModeKey.PROXY, DispatchModeKey.FAKE)
-    _CAN_TELL = True
-except (ImportError, AttributeError):
-    _CAN_TELL = False
-
+_TRACING = "torch is tracing a graph"
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
-#: Their modes only observe, save results for a checkpoint, or set a default device.
+#: The modes of these packages only observe, save results for a checkpoint, or set a default device.
 _KNOWN_MODES = ("torch.", "rocm_accel.")
 
 
 class _Recomputation(threading.local):
-    #: While a checkpoint recomputes: the modes around the backward pass, and the forward's ``foreign_mode``.
+    #: A recomputation holds the modes around its backward pass here, and its forward's ``foreign_mode``.
     replaced: tuple[list[Any], str | None] | None = None
 
 
@@ -53,16 +49,28 @@ def why_intercepted(tensors: Iterable[Any] = ()) -> str | None:
             return "an argument is lazily negated, as the imaginary part of a conjugate is"
     if not _CAN_TELL:
         return "this torch does not show whether a transform or a tracer is active"
+    if is_jit_tracing():
+        return _TRACING
     if are_functorch_transforms_active() or forward_ad_level(forward_ad) >= 0:
         return "a torch.func transform or forward-mode differentiation is active"
-    if is_jit_tracing() or (dispatch_stack_length() and any(map(get_dispatch_mode, _TRACING_MODES))):
-        return "torch is tracing a graph"
+    if length := dispatch_stack_length():
+        for mode in map(dispatch_stack_at, range(length)):
+            if mode is _HIDDEN_MODE:
+                return f"{type(mode).__name__} is active"
+            if mode.is_infra_mode():
+                return _TRACING
     return None
 
 
 def is_batched(gradient: Tensor) -> bool:
-    """Whether autograd is running many gradients at once. Such a tensor has no memory to hand to a kernel."""
-    return why_intercepted((gradient,)) is not None or is_legacy_batched_tensor(gradient)
+    """Autograd may run many gradients at once. Such a tensor has no memory to hand to a kernel."""
+    if why_intercepted((gradient,)):
+        return True
+    try:
+        gradient.data_ptr()
+    except RuntimeError:
+        return True
+    return False
 
 
 def foreign_mode() -> str | None:

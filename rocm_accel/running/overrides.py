@@ -10,7 +10,7 @@ import torch
 from rocm_accel.system import torch_internals
 
 _dump = torch_internals.find("dispatch_dump")
-#: Such as ``aten/mean.dim/CUDA``, for every kernel that has been registered from Python.
+#: Every kernel that has been registered from Python has an entry, such as ``aten/mean.dim/CUDA``.
 _REGISTERED: set[str] = (_dump and torch_internals.find("python_kernels")) or set()
 _ON_OUR_DEVICES = re.compile(r"aten/([^/]+)/((?:Auto[a-z]+)?(?:CPU|CUDA)?|Composite\w+)")
 #: ``library.py`` is the one file of torch's that registers kernels for others.
@@ -19,7 +19,7 @@ _count, _found = 0, ""
 
 
 def foreign_kernel() -> str | None:
-    """Names an op that has one. Our kernels would skip it wherever the host's code uses that op."""
+    """Names an op whose kernel has been replaced. Our kernels would skip the replacement."""
     global _count, _found
     if len(_REGISTERED) != _count or (_found and _found not in _REGISTERED):
         _count, _found = len(_REGISTERED), next(filter(_is_foreign, sorted(_REGISTERED)), "")

@@ -31,7 +31,7 @@ PROGRAM = """
 @pytest.mark.parametrize(
     ("names", "eager", "compiled"),
     [
-        (["comptime", "DispatchKey", "CheckpointFrame"], "torch", "host"),
+        (["has_data_mutation", "DispatchKey", "CheckpointFrame"], "torch", "host"),
         (
             ["make_wrapper_subclass", "tree_map_only", "tracing_context", "is_view", "base_of"],
             "host",

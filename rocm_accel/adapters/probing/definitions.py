@@ -50,7 +50,7 @@ from rocm_accel.system.torch_internals import (
 )
 
 _OURS = __name__.partition(".")[0]
-#: Known beside any host.
+#: The code of these packages is known, whatever the host.
 _TRUSTED = {_OURS, "torch", "numpy", *sys.stdlib_module_names} - {"unittest"}
 _PLAIN_CODE = (FunctionType, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, type)
 _CARRIERS = (FunctionType, MethodType, functools.partial, nn.Module)
@@ -67,27 +67,27 @@ _own_hooks = operator.itemgetter(*MODULE_HOOKS)
 
 
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
-    """Those that a call of the module runs, the global ones included."""
+    """Lists the hooks that a call of the module runs, the global ones included."""
     return [hook for hooks in (*_own_hooks(module.__dict__), *_GLOBAL_HOOKS) for hook in hooks.values()]
 
 
 def is_intercepted(module: nn.Module) -> bool:
-    """Whether calling the module does more than run its class's ``forward``."""
+    """Says whether calling the module does more than run its class's ``forward``."""
     state = module.__dict__
     return any(map(state.get, _OWN_CALLS)) or any(_own_hooks(state)) or any(_GLOBAL_HOOKS)
 
 
 class _ModuleState(NamedTuple):
-    """It holds modules weakly, so that a definition can be stored under its module as a weak key."""
+    """The state holds modules weakly, so that a definition can be stored under its module as a weak key."""
 
     module: weakref.ref[nn.Module]
-    #: Without parametrizations. PEFT adds them for each call, which makes a new class every time.
+    #: This is the class without parametrizations. PEFT adds them for each call, which makes a new class.
     kind: type
-    #: None where the module is not called, so that its hooks play no part.
+    #: This is None where the module is not called, so that its hooks play no part.
     is_intercepted: bool | None
     attributes: list[tuple[str, Any]]
     children: list[tuple[str, weakref.ref[nn.Module]]]
-    #: For each name that the code reads, whether it is parametrized.
+    #: This says of each name that the code reads whether it is parametrized.
     parametrized: dict[str, bool]
 
     def holds(self) -> bool:
@@ -124,7 +124,7 @@ class Definition:
         module: nn.Module | None = None,
         ignore: Collection[str] = (),
     ) -> None:
-        #: Why the code is not known. No probe can vouch for it then: it may depend on width, mode or time.
+        #: This says why the code is unknown. No probe can clear it: it may depend on width, mode or time.
         self.obstacle: str | None = None
         self._items: list[tuple[Any, str, Any]] = []
         self._attributes: list[tuple[Any, str, Any]] = []
@@ -146,7 +146,7 @@ class Definition:
         self._seen.clear()
 
     def holds(self) -> bool:
-        """If not, make a new definition and probe again."""
+        """Once this is false, the caller must make a new definition and probe again."""
         if self.is_unchanged():
             self._last_checkpoint = checkpoints.count
             return True
@@ -169,7 +169,7 @@ class Definition:
                 if not state.holds():
                     return False
         except (AttributeError, ValueError, RuntimeError):
-            # Deleted, or replaced by an array, whose comparison has no truth value.
+            # It was deleted, or replaced by an array, whose comparison has no truth value.
             return False
         for namespace, size in self._sizes:  # noqa: SIM110
             if len(namespace) != size:
@@ -248,7 +248,7 @@ class Definition:
                 self._add_value(value, ())
 
     def _is_followed(self, function: FunctionType) -> bool:
-        """Otherwise it is taken at its word, so only its replacement is noticed."""
+        """A function that is not followed is taken at its word, so only its replacement is noticed."""
         asks_what_is_installed = str(function.__globals__.get("__name__")).endswith(".import_utils")
         return package_of(function) not in _TRUSTED and not asks_what_is_installed
 
@@ -293,7 +293,7 @@ class Definition:
         self._add_attributes(Tensor, [name for name in names if name in _TENSOR_NAMESPACE])
 
     def _add_child(self, module: nn.Module, method: Callable[..., Any] | None = None) -> None:
-        """A module that the code calls, and that we would skip with all that it holds."""
+        """Adds a module that the code calls. We would skip it with all that it holds."""
         followed = {name for name, _ in self._add_module(module, method).children}
         state = vars(module)
         # A container calls layers that its code does not name, so a change to them would go unseen.
@@ -349,7 +349,7 @@ class Definition:
                 self._add_member(state, module, used, names)
 
     def _add_member(self, state: _ModuleState, module: nn.Module, name: str, names: list[str]) -> None:
-        """It looks where Python would: at a property, the instance, the class, and then torch's tables."""
+        """Looks where Python would: at a property, the instance, the class, and then torch's tables."""
         value = vars(module).get(name, ABSENT)
         member = ABSENT if hasattr(nn.Module, name) else inspect.getattr_static(state.kind, name, ABSENT)
         child = vars(module)[MODULE_CHILDREN].get(name)

@@ -19,21 +19,21 @@ from rocm_accel.system.torch_internals import MODULE_CHILDREN
 
 Layer = Callable[[Tensor], Tensor]
 _WIDTH = 96
-#: The largest still fits into fp16.
+#: The largest scale still fits into fp16.
 SCALES = (0.1, 1.0, 3.0, 10.0, 100.0, 1e4)
 
 
 class Structure(NamedTuple):
     """``after(activation(gate) * up)``, by the names of the module's attributes."""
 
-    #: In the order of their calls. A single one gives both halves.
+    #: The projections are in the order of their calls. A single one gives both halves.
     projections: tuple[str, ...]
-    #: Whether the gate is the second projection, or the second half.
+    #: This says whether the gate is the second projection, or the second half.
     up_first: bool
-    #: An attribute, or a key of ``ACTIVATIONS`` where the code calls torch's function itself.
+    #: This is an attribute, or a key of ``ACTIVATIONS`` where the code calls torch's function itself.
     activation: str
     activation_is_attribute: bool
-    #: The layers that follow, each of which takes the result of the one before.
+    #: Each of these layers takes the result of the one before.
     after: tuple[str, ...]
 
     def activation_of(self, module: object) -> Layer:
@@ -42,7 +42,7 @@ class Structure(NamedTuple):
         )
 
     def gated(self, activation: Layer, first: Tensor, second: Tensor | None = None) -> Tensor:
-        """What the host does between the projections and the layers after them."""
+        """Does what the host does between the projections and the layers after them."""
         if second is None:
             first, second = first.chunk(2, -1)
         return activation(second) * first if self.up_first else activation(first) * second
@@ -67,7 +67,7 @@ def recognise_structure(forward: Callable[..., Any], module: nn.Module, like: Te
 
         def layer(t: Tensor) -> Tensor:
             calls.append((name, t))
-            # Not linear, so that no scale can pass through it and cancel against another.
+            # The layer is not linear, so that no scale can pass through it and cancel against another.
             return t * factors[: t.shape[-1]].to(t.dtype) + t.sin()
 
         return layer
@@ -105,7 +105,7 @@ def _candidates(calls: list[tuple[str, bool]]) -> Iterator[Structure]:
 
 
 def recognise_activation(activation: Layer, dtype: torch.dtype, device: torch.device) -> str:
-    """Its key in ``ACTIVATIONS``. The two forms of GELU differ by 5e-4, which takes float64 to see."""
+    """Returns its key in ``ACTIVATIONS``. The two GELUs differ by 5e-4, which takes float64 to see."""
     x = Values(device).rows(2, _WIDTH, SCALES)
     hosts = [Observation(activation, x.to(each)) for each in (torch.float64, dtype)]
     for key, function in ACTIVATIONS.items():

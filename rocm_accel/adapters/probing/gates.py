@@ -13,19 +13,19 @@ from rocm_accel.adapters.probing.gated_mlps import SCALES
 from rocm_accel.adapters.probing.observation import Observation, Values
 from rocm_accel.ops.experts.activation import FUNCTIONS, Activation, Function
 
-#: Past any clamp, and exact in fp32, in which some gates compute.
+#: This is past any clamp, and exact in fp32, in which some gates compute.
 _HUGE = 2.0**20
-#: Below any clamp.
+#: This is below any clamp.
 _SMALL = 0.25
 _VALUES_AT_EACH_SCALE = 512
-#: Shrinks the values to where a small threshold shows.
+#: This shrinks the values to where a small threshold shows.
 _TINY = 2.0**-30
 
 
 def recognise(own: Function, gated: bool, like: Tensor, width: int) -> Activation | Literal[False]:
-    """For rows of this width, and of ``like``'s dtype and device. False for another pure function."""
+    """Probes rows of this width, in ``like``'s dtype and device. Another pure function gives False."""
     x = Values(like.device).rows(2, width, SCALES * math.ceil(_VALUES_AT_EACH_SCALE / max(width, 1)))
-    # Copies, since a gate may work in place.
+    # The gate gets copies, since it may work in place.
     hosts = [Observation(lambda x: own(x.clone()), rows) for rows in (x, x * _TINY, x.to(like.dtype))]
     for candidate in _candidates(own, gated, x[:1]):
         if all(host.is_matched_by(candidate.apply) for host in hosts):

@@ -18,7 +18,7 @@ from rocm_accel.adapters.probing.observation import Observation, Unrecognized, V
 from rocm_accel.ops.norm.call import NormCall, NormForm
 from rocm_accel.ops.norm.reference import reference_norm
 
-#: So small that its square vanishes beside any epsilon.
+#: The square of this vanishes beside any epsilon.
 _TINY = 2.0**-40
 #: A sum in another order flips a few roundings. Rounding at another step flips a quarter of them.
 _MOST_FLIPPED = 0.02
@@ -38,7 +38,7 @@ class Behaviour(NamedTuple):
 def recognise(
     forward: Callable[..., Any], module: nn.Module, like: Tensor, real_weight: Tensor | None
 ) -> Behaviour:
-    """For inputs of ``like``'s rank, width, dtype and device."""
+    """Probes inputs of ``like``'s rank, width, dtype and device."""
 
     def run(x: Tensor, weight: Tensor | None = None) -> Any:
         return isolated(forward, module, {} if weight is None else {"weight": weight}, x)

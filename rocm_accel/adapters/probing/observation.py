@@ -20,7 +20,7 @@ from rocm_accel.system.torch_internals import (
 )
 
 _OUT_OF_REACH = object()
-#: In float64 too, since much code computes in fp32 whatever it is given.
+#: This holds in float64 too, since much code computes in fp32 whatever it is given.
 _LEAST_TOLERANCE = 2e-5
 
 
@@ -38,7 +38,7 @@ class Values:
         return torch.randn(shape, generator=self._generator, dtype=torch.float64).to(self._device)
 
     def rows(self, rank: int, width: int, scales: Sequence[float]) -> Tensor:
-        """Rows at each scale, along two axes where the rank allows. A clamp shows only on large ones."""
+        """Makes rows at each scale, along two axes where the rank allows. A clamp shows only on large ones."""
         if rank < 2 or not width:
             raise Unrecognized("was given no rows")
         values = self.normal(*(*[1] * rank, 2, len(scales), width)[-rank:])
@@ -59,7 +59,7 @@ class Observation:
             raise Unrecognized("passes no gradient back")
         # Gradients in proportion to the inputs would cancel in a rotation and in a norm.
         values = Values(inputs[0].device, seed=1)
-        # Small, since a norm's smallest rows multiply them by thousands, and fp16 would overflow.
+        # They are small, since a norm's smallest rows multiply them by thousands, which overflows fp16.
         self._grads = [(values.normal(*y.shape) / 16).to(y) for y in self.results]
         self._gradients = self._differentiate(self.results)
         #: The precision of the coarsest dtype.
@@ -68,7 +68,7 @@ class Observation:
     def is_matched_by(
         self, formula: Callable[..., Any], agree: Callable[[Tensor, Tensor], bool] = lambda *_: True
     ) -> bool:
-        """Up to rounding. ``agree`` may ask more of each result and the formula's, both in float64."""
+        """Compares up to rounding. ``agree`` may ask more of each pair of results, both in float64."""
         results = _as_tuple(formula(*self._inputs))
         if [(y.shape, y.dtype) for y in results] != [(y.shape, y.dtype) for y in self.results]:
             return False
@@ -80,7 +80,7 @@ class Observation:
         return torch.autograd.grad(results, self._inputs, self._grads, materialize_grads=True)
 
     def _are_close(self, host: Tensor, ours: Tensor) -> bool:
-        """Row by row, so that the large rows do not hide the small ones."""
+        """Compares row by row, so that the large rows do not hide the small ones."""
         tolerance = 8 * self.eps + _LEAST_TOLERANCE
         return bool(((host - ours).norm(dim=-1) <= tolerance * ours.norm(dim=-1)).all())
 
@@ -118,7 +118,7 @@ def without_surprises() -> Iterator[None]:
 
 
 def isolated(method: Callable[..., Any], module: nn.Module, members: Mapping[str, Any], x: Tensor) -> Any:
-    """``method`` on a copy of the module that has these members, and no other tensor or layer."""
+    """Runs ``method`` on a copy of the module that has these members, and no other tensor or layer."""
     state = {name: value.copy() if type(value) is dict else value for name, value in vars(module).items()}
     tensors = (name for name, value in vars(module).items() if isinstance(value, Tensor))
     # Entries of the instance hide those that nn.Module keeps in its own tables.

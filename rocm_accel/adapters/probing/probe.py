@@ -19,7 +19,7 @@ from rocm_accel.system.threads import on_fresh_thread
 from rocm_accel.system.torch_internals import MODULE_IS_REPLICA
 
 Behaviour = TypeVar("Behaviour")
-#: Is given the definition of the code that is about to run, and raises unless that code is known.
+#: This is given the definition of the code that is about to run, and raises unless that code is known.
 Require = Callable[[Definition], None]
 #: Code whose options or attributes change at every step would otherwise be probed for ever.
 _MOST_PROBES = 64
@@ -29,9 +29,9 @@ class _Findings(Generic[Behaviour]):
     """What is known about one owner in one kind of call."""
 
     def __init__(self) -> None:
-        #: The latest to hold comes first.
+        #: The entry that held last comes first.
         self.entries: list[tuple[Definition, Behaviour | str]] = []
-        #: What calls have got, in order, each with the number of the last checkpoint before its last call.
+        #: This lists what calls have got, each with the number of the last checkpoint before its last call.
         self._history: deque[list[Any]] = deque(maxlen=_MOST_PROBES)
 
     def current(self) -> Behaviour | str | None:
@@ -68,7 +68,7 @@ class Probe(Generic[Behaviour]):
         )
 
     def behaviour(self, owner: Any, x: Tensor, usage: Hashable) -> Behaviour | str:
-        """What a module or function does, or else a reason that follows its name.
+        """Returns what a module or function does, or else a reason that follows its name.
 
         ``usage`` holds all that ``recognise`` reads from the call, other than the dtype and device of ``x``.
         """

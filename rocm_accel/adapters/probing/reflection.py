@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
+
+from rocm_accel.adapters.base import owner_of
 
 ABSENT: Any = object()
 #: With these, code names an attribute by a string.
@@ -22,9 +23,8 @@ def function_in(member: Any) -> Any:
     return member.fget if isinstance(member, property) else getattr(member, "__func__", member)
 
 
-@functools.lru_cache(maxsize=1024)
 def names_in(code: CodeType) -> list[str]:
-    """The globals and attributes that the code, or a function or comprehension inside it, refers to."""
+    """Lists the globals and attributes that the code, or a function or comprehension inside it, refers to."""
     names = [*code.co_names]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -35,10 +35,10 @@ def names_in(code: CodeType) -> list[str]:
 
 
 def package_of(value: Any) -> str:
-    """By a function's globals, since ``functools.wraps`` copies ``__module__``."""
+    """Extends ``owner_of`` to any value. An instance is its class's, whatever ``__module__`` it was given."""
     if type(value) is FunctionType or type(value).__name__ == "cython_function_or_method":
-        name = value.__globals__.get("__name__")
-    elif isinstance(value, ModuleType):
+        return owner_of(value)
+    if isinstance(value, ModuleType):
         name = value.__name__
     elif isinstance(value, BuiltinFunctionType):
         name = value.__module__ or type(value.__self__).__module__

@@ -20,19 +20,19 @@ from rocm_accel.adapters.probing.observation import Observation, Unrecognized, V
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeForm, shape_in_layout
 from rocm_accel.ops.rope.reference import reference_rope
 
-# All different, so that a table broadcast along the wrong axis cannot fit.
+# The sizes all differ, so that a table broadcast along the wrong axis cannot fit.
 _BATCH, _LENGTH, _HEADS = 2, 5, (4, 3)
 
 
 class Parameters(NamedTuple):
     names: tuple[str, ...]
-    #: Those before the tables: what is rotated.
+    #: These parameters come before the tables, and take what is rotated.
     tensors: tuple[str, ...]
     defaults: dict[str, Any]
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> Parameters | None:
-        """None unless the function takes one or two tensors, then ``cos`` and ``sin`` in either order."""
+        """Returns None unless the function takes one or two tensors, then ``cos`` and ``sin``."""
         code = getattr(inspect.unwrap(function), "__code__", None)
         if code is None or not {"cos", "sin"} <= set(code.co_varnames[: code.co_argcount]):
             return None
@@ -79,9 +79,9 @@ def recognise(function: Callable[..., Any], names: Sequence[str], like: Tensor, 
 def _in_layout(run: Callable[..., Any], like: Tensor, usage: Usage, layout: str) -> Behaviour | None:
     values = Values(like.device)
     shapes = [shape_in_layout(layout, _BATCH, _LENGTH, n, usage.head_dim) for n in _HEADS[: usage.tensors]]
-    # Not contiguous, to show whether the function's result follows its input's layout.
+    # They are not contiguous, to show whether the function's result follows its input's layout.
     tensors = [values.normal(*shape).transpose(-2, -3).contiguous().transpose(-2, -3) for shape in shapes]
-    # Unrelated values: in real tables the halves are equal, which hides which of them is read.
+    # The values are unrelated, since the equal halves of real tables hide which of them is read.
     table_shape = (1 if layout == "thd" else _BATCH, _LENGTH, usage.columns)[-usage.table_rank :]
     tables = values.normal(*table_shape), values.normal(*table_shape)
 

@@ -7,7 +7,9 @@ from types import ModuleType
 from typing import Any
 
 from rocm_accel.adapters.probing.definitions import WatchedFunction
-from rocm_accel.system.torch_internals import function_stack_at, function_stack_length
+from rocm_accel.system.torch_internals import find
+
+function_stack_length, function_stack_at = find("function_stack_length"), find("function_stack_at")
 
 
 class TracedWatch(WatchedFunction):
@@ -20,6 +22,8 @@ class TracedWatch(WatchedFunction):
 
     def is_stock(self) -> bool:
         """Function modes show only in traced code, since the compiler takes them off their stack."""
+        if function_stack_length is None or function_stack_at is None:
+            return False
         modes = [function_stack_at(number) for number in range(function_stack_length())]
         return self._live.is_stock and all(type(mode).__module__.startswith("torch.") for mode in modes)
 

@@ -65,7 +65,7 @@ def masked_attention_unless_edited(
     on_cpu: Tensor,
     baseline: int,
 ) -> Tensor:
-    """Catches the edits that Dynamo does not show: those through ``.data`` and, in some releases, assignments."""
+    """Catches the edits that Dynamo does not show: through ``.data`` and, in older releases, assignments."""
     mask = Mask(Window(left, right), positions, keep, documents)
     # A compiler without AOTAutograd runs this on real tensors.
     if is_as_described(dense, mask) if type(dense) is Tensor else not _may_be_edited(dense):

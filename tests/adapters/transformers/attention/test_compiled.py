@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 import torch._inductor.config
+from transformers.masking_utils import create_causal_mask
 
 from rocm_accel.adapters.transformers.attention import break_even
 from rocm_accel.ops.attention.backends.pytorch import TorchAttention
@@ -195,6 +196,56 @@ def edit(module, args, kwargs):
     kwargs["attention_mask"][:, :, :, 4] = False
 
 
+def edit_its_data(module, args, kwargs):
+    mask = kwargs["attention_mask"]
+    mask.data.select(-1, 4).fill_(False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("model_type", "is_functional"), [("llama", False), ("llama", True), ("gpt_oss", True)]
+)
+@routes_when_compiled
+def test_an_edit_that_leaves_the_version_alone_is_honoured(
+    enable, routes, recorder, model_type, is_functional
+):
+    def prepared():
+        model = build(model_type)
+        for layer in model.model.layers:
+            layer.mlp.forward = (lambda x: (x, None)) if model_type == "gpt_oss" else (lambda x: x)
+            layer.register_forward_pre_hook(edit_its_data, with_kwargs=True)
+        return model
+
+    stock = models.logits_and_gradients(prepared(), batch("right"))
+    enable()
+    fast = torch.compile(prepared(), backend=recorder.backend if is_functional else "eager", fullgraph=True)
+    assert_near(models.logits_and_gradients(fast, batch("right")), stock, 1e-4)
+    assert routes.backends("attention") == {"host"}
+    assert "edited" in routes.reasons("attention")
+
+
+@pytest.mark.once
+@routes_when_compiled
+def test_an_edit_in_an_earlier_graph_is_honoured(enable, routes, recorder):
+    """The next graph gets a new tensor, whose version shows no edit."""
+    model, inputs = build("llama", num_hidden_layers=1).model, batch("right")
+
+    def attend(x):
+        extra = {} if IS_V5 else {"cache_position": torch.arange(LENGTH)}
+        mask = create_causal_mask(model.config, x, inputs["attention_mask"], past_key_values=None, **extra)
+        mask[..., 4] = False
+        torch._dynamo.graph_break()
+        tables = model.rotary_emb(x, inputs["position_ids"])
+        return model.layers[0].self_attn(x, position_embeddings=tables, attention_mask=mask)[0]
+
+    with torch.no_grad():
+        stock = attend(x := model.embed_tokens(inputs["input_ids"]))
+        enable()
+        assert_near([torch.compile(attend, backend=recorder.backend)(x)], [stock], 1e-5)
+    assert (recorder.count("masked_attention"), routes.backends("attention")) == (0, {"host"})
+    assert "before a graph break" in routes.reasons("attention")
+
+
 @pytest.mark.parametrize("how", ["in the graph", "before a break", "outside"])
 @pytest.mark.once
 def test_an_edited_mask_is_honoured(enable, routes, how):
@@ -212,7 +263,9 @@ def test_an_edited_mask_is_honoured(enable, routes, how):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("edit", [edit, edit_by_a_method, edit_a_view, edit_an_alias, edit_after_a_break])
+@pytest.mark.parametrize(
+    "edit", [edit, edit_by_a_method, edit_a_view, edit_an_alias, edit_after_a_break, edit_its_data]
+)
 def test_a_compiled_layer_s_edit_reaches_later_layers(enable, recorder, edit):
     model, inputs = build("llama").model, batch("right")
     model.layers[0].self_attn.register_forward_pre_hook(edit, with_kwargs=True)
