@@ -38,7 +38,7 @@ class Values:
         return torch.randn(shape, generator=self._generator, dtype=torch.float64).to(self._device)
 
     def rows(self, rank: int, width: int, scales: Sequence[float]) -> Tensor:
-        """Makes rows at each scale, along two axes where the rank allows. A clamp shows only on large ones."""
+        """Makes rows at each scale, on two axes where the rank allows. A clamp shows only on large ones."""
         if rank < 2 or not width:
             raise Unrecognized("was given no rows")
         values = self.normal(*(*[1] * rank, 2, len(scales), width)[-rank:])

@@ -201,24 +201,27 @@ def edit_its_data(module, args, kwargs):
     mask.data.select(-1, 4).fill_(False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min)
 
 
+def without_mlps(model_type):
+    model = build(model_type)
+    for layer in model.model.layers:
+        layer.mlp.forward = (lambda x: (x, None)) if model_type == "gpt_oss" else (lambda x: x)
+    return model
+
+
+# AOTAutograd cannot trace an edit of Llama's mask, which is boolean and expanded, even without us.
+@pytest.mark.parametrize(("model_type", "backend"), [("llama", "eager"), ("gpt_oss", "aot_eager")])
 @pytest.mark.once
-@pytest.mark.parametrize(
-    ("model_type", "is_functional"), [("llama", False), ("llama", True), ("gpt_oss", True)]
-)
 @routes_when_compiled
-def test_an_edit_that_leaves_the_version_alone_is_honoured(
-    enable, routes, recorder, model_type, is_functional
-):
-    def prepared():
-        model = build(model_type)
+def test_an_edit_that_leaves_the_version_alone_is_honoured(enable, routes, model_type, backend):
+    def edited():
+        model = without_mlps(model_type)
         for layer in model.model.layers:
-            layer.mlp.forward = (lambda x: (x, None)) if model_type == "gpt_oss" else (lambda x: x)
             layer.register_forward_pre_hook(edit_its_data, with_kwargs=True)
         return model
 
-    stock = models.logits_and_gradients(prepared(), batch("right"))
+    stock = models.logits_and_gradients(edited(), batch("right"))
     enable()
-    fast = torch.compile(prepared(), backend=recorder.backend if is_functional else "eager", fullgraph=True)
+    fast = torch.compile(edited(), backend=backend, fullgraph=True)
     assert_near(models.logits_and_gradients(fast, batch("right")), stock, 1e-4)
     assert routes.backends("attention") == {"host"}
     assert "edited" in routes.reasons("attention")
@@ -228,22 +231,35 @@ def test_an_edit_that_leaves_the_version_alone_is_honoured(
 @routes_when_compiled
 def test_an_edit_in_an_earlier_graph_is_honoured(enable, routes, recorder):
     """The next graph gets a new tensor, whose version shows no edit."""
-    model, inputs = build("llama", num_hidden_layers=1).model, batch("right")
 
-    def attend(x):
-        extra = {} if IS_V5 else {"cache_position": torch.arange(LENGTH)}
-        mask = create_causal_mask(model.config, x, inputs["attention_mask"], past_key_values=None, **extra)
-        mask[..., 4] = False
-        torch._dynamo.graph_break()
-        tables = model.rotary_emb(x, inputs["position_ids"])
-        return model.layers[0].self_attn(x, position_embeddings=tables, attention_mask=mask)[0]
+    def step(model, wrap):
+        def attend(x):
+            extra = {} if IS_V5 else {"cache_position": torch.arange(LENGTH)}
+            mask = create_causal_mask(model.config, x, padding, past_key_values=None, **extra)
+            mask[..., 4] = -1e9
+            torch._dynamo.graph_break()
+            return model.layers[1].self_attn(x, model.rotary_emb(x, positions), mask)[0]
 
-    with torch.no_grad():
-        stock = attend(x := model.embed_tokens(inputs["input_ids"]))
-        enable()
-        assert_near([torch.compile(attend, backend=recorder.backend)(x)], [stock], 1e-5)
+        with torch.no_grad():
+            return [wrap(attend)(model.embed_tokens(tokens))]
+
+    tokens, padding, positions = batch("right").values()
+    stock = step(build("gpt_oss").model, lambda attend: attend)
+    enable()
+    assert_near(step(build("gpt_oss").model, torch.compile(backend=recorder.backend)), stock, 1e-5)
     assert (recorder.count("masked_attention"), routes.backends("attention")) == (0, {"host"})
     assert "before a graph break" in routes.reasons("attention")
+
+
+@pytest.mark.once
+@routes_when_compiled
+def test_sinks_compiled_whole_leave_no_dense_mask(enable, routes, recorder):
+    stock = models.logits_and_gradients(without_mlps("gpt_oss"), batch("left"))
+    enable()
+    fast = compiled(without_mlps("gpt_oss"), recorder)
+    assert_near(models.logits_and_gradients(fast, batch("left")), stock, 1e-4)
+    assert routes.calls("attention") == {"torch": 2}
+    assert not [shape for shape in recorder.shapes() if shape[-2:] == (LENGTH, LENGTH)]
 
 
 @pytest.mark.parametrize("how", ["in the graph", "before a break", "outside"])
