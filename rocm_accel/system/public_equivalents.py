@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 _ANY_TENSOR = torch.empty(0, device="cpu")
-is_jit_tracing = torch.jit.is_tracing
+is_jit_tracing = torch.jit.is_tracing  # type: ignore[attr-defined]
 #: A selective checkpoint's contexts are dispatch modes.
 TorchDispatchMode = type(create_selective_checkpoint_contexts([])[0]).__mro__[-2]
 

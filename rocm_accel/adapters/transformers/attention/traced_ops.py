@@ -74,9 +74,9 @@ def masked_attention_unless_edited(
         )[0]
     count_trace(HOST, "attention", EDITED)
     if sinks is None:
-        heads_first = (x.transpose(1, 2) for x in (query, key, value))
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
         sdpa = torch.nn.functional.scaled_dot_product_attention
-        out = sdpa(*heads_first, attn_mask=dense, scale=scale, enable_gqa=True).transpose(1, 2)
+        out = sdpa(query, key, value, dense, scale=scale, enable_gqa=True).transpose(1, 2)
     else:
         call = AttentionCall(query, key, value, scale, bias=dense)
         out = reference_attention(call, sinks, dtype=working_dtype(query.dtype))[0].to(query.dtype)
