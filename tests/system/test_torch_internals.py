@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rocm_accel import registry
-from rocm_accel.system import public_equivalents, torch_internals
+from rocm_accel.system import devices, public_equivalents, torch_internals
 from tests.adapters.transformers.models import IS_V5
 from tests.support import run_python
 
@@ -32,6 +32,9 @@ COSTS = {
 }
 #: A step on a CPU never asks for these.
 NOT_ASKED_FOR = {*ONLY_IN_GPU_BUILDS, "gpu_sleep", "default_store", "bare_apply"}
+if devices.torch_release() < (2, 8):
+    # Attention is not routed under these compilers in any case.
+    NOT_ASKED_FOR |= {"FunctionalTensor", "has_data_mutation", "DispatchKey", "ExcludeDispatchKeyGuard"}
 #: All the names that cost no op are lost in one trial, which shows that none of them costs one alone.
 FREE = [name for name in torch_internals.NAMES if name not in COSTS]
 TRIALS = {

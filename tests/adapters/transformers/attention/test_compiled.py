@@ -322,6 +322,17 @@ def test_a_view_that_is_only_read_breaks_no_graph(enable, recorder):
     assert recorder.count("masked_attention") == 1
 
 
+@routes_when_compiled
+def test_the_host_s_code_reads_a_lazy_mask_in_a_compiled_layer(device, enable, routes, recorder):
+    """In transformers 4.57 that code takes a view of the mask."""
+    model, inputs = build("llama", device, num_hidden_layers=1), batch("right", device)
+    stock = models.logits_and_gradients(model, inputs)
+    enable()
+    model.model.layers[0].self_attn.compile(backend=recorder.backend, fullgraph=True, dynamic=True)
+    assert_near(models.logits_and_gradients(model, inputs, unknown_option=1), stock, 1e-4)
+    assert (routes.backends("attention"), len(recorder.forward)) == ({"host"}, 1)
+
+
 @pytest.mark.once
 @pytest.mark.skipif(devices.torch_release() < (2, 13), reason="SDPA itself looks at them")
 def test_sizes_that_the_compiler_must_not_look_at(enable, routes, recorder):
