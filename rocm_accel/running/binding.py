@@ -20,6 +20,7 @@ from rocm_accel.routing.backend import Backend, Backward, Wanted
 from rocm_accel.routing.router import RouteCache
 from rocm_accel.running.edit_watch import kept_input, saved_tensors
 from rocm_accel.running.plain_gradients import needs_plain_backward, on_tensors, plain_gradients
+from rocm_accel.system.torch_internals import direct_apply
 
 #: It takes a call's tensors, and gives the result with autograd.
 Run = Callable[..., Any]
@@ -135,7 +136,7 @@ class _Kernels(torch.autograd.Function):
 
 
 # Function.apply spends microseconds on torch.func's transforms, which callers have already ruled out.
-_apply: Any = super(torch.autograd.Function, _Kernels).apply
+_apply = direct_apply(_Kernels)
 _bindings = RouteCache()
 
 

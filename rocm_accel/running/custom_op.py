@@ -24,6 +24,7 @@ _SCHEMA_TYPES: dict[Any, str] = {Tensor: "Tensor", bool: "bool", int: "SymInt", 
 _SCHEMA_TYPES |= {hint | None: f"{name}?" for hint, name in _SCHEMA_TYPES.items()}
 #: This stands in the place of a route's number where the op chooses its route each time that it runs.
 UNCHOSEN = -1
+_keys, _exclude = torch_internals.find("DispatchKey"), torch_internals.find("ExcludeDispatchKeyGuard")
 _routes: list[tuple[Counter, Any]] = []
 
 
@@ -152,7 +153,9 @@ def _dense(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _autograd_available() -> Iterator[None]:
-    """Inside an op, autograd is switched off at the dispatcher. Plain PyTorch needs it for gradients."""
-    keys, exclude = torch_internals.DispatchKey, torch_internals.ExcludeDispatchKeyGuard
-    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.no_grad():
+    """Inside an op, autograd is switched off at the dispatcher. Only plain PyTorch needs it for gradients."""
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        if _keys and _exclude:
+            stack.enter_context(_exclude(_keys.AutogradFunctionality, False))
+            stack.enter_context(_exclude(_keys.ADInplaceOrView, False))
         yield

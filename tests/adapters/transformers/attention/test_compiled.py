@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 import torch._inductor.config
+from transformers.masking_utils import create_causal_mask
 
 from rocm_accel.adapters.transformers.attention import break_even
 from rocm_accel.ops.attention.backends.pytorch import TorchAttention
@@ -195,6 +196,72 @@ def edit(module, args, kwargs):
     kwargs["attention_mask"][:, :, :, 4] = False
 
 
+def edit_its_data(module, args, kwargs):
+    mask = kwargs["attention_mask"]
+    mask.data.select(-1, 4).fill_(False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min)
+
+
+def without_mlps(model_type):
+    model = build(model_type)
+    for layer in model.model.layers:
+        layer.mlp.forward = (lambda x: (x, None)) if model_type == "gpt_oss" else (lambda x: x)
+    return model
+
+
+# AOTAutograd cannot trace an edit of Llama's mask, which is boolean and expanded, even without us.
+@pytest.mark.parametrize(("model_type", "backend"), [("llama", "eager"), ("gpt_oss", "aot_eager")])
+@pytest.mark.once
+@routes_when_compiled
+def test_an_edit_that_leaves_the_version_alone_is_honoured(enable, routes, model_type, backend):
+    def edited():
+        model = without_mlps(model_type)
+        for layer in model.model.layers:
+            layer.register_forward_pre_hook(edit_its_data, with_kwargs=True)
+        return model
+
+    stock = models.logits_and_gradients(edited(), batch("right"))
+    enable()
+    fast = torch.compile(edited(), backend=backend, fullgraph=True)
+    assert_near(models.logits_and_gradients(fast, batch("right")), stock, 1e-4)
+    assert routes.backends("attention") == {"host"}
+    assert "edited" in routes.reasons("attention")
+
+
+@pytest.mark.once
+@routes_when_compiled
+def test_an_edit_in_an_earlier_graph_is_honoured(enable, routes, recorder):
+    """The next graph gets a new tensor, whose version shows no edit."""
+
+    def step(model, wrap):
+        def attend(x):
+            extra = {} if IS_V5 else {"cache_position": torch.arange(LENGTH)}
+            mask = create_causal_mask(model.config, x, padding, past_key_values=None, **extra)
+            mask[..., 4] = -1e9
+            torch._dynamo.graph_break()
+            return model.layers[1].self_attn(x, model.rotary_emb(x, positions), mask)[0]
+
+        with torch.no_grad():
+            return [wrap(attend)(model.embed_tokens(tokens))]
+
+    tokens, padding, positions = batch("right").values()
+    stock = step(build("gpt_oss").model, lambda attend: attend)
+    enable()
+    assert_near(step(build("gpt_oss").model, torch.compile(backend=recorder.backend)), stock, 1e-5)
+    assert (recorder.count("masked_attention"), routes.backends("attention")) == (0, {"host"})
+    assert "before a graph break" in routes.reasons("attention")
+
+
+@pytest.mark.once
+@routes_when_compiled
+def test_sinks_compiled_whole_leave_no_dense_mask(enable, routes, recorder):
+    stock = models.logits_and_gradients(without_mlps("gpt_oss"), batch("left"))
+    enable()
+    fast = compiled(without_mlps("gpt_oss"), recorder)
+    assert_near(models.logits_and_gradients(fast, batch("left")), stock, 1e-4)
+    assert routes.calls("attention") == {"torch": 2}
+    assert not [shape for shape in recorder.shapes() if shape[-2:] == (LENGTH, LENGTH)]
+
+
 @pytest.mark.parametrize("how", ["in the graph", "before a break", "outside"])
 @pytest.mark.once
 def test_an_edited_mask_is_honoured(enable, routes, how):
@@ -212,7 +279,9 @@ def test_an_edited_mask_is_honoured(enable, routes, how):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("edit", [edit, edit_by_a_method, edit_a_view, edit_an_alias, edit_after_a_break])
+@pytest.mark.parametrize(
+    "edit", [edit, edit_by_a_method, edit_a_view, edit_an_alias, edit_after_a_break, edit_its_data]
+)
 def test_a_compiled_layer_s_edit_reaches_later_layers(enable, recorder, edit):
     model, inputs = build("llama").model, batch("right")
     model.layers[0].self_attn.register_forward_pre_hook(edit, with_kwargs=True)
@@ -251,6 +320,17 @@ def test_a_view_that_is_only_read_breaks_no_graph(enable, recorder):
         model.layers[0].compile(backend=recorder.backend, fullgraph=True)
         assert_near([model(**inputs, use_cache=False)[0]], [stock], 1e-5)
     assert recorder.count("masked_attention") == 1
+
+
+@routes_when_compiled
+def test_the_host_s_code_reads_a_lazy_mask_in_a_compiled_layer(device, enable, routes, recorder):
+    """In transformers 4.57 that code takes a view of the mask."""
+    model, inputs = build("llama", device, num_hidden_layers=1), batch("right", device)
+    stock = models.logits_and_gradients(model, inputs)
+    enable()
+    model.model.layers[0].self_attn.compile(backend=recorder.backend, fullgraph=True, dynamic=True)
+    assert_near(models.logits_and_gradients(model, inputs, unknown_option=1), stock, 1e-4)
+    assert (routes.backends("attention"), len(recorder.forward)) == ({"host"}, 1)
 
 
 @pytest.mark.once
