@@ -53,8 +53,6 @@ class Op(NamedTuple):
     tiled_kernels: Mapping[str, tuple[str, ...]] = {}
     #: Whether the same call can be worth taking from one ``Baseline`` and not from another.
     plans_by_baseline: bool = False
-    #: Whether ``strict`` applies although no back end was named. On a new op that would break programs.
-    strict_by_default: bool = False
 
     def default_order(self) -> list[str]:
         return [name for name in self.backends if name not in self.only_when_named]

@@ -133,7 +133,11 @@ def why_unrouted(device: torch.device) -> Reason | None:
 
 
 def leave(host: str, op: str, why: str | Reason, remedy: str = "", *, is_stable: bool = False) -> Route:
-    """Count a call that is the host's by design."""
+    """Count a call that is the host's by design. ``strict`` never raises for it.
+
+    Its device is not routed, there is nothing to gain, the user chose another implementation, or the model's
+    code never calls a function that we replace. Any other call goes to ``leave_or_raise``, whatever its op.
+    """
     if isinstance(why, Reason):
         return _host_route(host, op, *why, is_stable).count()
     return _host_route(host, op, Code.NO_GAIN, why, remedy, is_stable).count()
@@ -142,7 +146,7 @@ def leave(host: str, op: str, why: str | Reason, remedy: str = "", *, is_stable:
 def leave_or_raise(host: str, op: str, text: str, remedy: str = "") -> Route:
     """Count a call that no back end can serve, for a reason common to them all. ``strict`` raises."""
     route = _host_route(host, op, Code.UNSUPPORTED, text, remedy, False)
-    if _is_strict(op):
+    if settings().strict:
         raise NoBackend(host, op, route.reasons)
     return route.count()
 
@@ -263,7 +267,7 @@ def _first_candidate(
         if not against:
             return route_to(name)
         reasons += [(name, reason) for reason in against]
-    if _is_strict(op) and not any(reason.code is Code.NO_GAIN for _, reason in reasons):
+    if settings().strict and not any(reason.code is Code.NO_GAIN for _, reason in reasons):
         raise NoBackend(host, op, tuple(reasons))
     return route_to(HOST_BACKEND)
 
@@ -275,8 +279,3 @@ def refusals(backend: Any, kinds: Sequence[Any], baseline: Baseline, is_chosen: 
     if firm or is_chosen:
         return firm
     return [reason for reason in reasons if reason.code is not Code.NO_GAIN] or reasons
-
-
-def _is_strict(op: str) -> bool:
-    current = settings()
-    return current.strict and (op in current.named or registry.op(op).strict_by_default)

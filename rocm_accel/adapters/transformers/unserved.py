@@ -1,158 +1,168 @@
-"""Code that never reaches an op of ours. It is only counted, so that the report names it.
+"""Counting the calls of code that never reaches an op of ours, so that the report names it.
 
-Names are enough to find it, since a wrong guess costs a line in the report and changes no result.
+Such code is found by its name or was chosen by the user. It is the host's by design, so ``strict`` does not
+raise for it, and a wrong guess costs only a line in the report.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import re
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import transformers
 
 from rocm_accel.adapters.base import code_of, owner_of
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.attention.loading import NAME, SINK_MODELS
+from rocm_accel.adapters.transformers.attention.loading import NAME, SINK_MODELS, stands_in
 from rocm_accel.routing import router
 
 SOFT_CAP = "no back end has a soft cap on the attention scores, which the option 'softcap' asks for"
 SWITCH = f'model.set_attn_implementation("{NAME}") routes it'
-_ROPE = re.compile(r"apply\w*_(rotary|rope)")
-_EXPERT_LAYER = re.compile(r"((?<!Shared)Experts|Mo[eE](Block|Layer)?|SparseMLP)$")
-_ATTENTION_LAYER = re.compile("Attention|Attn|MHA")
+_OWN_ATTENTION = "it computes attention itself, and does not use the registry of attention functions"
+_OWN_EXPERTS = (
+    "transformers 4 has no registry of expert functions, through which we route them"
+    if transformers.__version__.startswith("4.")
+    else "it runs its experts itself, and does not use the registry of expert functions"
+)
+_ATTENTION_LAYER = r"(Attention|Attn|MHA)\w*\.forward$"
+_EXPERT_LAYER = r"((?<!Shared)Experts|Mo[eE](Block|Layer)?|SparseMLP)\.forward$"
 _ATTENDING = {
     *("softmax", "Softmax", "scaled_dot_product_attention", "_flash_attention_forward"),
     *("XSoftmax", "MultiheadAttention", "multi_head_attention_forward", "MODERNBERT_ATTENTION_FUNCTION"),
 }
-#: Counts a call, given its positional and its keyword arguments.
-Count = Callable[[tuple[Any, ...], dict[str, Any]], object]
+#: A cause is a text, or a function from a call's layer and options to a text and a remedy.
+Cause = str | Callable[[Any, dict[str, Any]], tuple[str, str]]
+Function = Callable[..., Any]
 
 
-def leave(op: str, text: str, remedy: str = "", count: Callable[..., object] = router.leave) -> None:
-    """Counts a call, or a trace of it."""
+def leave(op: str, text: str, remedy: str = "") -> None:
+    """Count a call that is the host's by design, or a trace of it."""
     if torch.compiler.is_compiling():
         count_trace(HOST, op, text)
     else:
-        count(HOST, op, text, remedy)
+        router.leave(HOST, op, text, remedy)
 
 
-def decline_experts(cause: str, remedy: str, args: tuple[Any, ...], kwargs: object = None) -> None:
-    """For a call whose arguments begin with the module."""
-    x = args[1] if len(args) > 1 and not torch.compiler.is_compiling() else None
-    if isinstance(x, torch.Tensor) and (unrouted := router.why_unrouted(x.device)):
-        router.leave(HOST, "experts", unrouted)
-    else:
-        leave("experts", f"{type(args[0]).__name__}: {cause}", remedy, router.leave_or_raise)
+def count_only(op: str, cause: Cause, patches: Patches, function: Function, name: str = "") -> Function:
+    """Wrap a function so that each call is counted, under ``name`` or else the class of its layer."""
 
-
-def count_rope(modeling: ModuleType, patches: Patches) -> None:
-    """Runs after the functions that we route have been replaced."""
-    for holder in (modeling, *_classes_of(modeling)):
-        for name, value in list(vars(holder).items()):
-            slot = _StaticSlot(holder, name) if isinstance(value, staticmethod) else Slot(holder, name)
-            # A module's private function is the helper of a public one, which is counted already.
-            is_rope = _ROPE.search(name) and not (holder is modeling and name.startswith("_"))
-            if is_rope and inspect.isfunction(slot.get()) and owner_of(slot.get()) == HOST:
-                _count(slot, patches, functools.partial(_leave_rope, slot.describe()))
-
-
-def _leave_rope(name: str, args: object, kwargs: object) -> None:
-    leave("rope", f"{name} is not a function of tensors, cos and sin, which is the form that we route")
-
-
-def count_flex_attention(registry: Any, patches: Patches) -> None:
-    if owner_of((slot := Slot(registry._global_mapping, "flex_attention")).get()) == HOST:
-        _count_attention(slot, patches, "it uses flex attention", SWITCH)
-
-
-def count_attention(modeling: ModuleType, patches: Patches, is_served: Callable[[object], bool]) -> None:
-    """``is_served`` tells the implementations that reach us past the registry."""
-    classes = _classes_of(modeling)
-    for slot in [Slot(modeling, name) for name in vars(modeling) if name.endswith("eager_attention_forward")]:
-        if owner_of(slot.get()) != HOST or modeling.__name__.split(".")[-2] in SINK_MODELS:
-            continue
-        if any(getattr(value, "_supports_sdpa", False) for value in classes):
-            _count_attention(slot, patches, "it uses eager attention", SWITCH)
-        else:
-            _count_attention(
-                slot, patches, "this model has no SDPA attention, which is the one that we route"
-            )
-    for layer in _layers(classes, _ATTENTION_LAYER):
-        names = {name for code in map(code_of, vars(layer).values()) if code for name in code.co_names}
-        if names & _ATTENDING and "ALL_ATTENTION_FUNCTIONS" not in names:
-            is_flash = "_flash_attention_forward" in getattr(code_of(layer.forward), "co_names", ())
-            cause = "its code does not use the registry of attention functions"
-            _count_attention(Slot(layer, "forward"), patches, cause, unless=is_served if is_flash else None)
-
-
-def _count_attention(
-    slot: Slot, patches: Patches, cause: str, remedy: str = "", unless: Callable[[object], bool] | None = None
-) -> None:
-    def count(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        module: Any = args[0] if args else kwargs.get("module")
-        if not (unless and unless(getattr(getattr(module, "config", None), "_attn_implementation", None))):
-            text, advice = (cause, remedy) if kwargs.get("softcap") is None else (SOFT_CAP, "")
-            leave("attention", f"{type(module).__name__}: {text}", advice)
-
-    _count(slot, patches, count)
-
-
-def count_expert_functions(registry: Any, served: Collection[str], patches: Patches) -> None:
-    """Such as "eager", a user's own, or those for fp8 weights, which have a registry of their own."""
-
-    def replace(original: Callable[..., Any]) -> Callable[..., Any]:
-        def get_interface(self: Any, experts_implementation: str, default: Any) -> Callable[..., Any]:
-            function = original(self, experts_implementation, default)
-            if self is not registry:
-                cause, remedy = "it has a registry of its own", ""
-            elif experts_implementation in served:
-                return function
-            else:
-                cause = f"its experts_implementation is '{experts_implementation}'"
-                remedy = "call model.set_experts_implementation('grouped_mm')" * ("grouped_mm" in served)
-            return _counted(function, patches, functools.partial(decline_experts, cause, remedy))
-
-        return get_interface
-
-    patches.wrap(Slot(type(registry), "get_interface"), replace)
-
-
-def count_expert_layers(modeling: ModuleType, has_registry: bool, patches: Patches) -> None:
-    if "use_experts_implementation" in vars(modeling):
-        return
-    cause = "its code does not use the registry of expert functions"
-    if not has_registry:
-        cause = "this transformers has no registry of expert functions, which version 5 added"
-    for layer in _layers(_classes_of(modeling), _EXPERT_LAYER):
-        if not patches.has_wrapped(slot := Slot(layer, "forward")):
-            _count(slot, patches, functools.partial(decline_experts, cause, ""))
-
-
-def _classes_of(modeling: ModuleType) -> list[type]:
-    return [x for x in vars(modeling).values() if isinstance(x, type) and x.__module__ == modeling.__name__]
-
-
-def _layers(classes: list[type], name: re.Pattern[str]) -> list[Any]:
-    return [x for x in classes if name.search(x.__name__) and inspect.isfunction(vars(x).get("forward"))]
-
-
-def _count(slot: Slot, patches: Patches, count: Count) -> None:
-    patches.wrap(slot, lambda function: _counted(function, patches, count))
-
-
-def _counted(function: Callable[..., Any], patches: Patches, count: Count) -> Callable[..., Any]:
     def counted(*args: Any, **kwargs: Any) -> Any:
         if patches.active:
-            count(args, kwargs)
+            layer = args[0] if args else kwargs.get("module")
+            text, remedy = (cause, "") if isinstance(cause, str) else cause(layer, kwargs)
+            if text:
+                leave(op, f"{name or type(layer).__name__}: {text}", remedy)
         return function(*args, **kwargs)
 
     return counted
+
+
+def why_not_sdpa(implementation: str, layer: Any, options: dict[str, Any]) -> tuple[str, str]:
+    """Advise a switch only where the model would make it, and lose nothing by it."""
+    if options.get("softcap") is not None:
+        return SOFT_CAP, ""
+    text = f"it runs {implementation} attention"
+    needs_more = options.get("output_attentions") or options.get("position_bias") is not None
+    if needs_more or torch.compiler.is_compiling():
+        return text, ""
+    if _can_switch(type(layer).__module__, type(getattr(layer, "config", None))):
+        return text, SWITCH
+    return f"{text}, and transformers cannot switch it to SDPA, which is what we route", ""
+
+
+@functools.cache
+def _can_switch(path: str, config_class: type) -> bool:
+    """One file may hold models that differ in this, such as a vision tower and a decoder."""
+    modeling = sys.modules.get(path) or ModuleType(path)
+    models = [x for x in _classes_of(modeling) if hasattr(x, "_can_set_attn_implementation")]
+    owners = [model for model in models if model.config_class is config_class] or models
+    can_switch = {model._supports_sdpa and model._can_set_attn_implementation() for model in owners}
+    return can_switch == {True} or getattr(config_class, "model_type", None) in SINK_MODELS
+
+
+def _why_own_flash(layer: Any, options: dict[str, Any]) -> tuple[str, str]:
+    """A layer that calls transformers' flash code is served past the registry, and counted there."""
+    if stands_in(getattr(getattr(layer, "config", None), "_attn_implementation", None)):
+        return "", ""
+    return _OWN_ATTENTION, ""
+
+
+def _calls_flash(layer: Any) -> bool:
+    names = getattr(code_of(layer.forward), "co_names", ())
+    return "_flash_attention_forward" in names and _attends_by_itself(layer)
+
+
+def _attends_by_itself(layer: Any) -> bool:
+    names = {name for code in map(code_of, vars(layer).values()) if code for name in code.co_names}
+    return bool(names & _ATTENDING) and "ALL_ATTENTION_FUNCTIONS" not in names
+
+
+def _has_own_experts(layer: Any) -> bool:
+    return not hasattr(sys.modules.get(layer.__module__), "use_experts_implementation")
+
+
+class _Pattern(NamedTuple):
+    op: str
+    #: This is searched for in ``function`` and in ``Class.method``.
+    name: str
+    cause: Cause
+    #: This gets the module or class that holds the function.
+    applies: Callable[[Any], bool] = lambda holder: True
+    #: Whether the function's first argument is a layer.
+    has_layer: bool = True
+
+
+#: The first that matches a function counts it.
+_PATTERNS = (
+    # A module's private function is the helper of a public one, which is counted already.
+    _Pattern(
+        "rope",
+        r"^(?!_)(\w+\.)?\w*apply\w*_(rotary|rope)",
+        "we route only RoPE that is a plain function of tensors, cos and sin",
+        has_layer=False,
+    ),
+    _Pattern("attention", r"^\w*eager_attention_forward$", functools.partial(why_not_sdpa, "eager")),
+    _Pattern("attention", _ATTENTION_LAYER, _why_own_flash, _calls_flash),
+    _Pattern("attention", _ATTENTION_LAYER, _OWN_ATTENTION, _attends_by_itself),
+    _Pattern("experts", _EXPERT_LAYER, _OWN_EXPERTS, _has_own_experts),
+)
+
+
+def count_in(modeling: ModuleType, op: str, patches: Patches) -> None:
+    """Count what matches the op's patterns. Call it after replacing the functions that the op routes."""
+    patterns = [pattern for pattern in _PATTERNS if pattern.op == op]
+    for (name, slot), pattern in itertools.product(_functions_of(modeling), patterns):
+        if not re.search(pattern.name, name) or (pattern.has_layer and isinstance(slot, _StaticSlot)):
+            continue
+        if pattern.applies(slot.owner) and not patches.has_wrapped(slot):
+            label = "" if pattern.has_layer else slot.describe()
+            patches.wrap(slot, functools.partial(count_only, op, pattern.cause, patches, name=label))
+
+
+def _functions_of(modeling: ModuleType) -> Iterator[tuple[str, Slot]]:
+    """Yield the functions that its own package defines, and the methods of its classes."""
+    package = modeling.__name__.partition(".")[0]
+    for holder in (modeling, *_classes_of(modeling)):
+        for name, value in list(vars(holder).items()):
+            is_static = isinstance(value, staticmethod)
+            if inspect.isfunction(function := value.__func__ if is_static else value):
+                if holder is not modeling:
+                    yield f"{holder.__name__}.{name}", (_StaticSlot if is_static else Slot)(holder, name)
+                elif owner_of(function) == package:
+                    yield name, Slot(holder, name)
+
+
+def _classes_of(modeling: ModuleType) -> list[Any]:
+    return [x for x in vars(modeling).values() if isinstance(x, type) and x.__module__ == modeling.__name__]
 
 
 class _StaticSlot(Slot):

@@ -17,7 +17,6 @@ OP = Op(
     },
     only_when_named=("hub", "aotriton-v3"),
     plans_by_baseline=True,
-    strict_by_default=True,
     features={
         **DTYPE_FEATURES,
         **HEAD_FEATURES,

@@ -20,7 +20,6 @@ OP = Op(
         "torch": "pytorch:TorchRope",
     },
     only_when_named=("aiter-triton", "hub"),
-    strict_by_default=True,
     features={
         **DTYPE_FEATURES,
         **HEAD_FEATURES,

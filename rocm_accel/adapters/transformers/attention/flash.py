@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.util
 import inspect
 import re
 import sys
@@ -24,11 +23,9 @@ from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.transformers import HOST, hub_requests, unserved
 from rocm_accel.adapters.transformers.attention import flash_functions
-from rocm_accel.routing import router
+from rocm_accel.adapters.transformers.attention.loading import FLASH_PACKAGES, HUB_NAME, is_missing, stands_in
 
-_PACKAGES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_interface"}
-#: On ROCm transformers answers this name with the repository's kernel, whatever is installed.
-_HUB_NAME, _HUB_REPOSITORY = "flash_attention_3", "kernels-community/aiter-flash-attn"
+_HUB_REPOSITORY = "kernels-community/aiter-flash-attn"
 #: A modeling module that has one of these imports its flash code only if the package is there.
 _PACKAGE_TESTS = {"is_flash_attn_available", "is_flash_attn_2_available"}
 #: The flash code of such a module separates packed documents, which its default attention would not.
@@ -40,30 +37,16 @@ _NEEDS_PACKAGE = (
 _row_bounds: flash_functions.OncePerPass[dict[str, Any]] = flash_functions.OncePerPass()
 
 
-@functools.cache
-def _is_missing(package: str) -> bool:
-    return package not in sys.modules and importlib.util.find_spec(package) is None
-
-
-@torch.compiler.assume_constant_result
-def stands_in(implementation: object) -> bool:
-    """A model is loaded before it is moved, so this asks whether any device is routed."""
-    package = _PACKAGES.get(implementation) if isinstance(implementation, str) else None
-    is_routed = bool(torch.version.hip) or router.settings().anywhere
-    is_for_the_hub = package == _PACKAGES[_HUB_NAME] and hub_requests.is_ours("attention")
-    return package is not None and is_routed and (is_for_the_hub or _is_missing(package))
-
-
 def patch(modeling_utils: ModuleType, masking_utils: ModuleType, patches: Patches) -> None:
     flash_utils = importlib.import_module("transformers.modeling_flash_attention_utils")
-    _is_missing.cache_clear()
+    is_missing.cache_clear()
     flash_functions.patches = patches
 
     def wrap_check(original: Callable[..., str]) -> Callable[..., str]:
         def check(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> str:
             has_hub = patches.active and hub_requests.is_ours("attention")
             if has_hub and str(attn_implementation).partition("@")[0] == _HUB_REPOSITORY:
-                attn_implementation = _HUB_NAME
+                attn_implementation = HUB_NAME
             if not (patches.active and stands_in(attn_implementation)):
                 return original(self, attn_implementation, *args, **kwargs)
             if not _supports_flash(self):
@@ -96,12 +79,12 @@ def patch(modeling_utils: ModuleType, masking_utils: ModuleType, patches: Patche
         return import_functions
 
     if (importer := Slot(flash_utils, "_lazy_imports")).get() is None:
-        patches.note("this transformers loads flash attention in a way that we cannot stand in for")
+        patches.note("flash attention needs its own package in this version of transformers")
         return
     patches.wrap(importer, wrap_import)
     patches.wrap(Slot(modeling_utils.PreTrainedModel, "_check_and_adjust_attn_implementation"), wrap_check)
     registries = modeling_utils.ALL_ATTENTION_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
-    for name in _PACKAGES:
+    for name in FLASH_PACKAGES:
         for registry, wrap in zip(registries, (_separating_every_row, _starting_a_pass), strict=True):
             if owner_of((slot := Slot(registry._global_mapping, name)).get()) == HOST:
                 patches.wrap(slot, functools.partial(wrap, name=name, patches=patches))
@@ -109,7 +92,7 @@ def patch(modeling_utils: ModuleType, masking_utils: ModuleType, patches: Patche
 
 def _supports_flash(model: Any) -> bool:
     """A model may list only kernels of another kind, such as sparse ones."""
-    kernels = getattr(model, "_compatible_flash_implementations", None) or _PACKAGES
+    kernels = getattr(model, "_compatible_flash_implementations", None) or FLASH_PACKAGES
     is_supported = model._supports_flash_attn or getattr(model, "_supports_flash_attn_2", False)
     return bool(is_supported) and any("flash" in kernel for kernel in kernels)
 
@@ -141,7 +124,7 @@ def _separating_every_row(original: Callable[..., Any], name: str, patches: Patc
         batch, _, length, _ = query.shape
         positions = kwargs.get("position_ids")
         if patches.active and not stands_in(name):
-            cause = f"its attn_implementation is '{name}', which we do not stand in for here"
+            cause = f"its attn_implementation is '{name}', so it runs that package's own kernels"
             unserved.leave("attention", f"{type(module).__name__}: {cause}")
         elif (
             patches.active
@@ -160,7 +143,7 @@ def _separating_every_row(original: Callable[..., Any], name: str, patches: Patc
 
 @torch.compiler.disable
 def _documents_of(positions: Tensor, batch: int) -> dict[str, Any]:
-    """The options that state where the documents begin, or none if each row is one document."""
+    """Return the options that state where the documents begin, or none if each row is one document."""
 
     def read() -> dict[str, Any]:
         rows = positions.expand(batch, -1)

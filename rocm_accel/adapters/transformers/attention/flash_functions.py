@@ -29,7 +29,7 @@ _DISABLED = (
     "package. Attention is no longer routed, so it runs in plain PyTorch, in memory that grows with the "
     'square of a document\'s length. Call rocm_accel.enable(), or model.set_attn_implementation("sdpa").'
 )
-#: Those of the latest ``enable()``.
+#: ``flash.patch`` puts the patches of the latest ``enable()`` here.
 patches = Patches()
 
 
@@ -104,7 +104,7 @@ def _run(whole: AttentionCall, sinks: Tensor | None, soft_cap: float, *given: Te
         return cu_seqlens.unfused(whole, sinks, read(), False, soft_cap).contiguous()
     bounds = bounds_read.get(given, (len(whole.query), len(whole.key)), read)
     if soft_cap:
-        router.leave_or_raise(HOST, "attention", f"flash attention ran in plain PyTorch: {SOFT_CAP}")
+        router.leave_or_raise(HOST, "attention", f"a layer ran flash attention in plain PyTorch: {SOFT_CAP}")
     elif not route_to_host(HOST, "attention", (whole.query, whole.key, whole.value, sinks)):
         out = runner.run(HOST, whole, cu_seqlens.schedule_for(whole, bounds, False), sinks)
         if isinstance(out, Tensor):

@@ -6,20 +6,46 @@ that we route. So a model keeps working after ``disable()``, and pickles with no
 
 from __future__ import annotations
 
+import functools
+import importlib.util
+import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
+
+import torch
 
 from rocm_accel.adapters.base import require_parameters
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.transformers import hub_requests
+from rocm_accel.routing import router
 
 NAME = "rocm_accel"
 #: Model types without SDPA support whose eager attention is plain attention with sinks.
 SINK_MODELS = ("gpt_oss",)
-# Equal to "eager" but a distinct object, which tells a default from a user's explicit choice.
+# This equals "eager" but is a distinct object, which tells a default from a user's explicit choice.
 # Copies of a config keep the object; assigning "eager", or a pickle, gives the ordinary string.
 _EAGER_BY_DEFAULT = "".join(("ea", "ger"))
+FLASH_PACKAGES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_interface"}
+#: On ROCm transformers answers this name with a kernel from the Hub, whatever is installed.
+HUB_NAME = "flash_attention_3"
+#: The host hands the outer model's choice down to its parts, whose own defaults may differ.
+_is_switching_to_defaults = ContextVar("is_switching_to_defaults", default=False)
+
+
+@functools.cache
+def is_missing(package: str) -> bool:
+    return package not in sys.modules and importlib.util.find_spec(package) is None
+
+
+@torch.compiler.assume_constant_result
+def stands_in(implementation: object) -> bool:
+    """Whether we replace this flash attention. A model is loaded before it is moved, so any device counts."""
+    package = FLASH_PACKAGES.get(implementation) if isinstance(implementation, str) else None
+    is_routed = bool(torch.version.hip) or router.settings().anywhere
+    is_for_the_hub = implementation == HUB_NAME and hub_requests.is_ours("attention")
+    return package is not None and is_routed and (is_for_the_hub or is_missing(package))
 
 
 def is_eager_by_default(config: object) -> bool:
@@ -38,7 +64,7 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
         def resolve(self: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
             if not patches.active:
                 return original(self, requested_attention, *args, **kwargs)
-            if requested_attention == NAME:
+            if requested_attention == NAME or _is_switching_to_defaults.get():
                 requested_attention = None
             _forget_name_in_sub_configs(self.config)
             chosen = original(self, requested_attention, *args, **kwargs)
@@ -56,7 +82,11 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
 
     def wrap_setter(original: Callable[..., None]) -> Callable[..., None]:
         def set_implementation(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
-            original(self, attn_implementation, *args, **kwargs)
+            token = _is_switching_to_defaults.set(attn_implementation == NAME)
+            try:
+                original(self, attn_implementation, *args, **kwargs)
+            finally:
+                _is_switching_to_defaults.reset(token)
             # The host sees no change from "eager" to "eager", and would keep the mark of a default.
             chosen = (
                 attn_implementation.get("") if isinstance(attn_implementation, dict) else attn_implementation

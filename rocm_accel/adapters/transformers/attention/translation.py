@@ -1,7 +1,8 @@
-"""From the arguments of a transformers attention function to a neutral call."""
+"""Translating the arguments of a transformers attention function into the op's call."""
 
 from __future__ import annotations
 
+import traceback
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from rocm_accel.routing.router import Route
 from rocm_accel.system import devices
 from rocm_accel.system.torch_internals import native_sdpa
 
-#: Options that we honour, and those that cannot change the result: the mask already holds the
+#: We honour these options, or they cannot change the result: the mask already holds the
 #: window and the documents, and the rest are meant for other layers.
 _KNOWN_OPTIONS = {
     *("dropout", "scaling", "is_causal", "output_attentions"),
@@ -32,10 +33,12 @@ _KNOWN_OPTIONS = {
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
     *("use_cache", "return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"),
     *("labels", "shift_labels", "num_items_in_batch", "token_type_ids", "mm_token_type_ids"),
-    # For Liger's loss.
+    # Liger's loss takes these.
     *("accum_dtype", "return_predicted_tokens", "return_token_accuracy", "use_token_scaling"),
 }
 SINKS = "s_aux"
+_DENSE = "the mask is dense: a 4D attention_mask, or one that the model builds itself, as for image tokens"
+_PASS_2D = "pass a 2D attention_mask; for packed documents, position_ids that restart and use_cache=False"
 
 
 def run(
@@ -48,7 +51,7 @@ def run(
     options: dict[str, Any],
     eager: bool,
 ) -> Tensor | Route:
-    """The [batch, queries, heads, channels] output, or the route to the host's own code."""
+    """Return the [batch, queries, heads, channels] output, or the route to the host's own code."""
     sinks = options.get(SINKS)
     if route := route_to_host(HOST, "attention", (query, key, value, sinks)):
         return route
@@ -66,8 +69,7 @@ def run(
     if reason := why_unfit(module, query, key, value, options, eager):
         return decline(module, reason)
     if reason := watched.obstacle():
-        text = f"{type(module).__name__}: the attention function is not the stock one: {reason}"
-        return router.leave(HOST, "attention", text)
+        return decline(module, f"the attention function is not the stock one: {reason}")
     schedule = _schedule(module, query, key, mask, options, eager)
     if isinstance(schedule, Route):
         return schedule
@@ -98,7 +100,7 @@ def run(
 def _sdpa_baseline(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float
 ) -> Baseline:
-    """Asks SDPA's own selector, with the tensors as the host would pass them."""
+    """Ask SDPA's own selector, with the tensors as the host would pass them."""
     if mask is not None:
         return Baseline.MASKED
     if devices.platform(query.device) == "cpu":
@@ -154,18 +156,26 @@ def _schedule(
             Span(range(queries), range(keys), 0), CAUSAL if causal and queries > 1 and not eager else FULL
         )
     if not isinstance(mask, LazyMask):
-        return decline(
-            module,
-            "the mask is dense: the caller's own, an unknown overlay or patch, or derived by the model",
-            "if it is yours, pass a 2D attention_mask, or position_ids that restart",
-        )
+        return decline(module, _DENSE, _PASS_2D if _is_callers_own(mask) else "")
     if mask.shared.shape != (batch, 1, queries, keys) or mask.positions.device != query.device:
         return decline(module, "the mask was made for tensors of another shape or device")
     if options.get("dropout") and not torch.is_grad_enabled():
         # If its inputs are offloaded, the second pass gets a dense copy, and would drop other weights.
-        mask.leave_to_host("dropout without gradients looks like reentrant checkpointing")
+        mask.leave_to_host("it has dropout and no gradients, as under checkpointing with use_reentrant=True")
     schedule = mask.schedule()
     return decline(module, schedule) if isinstance(schedule, str) else schedule
+
+
+def _is_callers_own(mask: object) -> bool:
+    """Whether the outermost model was called with this mask, and not by ``generate``, which builds one."""
+    given: tuple[object, ...] = ()
+    for frame, _ in traceback.walk_stack(None):
+        package = frame.f_globals.get("__name__", "")
+        if package.startswith("transformers.generation."):
+            return False
+        if package == torch.nn.Module.__module__ and hasattr(frame.f_locals.get("self"), "base_model_prefix"):
+            given = *frame.f_locals.get("args", ()), frame.f_locals.get("kwargs", {}).get("attention_mask")
+    return any(argument is mask for argument in given)
 
 
 def _why_unknown(module: Any, options: dict[str, Any], eager: bool) -> str | None:
@@ -173,11 +183,11 @@ def _why_unknown(module: Any, options: dict[str, Any], eager: bool) -> str | Non
         return SOFT_CAP
     for name, value in options.items():
         if name not in _KNOWN_OPTIONS and value is not None and not (eager and name == SINKS):
-            return f"the option {name!r} is not one that we honour"
+            return f"no back end takes the option {name!r}"
     if options.get("output_attentions", eager and module.config.output_attentions):
         return "output_attentions needs the weights, which no fused kernel keeps"
     if eager and options.get(SINKS) is None:
-        return f"the model passed no {SINKS!r}"
+        return f"it passes no attention sinks ({SINKS}), without which eager attention is not routed"
     if isinstance(options.get("scaling"), Tensor) or not 0 <= (options.get("dropout") or 0) < 1:
         return "scaling is a tensor, or dropout is not below 1"
     if torch.nn.functional.scaled_dot_product_attention is not native_sdpa:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable
 from types import ModuleType
@@ -42,7 +43,10 @@ _EAGER_BY_CHOICE = "the model asked for eager attention, or was loaded before en
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
     masking_utils = importlib.import_module("transformers.masking_utils")
     flash.patch(modeling_utils, masking_utils, patches)
-    unserved.count_flex_attention(modeling_utils.ALL_ATTENTION_FUNCTIONS, patches)
+    flex = Slot(modeling_utils.ALL_ATTENTION_FUNCTIONS._global_mapping, "flex_attention")
+    if owner_of(flex.get()) == HOST:
+        cause = functools.partial(unserved.why_not_sdpa, "flex")
+        patches.wrap(flex, functools.partial(unserved.count_only, "attention", cause, patches))
     attention = _entry(modeling_utils, "ALL_ATTENTION_FUNCTIONS", "sdpa")
     masks = {name: _entry(masking_utils, "ALL_MASK_ATTENTION_FUNCTIONS", name) for name in ("sdpa", "eager")}
     # Going around someone's sequence-parallel attention, say, would be silently wrong.
@@ -55,7 +59,7 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
         require_parameters(slot.get(), f"the {name} mask function", "batch_size")
 
     leak_check.patch_masks(masking_utils, patches)
-    # In this order: the first knows the host's factories by their code, and the second replaces them.
+    # The order matters: the first knows the host's factories by their code, and the second replaces them.
     readers = MaskReader(masking_utils), TracedMaskReader(masking_utils, patches, compiled.is_tracing)
     patches.wrap(attention, lambda original: _routed_attention(original, patches, eager=False))
     patches.wrap(masks["sdpa"], lambda original: _described_mask(original, patches, readers, eager=False))
@@ -63,19 +67,17 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:
-    unserved.count_attention(module, patches, flash.stands_in)
-    if module.__name__.split(".")[-2] not in SINK_MODELS:
-        return
-    slot = Slot(module, "eager_attention_forward")
-    if owner_of(slot.get()) != HOST:
-        patches.note(foreign_note(slot.describe(), slot.get()))
-        return
-    require_parameters(slot.get(), slot.describe(), *_PARAMETERS)
-    patches.wrap(slot, lambda original: _routed_attention(original, patches, eager=True))
+    if module.__name__.split(".")[-2] in SINK_MODELS:
+        if owner_of((slot := Slot(module, "eager_attention_forward")).get()) != HOST:
+            patches.note(foreign_note(slot.describe(), slot.get()))
+        else:
+            require_parameters(slot.get(), slot.describe(), *_PARAMETERS)
+            patches.wrap(slot, lambda original: _routed_attention(original, patches, eager=True))
+    unserved.count_in(module, "attention", patches)
 
 
 def _entry(module: ModuleType, registry_name: str, name: str) -> Slot:
-    """The slot that a look-up finds: item assignment on the registry wins over ``register``."""
+    """Return the slot that a look-up finds. Item assignment on the registry wins over ``register``."""
     registry = getattr(module, registry_name, None)
     for layer in ("_local_mapping", "_global_mapping"):
         if name in getattr(registry, layer, ()):
@@ -128,7 +130,7 @@ def _route(
     elif eager and any(owner_of(hook) not in _FRAMEWORKS for hook in module._forward_hooks.values()):
         translation.decline(module, "a hook may read the attention weights, which only eager attention gives")
     elif args:
-        translation.decline(module, "its options were passed by position")
+        translation.decline(module, "it passes attention's options by position, and not by name")
     else:
         out = translation.run(watched, module, query, key, value, mask, options, eager)
         if not isinstance(out, Route):

@@ -28,11 +28,10 @@ from rocm_accel.ops.shared.precision import UP_TO_DOUBLE
 from rocm_accel.routing import router
 from rocm_accel.system.torch_internals import MODULE_CHILDREN
 
-OP = "experts"
 #: "auto" calls the other two directly, and generate() switches to "batched_mm" by itself.
 _SERVED = ("auto", "grouped_mm", "batched_mm")
 _CHANGED = "the experts function is not the stock one"
-_MALFORMED = "its tensors do not fit together in shape, dtype or device"
+_SWITCH = "call model.set_experts_implementation('grouped_mm'), in a multimodal model on its language model"
 _INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
 _PLAIN = (Tensor, torch.nn.Parameter)
 #: Decoding is bound by Python, so a repeated call is neither checked nor routed again.
@@ -41,27 +40,45 @@ _routes = router.RouteCache()
 
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
     _watch_remote_code(modeling_utils, patches)
-    if (moe := _registry_module()) is None:
+    # Version 5 imports it along with its model code.
+    if (moe := sys.modules.get("transformers.integrations.moe")) is None:
         return
     registry = moe.ALL_EXPERTS_FUNCTIONS
     # The first releases of version 5 do not say whether a module has a gate.
     is_described = "has_gate" in inspect.signature(moe.use_experts_implementation).parameters
-    served = tuple(name for name in _SERVED if is_described and owner_of(registry.get(name)) == HOST)
+    served = tuple(name for name in _SERVED if is_described and _is_as_known(registry.get(name)))
     for name in served:
         # An entry on the instance would outlive disable(), and hide a later register().
         entries = registry._local_mapping if name in registry._local_mapping else registry._global_mapping
         patches.wrap(Slot(entries, name), lambda original: _replacement(original, patches))
     if hasattr(registry, "get_interface"):
-        unserved.count_expert_functions(registry, served, patches)
+        _count_other_implementations(registry, served, patches)
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:
-    unserved.count_expert_layers(module, _registry_module() is not None, patches)
+    unserved.count_in(module, "experts", patches)
 
 
-def _registry_module() -> ModuleType | None:
-    """Version 5 imports it along with its model code."""
-    return sys.modules.get("transformers.integrations.moe")
+def _is_as_known(function: Any) -> bool:
+    return owner_of(function) == HOST and tuple(inspect.signature(function).parameters)[1:4] == _INPUTS
+
+
+def _count_other_implementations(registry: Any, served: tuple[str, ...], patches: Patches) -> None:
+    def replace(original: Callable[..., Any]) -> Callable[..., Any]:
+        def get_interface(self: Any, experts_implementation: str, default: Any) -> Callable[..., Any]:
+            function = original(self, experts_implementation, default)
+            if self is not registry:
+                why = "it has expert functions of its own, as for fp8 weights", ""
+            elif experts_implementation in served:
+                return function
+            else:
+                remedy = _SWITCH if "grouped_mm" in served else ""
+                why = f"its experts_implementation is '{experts_implementation}'", remedy
+            return unserved.count_only("experts", lambda *_: why, patches, function)
+
+        return get_interface
+
+    patches.wrap(Slot(type(registry), "get_interface"), replace)
 
 
 def _watch_remote_code(modeling_utils: ModuleType, patches: Patches) -> None:
@@ -81,24 +98,40 @@ def _watch_remote_code(modeling_utils: ModuleType, patches: Patches) -> None:
 def _replacement(original: Callable[..., Tensor], patches: Patches) -> Callable[..., Tensor]:
     watched = TracedWatch(original)
 
-    def experts_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
-        out = _serve(watched, module, args, kwargs) if patches.active else None
-        return original(module, *args, **kwargs) if out is None else out
+    def experts_forward(
+        module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        inputs = hidden_states, top_k_index, top_k_weights
+        if patches.active:
+            if args or kwargs:
+                _decline(module, hidden_states, "it takes more than tokens, their experts and their weights")
+            elif (out := _serve(watched, module, inputs)) is not None:
+                return out
+        return original(module, *inputs, *args, **kwargs)
 
     return experts_forward
 
 
-def _serve(watched: TracedWatch, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """None where the host's function has to run."""
-    if isinstance(call := _translate(module, args, kwargs), str):
-        unserved.decline_experts(call, "", (module, *args))
+def _decline(module: Any, x: object, why: str) -> None:
+    if torch.compiler.is_compiling():
+        guards.count_trace(HOST, "experts", f"{type(module).__name__}: {why}")
+    elif isinstance(x, Tensor) and (unrouted := router.why_unrouted(x.device)):
+        router.leave(HOST, "experts", unrouted)
+    else:
+        router.leave_or_raise(HOST, "experts", f"{type(module).__name__}: {why}")
+
+
+def _serve(watched: TracedWatch, module: Any, inputs: tuple[Any, ...]) -> Tensor | None:
+    """Return None where the host's function has to run."""
+    if isinstance(call := _translate(module, inputs), str):
+        _decline(module, inputs[0], call)
         return None
     if (routes := _routes_for(call, module.num_experts)) is None:
-        unserved.decline_experts(_MALFORMED, "", (module, *args))
+        _decline(module, call.x, "its tensors do not fit together in shape, dtype or device")
         return None
     dtype = call.x.dtype
     if dtype != call.up_weight.dtype:
-        # As in the host, whose grouped product ignores autocast.
+        # The host's grouped product ignores autocast, so we do too.
         x, *others = call
         call = ExpertsCall(x.to(call.up_weight.dtype), *others)  # type: ignore[arg-type]
     out = None
@@ -106,44 +139,41 @@ def _serve(watched: TracedWatch, module: Any, args: tuple[Any, ...], kwargs: dic
         if watched.is_stock():
             out = compiled.run(HOST, call)
         else:
-            guards.count_trace(HOST, OP, _CHANGED)
-    elif guards.route_to_host(HOST, OP, call[:-1]):
+            guards.count_trace(HOST, "experts", _CHANGED)
+    elif guards.route_to_host(HOST, "experts", call[:-1]):
         return None
     elif obstacle := watched.obstacle():
-        router.leave(HOST, OP, f"{type(module).__name__}: {_CHANGED}: {obstacle}")
+        _decline(module, call.x, f"{_CHANGED}: {obstacle}")
     else:
         usage = _gate_name(module), call.up_weight.shape[1]
         if isinstance(activation := _gates.behaviour(module, call.x, usage), str):
             # It may depend on the order of its rows, which differs between the host's functions and ours.
-            router.leave(HOST, OP, f"{type(module).__name__}: its gate {activation}")
+            _decline(module, call.x, f"its gate {activation}")
             return None
         # A gate that our kernels do not compute runs between our products.
         if activation:
             call = ExpertsCall(*call[:-1], activation)
         if (route := routes.get(activation)) is None or not route.is_stable:
-            route = routes[activation] = router.find(HOST, OP, (call,))
+            route = routes[activation] = router.find(HOST, "experts", (call,))
         if backend := route.count().backend:
             out = runner.run(backend, call)
     return out if out is None or out.dtype == dtype else out.to(dtype)
 
 
-def _translate(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExpertsCall | str:
-    """The call, or why there is none."""
-    if len(args) + len(kwargs) != len(_INPUTS):
-        return "it is called with other arguments"
+def _translate(module: Any, inputs: tuple[Any, ...]) -> ExpertsCall | str:
+    """Return the op's call, or why there is none."""
     if module.__dict__.get("has_post_expert_norm"):
         return "it normalises each expert's output"
     # Reading a weight runs its parametrizations, which may draw numbers or keep state.
     for steps in (getattr(module, MODULE_CHILDREN).get("parametrizations") or {}).values():
         if not all(type(step).__module__.startswith("peft.") for step in steps):
             return "its weights have a parametrization that is not PEFT's"
-    inputs = (*args, *[kwargs.get(name) for name in _INPUTS[len(args) :]])
     up = "gate_up_proj" if module.has_gate else "up_proj"
     up_weight, down_weight = getattr(module, up), module.down_proj
     biases = (getattr(module, f"{up}_bias"), module.down_proj_bias) if module.has_bias else ()
     for tensor in (*inputs, up_weight, down_weight, *biases):
         if type(tensor) not in _PLAIN:
-            return f"it has a {type(tensor).__name__} in place of a plain tensor"
+            return f"a weight or an input is a {type(tensor).__name__}, as in a quantised or sharded model"
     if up_weight.dtype not in UP_TO_DOUBLE:
         return f"its weights are {up_weight.dtype}"
     if module.is_transposed:
@@ -153,7 +183,7 @@ def _translate(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ex
 
 
 def _routes_for(call: ExpertsCall, experts: int) -> dict[Hashable, router.Route] | None:
-    """Those of earlier calls with these shapes, by activation, or None for a malformed call."""
+    """Return the routes of earlier calls with these shapes, by activation, or None for a malformed call."""
     is_traced, up_weight = torch.compiler.is_compiling(), call.up_weight
     if not is_traced:
         tensors = [x is None or (x.shape, x.dtype, x.device) for x in call[:-1]]

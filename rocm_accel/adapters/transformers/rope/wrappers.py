@@ -48,4 +48,4 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
                 translator(function, parameters, patches).wrap_layer(value),
             )
             patches.rely_on(slot)
-    unserved.count_rope(module, patches)
+    unserved.count_in(module, "rope", patches)

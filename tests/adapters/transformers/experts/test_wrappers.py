@@ -187,10 +187,6 @@ def test_disable_restores_the_registry():
     ("change", "cause"),
     [
         (
-            lambda m: setattr(m.config, "_experts_implementation", "eager"),
-            "experts_implementation is 'eager'",
-        ),
-        (
             lambda m: vars(m).update(has_post_expert_norm=True, _apply_post_expert_norm=lambda y, _: -y),
             "normalises",
         ),
@@ -216,11 +212,12 @@ def test_experts_that_stay_with_the_host_are_named(device, routes, change, cause
     assert routes.calls("experts") == {"host": 1}
     assert routes.reasons("experts").startswith("Qwen3MoeExperts: ")
     assert cause in routes.reasons("experts")
-    enable(strict=True)
+    rocm_accel.enable(strict=True)
+    if not torch.version.hip:
+        assert torch.equal(module(*inputs), stock), "a device that is not routed is the host's by design"
+    rocm_accel.enable(anywhere=True, strict=True)
     with pytest.raises(RuntimeError, match=cause):
         module(*inputs)
-    rocm_accel.enable(anywhere=True, strict=True)
-    assert torch.equal(module(*inputs), stock), "strict applies only to a back end that was named"
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

@@ -199,11 +199,9 @@ def test_a_hook_that_calls_or_copies_the_head_sees_nothing_of_ours(device, route
     assert nn.Linear.forward.__code__.co_filename == inspect.getfile(nn.Linear)
 
 
-def test_strict_raises_only_for_a_named_back_end(device):
+def test_strict_raises_though_no_back_end_is_named(device):
     model = _hooked(tiny(device=device))
     enable(strict=True, loss=None)
-    model(**labelled(device))
-    enable(strict=True)
     with pytest.raises(RuntimeError, match="its head has a hook"):
         model(**labelled(device))
 
