@@ -27,12 +27,21 @@ def enable(
     anywhere: bool | None = None,
     strict: bool | None = None,
     unpad: bool | None = None,
-    **backends: str | None,
+    rope: str | None = None,
+    attention: str | None = None,
+    norm: str | None = None,
+    glu: str | None = None,
+    loss: str | None = None,
+    experts: str | None = None,
+    **other_ops: str | None,
 ) -> Report:
     """Move the hosts' hot operations onto the fastest kernels that are right on this GPU.
 
     Works before or after a host is imported, and may be called again with other options.
     An argument left out takes its ``ROCM_ACCEL_*`` variable, then its default.
+
+    Each op takes the back ends to try, in order and comma-separated, such as ``"aiter,triton"``. ``"host"``
+    leaves the op alone. The default is every back end that is safe to choose unasked.
 
     Args:
         hosts: The libraries to patch. Default: all of them.
@@ -40,8 +49,13 @@ def enable(
         strict: Raise ``RuntimeError`` where no back end can serve a call. Default: run the host's code.
         unpad: Run a transformers model on the real tokens of a padded batch only. Outputs at padded
             positions are then not the host's. Default: off.
-        **backends: For an op, such as ``rope`` or ``attention``: the back ends to try, in order and
-            comma-separated, or ``"host"`` to leave the op alone.
+        rope: The back ends for rotary position embeddings.
+        attention: The back ends for attention.
+        norm: The back ends for RMSNorm.
+        glu: The back ends for the activation and product of a gated MLP.
+        loss: The back ends for a language model's head with its cross-entropy.
+        experts: The back ends for the experts of a mixture of experts.
+        **other_ops: The same for an op that an extension has added.
 
     Raises:
         ValueError: A setting is invalid. Nothing has changed.
@@ -49,7 +63,9 @@ def enable(
     if read_switch("ROCM_ACCEL") is False:
         _restore("ROCM_ACCEL is off")
         return report()
-    settings = resolve(hosts, anywhere=anywhere, strict=strict, unpad=unpad, **backends)
+    ops = {"rope": rope, "attention": attention, "norm": norm, "glu": glu, "loss": loss, "experts": experts}
+    named = {op: order for op, order in ops.items() if order is not None}
+    settings = resolve(hosts, anywhere=anywhere, strict=strict, unpad=unpad, **named, **other_ops)
     destination = report_destination()
     apply(settings)
     at_exit("report", functools.partial(_report_at_exit, destination, os.getpid()) if destination else None)
@@ -62,7 +78,7 @@ def disable() -> None:
 
 
 def report() -> Report:
-    """What is patched, which back end served how many calls, and why the others did not."""
+    """Say what is patched, which back end served how many calls, and why the others did not."""
     hosts = {name: adapter.status() for name, adapter in ADAPTERS.items()}
     return Report(hosts, counts.snapshot(), counts.remedies(), torch_internals.notes())
 

@@ -28,16 +28,16 @@ _SWITCH_VALUES = {
 class Settings(NamedTuple):
     anywhere: bool
     strict: bool
-    #: Per op, the back ends that the user named. An op that is absent takes the default order.
+    #: The user named these back ends for each op. An op that is absent takes the default order.
     named: Mapping[str, tuple[str, ...]]
     hosts: tuple[str, ...] = ()
-    #: ``TE_SWITCH`` and ``APEX_SWITCH``, or None where they are unset.
+    #: These hold ``TE_SWITCH`` and ``APEX_SWITCH``, or None where they are unset.
     te_switch: bool | None = None
     apex_switch: bool | None = None
     plan: Plan | None = None
     #: This process is a command's child, which may crash. It builds nothing, and needs no child of its own.
     disposable: bool = False
-    #: Off in ``verify``, which has to find out whether a stored failure still holds.
+    #: ``verify`` turns this off, since it has to find out whether a stored failure still holds.
     heeds_verify: bool = True
     unpad: bool = False
 
@@ -53,7 +53,7 @@ def resolve(
     unpad: bool | None = None,
     **backends: str | None,
 ) -> Settings:
-    """What ``enable`` would put in force."""
+    """Return the settings that ``enable`` would put in force."""
     if unknown := [name for name in backends if name not in registry.OPS]:
         raise TypeError(f"enable() has no argument {unknown[0]!r}; the ops are {', '.join(registry.OPS)}")
     setting, value = _argument_or_variable("hosts", hosts)
@@ -68,14 +68,14 @@ def resolve(
 
 
 def resolve_strictly(**options: Any) -> Settings:
-    """Also checks the variables that are otherwise read only when they are needed."""
+    """Resolve, and also check the variables that are otherwise read only when they are needed."""
     report_destination()
     build_seconds()
     return resolve(**options)
 
 
 def settings_without_enable() -> Settings:
-    """What the public functions follow until ``enable`` is called."""
+    """Return the settings that the public functions follow until ``enable`` is called."""
     is_off = read_switch("ROCM_ACCEL") is False
     return _resolve_routing(None, None, dict.fromkeys(registry.OPS, HOST_BACKEND) if is_off else {})
 
@@ -101,12 +101,12 @@ def _resolve_routing(
 
 
 def read_switch(variable: str) -> bool | None:
-    """A switch from the environment, or None where it is unset."""
+    """Read a switch from the environment. It is None where it is unset."""
     return _parse_switch(variable, os.environ.get(variable, ""))
 
 
 def report_destination() -> Path | bool:
-    """Where the report goes at exit: a file, the terminal (True) or nowhere."""
+    """Say where the report goes at exit: a file, the terminal (True) or nowhere."""
     text = _unquote(os.environ.get("ROCM_ACCEL_REPORT", ""))
     if not text or text.lower() in _SWITCH_VALUES:
         return _SWITCH_VALUES.get(text.lower(), False)

@@ -1,6 +1,9 @@
+import inspect
+
 import pytest
 
 import rocm_accel
+from rocm_accel import registry
 from rocm_accel.routing import router
 
 
@@ -67,6 +70,19 @@ def test_a_bad_setting_is_named_and_changes_nothing(monkeypatch, arguments, vari
     with pytest.raises(ValueError, match=message):
         rocm_accel.enable(**arguments)
     assert (router.settings(), state()) == before
+
+
+@pytest.mark.parametrize("op", registry.OPS)
+def test_enable_names_and_describes_every_op(op):
+    assert op in inspect.signature(rocm_accel.enable).parameters
+    assert f" {op}: " in rocm_accel.enable.__doc__
+    rocm_accel.enable(hosts=[], **{op: "host"})
+    assert router.settings().named == {op: ("host",)}
+
+
+def test_an_unknown_op_is_a_type_error():
+    with pytest.raises(TypeError, match="no argument 'lose'"):
+        rocm_accel.enable(lose="host")
 
 
 def test_the_master_switch_overrules_enable(monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import inspect
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 from types import CodeType, ModuleType
 from typing import ClassVar
 
-from rocm_accel.adapters.patching import Patches
+from rocm_accel.adapters.patching import ImportWatch, Patches
 from rocm_accel.reporting.reasons import Reason
 from rocm_accel.reporting.report import HostStatus
 from rocm_accel.settings import Settings
@@ -25,34 +26,40 @@ class Adapter:
 
     package: str
     versions: str
-    #: By op, the module in the adapter's folder that patches it. These import torch, so they load late.
+    #: This maps each op to the module in the adapter's folder that patches it. Those import torch, so they
+    #: load late.
     ops: ClassVar[Mapping[str, str]]
     #: The module whose import starts the patching, if it is not the package itself.
     entry: str | None = None
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        #: By op. None while the adapter is off.
+        #: The keys are those of ``patchers``. It is None while the adapter is off.
         self._patches: dict[str, Patches] | None = None
-        self._watched: dict[str, Callable[[ModuleType], None]] = {}
+        self._patchers: dict[str, str] = {}
+        self._imports = ImportWatch()
         self._handled: set[str] = set()
-        #: Packages whose import only leads to the modules that we patch.
+        #: Importing these packages only leads to the modules that we patch.
         self._gates = {self.package}
         self._why_off = "enable() has not been called"
         self._why_unsupported: str | None = None
 
     def watch_modules(self, entry: ModuleType) -> None:
-        """Runs once the host is imported and its version fits. It may ``watch`` further modules."""
+        """Patch the host, once it is imported and its version fits. This may ``watch`` further modules."""
         self.patch_ops("patch", entry)
 
     def wanted_ops(self, settings: Settings) -> Collection[str] | str:
-        """The ops to patch, or why the host is left as it is."""
+        """Return the ops to patch, or why the host is left as it is."""
         if self.package not in settings.hosts:
             return "not among the hosts given to enable()"
         return [op for op in self.ops if not settings.leaves_alone(op)]
 
+    def patchers(self, ops: Collection[str], settings: Settings) -> dict[str, str]:
+        """Return the modules that patch, by a name for notes. A host may need some that serve no one op."""
+        return {op: self.ops[op] for op in ops}
+
     def why_nothing_to_patch(self) -> Reason | None:
-        """As far as can be told before the host is imported."""
+        """Say why the host cannot be patched, as far as that shows before it is imported."""
         return None
 
     def version(self) -> str | None:
@@ -62,45 +69,40 @@ class Adapter:
         wanted = self.wanted_ops(settings)
         if isinstance(wanted, str):
             self.remove(wanted)
-        elif self._patches is None or self._patches.keys() != set(wanted):
+        elif (patchers := self.patchers(wanted, settings)) != self._patchers or self._patches is None:
             self.remove("")
             with self._lock:
-                self._patches = {op: Patches() for op in wanted}
+                self._patchers, self._patches = patchers, {name: Patches() for name in patchers}
                 self._why_unsupported = None
             self.watch(self.entry or self.package, self._on_entry)
 
     def remove(self, why: str) -> None:
         with self._lock:
+            self._imports.cancel()
             self._restore()
             self._patches, self._why_off = None, why
             self._handled.clear()
 
     def patch_ops(self, hook: str, module: ModuleType) -> None:
-        """Call ``hook(module, patches)`` of each op that has it. An op that fails is undone by itself."""
-        for op, patches in (self._patches or {}).items():
+        """Call ``hook(module, patches)`` in each patcher that has it. One that fails is undone alone."""
+        for name, patches in (self._patches or {}).items():
             if not patches.active:
                 continue
             try:
-                patcher = importlib.import_module(f"{type(self).__module__}.{self.ops[op]}")
+                patcher = importlib.import_module(f"{type(self).__module__}.{self._patchers[name]}")
                 if hasattr(patcher, hook):
                     getattr(patcher, hook)(module, patches)
             except Unsupported:
                 raise
             except Exception as error:
                 patches.restore()
-                patches.note(f"{op} is left alone, because patching it raised {error!r}")
+                patches.note(f"{name} is left alone, because patching it raised {error!r}")
 
     def watch(self, name: str, patch: Callable[[ModuleType], None], is_a_gate: bool = False) -> None:
         """Patch a module now if it is imported, or else when it is."""
-        import wrapt
-
         if is_a_gate:
             self._gates.add(name)
-        is_new = name not in self._watched
-        self._watched[name] = patch
-        # A hook cannot be withdrawn, so there is one for each module, however often we are enabled.
-        if is_new or sys.modules.get(name) is not None:
-            wrapt.register_post_import_hook(lambda _: self._on_import(name), name)
+        self._imports.add(name, functools.partial(self._on_import, name, patch))
 
     def status(self) -> HostStatus:
         if sys.modules.get(self.package) is None and not self._is_installed():
@@ -129,13 +131,13 @@ class Adapter:
     def _is_installed(self) -> bool:
         return importlib.util.find_spec(self.package) is not None
 
-    def _on_import(self, name: str) -> None:
+    def _on_import(self, name: str, patch: Callable[[ModuleType], None], module: ModuleType) -> None:
         with self._lock:
             if self._patches is None or self._why_unsupported or name in self._handled:
                 return
             self._handled.add(name)
             try:
-                self._watched[name](sys.modules[name])
+                patch(module)
             except Exception as error:
                 # This runs inside the user's own import, which must not fail because of us.
                 is_expected = isinstance(error, Unsupported)
@@ -160,7 +162,7 @@ def installed_version(distribution: str) -> str | None:
 
 
 def owner_of(function: object) -> str:
-    """The top-level package that defines a function. ``functools.wraps`` cannot disguise this."""
+    """Name the top-level package that defines a function. ``functools.wraps`` cannot disguise this."""
     module = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None)
     return str(module).partition(".")[0]
 

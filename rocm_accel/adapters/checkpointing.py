@@ -9,19 +9,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.patching import ImportWatch, Patches, Slot
 from rocm_accel.settings import Settings
 from rocm_accel.system import torch_internals
 
 _TORCH = "torch.utils.checkpoint"
-#: By module: a class whose instances store such a function, and the attribute. The reentrant checkpoints of
-#: TE, Megatron, DeepSpeed and others copy torch's, down to that name, and every context has one base.
+#: Each module has a class whose instances store such a function under an attribute. The reentrant checkpoints
+#: of TE, Megatron and DeepSpeed copy torch's, down to that name, and all their contexts have one base class.
 _HOLDERS = {
     "torch.autograd.function": ("BackwardCFunction", "run_function"),
     _TORCH: ("CheckpointFrame", "recompute_fn"),
@@ -42,14 +41,13 @@ class _Recomputing(threading.local):
 
 class Checkpoints:
     def __init__(self) -> None:
-        #: How many have begun their forward.
+        #: This many checkpoints have begun their forward.
         self.count = 0
         self.recomputing = _Recomputing()
         self._settings: Settings | None = None
         self._switch: Callable[[Settings | None], None] = lambda settings: None
         self._patches: Patches | None = None
-        self._patched: set[str] = set()
-        self._awaited: set[str] = set()
+        self._imports = ImportWatch()
         self._lock = threading.RLock()
         self._borrowers = 0
         self._to_restore: Settings | None = None
@@ -58,29 +56,22 @@ class Checkpoints:
         """Note the settings that ``switch`` has just put in force. None stands for ``disable()``."""
         self._settings, self._switch = settings, switch
         if settings is None and self._patches is not None:
+            self._imports.cancel()
             self._patches.restore()
             self._patches = None
-            self._patched.clear()
         elif settings is not None and self._patches is None:
-            import wrapt
-
             self._patches = Patches()
             for name in _HOLDERS:
-                if name not in self._awaited or name in sys.modules:
-                    self._awaited.add(name)
-                    wrapt.register_post_import_hook(self._patch, name)
+                self._imports.add(name, functools.partial(self._patch, self._patches))
 
-    def _patch(self, module: ModuleType) -> None:
-        if self._patches is None or module.__name__ in self._patched:
-            return
-        self._patched.add(module.__name__)
+    def _patch(self, patches: Patches, module: ModuleType) -> None:
         name, attribute = _HOLDERS[module.__name__]
         holder = torch_internals.find(name) if module.__name__ == _TORCH else getattr(module, name, None)
         if holder is not None:
             setattr(holder, attribute, self._stored_function(attribute))
-            self._patches.on_restore(functools.partial(delattr, holder, attribute))
+            patches.on_restore(functools.partial(delattr, holder, attribute))
         if (slot := Slot(holder, "check_recomputed_tensors_match")).get():
-            self._patches.wrap(slot, _with_advice)
+            patches.wrap(slot, _with_advice)
 
     def _stored_function(self, attribute: str) -> property:
         def remembering(value: Any, settings: Settings | None, number: int | None) -> Any:

@@ -27,7 +27,7 @@ def count_trace(host: str, op: str, reason: str) -> bool:
 
 
 def route_to_host(host: str, op: str, tensors: Sequence[object]) -> Route | None:
-    """None if these arguments can go to a kernel. Otherwise the call has been counted as the host's."""
+    """Return None if these arguments can go to a kernel. Otherwise count the call as the host's."""
     first = tensors[0]
     if isinstance(first, torch.Tensor) and (unrouted := router.why_unrouted(first.device)):
         return router.leave(host, op, unrouted, is_stable=True)

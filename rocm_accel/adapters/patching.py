@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import sys
+import weakref
 from collections.abc import Callable, MutableMapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 
@@ -29,12 +33,30 @@ class Slot(NamedTuple):
             setattr(self.owner, self.name, value)
 
 
-def _leads_to(function: Any, replacement: Any) -> bool:
-    """Two of our ops may wrap the same function."""
-    if function is replacement:
-        return True
-    is_ours = getattr(function, "__globals__", {}).get("__name__", "").startswith("rocm_accel.")
-    return is_ours and _leads_to(getattr(function, "__wrapped__", None), replacement)
+#: This says how each replacement was made. An attribute would be copied into other libraries' wrappers.
+_origins: weakref.WeakKeyDictionary[Any, tuple[Patches, Callable[[Any], Any]]] = weakref.WeakKeyDictionary()
+
+
+def is_replacement(function: Any) -> bool:
+    return inspect.isfunction(function) and function in _origins
+
+
+def is_in_force(function: Any) -> bool:
+    return is_replacement(function) and _origins[function][0].active
+
+
+def without_replacements(function: Any, down_to: Any = None) -> Any:
+    """Take off our outermost replacements. Two of our ops may wrap the same function."""
+    return inspect.unwrap(function, stop=lambda layer: layer is down_to or not is_replacement(layer))
+
+
+def replaced_like(model: Any, function: Any) -> Any:
+    """Put the replacements that ``model`` has around another function."""
+    if not is_replacement(model):
+        return function
+    inner = replaced_like(model.__wrapped__, function)
+    patches, make = _origins[model]
+    return model if inner is model.__wrapped__ else patches.replacement_for(inner, make)
 
 
 class Patches:
@@ -55,11 +77,15 @@ class Patches:
 
     def wrap(self, slot: Slot, make_replacement: Callable[[Any], Any]) -> None:
         original = slot.get()
-        # A plain function, because torch.compile skips wrapt's proxies, and skips a wrapper that has
-        # inherited the attributes of a compiled function.
-        replacement = functools.update_wrapper(make_replacement(original), original, updated=())
-        slot.set(replacement)
+        slot.set(replacement := self.replacement_for(original, make_replacement))
         self._made.append((slot, original, replacement))
+
+    def replacement_for(self, original: Any, make: Callable[[Any], Any]) -> Any:
+        # It is a plain function, because torch.compile skips wrapt's proxies, and skips a wrapper that has
+        # inherited the attributes of a compiled function.
+        replacement = functools.update_wrapper(make(original), original, updated=())
+        _origins[replacement] = self, make
+        return replacement
 
     def has_wrapped(self, slot: Slot) -> bool:
         return any(made.owner is slot.owner and made.name == slot.name for made, _, _ in self._made)
@@ -72,8 +98,9 @@ class Patches:
         self._undo.append(undo)
 
     def displaced(self) -> list[tuple[Slot, Any]]:
-        """The slots that someone else has filled since, and with what."""
-        return [(slot, slot.get()) for slot, _, ours in self._made if not _leads_to(slot.get(), ours)]
+        """Return the slots that someone else has filled since, and with what."""
+        held = ((slot, slot.get(), ours) for slot, _, ours in self._made)
+        return [(slot, now) for slot, now, ours in held if without_replacements(now, ours) is not ours]
 
     def restore(self) -> None:
         self.active = False
@@ -83,3 +110,28 @@ class Patches:
                 slot.set(original)
         while self._undo:
             self._undo.pop()()
+
+
+class ImportWatch:
+    """Calls a function once for a module: now if the module is imported, or else when it is."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, Callable[[ModuleType], None]] = {}
+        self._hooked: set[str] = set()
+
+    def add(self, name: str, function: Callable[[ModuleType], None]) -> None:
+        import wrapt
+
+        self._waiting[name] = function
+        # A hook cannot be withdrawn, so there is one for each module, however often we are enabled.
+        if name not in self._hooked or sys.modules.get(name) is not None:
+            self._hooked.add(name)
+            wrapt.register_post_import_hook(lambda _: self._on_import(name), name)
+
+    def cancel(self) -> None:
+        self._waiting.clear()
+
+    def _on_import(self, name: str) -> None:
+        if function := self._waiting.pop(name, None):
+            # A lazy package has put another object there by now.
+            function(sys.modules[name])

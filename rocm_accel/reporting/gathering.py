@@ -13,7 +13,7 @@ from rocm_accel.reporting.report import HostStatus, Report, RouteCount
 from rocm_accel.system.files import write_atomically
 from rocm_accel.system.process_hooks import at_exit
 
-#: Private: the folder in which each process leaves its report.
+#: This private variable names the folder in which each process leaves its report.
 VARIABLE = "ROCM_ACCEL__REPORTS"
 #: A launcher that never loaded a host must not speak for its workers.
 _MOST_TELLING_FIRST = ("unsupported", "patched", "off", "waiting", "absent")
@@ -35,7 +35,7 @@ def _leave_report(report: Report, folder: Path) -> None:
 
 
 def merge(folder: Path) -> Report | None:
-    """The sum of the reports, or None if no process left one."""
+    """Return the sum of the reports, or None if no process left one."""
     reports = [json.loads(path.read_bytes()) for path in sorted(folder.glob("[!.]*.json"))]
     if not reports:
         return None

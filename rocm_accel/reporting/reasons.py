@@ -31,9 +31,9 @@ class Code(enum.Enum):
 
 class Reason(NamedTuple):
     code: Code
-    #: Names the offending value, but never a length: the report keeps each distinct text.
+    #: The text names the offending value, but never a length: the report keeps each distinct text.
     text: str
-    #: What the user can do about it, if anything. It follows the text's own semicolon, or else a colon.
+    #: The remedy says what the user can do. It follows the text's own semicolon, or else a colon.
     remedy: str = ""
 
     def __str__(self) -> str:

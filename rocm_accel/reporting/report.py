@@ -33,7 +33,7 @@ class RouteCount(NamedTuple):
 
 
 class Report:
-    """A snapshot of what ran and why, made by ``report()``. Prints as text."""
+    """A snapshot of what ran and why, made by ``report()``. It prints as text."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Report:
         self._hosts, self._routes, self._remedies, self._notes = hosts, routes, remedies, notes
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as plain JSON data."""
+        """Return the report as plain JSON data."""
         return {
             "format_version": FORMAT_VERSION,
             "hosts": {name: {**h._asdict(), "notes": list(h.notes)} for name, h in self._hosts.items()},

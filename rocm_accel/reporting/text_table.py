@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Left-aligned columns. A cell of the last column may hold several lines."""
+    """Align the columns on the left. A cell of the last column may hold several lines."""
     lines = [list(header)]
     for *cells, last in rows:
         first, *more = last.split("\n")

@@ -9,7 +9,7 @@ from rocm_accel.reporting.reasons import Reason
 from rocm_accel.reporting.report import RouteCount
 from rocm_accel.system.process_hooks import after_fork
 
-#: Each with the back end that it is about, or None where it is about the call.
+#: Each reason comes with the back end that it is about, or with None where it is about the call.
 Reasons = tuple[tuple[str | None, Reason], ...]
 
 
@@ -40,7 +40,7 @@ def snapshot() -> list[RouteCount]:
 
 
 def remedies() -> dict[str, str]:
-    """By the text of each reason that some call has met and that a user can act on."""
+    """Return the remedies for the reasons that calls have met, by the text of the reason."""
     met = [reasons for (*_, reasons), count in _counters.copy().items() if count.calls]
     return {as_texts((pair,))[0]: pair[1].remedy for reasons in met for pair in reasons if pair[1].remedy}
 

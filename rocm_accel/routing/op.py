@@ -11,16 +11,16 @@ class Baseline(enum.IntEnum):
     """How the host would run a call if we did not."""
 
     UNFUSED = enum.auto()
-    #: On a fused kernel that reads a dense mask.
+    #: It runs a fused kernel that reads a dense mask.
     MASKED = enum.auto()
-    #: The same, at a size where the host is taken to be the faster unless a plan says otherwise.
+    #: It does so at a size where it is taken to be the faster, unless a plan says otherwise.
     SMALL = enum.auto()
-    #: On a fused kernel with nothing to slow it down.
+    #: It runs a fused kernel with nothing to slow it down.
     FUSED = enum.auto()
 
     @property
     def word(self) -> str:
-        """As a plan stores it."""
+        """The word that a plan stores."""
         return "host masked" if self is Baseline.SMALL else f"host {self.name.lower()}"
 
 
@@ -28,7 +28,7 @@ class Feature(NamedTuple):
     """Something that a kind of call has or lacks. A kind is all of a call but its lengths and strides."""
 
     is_in: Callable[[Any], object]
-    #: Completes "does not take ...", if the feature's word would not. It may name ``{kind.field}``.
+    #: This completes "does not take ...", if the feature's word would not. It may name ``{kind.field}``.
     phrase: str = ""
     #: Plans and verify's failures name a kind by its stored features, so a released op cannot gain one.
     stored: bool = True
@@ -42,14 +42,14 @@ DTYPE_FEATURES = {name: _dtype(name) for name in ("bfloat16", "float16", "float3
 
 
 class Op(NamedTuple):
-    #: The public function: its name in ``rocm_accel``, and in the op's ``api.py``.
+    #: The public function has this name in ``rocm_accel``, and in the op's ``api.py``.
     function: str
-    #: In default order: each name, and its ``module:Class`` in the op's ``backends/``.
+    #: This maps each name, in default order, to its ``module:Class`` in the op's ``backends/``.
     backends: Mapping[str, str]
-    #: By word: the one vocabulary of the back ends' limits, of plans and of verify's failures.
+    #: Their words are the one vocabulary of the back ends' limits, of plans and of verify's failures.
     features: Mapping[str, Feature]
     only_when_named: tuple[str, ...] = ()
-    #: By back end, the names under which a plan stores tiles. ``Backend.tile_choices`` gives the candidates.
+    #: A plan stores each back end's tiles under these names. ``Backend.tile_choices`` gives the candidates.
     tiled_kernels: Mapping[str, tuple[str, ...]] = {}
     #: Whether the same call can be worth taking from one ``Baseline`` and not from another.
     plans_by_baseline: bool = False
@@ -65,7 +65,7 @@ class Op(NamedTuple):
         return [*(word for word, feature in self.features.items() if feature.stored), *baselines]
 
     def words_of(self, kinds: Iterable[Any], baseline: Baseline | None = None) -> frozenset[str]:
-        """The stored words for one call of a host, which may take kernel calls of several kinds."""
+        """Return the stored words for one call of a host, which may take kernel calls of several kinds."""
         words = {w for kind in kinds for w, f in self.features.items() if f.stored and f.is_in(kind)}
         return frozenset({*words, baseline.word} if baseline and self.plans_by_baseline else words)
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from rocm_accel.libraries.tile import Tiles
 
-#: What naming a back end, or a plan's choice of it, overrides.
+#: Naming a back end, or a plan's choice of it, overrides these reasons.
 OVERRIDABLE = (Code.NOT_BUILT, Code.OPT_IN, Code.NO_GAIN)
 _TOO_SMALL = no_gain("the call is too small for a back end to gain")
 
@@ -39,10 +39,10 @@ class NoBackend(RuntimeError):
 class Request(NamedTuple):
     host: str
     op: str
-    #: One for each kernel call that the host's call takes.
+    #: There is one kind for each kernel call that the host's call takes.
     kinds: tuple[Any, ...]
     baseline: Baseline
-    #: Of the first call that asked, as a plan counts it.
+    #: This is the size of the first call that asked, as a plan counts it.
     size: int
 
 
@@ -53,7 +53,7 @@ class Route:
 
     def __init__(self, host: str, op: str, name: str, reasons: counts.Reasons, tiles: Tiles = ()) -> None:
         self.name, self.reasons = name, reasons
-        #: None for the host's own code.
+        #: This is None for the host's own code.
         self.backend: Any = None if name == HOST_BACKEND else registry.backend(op, name, tiles)
         self.counter = counts.counter(host, op, name, reasons)
         self.request: Request | None = None
@@ -82,16 +82,16 @@ class RouteCache(BoundedCache):
 
 _caches: weakref.WeakValueDictionary[int, RouteCache] = weakref.WeakValueDictionary()
 _settings: Settings | None = None
-#: Differs whenever the settings do, so that compiled code can guard on it.
+#: This differs whenever the settings do, so that compiled code can guard on it.
 settings_token = ""
 _plan: tuning.PlanInForce | None = None
-#: By request: the plan's choices for it, and its routes by the choice and by the back ends turned away.
+#: Each request has the plan's choices for it, and a route for each choice and each set of refusals.
 _routes = RouteCache()
 _devices = RouteCache()
 
 
 def configure(new: Settings | None) -> None:
-    """None goes back to the environment's settings, which the public ops follow without ``enable()``."""
+    """Put settings in force. None selects the environment's, which the public functions then follow."""
     global _settings, _plan, settings_token
     _settings, settings_token = new, str(hash(repr(new)))
     _plan = tuning.PlanInForce(new.plan) if new and new.plan else None
@@ -106,7 +106,7 @@ def settings() -> Settings:
 
 
 def routes_so_far() -> list[Route]:
-    """Those that calls have taken since the settings changed, oldest first."""
+    """Return the routes that calls have taken since the settings changed, oldest first."""
     return [route for _, routes in _routes.values() for route in routes.values() if route.is_vetted]
 
 
@@ -116,7 +116,7 @@ def is_planned(host: str, op: str, device: torch.device, baseline: Baseline, siz
 
 
 def why_unrouted(device: torch.device) -> Reason | None:
-    """Why a host's tensors on this device are not ours to route, or None if they are."""
+    """Say why a host's tensors on this device are not ours to route, or return None if they are."""
     if device not in _devices:
         from rocm_accel.system import devices
 
@@ -179,7 +179,7 @@ def find(
     baseline: Baseline = Baseline.UNFUSED,
     order: tuple[str, ...] = (),
 ) -> Route:
-    """The vetted route that ``choose`` would take, without counting a call."""
+    """Return the vetted route that ``choose`` would take, without counting a call."""
     kinds = tuple([call.kind() for call in calls])
     named = (_settings or settings()).named.get(op, order)
     if (known := _routes.get(key := (host, op, kinds, baseline, order))) is None:
@@ -212,7 +212,7 @@ def _new_entry(
 
 
 def why_no_candidate(request: Request) -> str | None:
-    """Ahead of a call, and without trying any kernel."""
+    """Say why no back end would take the request, without trying any kernel."""
     host, op, kinds, baseline, size = request
     named = settings().named.get(op, ())
     planned = tuning.nearest(_new_entry(host, op, kinds, baseline)[0], size)
@@ -273,7 +273,7 @@ def _first_candidate(
 
 
 def refusals(backend: Any, kinds: Sequence[Any], baseline: Baseline, is_chosen: bool) -> list[Reason]:
-    """The back end's reasons that count: the firm ones, or else those that choosing it would override."""
+    """Return the back end's firm reasons, or else those that choosing it would override."""
     reasons = list(dict.fromkeys(reason for kind in kinds for reason in backend.refusals(kind, baseline)))
     firm = [reason for reason in reasons if reason.code not in OVERRIDABLE]
     if firm or is_chosen:

@@ -48,6 +48,29 @@ def test_arguments_settings_and_the_exit_code_pass_through(program):
     assert ["transformers", "rope", "host", "3", "1"] in [line.split() for line in err.splitlines()]
 
 
+@pytest.mark.parametrize(
+    ("source", "variables", "code"),
+    [
+        ("count(2)", {}, 1),
+        ("import os; os._exit(0)", {}, 1),
+        ("count(2); sys.exit(7)", {}, 7),
+        ("count(2); router.counts.counter('direct', 'rope', 'torch', ()).calls += 1", {}, 0),
+        ("count(2)", {"ROCM_ACCEL_STRICT": "1"}, 1),
+    ],
+)
+def test_strict_fails_when_nothing_was_routed(source, variables, code, monkeypatch):
+    Path("job.py").write_text(COUNT + source)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    got, _, err = run(*([] if variables else ["--strict"]), "job.py")
+    assert (got, "no call was routed" in err) == (code, code == 1)
+
+
+def test_the_master_switch_overrules_strict(monkeypatch):
+    monkeypatch.setenv("ROCM_ACCEL", "0")
+    assert run("--strict", "true")[0] == 0
+
+
 def test_unpad_reaches_the_program():
     Path("job.py").write_text("from rocm_accel.routing import router; print(router.settings().unpad)")
     assert run("--unpad", "job.py")[:2] == (0, "True\n")

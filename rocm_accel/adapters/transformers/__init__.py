@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Collection
 from types import ModuleType
 from typing import ClassVar
@@ -22,27 +23,32 @@ _QUANTISERS = ("transformers.integrations.mxfp4", "transformers.integrations.fbg
 
 
 class TransformersAdapter(Adapter):
-    """An op's module may define two hooks, each of which takes a module and the op's ``Patches``:
-    ``patch_core`` gets ``modeling_utils``, and ``patch_model`` gets each ``modeling_*`` module."""
+    """Each patcher may define hooks that take a module and its ``Patches``.
+
+    ``patch_core`` gets ``modeling_utils``, and ``patch_model`` gets each ``modeling_*`` module.
+    ``patch_instances`` runs after those, if a model may have been built already.
+    """
 
     package = HOST
     versions = ">=4.57,<6"
     ops: ClassVar = {
-        # No op: it makes attn_implementation="rocm_accel" load, whichever ops are wanted.
-        "loading": "attention.loading",
         "rope": "rope.wrappers",
         "attention": "attention.wrappers",
         "norm": "norm.wrappers",
         "glu": "glu.wrappers",
         "experts": "experts.wrappers",
         "loss": "loss.wrappers",
-        # No op either. It comes last, so that its trial passes go through the others.
-        "unpad": "unpad.wrappers",
     }
 
-    def wanted_ops(self, settings: Settings) -> Collection[str] | str:
-        wanted = super().wanted_ops(settings)
-        return wanted if isinstance(wanted, str) or settings.unpad else [op for op in wanted if op != "unpad"]
+    def patchers(self, ops: Collection[str], settings: Settings) -> dict[str, str]:
+        return {
+            # Patches are undone in reverse, and instances follow their classes back.
+            "accelerate's wrapping": "instance_forwards",
+            'attn_implementation="rocm_accel"': "attention.loading",
+            **super().patchers(ops, settings),
+            # It comes last, so that its trial passes go through the ops.
+            **({"unpad": "unpad.wrappers"} if settings.unpad else {}),
+        }
 
     def watch_modules(self, entry: ModuleType) -> None:
         self.watch("transformers.modeling_utils", functools.partial(self.patch_ops, "patch_core"))
@@ -51,6 +57,8 @@ class TransformersAdapter(Adapter):
         for name in _contents(os.path.join(os.path.dirname(entry.__file__ or ""), "models")):
             if name.isidentifier() and not name.startswith("_"):
                 self.watch(f"transformers.models.{name}", self._watch_models, is_a_gate=True)
+        if "transformers.modeling_utils" in sys.modules:
+            self.patch_ops("patch_instances", entry)
 
     def _watch_models(self, package: ModuleType) -> None:
         """Listing each of the hundreds of folders at once would double the time of ``enable()``."""

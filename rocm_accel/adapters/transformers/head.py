@@ -18,7 +18,13 @@ from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.probing.definitions import hooks_of
 
 FSDP = "torch.distributed.fsdp."
-#: Is given the head's input, and returns the head's output or else None.
+#: The report names these by the module that their hooks come from.
+_FRAMEWORKS = {
+    "deepspeed.runtime.zero.": "DeepSpeed ZeRO-3",
+    "accelerate.hooks": "accelerate's device_map",
+    "torch.distributed.tensor.": "tensor parallelism",
+}
+#: A handler gets the head's input, and returns the head's output or else None.
 Handler = Callable[[Tensor], Tensor | None]
 #: A call that passes through any other code is somebody else's, as in a hook or a checkpoint.
 _MODELS_OWN = ("transformers.", "kernels.", "torch.nn.modules.", "contextlib", "rocm_accel.")
@@ -27,11 +33,11 @@ _MODELS_OWN = ("transformers.", "kernels.", "torch.nn.modules.", "contextlib", "
 class _Takeover(NamedTuple):
     head: nn.Module
     handler: Handler
-    #: The id of the frame that called the model.
+    #: This is the id of the frame that called the model.
     entry: int
 
 
-#: Innermost first.
+#: The innermost takeover comes first.
 _takeovers: ContextVar[tuple[_Takeover, ...]] = ContextVar("takeovers", default=())
 _lock = threading.Lock()
 _passes = 0
@@ -50,11 +56,20 @@ def why_not_plain(head: nn.Module) -> str | None:
     if type(head).forward is not nn.Linear.forward or nn.utils.parametrize.is_parametrized(head):
         return f"its head is {owner_of(type(head))}'s {type(head).__name__}, not a plain linear layer"
     if _is_observed(head):
+        if framework := framework_hooking(head):
+            return f"{framework} hooks its head"
         return "its head has a hook, or a forward of its own"
     is_torchs = nn.Linear.forward in (_linear_forward, _forward) and owner_of(_linear_forward) == "torch"
     if not is_torchs or not isinstance(F.linear, BuiltinFunctionType):
         return "torch's linear layer has been replaced"
     return None
+
+
+def framework_hooking(module: nn.Module) -> str | None:
+    sources = [module_of(hook) for hook in (*hooks_of(module), module.forward)]
+    return next(
+        (name for path, name in _FRAMEWORKS.items() if any(x.startswith(path) for x in sources)), None
+    )
 
 
 def handlers_of(head: nn.Module) -> list[Handler]:
@@ -63,6 +78,8 @@ def handlers_of(head: nn.Module) -> list[Handler]:
 
 def run_with_head(head: nn.Module, handler: Handler, run_model: Callable[[], Any]) -> Any:
     """The head must be plain."""
+    # A removed accelerate hook leaves torch's own function bound to the head, where it would hide ours.
+    vars(head).pop("forward", None)
     token = _takeovers.set((_Takeover(head, handler, id(inspect.currentframe())), *_takeovers.get()))
     _count_pass(1)
     try:
@@ -107,4 +124,10 @@ def _is_models_own_call(entry: int) -> bool:
 
 
 def _is_observed(module: nn.Module) -> bool:
-    return "forward" in vars(module) or not all(module_of(hook).startswith(FSDP) for hook in hooks_of(module))
+    forward = vars(module).get("forward")
+    is_its_class_s = getattr(forward, "__self__", None) is module and (
+        getattr(forward, "__func__", None) in (type(module).forward, _linear_forward)
+    )
+    return not (forward is None or is_its_class_s) or not all(
+        module_of(hook).startswith(FSDP) for hook in hooks_of(module)
+    )

@@ -1,13 +1,15 @@
-"""With ``hub`` named, a model's own requests for the Hub's AITER kernels take our guarded route.
+"""A model's own requests for kernels from the Hub.
 
-Left to themselves on ROCm, they drop sinks, rotate every row by the first row's positions, and give
-RoPE no gradient. Requests for attention are answered in ``attention.flash``.
+With ``hub`` named, those for AITER's kernels take our guarded route. Left to themselves on ROCm, they drop
+sinks, rotate every row by the first row's positions, and give RoPE no gradient. Requests for attention are
+answered in ``attention.flash``.
 """
 
 from __future__ import annotations
 
+import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,6 +18,8 @@ from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.routing import router
 
 _ROPE_LAYER = "rotary_pos_emb"
+#: We fuse these. torch runs each of the activations as one kernel, so a model that we leave loses nothing.
+_OUR_LAYERS = ("RMSNorm", "MLP", "SiLU", "GeLU", "GeluTanh")
 
 
 def is_ours(op: str) -> bool:
@@ -41,6 +45,20 @@ def patch(patches: Patches) -> None:
     loader = Slot(importlib.import_module("transformers.integrations.hub_kernels"), "_kernels_kernelize")
     if loader.get() is not None:
         patches.wrap(loader, wrap_kernelize)
+
+
+def keep_from_the_hub(classes: Iterable[Any], patches: Patches) -> None:
+    """On a GPU, transformers 5 sets each instance's ``forward`` to a Hub kernel, which would hide ours."""
+    for layer in classes:
+        if getattr(layer, "kernel_layer_name", None) in _OUR_LAYERS and (
+            condition := vars(layer).get("kernel_condition")
+        ):
+            layer.kernel_condition = staticmethod(functools.partial(_wants_the_hub, condition))
+            patches.on_restore(functools.partial(setattr, layer, "kernel_condition", condition))
+
+
+def _wants_the_hub(condition: Callable[[torch.nn.Module], bool], module: torch.nn.Module) -> bool:
+    return not (torch.version.hip or router.settings().anywhere) and condition(module)
 
 
 def _rope_layers(model: torch.nn.Module) -> list[tuple[dict[str, Any], str, Any]]:

@@ -36,7 +36,14 @@ def run(arguments: argparse.Namespace) -> int:
         except OSError as error:
             print(f"rocm-accel: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
             return 127 if isinstance(error, FileNotFoundError) else 126
-        _show(gathering.merge(Path(folder)), code, arguments)
+        report = gathering.merge(Path(folder))
+    _show(report, code, arguments)
+    # The variables are empty where ROCM_ACCEL is off, which asks for nothing to be routed.
+    is_strict = variables and (arguments.strict or settings.read_switch("ROCM_ACCEL_STRICT"))
+    routes = report.to_dict()["routes"] if report else ()
+    if is_strict and code == 0 and all(route["backend"] == registry.HOST_BACKEND for route in routes):
+        print("rocm-accel: the run is strict, and no call was routed to a back end", file=sys.stderr)
+        return 1
     return supervisor.end_like(code)
 
 

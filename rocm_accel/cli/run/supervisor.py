@@ -15,7 +15,7 @@ _PASSED_ON = {
 }
 #: Python ignores these, and a program would inherit that.
 _RESET = (signal.SIGPIPE, signal.SIGXFSZ)
-#: It keeps its signals blocked. Asked for one, it answers with that signal's sender, if it has had it too.
+#: The witness keeps its signals blocked. It reads a signal's number, and prints who sent it that signal.
 _WITNESS = """
 import signal, sys
 for number in sys.stdin:
@@ -25,7 +25,7 @@ for number in sys.stdin:
 
 
 def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """The exit code, or minus the signal that ended the program."""
+    """Return the exit code, or minus the signal that ended the program."""
     awaited = {*_PASSED_ON, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -33,7 +33,7 @@ def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
         with _start_witness() as witness:
             pid = os.posix_spawnp(command[0], list(command), environment, setsigmask=mask, setsigdef=_RESET)
             while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-                # With a limit, because another thread could be handed the SIGCHLD.
+                # The wait has a limit, because another thread could be handed the SIGCHLD.
                 received = signal.sigtimedwait(awaited, 1)
                 if received and received.si_signo in _PASSED_ON and not _has_had(pid, received, witness):
                     os.kill(pid, received.si_signo)
@@ -54,7 +54,7 @@ def _start_witness() -> subprocess.Popen[bytes]:
 
 
 def _has_had(program: int, received: signal.struct_siginfo, witness: subprocess.Popen[bytes]) -> bool:
-    """A second Ctrl-C or SIGTERM would cut the program's clean-up short."""
+    """Whether the program got the signal too. A second Ctrl-C or SIGTERM would cut its clean-up short."""
     assert witness.stdin
     assert witness.stdout
     try:

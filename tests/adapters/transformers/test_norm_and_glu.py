@@ -178,7 +178,7 @@ def test_other_norms_stay_with_the_host_and_are_named(device, routes):
     norm_of("qwen3_next.Qwen3NextRMSNormGated", device)(x, x)
     assert routes.calls("norm") == {"host": 2}
     assert "CohereLayerNorm computes no RMSNorm that we know" in routes.reasons("norm")
-    assert "Qwen3NextRMSNormGated was given something other than one tensor" in routes.reasons("norm")
+    assert "Qwen3NextRMSNormGated takes more than its hidden states" in routes.reasons("norm")
 
 
 def test_a_norm_is_probed_again_only_once_it_changes(device, routes, monkeypatch):

@@ -12,28 +12,29 @@ import torch
 from torch import Tensor, nn
 
 from rocm_accel.adapters.base import code_of
+from rocm_accel.adapters.class_router import ClassRouter
 from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.probing import gated_mlps
 from rocm_accel.adapters.probing.definitions import Definition
 from rocm_accel.adapters.probing.gated_mlps import Structure
+from rocm_accel.adapters.probing.observation import Unrecognized
 from rocm_accel.adapters.probing.probe import Require
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
-from rocm_accel.adapters.transformers.module_classes import ClassRouter, keep_from_the_hub
+from rocm_accel.adapters.transformers.head import framework_hooking
+from rocm_accel.adapters.transformers.hub_requests import keep_from_the_hub
 from rocm_accel.ops.glu.call import GluCall, GluForm
 from rocm_accel.ops.shared.rowwise import Runner
 from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices
 
 _ACTIVATION = re.compile(r"(^|_)act(ivation)?($|_)|silu|gelu|swish", re.IGNORECASE)
-#: The activations that we fuse and that torch runs as one kernel, so that other models lose nothing.
-_HUB_LAYERS = ("SiLU", "GeLU", "GeluTanh")
 _runner = Runner(HOST, "glu", GluCall)
 
 
 class Behaviour(NamedTuple):
     structure: Structure
     form: GluForm
-    #: What the activation was probed in, and the projections should give.
+    #: The activation was probed in this dtype and on this device, which the projections should give.
     dtype: torch.dtype
     device: torch.device
 
@@ -46,6 +47,9 @@ class GluRouter(ClassRouter[Behaviour]):
     def is_candidate(cls, module_class: type[nn.Module]) -> bool:
         code = code_of(module_class.forward)
         if code is None or not (code.co_argcount == 2 or cls.usual_name in module_class.__name__):
+            return False
+        # A batched product marks a layer of experts, which has its own row in the report.
+        if "bmm" in code.co_names:
             return False
         return any(map(_ACTIVATION.search, code.co_names)) and any(
             step.argrepr == "*" or step.opname == "BINARY_MULTIPLY" for step in dis.get_instructions(code)
@@ -79,20 +83,25 @@ class GluRouter(ClassRouter[Behaviour]):
         require(Definition(HOST_PACKAGES, self.original, module, gated_mlps.callables_of(module)))
         structure = gated_mlps.recognise_structure(self.original, module, x)
         # The layers are looked up and called each time, so they may be anybody's. The activation is skipped.
-        require(Definition(HOST_PACKAGES, self.original, module, (*structure.projections, *structure.after)))
+        called, skipped = (*structure.projections, *structure.after), structure.activation_of(module)
+        try:
+            require(Definition(HOST_PACKAGES, self.original, module, called))
+        except Unrecognized:
+            if isinstance(skipped, nn.Module) and (framework := framework_hooking(skipped)):
+                raise Unrecognized(f"is not fused, because {framework} hooks this layer") from None
+            raise
         dtype = torch.get_autocast_dtype(x.device.type) if devices.is_autocasting(x.device) else x.dtype
-        activation = gated_mlps.recognise_activation(structure.activation_of(module), dtype, x.device)
+        activation = gated_mlps.recognise_activation(skipped, dtype, x.device)
         is_halves = len(structure.projections) == 1
         return Behaviour(structure, GluForm(activation, is_halves and structure.up_first), dtype, x.device)
 
 
-patch_model = GluRouter.patch
+def patch_model(modeling: ModuleType, patches: Patches) -> None:
+    keep_from_the_hub(GluRouter.patch(HOST, modeling, patches), patches)
 
 
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
-    for value in vars(importlib.import_module("transformers.activations")).values():
-        if getattr(value, "kernel_layer_name", None) in _HUB_LAYERS:
-            keep_from_the_hub(value, patches)
+    keep_from_the_hub(vars(importlib.import_module("transformers.activations")).values(), patches)
 
 
 def _why_unfit(first: Tensor, second: Tensor | None, behaviour: Behaviour) -> str | None:

@@ -58,7 +58,10 @@ class _Deferrer:
     def __init__(self, model_name: str, head: Any, labels: LabelPreview) -> None:
         self._model_name, self._head, self._labels = model_name, head, labels
         self.calls: list[HeadCall] = []
-        self._outcome = "its own code does not call its head, or a hook would see the result", False
+        self._outcome = (
+            "it does not call its head itself, or a hook on a layer around the head would see the logits",
+            False,
+        )
 
     def __call__(self, input: Tensor) -> Tensor | None:
         given, device = (input, self._head.weight, self._head.bias), input.device
@@ -67,7 +70,7 @@ class _Deferrer:
         elif reason := why_intercepted(given):
             self._outcome = reason, False
         elif devices.is_capturing(device):
-            self._outcome = "a replayed graph would not refresh deferred logits", False
+            self._outcome = "a CUDA graph is being captured, and its replays have to fill the logits", False
         elif not _fit_together(*(operands := autocast_operands(*given))):
             self._outcome = "its head's input is empty, or does not fit its weight and bias", True
         else:
@@ -85,7 +88,7 @@ class _Deferrer:
         return None
 
     def why_not_fused(self) -> tuple[str, bool]:
-        """The reason, and whether the call is the host's by design."""
+        """Return the reason, and whether the call is the host's by design."""
         if not self.calls:
             return self._outcome
         return self.calls[-1].obstacle or "its loss is not a cross-entropy of its head's output", False
@@ -102,7 +105,7 @@ def _fit_together(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def _obstacle(model: Any, forward: Callable[..., Any], kwargs: dict[str, Any]) -> str | None:
     """Only the host's own code may be handed deferred logits."""
     if not stand_in.IS_SUPPORTED:
-        return "this torch lacks a private name that deferred logits need"
+        return "this version of torch lacks an internal function that the fused loss needs"
     if (wants_names := kwargs.get("return_dict")) is None:
         wants_names = getattr(model.config, "return_dict", True)
     if not wants_names:
@@ -111,7 +114,7 @@ def _obstacle(model: Any, forward: Callable[..., Any], kwargs: dict[str, Any]) -
         if (owner := owner_of(function)) not in ("torch", HOST):
             return f"its loss function is owned by {owner}"
         if owner == HOST and (obstacle := _watched(function).obstacle()):
-            return obstacle
+            return f"its forward or its loss function is not the stock one: {obstacle}"
     return None
 
 

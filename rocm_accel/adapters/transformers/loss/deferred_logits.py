@@ -31,7 +31,7 @@ _STEPS = _CASTS | {
 
 class DeferredLogits(StandIn):
     head: HeadCall
-    #: None once the gradient no longer leads back to the head alone.
+    #: This is None once the gradient no longer leads back to the head alone.
     formula: Formula | None
     _shell: Tensor | None = None
     _real: Tensor | None = None
@@ -54,7 +54,7 @@ class DeferredLogits(StandIn):
         return self.head.is_read
 
     def shell(self) -> Tensor:
-        """The plain tensor that a reader will get. Its gradient flows through this one's node."""
+        """Return the plain tensor that a reader will get. Its gradient flows through this one's node."""
         if self._shell is None:
             self._shell = Shell.apply(self)
         return self._shell
@@ -158,7 +158,7 @@ class DeferredLogits(StandIn):
             layout = torch.empty(self.shape, dtype=kwargs.get("dtype") or self.dtype, device="meta")
         else:
             return NotImplemented
-        # Not this tensor itself, which would make a cycle where autograd saves the result.
+        # Holding this tensor itself would make a cycle where autograd saves the result.
         source = self.recipe
         recipe = self.head.defer(lambda: op(source.materialize(), *args, **kwargs))
         strides, offset = layout.stride(), int(layout.storage_offset())
@@ -170,7 +170,7 @@ class DeferredLogits(StandIn):
         return result
 
     def _layout_after(self, op: Any, args: tuple[Any, ...]) -> Tensor:
-        """A tensor without values, laid out as the result of a selection."""
+        """Return a tensor without values, laid out as the result of a selection."""
         empty = torch.empty(0, dtype=self.dtype, device="meta")
         if op is aten.index.Tensor:
             tokens = torch.empty(*self.shape[:-1], 1, dtype=torch.bool, device=self.device)

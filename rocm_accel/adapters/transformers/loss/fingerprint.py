@@ -16,5 +16,5 @@ def fingerprint_of(weight: Tensor) -> Tensor:
 
 
 def has_changed(weight: Tensor, fingerprint: Tensor) -> bool:
-    """It waits for the device."""
+    """Compare the weight with its fingerprint, which waits for the device."""
     return not weight.untyped_storage().nbytes() or not torch.equal(fingerprint, fingerprint_of(weight))

@@ -24,7 +24,7 @@ class Formula(NamedTuple):
 
     #: Each takes some of the tokens, or rearranges them, in a tensor of shape [..., any size].
     selections: tuple[Step, ...] = ()
-    #: The ops that the two factors sum up.
+    #: The two factors stand for these ops.
     pointwise: tuple[Step, ...] = ()
     factor: float = 1.0
     inner_factor: float | None = None
@@ -60,7 +60,7 @@ class Formula(NamedTuple):
 
 
 def as_selection(op: Any, logits: Tensor, args: Any) -> Step | None:
-    """None unless the op leaves each token's logits whole."""
+    """Return None unless the op leaves each token's logits whole."""
     last = logits.ndim - 1
     if op in (aten.view.default, aten._unsafe_view.default) and args[0][-1:] == [logits.shape[-1]]:
         return lambda x: x.reshape(*args[0][:-1], x.shape[-1])

@@ -29,12 +29,12 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 Operands = tuple[Tensor, Tensor, Tensor | None]
-#: Those options of ``F.cross_entropy`` whose default is not None.
+#: Every other option of ``F.cross_entropy`` that we leave at its default has the default None.
 _DEFAULTS = {"label_smoothing": 0.0}
 
 
 class HeadCall:
-    """Shared by the head's output and by all the deferred tensors that are derived from it."""
+    """The head's output shares this with all the deferred tensors that are derived from it."""
 
     def __init__(
         self, model_name: str, labels: LabelPreview, head: nn.Module, given: Operands, operands: Operands
@@ -51,12 +51,12 @@ class HeadCall:
         self._borrowed: Tensor | None = None
         self.readings = Readings(model_name)
         self.is_grad_enabled = torch.is_grad_enabled()
-        #: Until the model's forward returns.
+        #: The call is open until the model's forward returns.
         self.is_open = True
         self.is_read = self.is_fused = False
-        #: Why it is not fused.
+        #: This says why the loss is not fused.
         self.obstacle: str | None = None
-        #: The tensors that a loss may still come from.
+        #: A loss may still come from these tensors.
         self.derived: list[DeferredLogits] = []
         self._recipes: list[weakref.ref[Recipe]] = []
 
@@ -94,7 +94,7 @@ class HeadCall:
         return on_fresh_thread(on_stream)
 
     def compute_all(self) -> None:
-        """All at once, since an edit of one tensor must not reach those that were derived before it."""
+        """Compute them together, since an edit of one tensor must not reach those derived before it."""
         self.derived = []
         for reference in self._recipes:
             if (recipe := reference()) is not None and recipe.result is None:
@@ -104,7 +104,10 @@ class HeadCall:
         self._recipes, self.operands = [], ()
 
     def note_use(self, function: str) -> None:
-        self.obstacle = self.obstacle or f"its logits go through {function} before any loss that is known"
+        self.obstacle = (
+            self.obstacle
+            or f"its logits go through {function} before the loss, which the fused loss cannot do"
+        )
 
     def copy_operands(self) -> None:
         pairs = zip(self.operands, self._is_shared, strict=True)
@@ -138,11 +141,11 @@ class HeadCall:
         reduction: str = "mean",
         **others: Any,
     ) -> Tensor | None:
-        """``F.cross_entropy`` of the logits, or None if it needs their values."""
+        """Return ``F.cross_entropy`` of the logits, or None if it needs their values."""
         if not self.is_open or (formula := logits.formula) is None or reduction not in REDUCTIONS:
             return None
         if given := [name for name, value in others.items() if not is_default(value, _DEFAULTS.get(name))]:
-            self.obstacle = f"its cross-entropy has {given[0]}"
+            self.obstacle = f"its cross-entropy has {given[0]}, which the fused loss does not take"
             return None
         fits = logits.ndim == 2 and labels.shape == logits.shape[:1] and labels.device == logits.device
         if not fits or not len(labels) or labels.dtype != torch.long or why_intercepted((labels,)):
@@ -167,7 +170,7 @@ class HeadCall:
         for logits in self.derived:
             if logits.formula is not None and logits.formula.leads_to(formula):
                 formulas.append(logits.formula)
-                # A second shell, since the reader of the first may edit it.
+                # This is a second shell, since the reader of the first may edit it.
                 shells.append(Shell.apply(logits.shell()))
         fingerprint = self._fingerprint if self._is_shared[1] else None
         return EitherWay.apply(loss, call, self.readings, fingerprint, formulas, *shells)

@@ -12,7 +12,7 @@ from rocm_accel.system import devices
 
 
 class LabelPreview:
-    """The labels that a model was given, copied to the host ahead of its layers' kernels.
+    """The labels that a model was given, copied to the CPU ahead of its layers' kernels.
 
     The model will shift them, so they only say whether waiting for the final labels can pay.
     """

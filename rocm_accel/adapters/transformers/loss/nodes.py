@@ -23,6 +23,11 @@ from rocm_accel.routing import router
 
 #: With the tokens in this many parts, a backward pass through the logits needs less memory than the host's.
 _PARTS = 4
+_READ_EARLY = (
+    "its logits were read, so the backward pass went through all of them",
+    "read them after backward()",
+)
+_KEPT_GRAPH = "with create_graph=True the backward pass goes through all of its logits", ""
 
 
 @dataclass
@@ -31,7 +36,7 @@ class Readings:
 
     model_name: str
     formulas: list[Formula] = field(default_factory=list)
-    #: Those in the model's output, which can be handed out later.
+    #: These are in the model's output, and can be handed out later.
     offered: list[Formula] = field(default_factory=list)
 
 
@@ -132,8 +137,8 @@ class EitherWay(torch.autograd.Function):
         read = [ctx.formulas.index(formula) for formula in given if formula in ctx.formulas]
         if grad is None or not read:
             return grad, None, None, None, None, *grads
-        reason = "its logits were read, so the backward pass went through all of them"
-        router.leave(HOST, "loss", f"{readings.model_name}: {reason}")
+        reason, remedy = _READ_EARLY if readings.formulas else _KEPT_GRAPH
+        router.leave(HOST, "loss", f"{readings.model_name}: {reason}", remedy)
         place = read[-1]
         grads[place] = _gradient_of(ctx.shells[place], ctx.formulas[place], ctx.formulas[-1], call, grad)
         return None, None, None, None, None, *grads

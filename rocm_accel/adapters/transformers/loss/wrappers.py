@@ -15,11 +15,17 @@ from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.transformers import HOST
+from rocm_accel.adapters.transformers.head import head_of
 from rocm_accel.adapters.transformers.loss.deferred_head import run_deferred
+from rocm_accel.routing import router
 
 Method = Callable[..., Any]
 #: What these put around a model's forward does not replace its loss.
 _NEUTRAL_OWNERS = (HOST, "torch", "accelerate", "kernels", "contextlib", "rocm_accel")
+_NO_LABELS = (
+    "it was given no labels, and trained on a loss that was computed from all of its logits. Trainer does "
+    "that for label_smoothing_factor and compute_loss_func"
+)
 
 
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
@@ -50,7 +56,10 @@ def _fusing(patches: Patches, position: int, original: Method) -> Method:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         labels = args[position] if len(args) > position else kwargs.get("labels")
         if not isinstance(labels, torch.Tensor) or not patches.active:
-            return original(self, *args, **kwargs)
+            output = original(self, *args, **kwargs)
+            if torch.is_grad_enabled() and patches.active and not torch.compiler.is_compiling():
+                _count_if_trained_on(self, output)
+            return output
         if torch.compiler.is_compiling():
             # The logits are an output of the graph, so it has to compute them.
             count_trace(HOST, "loss", type(self).__name__)
@@ -60,6 +69,20 @@ def _fusing(patches: Patches, position: int, original: Method) -> Method:
         return run_deferred(self, original, args, kwargs, scored)
 
     return forward
+
+
+def _count_if_trained_on(model: nn.Module, output: Any) -> None:
+    """Only a gradient shows that the caller has computed a loss of its own."""
+    logits = output[0] if isinstance(output, tuple) and output else getattr(output, "logits", None)
+    if type(logits) is not torch.Tensor or logits.grad_fn is None or head_of(model) is None:
+        return
+    reason = f"{type(model).__name__}: {_NO_LABELS}"
+
+    def count(gradients: object) -> None:
+        if not torch.compiler.is_compiling():
+            router.leave(HOST, "loss", reason)
+
+    logits.grad_fn.register_prehook(count)
 
 
 def _watching(patches: Patches, original: Method) -> Method:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 from rocm_accel.adapters.base import code_of
+from rocm_accel.adapters.class_router import ClassRouter
+from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.probing import norms
 from rocm_accel.adapters.probing.definitions import Definition
 from rocm_accel.adapters.probing.norms import Behaviour
 from rocm_accel.adapters.probing.probe import Require
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
-from rocm_accel.adapters.transformers.module_classes import ClassRouter
+from rocm_accel.adapters.transformers.hub_requests import keep_from_the_hub
 from rocm_accel.ops.norm.call import NormCall
 from rocm_accel.ops.shared.rowwise import Runner
 from rocm_accel.running.interception import why_intercepted
@@ -51,10 +54,11 @@ class NormRouter(ClassRouter[Behaviour]):
         return norms.recognise(self.original, module, x, _weight_of(module))
 
 
-patch_model = NormRouter.patch
+def patch_model(modeling: ModuleType, patches: Patches) -> None:
+    keep_from_the_hub(NormRouter.patch(HOST, modeling, patches), patches)
 
 
 def _weight_of(module: nn.Module) -> Tensor | None:
-    """Without running a parametrisation. FSDP's first version holds the weight as a plain attribute."""
+    """Read the weight without running a parametrisation. FSDP1 holds it as a plain attribute."""
     state = module.__dict__
     return state["weight"] if "weight" in state else state[MODULE_PARAMETERS].get("weight")

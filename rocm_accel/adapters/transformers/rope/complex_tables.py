@@ -33,7 +33,7 @@ class ComplexTranslator(Translator):
         if kwargs:
             args += tuple(kwargs.get(name) for name in _names(self._function)[len(args) :])
         if len(args) != 3 or type(table := args[2]) is not Tensor or not table.is_complex():
-            self._decline("was not given two tensors and a plain complex table")
+            self._decline("was not called with a query, a key and complex frequencies in a plain tensor")
             return None
         table = table.resolve_conj()
         return super()._route((*args[:2], table.real, table.imag), {})

@@ -13,12 +13,12 @@ class EarlyImports:
         self._holders: dict[str, list[tuple[str, object]]] = {}
 
     def holders(self, name: str, function: object) -> list[str]:
-        """The modules that hold the function under that name, but for transformers' own, which we patch."""
+        """Name the modules outside transformers that hold the function under that name."""
         if name not in self._holders:
             self._holders[name] = [
                 (path, held)
                 for path, module in sys.modules.copy().items()
-                # Not getattr: some modules import, or warn, when asked for a name that they lack.
+                # getattr would make some modules import, or warn, for a name that they lack.
                 if type(module) is ModuleType
                 and (held := module.__dict__.get(name)) is not None
                 and not path.startswith("transformers.")

@@ -94,7 +94,11 @@ def test_metrics_get_stocks_logits(make_trainer, routes):
     assert routes.calls("loss") == {BACKEND: 1}
 
 
-def test_label_smoothing_withholds_the_labels_and_is_untouched(make_trainer, routes):
-    stock, ours = before_and_after(lambda: loss_and_updates(make_trainer(label_smoothing_factor=0.1)))
+def test_label_smoothing_withholds_the_labels_and_the_report_says_so(make_trainer, routes):
+    stock, ours = before_and_after(
+        lambda: loss_and_updates(make_trainer(label_smoothing_factor=0.1)), strict=True
+    )
     assert_near(ours, stock, 1e-6)
-    assert routes.calls("loss") == {}
+    assert routes.calls("loss") == {"host": 2}
+    assert routes.reasons("loss").startswith("LlamaForCausalLM: it was given no labels")
+    assert "label_smoothing_factor" in routes.reasons("loss")
