@@ -44,7 +44,7 @@ def unwrapped(model):
 
 
 def enable(**options):
-    rocm_accel.enable(anywhere=True, rope="torch", norm="torch", glu="torch", **options)
+    rocm_accel.enable(anywhere=True, rope="torch", norm="torch", glu="torch", loss="torch", **options)
 
 
 @pytest.mark.parametrize("when", ["before", "after", "between"])
@@ -72,16 +72,16 @@ def test_a_copy_is_routed_too(routes, wrap):
     assert sum(routes.calls("loss").values()) == 1
 
 
-def test_an_unwrapped_model_behaves_as_stock_s_and_can_be_unpadded_and_pickled(routes):
-    """accelerate strips transformers' own decorators too, so the model ignores ``return_dict``."""
-    stock = type(unwrapped(build("llama"))(**labelled(), return_dict=False))
+def test_an_unwrapped_model_runs_stock_s_function_and_can_be_unpadded_and_pickled(routes):
+    """accelerate strips transformers' own decorators too, and we do not put those back."""
+    stock = unwrapped(build("llama")).forward.__func__
     enable(unpad=True)
     model = unwrapped(build("llama"))
-    assert type(model(**labelled(), return_dict=False)) is stock
-    routes.reset()
     loss_and_gradients(model, labelled())
     assert (routes.calls("unpad"), routes.calls("loss")) == ({"packed": 1}, {"torch": 1})
     assert b"rocm_accel" not in pickle.dumps(model)
+    rocm_accel.disable()
+    assert model.forward.__func__ is stock
 
 
 def test_disable_gives_the_instances_their_functions_back_and_we_keep_no_model_alive():

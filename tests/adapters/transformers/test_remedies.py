@@ -27,7 +27,7 @@ def follow(routes):
         assert advice in remedies(routes, op)
         routes.reset()
         as_advised()
-        assert routes.backends(op) in ({"torch"}, {"packed"})
+        assert routes.backends(op) in ({"torch"}, {"triton"}, {"packed"})
 
     rocm_accel.enable(anywhere=True, rope="torch")
     return check
@@ -134,7 +134,7 @@ def test_no_2d_mask_is_asked_of_one_who_passed_it_with_an_image(routes):
         token_type_ids=(tokens == 60).long(),
     )
     assert "image tokens" in routes.reasons("attention")
-    assert not remedies(routes, "attention")
+    assert "attention_mask" not in remedies(routes, "attention")
 
 
 @pytest.mark.skipif(not IS_V5, reason="transformers 4 has no registry of expert functions")

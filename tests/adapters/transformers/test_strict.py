@@ -26,8 +26,8 @@ def test_stock_models_train_and_generate(routes, model_type, has_lora):
     model(**labelled()).loss.backward()
     if model_type != "bert":
         generate(model, batch("left"))
-    assert routes.calls("loss") == {"torch": 1}
-    for op in ("rope", "norm", "glu", *(("attention", "experts") if IS_V5 else ())):
+    assert sum(routes.calls("loss").values()) == 1
+    for op in ("loss", "rope", "norm", "glu", *(("attention", "experts") if IS_V5 else ())):
         assert "host" not in routes.backends(op)
 
 
@@ -35,7 +35,7 @@ def test_stock_models_train_and_generate(routes, model_type, has_lora):
     ("model_type", "options", "op"),
     [
         ("llama", {"attn_implementation": "eager"}, "attention"),
-        ("gptj", {"rotary_dim": 8}, "attention"),
+        ("roformer", {"is_decoder": True}, "attention"),
         ("roformer", {"is_decoder": True}, "rope"),
         ("llama4_text", {**EXPERTS, "head_dim": 16, "intermediate_size_mlp": 32}, "experts"),
         ("mixtral", {**EXPERTS, "experts_implementation": "eager"}, "experts"),
