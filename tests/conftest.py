@@ -38,6 +38,13 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """``enable()`` walks the heap too, to find models that were built before it."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _clean_slate(monkeypatch):
     for name in [

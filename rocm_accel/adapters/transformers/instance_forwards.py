@@ -6,7 +6,6 @@ was bound before ``enable()`` lacks our replacements, and unwrapping a model str
 
 from __future__ import annotations
 
-import functools
 import gc
 import inspect
 import itertools
@@ -68,7 +67,7 @@ def patch_instances(entry: ModuleType, patches: Patches) -> None:
 def _live_methods() -> list[MethodType]:
     """This runs as one C call, since another thread cannot finish building a tuple that we hold."""
     objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
-    is_method = map(functools.partial(operator.is_, MethodType), map(type, again))
+    is_method = map(operator.is_, map(type, again), itertools.repeat(MethodType))
     return list(itertools.compress(objects, is_method))
 
 

@@ -23,11 +23,6 @@ from rocm_accel.routing import router
 
 #: With the tokens in this many parts, a backward pass through the logits needs less memory than the host's.
 _PARTS = 4
-_READ_EARLY = (
-    "its logits were read, so the backward pass went through all of them",
-    "read them after backward()",
-)
-_KEPT_GRAPH = "with create_graph=True the backward pass goes through all of its logits", ""
 
 
 @dataclass
@@ -137,8 +132,12 @@ class EitherWay(torch.autograd.Function):
         read = [ctx.formulas.index(formula) for formula in given if formula in ctx.formulas]
         if grad is None or not read:
             return grad, None, None, None, None, *grads
-        reason, remedy = _READ_EARLY if readings.formulas else _KEPT_GRAPH
-        router.leave(HOST, "loss", f"{readings.model_name}: {reason}", remedy)
+        why = "its logits were read" + (
+            "" if readings.formulas else " or, with create_graph=True, may yet be"
+        )
+        remedy = "read them after backward()" if readings.formulas else ""
+        reason = f"{readings.model_name}: {why}, so the backward pass went through all of them"
+        router.leave(HOST, "loss", reason, remedy)
         place = read[-1]
         grads[place] = _gradient_of(ctx.shells[place], ctx.formulas[place], ctx.formulas[-1], call, grad)
         return None, None, None, None, None, *grads
