@@ -105,7 +105,7 @@ class Adapter:
         self._imports.add(name, functools.partial(self._on_import, name, patch))
 
     def status(self) -> HostStatus:
-        if sys.modules.get(self.package) is None and not self._is_installed():
+        if sys.modules.get(self.package) is None and importlib.util.find_spec(self.package) is None:
             return HostStatus("absent")
         version = self.version()
         if self._patches is None:
@@ -127,9 +127,6 @@ class Adapter:
     def _restore(self) -> None:
         for patches in reversed((self._patches or {}).values()):
             patches.restore()
-
-    def _is_installed(self) -> bool:
-        return importlib.util.find_spec(self.package) is not None
 
     def _on_import(self, name: str, patch: Callable[[ModuleType], None], module: ModuleType) -> None:
         with self._lock:

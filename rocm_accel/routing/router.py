@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rocm_accel import registry
@@ -183,7 +183,7 @@ def find(
     kinds = tuple([call.kind() for call in calls])
     named = (_settings or settings()).named.get(op, order)
     if (known := _routes.get(key := (host, op, kinds, baseline, order))) is None:
-        known = _routes[key] = _new_entry(host, op, kinds, baseline)
+        known = _routes[key] = _choices(host, op, kinds, baseline), {}
     choices, routes = known
     planned = tuning.nearest(choices, max([call.size() for call in calls])) if choices else None
     turned_away: tuple[tuple[str, Reason], ...] = ()
@@ -205,17 +205,15 @@ def find(
         turned_away += ((route.name, reason),)
 
 
-def _new_entry(
-    host: str, op: str, kinds: tuple[Any, ...], baseline: Baseline
-) -> tuple[Sequence[Any], dict[Hashable, Route]]:
-    return _plan.choices_for(host, op, kinds, baseline) if _plan else (), {}
+def _choices(host: str, op: str, kinds: tuple[Any, ...], baseline: Baseline) -> Sequence[Any]:
+    return _plan.choices_for(host, op, kinds, baseline) if _plan else ()
 
 
 def why_no_candidate(request: Request) -> str | None:
     """Say why no back end would take the request, without trying any kernel."""
     host, op, kinds, baseline, size = request
     named = settings().named.get(op, ())
-    planned = tuning.nearest(_new_entry(host, op, kinds, baseline)[0], size)
+    planned = tuning.nearest(_choices(host, op, kinds, baseline), size)
     route = _first_candidate(request, named, planned, {})
     return None if route.backend else "; ".join(counts.as_texts(route.reasons))
 

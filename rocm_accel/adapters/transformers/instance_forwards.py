@@ -54,7 +54,7 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
 def patch_instances(entry: ModuleType, patches: Patches) -> None:
     """Adopt the modules that were built before ``enable()``."""
     for method in _live_methods():
-        module = method.__self__
+        module: Any = method.__self__
         if not issubclass(type(module), nn.Module) or not is_replacement(type(module).forward):
             continue
         _adopt(module)

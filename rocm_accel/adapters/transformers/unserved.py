@@ -74,7 +74,8 @@ def why_not_sdpa(implementation: str, layer: Any, options: dict[str, Any]) -> tu
     needs_more = options.get("output_attentions") or options.get("position_bias") is not None
     if needs_more or torch.compiler.is_compiling():
         return text, ""
-    if _can_switch(type(layer).__module__, type(getattr(layer, "config", None))):
+    config_class: Any = type(getattr(layer, "config", None))
+    if _can_switch(type(layer).__module__, config_class):
         return text, SWITCH
     return f"{text}, and transformers cannot switch it to SDPA, which is what we route", ""
 

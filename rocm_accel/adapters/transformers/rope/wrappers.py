@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from types import ModuleType
 
 from rocm_accel.adapters.base import foreign_note, owner_of
@@ -10,15 +9,8 @@ from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.probing.rotations import Parameters
 from rocm_accel.adapters.transformers import HOST, unserved
 from rocm_accel.adapters.transformers.rope import complex_tables
-from rocm_accel.adapters.transformers.rope.early_imports import EarlyImports
+from rocm_accel.adapters.transformers.rope.early_imports import early_holders
 from rocm_accel.adapters.transformers.rope.translation import Translator, function_of
-
-_OURS = "rocm_accel"
-
-
-@functools.lru_cache(maxsize=1)
-def _early_imports(patches: Patches) -> EarlyImports:
-    return EarlyImports()
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:
@@ -32,20 +24,19 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
                 continue
             translator, parameters = complex_tables.ComplexTranslator, complex_tables.PARAMETERS
         slot = Slot(module, name)
-        if owner_of(function) == _OURS or owner_of(getattr(value, "forward", None)) == _OURS:
+        if "rocm_accel" in (owner_of(function), owner_of(getattr(value, "forward", None))):
             continue
         if owner_of(function) != HOST:
             patches.note(foreign_note(slot.describe(), function))
         elif value is function:
             patches.wrap(slot, translator(function, parameters, patches).wrap_function)
-            for holder in _early_imports(patches).holders(name, function):
+            for holder in early_holders(name, function, patches):
                 patches.note(
                     f"{holder} imported {slot.describe()} before enable(), and its calls are not routed"
                 )
         else:
             patches.wrap(
-                Slot(type(value), "forward"),
-                translator(function, parameters, patches).wrap_layer(value),
+                Slot(type(value), "forward"), translator(function, parameters, patches).wrap_layer(value)
             )
             patches.rely_on(slot)
     unserved.count_in(module, "rope", patches)
