@@ -13,8 +13,17 @@ from torch import Tensor, nn
 from rocm_accel.adapters.base import foreign_note, owner_of
 from rocm_accel.adapters.guards import is_compiling
 from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.probing.definitions import Definition
+from rocm_accel.adapters.probing.observation import Unrecognized
 from rocm_accel.adapters.probing.probe import Behaviour, Probe, Require
 from rocm_accel.routing import router
+
+
+class _NotTheOp(str):
+    """The reason for a stock layer that only looked like the op, and so is the host's by design."""
+
+
+_SECOND_INPUT = _NotTheOp("takes more than its hidden states, such as a gate or a residual")
 
 
 class ClassRouter(ABC, Generic[Behaviour]):
@@ -27,7 +36,7 @@ class ClassRouter(ABC, Generic[Behaviour]):
     def __init__(self, host: str, original: Callable[..., Any]) -> None:
         self.host, self.original = host, original
         self._input_name = [*inspect.signature(original).parameters, None, None][1]
-        self.probe = Probe(self.recognise)
+        self.probe: Probe[Behaviour | str] = Probe(self._examine)
 
     @classmethod
     @abstractmethod
@@ -58,6 +67,18 @@ class ClassRouter(ABC, Generic[Behaviour]):
                 routed.append(value)
         return routed
 
+    def _examine(self, module: nn.Module, x: Tensor, usage: Any, require: Require) -> Behaviour | str:
+        required: list[Definition] = []
+
+        def note_and_require(definition: Definition) -> None:
+            required.append(definition)
+            require(definition)
+
+        try:
+            return self.recognise(module, x, usage, note_and_require)
+        except Unrecognized as error:
+            return str(error) if required[-1].obstacle else _NotTheOp(error)
+
     def _wrap(self, patches: Patches) -> Callable[..., Any]:
         original, host, op, run = self.original, self.host, self.op, self.run
 
@@ -65,7 +86,7 @@ class ClassRouter(ABC, Generic[Behaviour]):
             if patches.active and not is_compiling(host, op):
                 x = args[0] if len(args) == 1 and not kwargs else self._sole_input(args, kwargs)
                 if not isinstance(x, Tensor):
-                    self.decline(module, "takes more than its hidden states, such as a gate or a residual")
+                    self.decline(module, _SECOND_INPUT)
                 elif reason := router.why_unrouted(x.device):
                     router.leave(host, op, reason)
                 elif (result := run(module, x)) is not None:
@@ -78,4 +99,5 @@ class ClassRouter(ABC, Generic[Behaviour]):
         return kwargs.get(self._input_name or "") if len(kwargs) == 1 and not args else None
 
     def decline(self, module: nn.Module, what: str) -> None:
-        router.leave_or_raise(self.host, self.op, f"{type(module).__name__} {what}")
+        count: Any = router.leave if isinstance(what, _NotTheOp) else router.leave_or_raise
+        count(self.host, self.op, f"{type(module).__name__} {what}")

@@ -136,7 +136,7 @@ def leave(host: str, op: str, why: str | Reason, remedy: str = "", *, is_stable:
     """Count a call that is the host's by design. ``strict`` never raises for it.
 
     Its device is not routed, there is nothing to gain, the user chose another implementation, or the model's
-    code never calls a function that we replace. Any other call goes to ``leave_or_raise``, whatever its op.
+    own code is no call of the op. Any other call goes to ``leave_or_raise``, whatever its op.
     """
     if isinstance(why, Reason):
         return _host_route(host, op, *why, is_stable).count()
@@ -182,7 +182,8 @@ def find(
     """Return the vetted route that ``choose`` would take, without counting a call."""
     kinds = tuple([call.kind() for call in calls])
     named = (_settings or settings()).named.get(op, order)
-    if (known := _routes.get(key := (host, op, kinds, baseline, order))) is None:
+    known: Any = _routes.get(key := (host, op, kinds, baseline, order))
+    if known is None:
         known = _routes[key] = _choices(host, op, kinds, baseline), {}
     choices, routes = known
     planned = tuning.nearest(choices, max([call.size() for call in calls])) if choices else None

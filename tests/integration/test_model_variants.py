@@ -60,7 +60,7 @@ def test_on_an_amd_gpu_a_call_without_a_mask_has_nothing_to_gain(rocm, routes, m
     model = build("llama", dtype=torch.float16, initializer_range=0.05)
     stock = model(**batch(form)).logits.detach()
     rocm("2.13")
-    rocm_accel.enable(rope="host", strict=True)
+    rocm_accel.enable(rope="host", norm="host", glu="host", strict=True)
     assert_near([model(**batch(form)).logits.detach()], [stock], 2**-8)
     assert routes.calls("attention") == {backend: 2}
 

@@ -38,10 +38,12 @@ def test_stock_models_train_and_generate(routes, model_type, has_lora):
         ("roformer", {"is_decoder": True}, "attention"),
         ("roformer", {"is_decoder": True}, "rope"),
         ("llama4_text", {**EXPERTS, "head_dim": 16, "intermediate_size_mlp": 32}, "experts"),
+        ("cohere", {}, "norm"),
+        ("bloom", {}, "glu"),
         ("mixtral", {**EXPERTS, "experts_implementation": "eager"}, "experts"),
     ],
 )
-def test_what_the_user_chose_or_never_reaches_us_is_only_counted(routes, model_type, options, op):
+def test_what_the_user_chose_or_is_no_call_of_the_op_is_only_counted(routes, model_type, options, op):
     enable()
     build(model_type, **options)(batch("plain")["input_ids"])
     assert routes.backends(op) == {"host"}
