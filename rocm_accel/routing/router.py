@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rocm_accel import registry
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from rocm_accel.libraries.tile import Tiles
 
-#: What naming a back end, or a plan's choice of it, overrides.
+#: Naming a back end, or a plan's choice of it, overrides these reasons.
 OVERRIDABLE = (Code.NOT_BUILT, Code.OPT_IN, Code.NO_GAIN)
 _TOO_SMALL = no_gain("the call is too small for a back end to gain")
 
@@ -39,10 +39,10 @@ class NoBackend(RuntimeError):
 class Request(NamedTuple):
     host: str
     op: str
-    #: One for each kernel call that the host's call takes.
+    #: There is one kind for each kernel call that the host's call takes.
     kinds: tuple[Any, ...]
     baseline: Baseline
-    #: Of the first call that asked, as a plan counts it.
+    #: This is the size of the first call that asked, as a plan counts it.
     size: int
 
 
@@ -53,7 +53,7 @@ class Route:
 
     def __init__(self, host: str, op: str, name: str, reasons: counts.Reasons, tiles: Tiles = ()) -> None:
         self.name, self.reasons = name, reasons
-        #: None for the host's own code.
+        #: This is None for the host's own code.
         self.backend: Any = None if name == HOST_BACKEND else registry.backend(op, name, tiles)
         self.counter = counts.counter(host, op, name, reasons)
         self.request: Request | None = None
@@ -82,16 +82,16 @@ class RouteCache(BoundedCache):
 
 _caches: weakref.WeakValueDictionary[int, RouteCache] = weakref.WeakValueDictionary()
 _settings: Settings | None = None
-#: Differs whenever the settings do, so that compiled code can guard on it.
+#: This differs whenever the settings do, so that compiled code can guard on it.
 settings_token = ""
 _plan: tuning.PlanInForce | None = None
-#: By request: the plan's choices for it, and its routes by the choice and by the back ends turned away.
+#: Each request has the plan's choices for it, and a route for each choice and each set of refusals.
 _routes = RouteCache()
 _devices = RouteCache()
 
 
 def configure(new: Settings | None) -> None:
-    """None goes back to the environment's settings, which the public ops follow without ``enable()``."""
+    """Put settings in force. None selects the environment's, which the public functions then follow."""
     global _settings, _plan, settings_token
     _settings, settings_token = new, str(hash(repr(new)))
     _plan = tuning.PlanInForce(new.plan) if new and new.plan else None
@@ -106,7 +106,7 @@ def settings() -> Settings:
 
 
 def routes_so_far() -> list[Route]:
-    """Those that calls have taken since the settings changed, oldest first."""
+    """Return the routes that calls have taken since the settings changed, oldest first."""
     return [route for _, routes in _routes.values() for route in routes.values() if route.is_vetted]
 
 
@@ -116,7 +116,7 @@ def is_planned(host: str, op: str, device: torch.device, baseline: Baseline, siz
 
 
 def why_unrouted(device: torch.device) -> Reason | None:
-    """Why a host's tensors on this device are not ours to route, or None if they are."""
+    """Say why a host's tensors on this device are not ours to route, or return None if they are."""
     if device not in _devices:
         from rocm_accel.system import devices
 
@@ -133,7 +133,11 @@ def why_unrouted(device: torch.device) -> Reason | None:
 
 
 def leave(host: str, op: str, why: str | Reason, remedy: str = "", *, is_stable: bool = False) -> Route:
-    """Count a call that is the host's by design."""
+    """Count a call that is the host's by design. ``strict`` never raises for it.
+
+    Its device is not routed, there is nothing to gain, the user chose another implementation, or the model's
+    own code is no call of the op. Any other call goes to ``leave_or_raise``, whatever its op.
+    """
     if isinstance(why, Reason):
         return _host_route(host, op, *why, is_stable).count()
     return _host_route(host, op, Code.NO_GAIN, why, remedy, is_stable).count()
@@ -142,7 +146,7 @@ def leave(host: str, op: str, why: str | Reason, remedy: str = "", *, is_stable:
 def leave_or_raise(host: str, op: str, text: str, remedy: str = "") -> Route:
     """Count a call that no back end can serve, for a reason common to them all. ``strict`` raises."""
     route = _host_route(host, op, Code.UNSUPPORTED, text, remedy, False)
-    if _is_strict(op):
+    if settings().strict:
         raise NoBackend(host, op, route.reasons)
     return route.count()
 
@@ -175,11 +179,12 @@ def find(
     baseline: Baseline = Baseline.UNFUSED,
     order: tuple[str, ...] = (),
 ) -> Route:
-    """The vetted route that ``choose`` would take, without counting a call."""
+    """Return the vetted route that ``choose`` would take, without counting a call."""
     kinds = tuple([call.kind() for call in calls])
     named = (_settings or settings()).named.get(op, order)
-    if (known := _routes.get(key := (host, op, kinds, baseline, order))) is None:
-        known = _routes[key] = _new_entry(host, op, kinds, baseline)
+    known: Any = _routes.get(key := (host, op, kinds, baseline, order))
+    if known is None:
+        known = _routes[key] = _choices(host, op, kinds, baseline), {}
     choices, routes = known
     planned = tuning.nearest(choices, max([call.size() for call in calls])) if choices else None
     turned_away: tuple[tuple[str, Reason], ...] = ()
@@ -201,17 +206,15 @@ def find(
         turned_away += ((route.name, reason),)
 
 
-def _new_entry(
-    host: str, op: str, kinds: tuple[Any, ...], baseline: Baseline
-) -> tuple[Sequence[Any], dict[Hashable, Route]]:
-    return _plan.choices_for(host, op, kinds, baseline) if _plan else (), {}
+def _choices(host: str, op: str, kinds: tuple[Any, ...], baseline: Baseline) -> Sequence[Any]:
+    return _plan.choices_for(host, op, kinds, baseline) if _plan else ()
 
 
 def why_no_candidate(request: Request) -> str | None:
-    """Ahead of a call, and without trying any kernel."""
+    """Say why no back end would take the request, without trying any kernel."""
     host, op, kinds, baseline, size = request
     named = settings().named.get(op, ())
-    planned = tuning.nearest(_new_entry(host, op, kinds, baseline)[0], size)
+    planned = tuning.nearest(_choices(host, op, kinds, baseline), size)
     route = _first_candidate(request, named, planned, {})
     return None if route.backend else "; ".join(counts.as_texts(route.reasons))
 
@@ -263,20 +266,15 @@ def _first_candidate(
         if not against:
             return route_to(name)
         reasons += [(name, reason) for reason in against]
-    if _is_strict(op) and not any(reason.code is Code.NO_GAIN for _, reason in reasons):
+    if settings().strict and not any(reason.code is Code.NO_GAIN for _, reason in reasons):
         raise NoBackend(host, op, tuple(reasons))
     return route_to(HOST_BACKEND)
 
 
 def refusals(backend: Any, kinds: Sequence[Any], baseline: Baseline, is_chosen: bool) -> list[Reason]:
-    """The back end's reasons that count: the firm ones, or else those that choosing it would override."""
+    """Return the back end's firm reasons, or else those that choosing it would override."""
     reasons = list(dict.fromkeys(reason for kind in kinds for reason in backend.refusals(kind, baseline)))
     firm = [reason for reason in reasons if reason.code not in OVERRIDABLE]
     if firm or is_chosen:
         return firm
     return [reason for reason in reasons if reason.code is not Code.NO_GAIN] or reasons
-
-
-def _is_strict(op: str) -> bool:
-    current = settings()
-    return current.strict and (op in current.named or registry.op(op).strict_by_default)

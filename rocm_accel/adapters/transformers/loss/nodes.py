@@ -31,7 +31,7 @@ class Readings:
 
     model_name: str
     formulas: list[Formula] = field(default_factory=list)
-    #: Those in the model's output, which can be handed out later.
+    #: These are in the model's output, and can be handed out later.
     offered: list[Formula] = field(default_factory=list)
 
 
@@ -132,8 +132,12 @@ class EitherWay(torch.autograd.Function):
         read = [ctx.formulas.index(formula) for formula in given if formula in ctx.formulas]
         if grad is None or not read:
             return grad, None, None, None, None, *grads
-        reason = "its logits were read, so the backward pass went through all of them"
-        router.leave(HOST, "loss", f"{readings.model_name}: {reason}")
+        why = "its logits were read" + (
+            "" if readings.formulas else " or, with create_graph=True, may yet be"
+        )
+        remedy = "read them after backward()" if readings.formulas else ""
+        reason = f"{readings.model_name}: {why}, so the backward pass went through all of them"
+        router.leave(HOST, "loss", reason, remedy)
         place = read[-1]
         grads[place] = _gradient_of(ctx.shells[place], ctx.formulas[place], ctx.formulas[-1], call, grad)
         return None, None, None, None, None, *grads
