@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rocm_accel.ops.attention.call import AttentionCall, AttentionResult
 from rocm_accel.ops.attention.schedules import Launch, Schedule
+from rocm_accel.ops.attention.selective import unseen
 from rocm_accel.ops.attention.sinks import add_sinks, sink_gradient
 from rocm_accel.ops.attention.tokens import add_up, assemble, take, taker
 
@@ -45,6 +46,7 @@ def for_schedule(whole: AttentionCall, schedule: Schedule) -> AttentionCall:
     return AttentionCall(query, key, value, *whole[3:])
 
 
+@unseen
 def outline(whole: AttentionCall, launch: Launch) -> AttentionCall:
     """Gives a launch's call as far as routing needs it, without copying a token."""
     query, key, value = whole.query, whole.key, whole.value

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rocm_accel.ops.attention.backends.base import AttentionBackend
@@ -20,8 +21,7 @@ from rocm_accel.running.runner import KnownCalls
 #: Kernels hold the scale in fp32 and multiply it further, so one near that type's least would become zero.
 SMALLEST_SCALE = 1e-30
 #: Each known call holds its schedule's tensors, and a step has only a few schedules.
-MOST_KNOWN_CALLS = 32
-_known = KnownCalls(MOST_KNOWN_CALLS)
+_known = KnownCalls(32)
 
 
 def run(
@@ -30,17 +30,15 @@ def run(
     schedule: Schedule,
     sinks: Tensor | None = None,
     baseline: Baseline = Baseline.UNFUSED,
-    remember: Any = None,
 ) -> Tensor | Route:
     """Gives the output, or the route to the host's own code.
 
-    ``whole`` holds the uncut tensors, and the schedule their windows and lengths. A caller with a key of
-    its own passes ``remember``, which gets the route and the bound function.
+    ``whole`` holds the uncut tensors, and the schedule their windows and lengths.
     """
     tensors = whole.query, whole.key, whole.value, whole.bias, sinks
     # The bound function holds the schedule, so no other can get its id.
-    key: Hashable = host, id(schedule), baseline, whole.scale, whole.dropout, determinism(), *layouts(tensors)
-    if remember is None and (known := _known.get(key)):
+    key: Hashable = host, id(schedule), baseline, whole.scale, whole.dropout, switches(), *layouts(tensors)
+    if known := _known.get(key):
         counter, (backend, bound) = known
         if backend.has_usual_switches():
             counter.calls += 1
@@ -48,11 +46,18 @@ def run(
     if (route := choose(host, whole, schedule, baseline)).backend is None:
         return route
     bound = bind(route.backend, whole, schedule)
-    if remember is None:
-        _known.remember(key, route, whole, (route.backend, bound))
-    else:
-        remember(route, bound)
+    _known.remember(key, route, whole, (route.backend, bound))
     return bound(*tensors)
+
+
+def switches() -> Hashable:
+    """Gives those of torch's settings on which a route depends."""
+    is_deterministic = torch.are_deterministic_algorithms_enabled() and determinism()
+    return (
+        is_deterministic,
+        torch.backends.cuda.flash_sdp_enabled(),
+        torch.backends.cuda.mem_efficient_sdp_enabled(),
+    )
 
 
 def bind(backend: AttentionBackend, whole: AttentionCall, schedule: Schedule) -> Run:

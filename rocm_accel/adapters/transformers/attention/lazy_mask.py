@@ -39,6 +39,8 @@ class _Shared:
     readback: Readback | None = None
     #: Whether its documents are the rows of a padded batch, whose schedule was made along with it.
     is_unpadded: bool = False
+    #: The layers' calls that a back end has served with this mask.
+    served: Any = None
 
 
 class LazyMask(StandIn):

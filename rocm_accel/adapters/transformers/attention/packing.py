@@ -67,15 +67,18 @@ class LeakCheck:
         if slot.get() is not None:
             patches.wrap(slot, wrap)
 
-    @unseen
     def in_attention(self, query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> None:
         for name in _STATEMENTS:
             if name in options and self._is_new(name, values := options[name]):
-                batch, _, length, _ = query.shape
-                if key.shape[2] == length > 1:
-                    self._ask(name, values, (batch, length), _sees_previous(mask, length))
+                self._ask_in_attention(name, values, query, key, mask)
         if self._unread.checks:
             self._warn_if_leaking()
+
+    @unseen
+    def _ask_in_attention(self, name: str, values: Tensor, query: Tensor, key: Tensor, mask: Any) -> None:
+        batch, _, length, _ = query.shape
+        if key.shape[2] == length > 1:
+            self._ask(name, values, (batch, length), _sees_previous(mask, length))
 
     def _in_mask(self, arguments: dict[str, Any], padding: Tensor | None) -> None:
         embeddings = arguments.get("inputs_embeds", arguments.get("input_embeds"))
@@ -118,6 +121,7 @@ class LeakCheck:
             seen = None if sees_previous is True else sees_previous.to(values.device)
             self._unread.checks.append((name, shape, Readback(values.long(), seen)))
 
+    @unseen
     def _warn_if_leaking(self) -> None:
         checks = self._unread.checks
         while checks and not devices.is_capturing(checks[0][2].device):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from rocm_accel.ops.shared.precision import autocast
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
+from rocm_accel.running.binding import Run
 from rocm_accel.system import devices
 from rocm_accel.system.torch_internals import native_sdpa
 
@@ -38,6 +40,8 @@ _KNOWN_OPTIONS = {
     *("accum_dtype", "return_predicted_tokens", "return_token_accuracy", "use_token_scaling"),
 }
 SINKS = "s_aux"
+#: It takes a served call's route, its bound back end, and whether the host would have run it unfused.
+Learn = Callable[[Route, Run, bool], object]
 _DENSE = "the mask is dense: a 4D attention_mask, or one that the model builds itself, as for image tokens"
 _PASS_2D = "pass a 2D attention_mask; for packed documents, position_ids that restart and use_cache=False"
 
@@ -51,6 +55,7 @@ def run(
     mask: Any,
     options: dict[str, Any],
     eager: bool,
+    learn: Learn | None,
 ) -> Tensor | Route:
     """Return the [batch, queries, heads, channels] output, or the route to the host's own code."""
     sinks = options.get(SINKS)
@@ -90,11 +95,17 @@ def run(
         and is_small(batch, queries, key.shape[2], query.device, mask.keep is not None)
     ):
         baseline = Baseline.SMALL
-    out = runner.run(HOST, whole, schedule, sinks, baseline)
-    if isinstance(out, Route):
-        return out
-    # Our backward reads the output and an unfused one does not, so an edit through .data must not reach it.
-    is_copied = baseline is Baseline.UNFUSED and out.requires_grad
+    if (route := runner.choose(HOST, whole, schedule, baseline)).backend is None:
+        return route
+    bound, is_unfused = runner.bind(route.backend, whole, schedule), baseline is Baseline.UNFUSED
+    if learn:
+        learn(route, bound, is_unfused)
+    return as_result(bound(*whole[:3], None, sinks), is_unfused)
+
+
+def as_result(out: Tensor, is_unfused: bool) -> Tensor:
+    """An unfused backward does not read the output, so an edit through .data must not reach ours."""
+    is_copied = is_unfused and out.requires_grad
     return out.clone(memory_format=torch.contiguous_format) if is_copied else out.contiguous()
 
 

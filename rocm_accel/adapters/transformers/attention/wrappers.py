@@ -19,9 +19,9 @@ from rocm_accel.adapters.probing.traced import TracedWatch
 from rocm_accel.adapters.transformers import HOST, unserved
 from rocm_accel.adapters.transformers.attention import (
     compiled,
-    fallback_cache,
     flash,
     mask_builder,
+    repeated,
     translation,
 )
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
@@ -91,16 +91,17 @@ def _routed_attention(original: Callable[..., Any], patches: Patches, eager: boo
     def routed_attention(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        # Every layer of a call that is the host's comes through here, so this has to cost next to nothing.
-        if patches.active and (
-            eager
-            or is_dynamo_compiling()
-            or type(query) is not Tensor
-            or not fallback_cache.count(module, query, key, value, attention_mask, kwargs)
-        ):
-            if (
-                out := _route(watched, module, query, key, value, attention_mask, args, kwargs, eager)
-            ) is not None:
+        # Every layer comes through here, so a call like an earlier one has to cost next to nothing.
+        if patches.active:
+            tensors, out = (query, key, value, attention_mask), None
+            if not (eager or args or is_dynamo_compiling()) and type(query) is Tensor:
+                may_be_hosts = repeated.hosts_calls and type(attention_mask) is not LazyMask
+                if may_be_hosts and repeated.count_if_hosts(module, *tensors, kwargs):
+                    return original(module, *tensors, **kwargs)
+                out = repeated.run(watched, module, *tensors, kwargs)
+            if type(out) is not Tensor:
+                out = _route(watched, module, *tensors, args, kwargs, eager, out)
+            if out is not None:
                 return out, None
             if isinstance(attention_mask, LazyMask) and not torch.compiler.is_compiling():
                 attention_mask = attention_mask.materialize()
@@ -119,6 +120,7 @@ def _route(
     args: Any,
     options: Any,
     eager: bool,
+    learn: Any,
 ) -> Tensor | None:
     is_by_choice = eager and not is_eager_by_default(getattr(module, "config", None))
     if torch.compiler.is_compiling():
@@ -132,11 +134,15 @@ def _route(
     elif args:
         translation.decline(module, "it passes attention's options by position, and not by name")
     else:
-        out = translation.run(watched, module, query, key, value, mask, options, eager)
+        if eager and not module.config.output_attentions:
+            learn = repeated.run(watched, module, query, key, value, mask, options)
+        if type(learn) is Tensor:
+            return learn
+        out = translation.run(watched, module, query, key, value, mask, options, eager, learn)
         if not isinstance(out, Route):
             return out
         if not eager and type(query) is Tensor:
-            fallback_cache.learn(out, module, query, key, value, mask, options)
+            repeated.learn_hosts(out, module, query, key, value, mask, options)
     return None
 
 

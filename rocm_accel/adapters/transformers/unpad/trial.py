@@ -22,7 +22,7 @@ from rocm_accel.adapters.transformers.unpad.token_flow import TokenFlow
 from rocm_accel.adapters.transformers.unpad.twin import Twin
 from rocm_accel.routing import counts, router
 from rocm_accel.system import devices
-from rocm_accel.system.child_process import summary
+from rocm_accel.system.errors import summary
 from rocm_accel.system.torch_internals import MODULE_BUFFERS, MODULE_PARAMETERS
 
 #: The rows are padded on the left, on both sides and on the right. They pack into 43, an unusual width.

@@ -95,7 +95,7 @@ class AotritonAttention(AtenBackend):
         return self.why_no_gain(kind, baseline)
 
     def has_usual_switches(self) -> bool:
-        return super().has_usual_switches() and not torch_prefers_ck()
+        return not torch_prefers_ck()
 
     def check_call(self, call: AttentionCall) -> Reason | None:
         if torch_prefers_ck():

@@ -45,8 +45,9 @@ class AtenBackend(AttentionBackend):
         return []
 
     def check_call(self, call: AttentionCall) -> Reason | None:
-        if not AtenBackend.has_usual_switches(self):
-            is_efficient, cuda = isinstance(self.kernel(call.kind()), EfficientKernel), torch.backends.cuda
+        cuda = torch.backends.cuda
+        if not (cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled()):
+            is_efficient = isinstance(self.kernel(call.kind()), EfficientKernel)
             if not (cuda.mem_efficient_sdp_enabled() if is_efficient else cuda.flash_sdp_enabled()):
                 return unsupported(
                     f"torch's {'efficient' if is_efficient else 'flash'} kernel is switched off"
@@ -57,9 +58,6 @@ class AtenBackend(AttentionBackend):
             if sequences > _MAX_GPU_BATCH and call.query.is_cuda
             else None
         )
-
-    def has_usual_switches(self) -> bool:
-        return torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.mem_efficient_sdp_enabled()
 
     def launcher(self, call: AttentionCall) -> Launcher:
         return self.kernel(call.kind()).launcher(call)

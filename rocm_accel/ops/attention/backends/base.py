@@ -55,7 +55,7 @@ class AttentionBackend(Backend[AttentionKind, AttentionCall]):
         return self.forward
 
     def has_usual_switches(self) -> bool:
-        """While this holds, ``check_call`` goes by shapes alone, and a repeated call need not ask it."""
+        """Whether the library's own settings are as usual. Otherwise even a repeated call is routed."""
         return True
 
     def bind_forward(self, call: ScheduledCall, wanted: Wanted) -> Forward:
