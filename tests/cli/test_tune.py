@@ -67,10 +67,10 @@ def test_a_lead_within_the_noise_leaves_the_default(host, noise, winner):
 
 
 def test_a_wrong_back_end_is_not_timed(command, in_process, clock, config_folder, monkeypatch):
-    def forward(self, call, original=TorchRope.forward):
-        return tuple(y * (1 + (y.numel() > 5000)) for y in original(self, call))
+    def forward(self, call, original=TorchRope.reference):
+        return tuple(y * (1 + (y.numel() > 5000)) for y in original(call))
 
-    monkeypatch.setattr(TorchRope, "forward", forward)
+    monkeypatch.setattr(TorchRope, "reference", forward)
     code, results = command("tune", "--model", config_folder())
     large = [case for case in results["cases"] if case["op"] == "rope" and "128" in case["case"]]
     assert all(

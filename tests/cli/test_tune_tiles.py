@@ -18,6 +18,7 @@ from rocm_accel.measuring.workloads import megatron, replay
 from rocm_accel.ops.experts.backends import triton_tiles
 from rocm_accel.routing import router
 from tests import toy_op
+from tests.toy_op.api import Call
 from tests.toy_op.backends.multiply import Multiply
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is barred")
@@ -50,7 +51,7 @@ def toy(monkeypatch):
 
     monkeypatch.setattr(registry, "OPS", {"toy": "tests.toy_op"})
     monkeypatch.setattr(toy_op, "OP", toy_op.OP._replace(tiled_kernels={"torch": ("square",)}))
-    monkeypatch.setattr(Multiply, "forward", forward)
+    monkeypatch.setattr(Multiply, "bind_forward", lambda self, *_: lambda x: (forward(self, Call(x)),))
     tiles = [DEFAULT, FAST, WRONG, WRONG_WHEN_LARGE, TOO_BIG]
     monkeypatch.setattr(Multiply, "tile_choices", lambda *_: {"square": tiles})
     yield ran

@@ -70,14 +70,19 @@ def test_the_whole_grid_on_doubles(command, in_process, request, monkeypatch, ba
 def test_a_fault_at_training_size_bars_its_kind_until_it_passes(
     command, in_process, typical_cases_only, monkeypatch, routes
 ):
-    def forward(self, call, original=TorchAttention.forward):
-        result = original(self, call)
-        if call.query.dtype == torch.float16:
-            result.out[:, 100:] = 0
-        return result
+    def launcher(self, call, original=TorchAttention.launcher):
+        launch = original(self, call)
+
+        def forward(call):
+            result = launch(call)
+            if call.query.dtype == torch.float16:
+                result.out[:, 100:] = 0
+            return result
+
+        return forward
 
     with monkeypatch.context() as faulty:
-        faulty.setattr(TorchAttention, "forward", forward)
+        faulty.setattr(TorchAttention, "launcher", launcher)
         code, results = command("verify", "--backend", "torch")
     failed = [key for key, status in statuses(results, "attention").items() if status != "passed"]
     assert (code, failed) == (1, [("float16", "training")])
@@ -119,14 +124,14 @@ def test_an_abort_and_a_hang_are_failed_rows(command, typical_cases_only, in_chi
         import os, time, torch
         from rocm_accel.ops.rope.backends.pytorch import TorchRope
 
-        def forward(self, call, original=TorchRope.forward):
+        def forward(self, call, original=TorchRope.reference):
             if call.out_dtype == torch.bfloat16:
                 print("Memory access fault in", os.path.expanduser("~/kernel.co"), flush=True)
                 os.abort()
             time.sleep(100 * (call.out_dtype == torch.float16))
-            return original(self, call)
+            return original(call)
 
-        TorchRope.forward = forward
+        TorchRope.reference = forward
     """)
     code, results = command("verify", "--small", "--backend", "torch", "--timeout", "4")
     details = [row["detail"] for row in results["rows"] if row["op"] == "rope"]
@@ -149,8 +154,8 @@ def test_a_broken_back_end_is_given_up_and_no_memory_bars_nothing(command, in_pr
         return fail
 
     monkeypatch.setattr(verify, "DTYPES", ("float32",))
-    monkeypatch.setattr(TorchRope, "forward", raising(KeyError("gfx000")))
-    monkeypatch.setattr(TorchAttention, "forward", raising(torch.OutOfMemoryError("HIP out of memory")))
+    monkeypatch.setattr(TorchRope, "reference", raising(KeyError("gfx000")))
+    monkeypatch.setattr(TorchAttention, "launcher", raising(torch.OutOfMemoryError("HIP out of memory")))
     assert main(["verify", "--small", "--backend", "torch"]) == 1
     output = capsys.readouterr().out
     assert output.count("KeyError: 'gfx000'") == 5
@@ -169,7 +174,7 @@ def test_a_usable_back_end_that_passed_no_row_is_not_verified(
     def forward(self, call):
         raise torch.OutOfMemoryError("HIP out of memory")
 
-    monkeypatch.setattr(TorchAttention, "forward", forward)
+    monkeypatch.setattr(TorchAttention, "launcher", forward)
     assert main(["verify", "--small", "--backend", "torch", "--backend", "aotriton"]) == 1
     assert "Not verified, since no row passed: attention on torch." in capsys.readouterr().out
     report = json.loads(Path("rocm-accel-verify.json").read_text())
@@ -183,16 +188,16 @@ def test_an_interrupted_run_keeps_and_shows_its_rows(in_children, monkeypatch, c
         import os, time, torch
         from rocm_accel.ops.rope.backends.pytorch import TorchRope
 
-        def forward(self, call, original=TorchRope.forward):
+        def forward(self, call, original=TorchRope.reference):
             if call.form.layout == "bshd":
                 # As a scheduler does, to each process of a job.
                 os.kill(os.getppid(), {int(number)})
                 if {number == signal.SIGTERM}:
                     os.kill(os.getpid(), {int(number)})
                 time.sleep(1000)
-            return tuple(y * (1 + call.form.reverse) for y in original(self, call))
+            return tuple(y * (1 + call.form.reverse) for y in original(call))
 
-        TorchRope.forward = forward
+        TorchRope.reference = forward
     """)
     monkeypatch.setattr(verify, "DTYPES", ("float32",))
     monkeypatch.setattr(registry, "OPS", {"rope": registry.OPS["rope"]})
@@ -221,16 +226,16 @@ def test_workers_share_the_rows_and_one_that_lacked_memory_runs_again(
         import os, pathlib, signal, torch
         from rocm_accel.ops.rope.backends.pytorch import TorchRope
 
-        def forward(self, call, original=TorchRope.forward):
+        def forward(self, call, original=TorchRope.reference):
             if not (mark := pathlib.Path(str(call.out_dtype))).exists():
                 mark.touch()
                 if call.out_dtype == torch.bfloat16:
                     raise torch.OutOfMemoryError("HIP out of memory")
                 # Only the system sends SIGKILL. An abort is the kernel's fault, even if it would not recur.
                 os.kill(os.getpid(), signal.SIGKILL if call.out_dtype == torch.float16 else signal.SIGABRT)
-            return original(self, call)
+            return original(call)
 
-        TorchRope.forward = forward
+        TorchRope.reference = forward
     """)
     code, results = command("verify", "--small", "--backend", "torch", "--jobs", "2")
     others = [

@@ -1,8 +1,11 @@
 """A call like an earlier one takes a shortcut, which must notice whatever has changed."""
 
+import sys
+
 import pytest
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
@@ -12,6 +15,7 @@ from rocm_accel.adapters.transformers.attention.packing import leak_check
 from rocm_accel.ops.attention.backends.pytorch import TorchAttention
 from rocm_accel.ops.rope.backends.triton_backend import TritonRope
 from rocm_accel.reporting.reasons import no_gain
+from tests.adapters.transformers.models import build
 from tests.support import assert_near, results_and_gradients
 
 Q, K = torch.randn(2, 3, 3, 8), torch.randn(2, 3, 3, 8)
@@ -147,3 +151,53 @@ def test_a_transform_on_the_shortcut(monkeypatch, routes):
     attend()
     assert torch.equal(gradient(Q), stock)
     assert routes.calls("attention") == {"host": 2}
+
+
+def test_a_served_call_is_translated_once_and_notices_each_change(routes, translations, monkeypatch):
+    calls = [
+        lambda: attend(),
+        lambda: attend(K),
+        lambda: attend(scaling=0.1),
+        lambda: attend(scaling=0.2),
+        lambda: attend(is_causal=False),
+        lambda: attend(Q.double()),
+        lambda: attend(Q.transpose(1, 2)),
+        lambda: attend(Q[:, :, :2]),
+        torch.autocast("cpu")(lambda: attend()),
+    ]
+    stock = [call() for call in calls]
+    rocm_accel.enable(anywhere=True)
+    for call, expected in [*zip(calls, stock, strict=True)] * 2:
+        torch.testing.assert_close(call(), expected)
+    assert (routes.calls("attention"), len(translations)) == ({"torch": 2 * len(calls)}, len(calls) - 1)
+
+    routes.reset()
+    with sdpa_kernel(SDPBackend.MATH):
+        attend()
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda query, *_, **__: query)
+    assert torch.equal(attend(), Q.transpose(1, 2))
+    assert routes.calls("attention") == {"host": 2}
+
+
+@pytest.mark.parametrize("mask", [None, torch.tensor([[1] * 6, [1] * 4 + [0] * 2])])
+def test_a_warm_attention_call_reaches_its_kernel_in_30_python_calls(routes, mask):
+    rocm_accel.enable(anywhere=True)
+    model, tokens, layers = build("llama", "cpu"), torch.ones(2, 6, dtype=torch.long), []
+    model(tokens, attention_mask=mask, use_cache=False)
+
+    def record(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "routed_attention":
+            layers.append([])
+        if event == "call" and layers:
+            is_kernel = frame.f_code.co_name == "__call__" and "flash_attention" in str(
+                frame.f_locals.get("self")
+            )
+            layers[-1].append("kernel" if is_kernel else frame.f_code.co_name)
+
+    sys.setprofile(record)
+    try:
+        model(tokens, attention_mask=mask, use_cache=False)
+    finally:
+        sys.setprofile(None)
+    assert len(layers[1][: layers[1].index("kernel") + 1]) <= 30, layers[1]
+    assert routes.backends("attention") == {"torch"}

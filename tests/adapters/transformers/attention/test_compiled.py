@@ -405,7 +405,7 @@ def test_an_exported_program_has_no_trace_of_us(enable, strict):
 
 @pytest.mark.once
 def test_tracing_tries_no_kernel(enable, unvetted, monkeypatch):
-    monkeypatch.setattr(TorchAttention, "forward", lambda *_: pytest.fail("a kernel ran"))
+    monkeypatch.setattr(TorchAttention, "launcher", lambda *_: pytest.fail("a kernel ran"))
     enable()
     graphs = []
 
