@@ -26,7 +26,7 @@ from rocm_accel.system.threads import on_fresh_thread
 
 #: Earlier compilers cannot follow an attribute that is set on a function or a tensor.
 _OLDEST_TORCH = (2, 8)
-_INTERNALS = ("version_of", "FunctionalTensor", "has_data_mutation", "DispatchKey", "ExcludeDispatchKeyGuard")
+_INTERNALS = ("FunctionalTensor", "has_data_mutation", "DispatchKey", "ExcludeDispatchKeyGuard", "version_of")
 _IS_SUPPORTED = devices.torch_release() >= _OLDEST_TORCH and all(map(torch_internals.find, _INTERNALS))
 _PLAIN = (Tensor, torch.nn.Parameter)
 _ops = torch.ops.rocm_accel
