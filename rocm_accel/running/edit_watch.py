@@ -8,6 +8,8 @@ from torch import Tensor
 
 from rocm_accel.system import torch_internals
 
+#: Without this, every tensor counts as edited.
+_version_of = torch_internals.find("version_of")
 _EDITED = (
     "rocm_accel: the op {op!r} kept its input for the backward pass, and that tensor has since been edited "
     "in place, as by `h += mlp(norm(h))`. Write `h = h + ...`, or leave the op to the model's own code with "
@@ -20,18 +22,18 @@ class EditWatch:
         # A detached tensor shares the count of edits, and keeps it when it is given other memory.
         self._counter = tensor.detach()
         self._counter.data = tensor.new_empty(0)
-        self._edits = torch_internals.version_of(self._counter)
+        self._edits = _version_of and _version_of(self._counter)
 
     def any(self) -> bool:
         return self.show_in(self._counter)
 
     def show_in(self, tensor: Tensor) -> bool:
-        return bool(torch_internals.version_of(tensor) > self._edits)
+        return not _version_of or bool(_version_of(tensor) > self._edits)
 
 
 def kept_input(ctx: Any, tensor: Tensor) -> Tensor:
     """Gives the tensor to save for an input of which the host's code would keep a copy."""
-    kept = tensor.clone() if tensor.is_inference() else tensor
+    kept = tensor.clone() if not _version_of or tensor.is_inference() else tensor
     ctx.input_edits = EditWatch(tensor) if kept is tensor else None
     return kept
 

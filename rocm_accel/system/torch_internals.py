@@ -39,7 +39,10 @@ NAMES = {
         "rope, norm, glu and experts in transformers, unpad, warmup and --model",
     ),
     "native_sdpa": ("torch._C:_nn.scaled_dot_product_attention", "attention in transformers"),
-    "version_of": ("torch:Tensor!_version", "attention, norm, glu and experts"),
+    "version_of": (
+        "torch:Tensor!_version",
+        f"sparing copies and recomputations, attention in Transformer Engine, and {_COMPILED}",
+    ),
     "schema_of": ("torch:ops.aten.add.Tensor!_schema", f"AITER's HIP kernels, {_LAZY_MASKS}"),
     "bare_apply": ("torch._C:_FunctionBase.apply", "the quickest call of an autograd function"),
     "python_kernels": ("torch.library:_impls", _OVERRIDES),

@@ -23,7 +23,6 @@ WITH_AN_EQUIVALENT = {
 #: A padded training step loses these ops with each name. Any other name costs it none.
 COSTS = {
     "dispatch_stack_length": OPS,
-    "version_of": {"attention", "norm", "glu", "experts"},
     "native_sdpa": {"attention"},
     "base_of": {"loss"},
     **dict.fromkeys(("schema_of", "no_torch_function", "tracing_context", "UnsupportedOperator"), MASKS),
@@ -31,7 +30,7 @@ COSTS = {
     **dict.fromkeys(("DisableTorchFunction", "tree_map_only"), STAND_INS),
 }
 #: A step on a CPU never asks for these.
-NOT_ASKED_FOR = {*ONLY_IN_GPU_BUILDS, "gpu_sleep", "default_store", "bare_apply"}
+NOT_ASKED_FOR = {*ONLY_IN_GPU_BUILDS, "gpu_sleep", "default_store"}
 if devices.torch_release() < (2, 8):
     # Attention is not routed under these compilers in any case.
     NOT_ASKED_FOR |= {"FunctionalTensor", "has_data_mutation", "DispatchKey", "ExcludeDispatchKeyGuard"}
