@@ -17,6 +17,7 @@ from rocm_accel.system.torch_internals import version_of
 
 #: All layers share one mask, so each mask keeps the latest question about it, and the answer.
 _checked: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
+_layers_in_this_pass: set[int] = set()
 
 
 class LayerInputs(NamedTuple):
@@ -37,6 +38,14 @@ class Geometry(NamedTuple):
     def visible(self) -> Tensor:
         first = 0 if self.top_left else self.keys - self.queries
         return self.window.visible(torch.arange(first, first + self.queries, device=self.device), self.keys)
+
+
+def note_layer(layer: object) -> None:
+    """A layer that runs again begins a pass. No version would show a mask refilled by a collective."""
+    if id(layer) in _layers_in_this_pass:
+        _layers_in_this_pass.clear()
+        _checked.clear()
+    _layers_in_this_pass.add(id(layer))
 
 
 def why_rescue_differs(inputs: LayerInputs, geometry: Geometry) -> str | None:

@@ -21,7 +21,7 @@ from rocm_accel.adapters.transformer_engine.attention.kernel_call import (
     describe,
     why_untranslatable,
 )
-from rocm_accel.adapters.transformer_engine.attention.layer_inputs import LayerInputs
+from rocm_accel.adapters.transformer_engine.attention.layer_inputs import LayerInputs, note_layer
 from rocm_accel.adapters.transformer_engine.attention.options import Heads, Masking, has_packed_statistics
 from rocm_accel.adapters.transformer_engine.attention.selection import Selection, why_not_deterministic
 from rocm_accel.adapters.transformer_engine.locations import HOST, holders_of, home_of
@@ -132,6 +132,7 @@ def _wrap_layer(
         inputs = LayerInputs(
             *(args[at] if len(args) > at else kwargs.get(name) for name, at in positions.items())
         )
+        note_layer(args[0])
         selection.enter_layer(inputs)
         result, kernels.has_rescued = None, False
         try:

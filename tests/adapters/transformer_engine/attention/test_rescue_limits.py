@@ -28,6 +28,18 @@ def test_a_mask_beside_a_causal_type(fork, device, routes):
         assert routes.calls("attention") == {backend: 1}
 
 
+def test_a_mask_that_is_refilled_between_passes_without_a_new_version(fork, device, routes):
+    case, layer = Case(), Case().layer()
+    inputs, mask = case.inputs(device), (TOKEN[:, None] < TOKEN).to(device).repeat(3, 1, 1, 1)
+    documents = (TOKEN[:, None] // 4 != TOKEN // 4).to(device).expand_as(mask)
+    stock = case.results(inputs, layer, attention_mask=documents)
+    rocm_accel.enable(anywhere=True)
+    case.results(inputs, layer, attention_mask=mask)
+    mask.data.copy_(documents)
+    assert_rounding_only(case.results(inputs, layer, attention_mask=mask), stock)
+    assert routes.calls("attention") == {ATTENTION: 1, "host": 1}
+
+
 def test_a_mask_beside_bounds(fork, device, routes):
     inputs, masks = PADDED.inputs(device), ((TOKEN >= 8).to(device).expand(3, 1, 1, 12),) * 2
     stock = PADDED.results(inputs, attention_mask=masks)
