@@ -314,7 +314,7 @@ class Definition:
         if state.is_intercepted:
             self._note_obstacle(f"{kind.__name__} has a hook, or a forward of its own")
         elif any(_changes_look_ups(base) for base in kind.__mro__ if package_of(base) not in self._known):
-            self._note_obstacle(f"{kind.__name__} is {package_of(kind)}'s")
+            self._note_obstacle(f"{kind.__name__} comes from {package_of(kind)}")
         elif isinstance(entry, str):
             self._add_member(state, module, entry, [])
         elif entry:
@@ -333,7 +333,7 @@ class Definition:
             self._watch_member(kind, name)
             function = function_in(inspect.getattr_static(kind, name))
         if not isinstance(function, FunctionType) or package_of(function) not in self._known:
-            self._note_obstacle(f"{kind.__name__}.{name} is {package_of(function)}'s")
+            self._note_obstacle(f"{kind.__name__}.{name} comes from {package_of(function)}")
             return
         self._add_value(function, ())
         # Beneath any decorators lies the function that reads the module. It is followed even if torch's.

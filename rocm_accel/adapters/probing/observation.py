@@ -40,7 +40,7 @@ class Values:
     def rows(self, rank: int, width: int, scales: Sequence[float]) -> Tensor:
         """Makes rows at each scale, on two axes where the rank allows. A clamp shows only on large ones."""
         if rank < 2 or not width:
-            raise Unrecognized("was given no rows")
+            raise Unrecognized("was given a tensor with one axis, or with no channels")
         values = self.normal(*(*[1] * rank, 2, len(scales), width)[-rank:])
         return values * values.new_tensor(scales)[:, None]
 
@@ -50,7 +50,7 @@ class Observation:
 
     def __init__(self, code: Callable[..., Any], *inputs: Tensor) -> None:
         if not all(x.is_floating_point() for x in inputs):
-            raise Unrecognized("was given no floats")
+            raise Unrecognized("was given a tensor that is not floating-point")
         self._inputs = [x.detach().requires_grad_() for x in inputs]
         with without_surprises():
             # As leaves, the inputs also make code that writes to them raise.
@@ -114,7 +114,7 @@ def without_surprises() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, Unrecognized) or is_out_of_memory(error):
             raise
-        raise Unrecognized("uses a tensor, a layer or a shape that a probe cannot stand in for") from error
+        raise Unrecognized("does not run on a small test input, so its formula is unknown") from error
 
 
 def isolated(method: Callable[..., Any], module: nn.Module, members: Mapping[str, Any], x: Tensor) -> Any:

@@ -96,7 +96,7 @@ class Probe(Generic[Behaviour]):
         if getattr(owner, MODULE_IS_REPLICA, False):
             return "is a replica, which DataParallel makes anew at each step: use DistributedDataParallel"
         if sum(len(findings.entries) for findings in self._known.get(owner, {}).values()) >= _MOST_PROBES:
-            return "keeps changing, or is called in ever new ways"
+            return "changes too often, or is called with too many shapes, to be checked each time"
         return None
 
     def _learn(self, owner: Any, x: Tensor, usage: Hashable) -> tuple[Definition, Behaviour | str]:
@@ -106,7 +106,7 @@ class Probe(Generic[Behaviour]):
         def require(definition: Definition) -> None:
             definitions.append(definition)
             if definition.obstacle:
-                raise Unrecognized(f"is not the host's code alone: {definition.obstacle}")
+                raise Unrecognized(f"runs code that is not stock: {definition.obstacle}")
 
         def recognise() -> Behaviour | str:
             # Leaving the outermost autocast of any thread would empty the cache of the caller's.

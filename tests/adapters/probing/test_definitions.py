@@ -194,7 +194,7 @@ def holding(module, **members):
     [
         (lambda h: h.Stateless(), None),
         (lambda h: functools.partial(nn.functional.gelu, approximate="tanh"), None),
-        (lambda h: Own(), "Own.forward is tests's"),
+        (lambda h: Own(), "Own.forward comes from tests"),
         (lambda h: nn.PReLU(), "PReLU has tensors or layers of its own"),
         (lambda h: nn.Sequential(nn.SiLU()), "Sequential has tensors or layers"),
         (lambda h: holding(h.Stateless(), seen=nn.Buffer(torch.ones(1))), "Stateless has tensors"),
@@ -241,4 +241,4 @@ def test_the_forward_of_a_base_class_counts(host):
     assert (definition.holds(), definition.obstacle) == (True, None)
     host.Block.forward = patch
     assert not definition.holds()
-    assert "Block.forward is tests's" in called(block).obstacle
+    assert "Block.forward comes from tests" in called(block).obstacle

@@ -79,7 +79,7 @@ def test_a_user_s_norm_and_activation_run_once_for_each_call_and_never_in_a_prob
     norm(torch.randn(3, 48, device=device)), mlp(torch.randn(3, 16, device=device))
     assert seen == [(3, 48), (3, 24)]
     assert routes.calls("norm") == routes.calls("glu") == {"host": 1}
-    assert "Variant is not the host's code alone: Variant._norm is tests's" in routes.reasons("norm")
+    assert "Variant runs code that is not stock: Variant._norm comes from tests" in routes.reasons("norm")
     assert "which tests put there" in routes.reasons("glu")
 
 

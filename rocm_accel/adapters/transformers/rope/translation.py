@@ -89,7 +89,7 @@ class Translator:
             router.leave(HOST, "rope", unrouted)
             return None
         if reason := self._watched.obstacle():
-            router.leave(HOST, "rope", f"{self._name} is not the stock function: {reason}")
+            self._decline(f"is not the stock function: {reason}")
             return None
         layouts = [(x.shape, x.stride(), x.dtype, x.device) if type(x) is Tensor else x for x in args]
         key = *layouts, *kwargs.items()

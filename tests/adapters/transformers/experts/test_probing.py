@@ -153,7 +153,7 @@ def test_after_a_change_to_unknown_code_the_host_runs(fused, routes, change, mon
     change(module, monkeypatch)
     call(module)
     assert fused == [Activation("silu")]
-    assert "its gate is not the host's code alone" in routes.reasons("experts")
+    assert "its gate runs code that is not stock" in routes.reasons("experts")
 
 
 def test_after_a_change_to_another_known_gate_it_runs_between_our_products(fused):

@@ -143,7 +143,7 @@ def test_code_of_the_users_keeps_the_padding_and_is_never_tried(alter, monkeypat
     alter(model, lambda x: rows.add((len(x), 14 in x.shape)) or x, monkeypatch)
     routes = Routes()
     model(**padded())
-    assert "is not the host's code alone" in routes.reasons("unpad")
+    assert "runs code that is not stock" in routes.reasons("unpad")
     assert rows == {(3, True)}
 
 
