@@ -71,7 +71,7 @@ def census():
     summary = f"{len(recognised)} of {len(functions)}; not recognised: {sorted(set(functions) - recognised)}"
     print(summary)
     if Version(transformers.__version__).release[:2] == (5, 27):
-        assert (len(functions), len(recognised) >= 220) == (249, True), summary
+        assert (len(functions), len(recognised)) == (249, 247), summary
     assert len(recognised) >= 0.85 * len(functions), summary
 
 
