@@ -43,7 +43,7 @@ class TransformersAdapter(Adapter):
     def patchers(self, ops: Collection[str], settings: Settings) -> dict[str, str]:
         return {
             # Patches are undone in reverse, and instances follow their classes back.
-            "accelerate's wrapping": "instance_forwards",
+            **({} if settings.disposable else {"accelerate's wrapping": "instance_forwards"}),
             'attn_implementation="rocm_accel"': "attention.loading",
             **super().patchers(ops, settings),
             # It comes last, so that its trial passes go through the ops.

@@ -65,10 +65,13 @@ def patch_instances(entry: ModuleType, patches: Patches) -> None:
 
 
 def _live_methods() -> list[MethodType]:
-    """This runs as one C call, since another thread cannot finish building a tuple that we hold."""
-    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
-    is_method = map(operator.is_, map(type, again), itertools.repeat(MethodType))
-    return list(itertools.compress(objects, is_method))
+    """All three steps run in one C call, since another thread cannot finish building a tuple that we hold."""
+    objects: list[Any] = []
+    fill = map(objects.extend, map(gc.get_objects, [None]))
+    select = itertools.compress(objects, map(operator.is_, map(type, objects), itertools.repeat(MethodType)))
+    # The list is among the objects, so it would otherwise keep them all alive.
+    release = map(list.clear, [objects])
+    return list(filter(None, itertools.chain(fill, select, release)))
 
 
 def _release() -> None:

@@ -107,3 +107,16 @@ def test_a_layer_with_a_forward_of_somebody_else_s_keeps_it_and_is_noted(routes)
     del norm.forward
     notes = rocm_accel.report().to_dict()["hosts"]["transformers"]["notes"]
     assert "the forward of a LlamaRMSNorm is owned by tests, and left alone" in notes
+
+
+def test_looking_for_wrapped_models_keeps_nothing_alive():
+    """Megatron and others switch the collector off."""
+    tensor = torch.ones(3)
+    alive = weakref.ref(tensor)
+    gc.disable()
+    try:
+        rocm_accel.enable(anywhere=True)
+        del tensor
+        assert alive() is None
+    finally:
+        gc.enable()
