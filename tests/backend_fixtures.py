@@ -13,12 +13,13 @@ import torch
 
 import rocm_accel
 from rocm_accel import registry
-from rocm_accel.libraries import aotriton_install
+from rocm_accel.libraries import aotriton_install, triton_runtime
 from rocm_accel.libraries.aiter import builds
 from rocm_accel.ops.attention.backends.aotriton import AotritonAttention
 from rocm_accel.ops.attention.backends.aotriton_v3 import AotritonV3Attention
 from rocm_accel.routing import child_trial
 from rocm_accel.system import devices
+from rocm_accel.system.bounded_cache import BoundedCache
 from tests import real_aiter
 from tests.doubles import pyaotriton
 from tests.doubles.aiter_machine import Machine, loading, modules
@@ -48,6 +49,7 @@ def _forget(package):
 @pytest.fixture
 def fresh_backends(unvetted, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(triton_runtime, "_launchers", BoundedCache())
     registry._backends.clear()
     yield
     registry._backends.clear()

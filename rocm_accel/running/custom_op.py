@@ -18,6 +18,7 @@ from rocm_accel.routing.counts import Counter
 from rocm_accel.running.binding import binding_of, tensor_count
 from rocm_accel.running.plain_gradients import on_tensors, plain_gradients
 from rocm_accel.system import torch_internals
+from rocm_accel.version import __version__
 
 _LIBRARY = torch.library.Library("rocm_accel", "FRAGMENT")
 _SCHEMA_TYPES: dict[Any, str] = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", str: "str"}
@@ -65,7 +66,8 @@ class CustomOp:
         passed = itertools.takewhile(lambda field: hints[field] in _SCHEMA_TYPES, hints)
         fields = [f"{_SCHEMA_TYPES[hints[field]]} {field}" for field in passed]
         self._fields, self._count = len(fields), tensor_count(call_type)
-        arguments = f"int route, bool[] wanted, {', '.join(fields)}) -> Tensor[]"
+        # The compiler caches graphs on disk by their ops and arguments, so the release is among those.
+        arguments = f"str release, int route, bool[] wanted, {', '.join(fields)}) -> Tensor[]"
         self._forward_op = define(name, f"({arguments}", self._forward, self._fake_forward, self.waits)
         schema = f"(Tensor grad, Tensor[] results, {arguments}"
         self._backward_op = define(
@@ -78,7 +80,7 @@ class CustomOp:
     def run(self, call: Any, route: int = UNCHOSEN) -> Tensor:
         is_recorded = torch.is_grad_enabled()
         wanted = [is_recorded and x is not None and x.requires_grad for x in call[: self._count]]
-        return self._forward_op(route, wanted, *call[: self._fields])[0]
+        return self._forward_op(__version__, route, wanted, *call[: self._fields])[0]
 
     def empty_results(self, call: Any, wanted: Wanted) -> list[Tensor]:
         """Gives tensors like the result and what is kept with it. The call's tensors may hold no values."""
@@ -109,26 +111,29 @@ class CustomOp:
 
     def traced_backward(self, call: Any, route: int, wanted: Wanted, grad: Tensor, results: Any) -> Any:
         """Gives the wanted gradients. The compiler traces this."""
-        return self._backward_op(grad, results, route, wanted, *call[: self._fields])
+        return self._backward_op(grad, results, __version__, route, wanted, *call[: self._fields])
 
-    def _forward(self, route: int, wanted: list[bool], *fields: Any) -> list[Tensor]:
+    def _forward(self, _: str, route: int, wanted: list[bool], *fields: Any) -> list[Tensor]:
         return list(map(_dense, self.forward(self._call_type(*fields), route, tuple(wanted))))
 
-    def _fake_forward(self, route: int, wanted: list[bool], *fields: Any) -> list[Tensor]:
+    def _fake_forward(self, _: str, route: int, wanted: list[bool], *fields: Any) -> list[Tensor]:
         return self.empty_results(self._call_type(*fields), tuple(wanted))
 
-    def _backward(self, grad: Tensor, results: Any, route: int, wanted: list[bool], *fields: Any) -> Any:
+    def _backward(self, grad: Tensor, results: Any, *arguments: Any) -> list[Tensor]:
+        _, route, wanted, *fields = arguments
         call = self._call_type(*fields)
         with _autograd_available():
             found = self.backward(call, route, tuple(wanted), grad, results)
         pairs = itertools.compress(zip(found, fields, strict=False), wanted)
         return [_dense(gradient.to(x.dtype)).view(x.shape) for gradient, x in pairs]
 
-    def _fake_backward(self, grad: Tensor, results: Any, route: int, wanted: list[bool], *fields: Any) -> Any:
+    def _fake_backward(self, grad: Tensor, results: Any, *arguments: Any) -> list[Tensor]:
+        _, _, wanted, *fields = arguments
         return [x.new_empty(x.shape) for x in itertools.compress(fields, wanted)]
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-        tensors, ctx.route, ctx.options = inputs[2 : 2 + self._count], inputs[0], inputs[2 + self._count :]
+        _, ctx.route, _, *fields = inputs
+        tensors, ctx.options = fields[: self._count], fields[self._count :]
         ctx.wanted = tuple(x is not None and x.requires_grad for x in tensors)
         result = output[0] if self.reads_result else output[0].new_empty(0)
         ctx.save_for_backward(*tensors, result, *output[1:])
@@ -142,7 +147,7 @@ class CustomOp:
         else:
             found = iter(self.traced_backward(call, ctx.route, wanted, grads[0], results))
             gradients = [next(found) if learns else None for learns in wanted]
-        return None, None, *gradients, *[None] * len(ctx.options)
+        return None, None, None, *gradients, *[None] * len(ctx.options)
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from rocm_accel.reporting.reasons import Reason, opt_in
 from rocm_accel.routing.backend import Backend, Backward, Forward, Wanted
 from rocm_accel.routing.op import Baseline
 from rocm_accel.running.interception import foreign_mode, is_batched
+from rocm_accel.system import devices
 
 
 def needs_plain_backward(grads: Sequence[Tensor], modes_see_kernels: bool = False) -> bool:
@@ -45,7 +46,7 @@ class PlainBackend(Backend[Any, Any]):
     """The op's reference as a back end. Like a kernel it keeps only the inputs, and so runs again later."""
 
     def refusals(self, kind: Any, baseline: Baseline) -> list[Reason]:
-        on_gpu = kind.device.type != "cpu"
+        on_gpu = devices.platform(kind.device) != "cpu"
         return self.limits.broken_by(kind) + [opt_in("no faster than the host on a GPU")] * on_gpu
 
     def bind_forward(self, call: Any, wanted: Wanted) -> Forward:

@@ -39,6 +39,8 @@ def test_ddp_and_fsdp2_under_torchrun(tmp_path):
             ("transformers", "attention", "torch", 10),
             ("transformers", "experts", "torch", 4),
             ("transformers", "glu", "torch", 6),
+            # Each model is trained on a loss from its logits.
+            *[("transformers", "loss", "host", 1)] * 3,
             ("transformers", "norm", "torch", 23),
             ("transformers", "rope", "torch", 10),
         ]

@@ -26,7 +26,8 @@ def scaled_sum(x, absent, out, scale, stride, far, one, BLOCK: tl.constexpr):
 
 def launch_both_ways(kernel, programs, warps, example, pointers, arguments):
     """Our shortcut must hand HIP just what Triton's own way in does."""
-    triton_runtime.bind(kernel, programs, warps, example, arguments)(pointers)
+    by_name = dict(zip(kernel.arg_names[len(example) :], arguments, strict=True))
+    triton_runtime.bind(kernel, programs, warps, example, by_name)(pointers)
     kernel[(programs,)](*pointers, *arguments, num_warps=warps, enable_fp_fusion=True)
     ours, tritons = launches
     launches.clear()

@@ -38,9 +38,9 @@ class Suspect(TorchRope):
     def __init__(self, tamper=lambda call, results: results):
         self.tamper, self.threads = tamper, []
 
-    def forward(self, call):
+    def reference(self, call):
         self.threads.append(threading.current_thread())
-        return self.tamper(call, super().forward(call))
+        return self.tamper(call, super().reference(call))
 
 
 def fail_with(error):
@@ -57,7 +57,7 @@ def fail_with(error):
         (lambda call, results: tuple(y * torch.nan for y in results), "the output is off by nan"),
         (lambda call, results: tuple(y[:1].expand_as(y) for y in results), "the output is off by"),
         (
-            lambda call, results: call.tensors if call.form.transposed else results,
+            lambda call, results: call.tensors() if call.form.transposed else results,
             "the query gradient is off by",
         ),
         (fail_with(FileNotFoundError("no config")), "FileNotFoundError: no config"),
@@ -86,8 +86,8 @@ def test_a_wrong_attention_gradient_is_barred(put_first, routes):
 
 def test_a_back_end_that_truncates_is_barred(put_first, routes):
     class Truncating(TorchRope):
-        def forward(self, call):
-            exact = super().forward(call._replace(out_dtype=torch.float32))
+        def reference(self, call):
+            exact = super().reference(call._replace(out_dtype=torch.float32))
             return tuple((y.view(torch.int32) & -(2**16)).view(torch.float32).bfloat16() for y in exact)
 
     put_first("rope", Truncating())
@@ -146,7 +146,7 @@ def test_a_captured_graph_replays_both_ops(device, routes):
 def test_a_limit_on_strides_moves_one_call_only(put_first, routes):
     class Picky(TorchRope):
         def check_call(self, call):
-            return None if call.tensors[0].is_contiguous() else unsupported("needs contiguous input")
+            return None if call.first.is_contiguous() else unsupported("needs contiguous input")
 
     put_first("rope", Picky())
     for x in (X, X.transpose(0, 2), X):

@@ -22,6 +22,8 @@ _PREFIXES = ("module_", "mha_")
 #: AITER's modules between two tests. It registers torch ops, so a process can import it only once.
 _kept = {}
 #: Those that are patched when they are imported, here or by the code under test.
+#: The folders that those modules added to ``sys.path``.
+_kept_paths = {}
 _WATCHED = ("aiter.jit", "aiter.jit.core", "aiter")
 #: What each function that AITER calls through ctypes has loaded.
 _library_caches = []
@@ -215,6 +217,7 @@ def in_this_process(machine):
             sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in finders]
             imported = {name: sys.modules.pop(name) for name in list(sys.modules) if is_aiters(name)}
             _kept.update(imported if machine.imports_the_real_one else {})
+            _kept_paths.update(dict.fromkeys(path for path in sys.path if path.startswith(str(machine.site))))
             _forget_what_was_loaded()
 
 
@@ -225,7 +228,12 @@ class _Revival:
         self.machine = machine
 
     def find_spec(self, name, path, target=None):
-        if name != "aiter" or name not in _kept or not self.machine.imports_the_real_one:
+        if name != "aiter" or not self.machine.imports_the_real_one:
+            return None
+        if name not in _kept:
+            # An import that failed halfway has still registered torch ops, which belong to its modules.
+            sys.path[:0] = _kept_paths
+            self.exec_module(None)
             return None
         spec = importlib.machinery.ModuleSpec(name, self, origin=_kept[name].__file__)
         spec.submodule_search_locations = _kept[name].__path__
@@ -236,7 +244,7 @@ class _Revival:
 
     def exec_module(self, module):
         sys.modules.update(_kept)
-        for name in _WATCHED:
+        for name in filter(_kept.__contains__, _WATCHED):
             wrapt.notify_module_loaded(_kept[name])
 
 

@@ -31,7 +31,7 @@ def test_opcheck_of_masked_attention(device, routes, form):
     torch.library.opcheck(OPS.read_mask, parts)
     rest = (None, sinks, *parts, OPS.read_mask(*parts), 0.3, 2, 0, "direct", 1)
     wanted = [True, True, True, False, sinks is not None, *[False] * 4]
-    arguments = (UNCHOSEN, wanted, *tensors(device, 2, 7), *rest)
+    arguments = ("any", UNCHOSEN, wanted, *tensors(device, 2, 7), *rest)
     torch.library.opcheck(OPS.masked_attention, arguments)
     assert routes.backends("attention") == {"host" if form == "no plan" else ATTENTION}
     with torch.no_grad():
@@ -46,7 +46,9 @@ def test_opcheck_of_attention(device, routes, packed):
     bounds = torch.tensor([0, 2, 2, 7]) if packed else None
     inputs = tensors(device, *[2] * (not packed), 7)
     fields = (*inputs, bias, None, bounds, None, 0.3, None, 0, False, "direct", 1)
-    torch.library.opcheck(OPS.attention, (UNCHOSEN, [True, True, True, not packed, *[False] * 3], *fields))
+    torch.library.opcheck(
+        OPS.attention, ("any", UNCHOSEN, [True, True, True, not packed, *[False] * 3], *fields)
+    )
     assert routes.backends("attention") == {ATTENTION}
 
 

@@ -24,6 +24,7 @@ from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.system import devices, torch_internals
 from rocm_accel.system.threads import on_fresh_thread
+from rocm_accel.version import __version__
 
 #: Earlier compilers cannot follow an attribute that is set on a function or a tensor.
 _OLDEST_TORCH = (2, 8)
@@ -95,7 +96,9 @@ def run(
     tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     baseline = int(Baseline.UNFUSED if eager else Baseline.MASKED)
     if not is_lazy:
-        return _ops.masked_attention_unless_edited(*tensors, sinks, scale, mask, *described, baseline)
+        return _ops.masked_attention_unless_edited(
+            *tensors, sinks, scale, mask, *described, baseline, __version__
+        )
     from rocm_accel.ops.attention.compiled import MASKED, MaskedCall
 
     fields: Any = *tensors, None, sinks, *parts, _ops.read_mask(*parts), scale, left, right, HOST, baseline

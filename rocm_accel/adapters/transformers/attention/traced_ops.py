@@ -64,8 +64,12 @@ def masked_attention_unless_edited(
     documents: Tensor | None,
     on_cpu: Tensor,
     baseline: int,
+    release: str,
 ) -> Tensor:
-    """Catches the edits that Dynamo does not show: through ``.data`` and, in older releases, assignments."""
+    """Catches the edits that Dynamo does not show: through ``.data`` and, in older releases, assignments.
+
+    ``release`` keeps the compiler's cache on disk from serving what another release of ours made of this op.
+    """
     mask = Mask(Window(left, right), positions, keep, documents)
     # A compiler without AOTAutograd runs this on real tensors.
     if is_as_described(dense, mask) if type(dense) is Tensor else not _may_be_edited(dense):

@@ -142,7 +142,7 @@ def test_a_compiled_model_is_one_graph(device, routes, recorder, fresh_compiler)
     enable()
     compiled = torch.compile(model, backend=recorder.backend, fullgraph=True)
     assert_near(logits_and_gradients(compiled, batch("plain", device)), stock, 1e-4)
-    assert recorder.count("experts_matmul") == 2
+    assert recorder.count("experts_up") == recorder.count("experts_down") == 1
     assert routes.calls("experts") == {"torch": 1}
 
 
