@@ -21,9 +21,9 @@ from tests.doubles.aiter_machine import MARK, REAL, Machine
 _PREFIXES = ("module_", "mha_")
 #: AITER's modules between two tests. It registers torch ops, so a process can import it only once.
 _kept = {}
-#: Those that are patched when they are imported, here or by the code under test.
 #: The folders that those modules added to ``sys.path``.
 _kept_paths = {}
+#: These are patched when they are imported, here or by the code under test.
 _WATCHED = ("aiter.jit", "aiter.jit.core", "aiter")
 #: What each function that AITER calls through ctypes has loaded.
 _library_caches = []
