@@ -64,7 +64,9 @@ def test_a_model_is_routed_without_anywhere(rocm, routes, model_type, form):
 
     stock = run()
     rocm("2.11")
-    rocm_accel.enable(rope="host", attention="aotriton", strict=True)
+    rocm_accel.enable(
+        attention="aotriton", strict=True, **dict.fromkeys(("rope", "norm", "glu", "experts"), "host")
+    )
     assert_near(run(), stock, 8 * FP16)
     assert routes.calls("attention") == {"aotriton": 2}
 
