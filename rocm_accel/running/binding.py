@@ -18,13 +18,13 @@ from torch import Tensor
 
 from rocm_accel.routing.backend import Backend, Backward, Wanted
 from rocm_accel.routing.router import RouteCache
-from rocm_accel.running.edit_watch import kept_input, saved_tensors
+from rocm_accel.running.edit_watch import CAN_WATCH, edit_error, is_edited, saving_hooks, watch
 from rocm_accel.running.plain_gradients import needs_plain_backward, on_tensors, plain_gradients
 from rocm_accel.system.torch_internals import direct_apply
 
 #: It takes a call's tensors, and gives the result with autograd.
 Run = Callable[..., Any]
-Tensors = Sequence[Any]
+Tensors = tuple[Any, ...]
 
 
 @functools.cache
@@ -73,25 +73,26 @@ class Passes:
         self.wanted = wanted
         self.forward = binding.backend.bind_forward(call, wanted)
         self.recording = binding.backend.recording(call, wanted)
+        self.input_shape = list(tensors[0].shape)
         self._unread = {n: layouts(tensors)[n] for n in self.recording.unread if tensors[n] is not None}
         self._backwards: dict[Hashable, Backward] = {}
 
     def backward(self, binding: Binding, grads: Tensors, tensors: Tensors, kept: Tensors) -> Sequence[Any]:
         # Offloading hooks may hand saved tensors back with other strides.
-        key = tuple([x is None or x.stride() for x in (*grads, *tensors)])
+        key = tuple([x is None or x.stride() for x in grads + tensors])
         if (backward := self._backwards.get(key)) is None:
             call = binding.call(self._with_unread(tensors, _outline))
             backward = self._backwards[key] = binding.backend.bind_backward(call, grads, self.wanted)
-        return backward(*grads, *tensors, *kept)
+        return backward(*grads + tensors + kept)
 
     def plain_backward(self, binding: Binding, grads: Tensors, tensors: Tensors, kept: Tensors) -> list[Any]:
         call = binding.call(self._with_unread(tensors, _zeros))
         formula = on_tensors(binding.backend.formula(call, kept), call, len(tensors))
         return plain_gradients(formula, call[: len(tensors)], grads, self.wanted)
 
-    def _with_unread(self, tensors: Tensors, make: Callable[..., Tensor]) -> list[Any]:
+    def _with_unread(self, tensors: Tensors, make: Callable[..., Tensor]) -> Tensors:
         unread: dict[int, Any] = self._unread
-        return [make(*unread[n]) if n in unread else x for n, x in enumerate(tensors)]
+        return tuple(make(*unread[n]) if n in unread else x for n, x in enumerate(tensors))
 
 
 def _outline(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -107,32 +108,44 @@ class _Kernels(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Any:
         *tensors, binding = arguments
         wanted = ctx.needs_input_grad
-        passes = binding.known_passes.get(wanted) or binding.passes(tensors, wanted)
+        passes = binding.known_passes.get(wanted) or binding.passes(arguments[:-1], wanted)
         result, *kept = passes.forward(*tensors)
-        unread, constant, watched_op = passes.recording
+        (unread, constant, watched_op), edits = passes.recording, None
         for n in unread:
             tensors[n] = None
-        if watched_op:
-            tensors[0] = kept_input(ctx, tensors[0])
+        if watched_op and (tensors[0].is_inference() or not CAN_WATCH):
+            tensors[0] = tensors[0].clone()
+        elif watched_op and saving_hooks(True):
+            edits = watch(tensors[0])
         if constant:
             ctx.mark_non_differentiable(*[result[n] for n in constant])
-        held = [kept.pop()] if kept and not isinstance(kept[-1], Tensor) else ()
-        ctx.bound = binding, passes, held
+        held = (kept.pop(),) if kept and not isinstance(kept[-1], Tensor) else ()
+        ctx.bound = binding, passes, held, edits
         ctx.save_for_backward(*tensors, *kept)
-        # An optimiser skips a weight that has no gradient, but decays one whose gradient is zero.
-        ctx.set_materialize_grads(False)
+        if held or type(result) is tuple:
+            # An optimiser skips a weight that has no gradient, but decays one whose gradient is zero.
+            ctx.set_materialize_grads(False)
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        binding, passes, held = ctx.bound
-        count, watched_op = len(passes.wanted), passes.recording.watched_op
-        if not (given := [grad for grad in grads if grad is not None]):
+        binding, passes, held, edits = ctx.bound
+        count = len(passes.wanted)
+        if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * (count + 1)
-        saved = saved_tensors(ctx, watched_op) if watched_op else ctx.saved_tensors
-        is_plain = needs_plain_backward(given, binding.backend.is_aten)
-        backward = passes.plain_backward if is_plain else passes.backward
-        return *backward(binding, grads, saved[:count], (*saved[count:], *held)), None
+        try:
+            saved = ctx.saved_tensors
+        except RuntimeError as error:
+            # Autograd's complaint about an edit gives the tensor's shape.
+            if passes.recording.watched_op and f"{passes.input_shape}]" in str(error):
+                raise edit_error(passes.recording.watched_op) from error
+            raise
+        # Autograd does not check what hooks hand back. It may be an intact copy, or an edited recomputation.
+        if edits and is_edited(*edits) and is_edited(saved[0], edits[1]):
+            raise edit_error(passes.recording.watched_op)
+        if needs_plain_backward(grads, binding.backend.is_aten):
+            return *passes.plain_backward(binding, grads, saved[:count], saved[count:] + held), None
+        return *passes.backward(binding, grads, saved[:count], saved[count:] + held), None
 
 
 # Function.apply spends microseconds on torch.func's transforms, which callers have already ruled out.
@@ -143,7 +156,7 @@ _bindings = RouteCache()
 def binding_of(backend: Backend[Any, Any], call: Any) -> Binding:
     call_type: Any = type(call)
     count = tensor_count(call_type)
-    key = backend, call_type, *call[count:], *layouts(call[:count])
+    key = backend, call_type, call[count:], *layouts(call[:count])
     return _bindings.get(key) or _bindings.keep(key, Binding(backend, call_type, *call[count:]))
 
 
@@ -153,4 +166,4 @@ def bind(backend: Backend[Any, Any], call: Any) -> Run:
 
 def run_on(backend: Backend[Any, Any], call: Any) -> Any:
     """Runs one call without routing it, as sample cases do."""
-    return bind(backend, call)(*call[: tensor_count(call.__class__)])
+    return binding_of(backend, call).run(*call[: tensor_count(call.__class__)])

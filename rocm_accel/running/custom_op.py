@@ -103,7 +103,7 @@ class CustomOp:
         if (backend := self.backend(call, route, False)) is None:
             return self.plain_backward(call, wanted, grad)
         binding, tensors = binding_of(backend, call), call[: self._count]
-        return binding.passes(tensors, wanted).backward(binding, (grad,), tensors, results[1:])
+        return binding.passes(tensors, wanted).backward(binding, (grad,), tensors, tuple(results[1:]))
 
     def plain_backward(self, call: Any, wanted: Wanted, grad: Tensor) -> list[Any]:
         formula = on_tensors(self.reference, call, self._count)

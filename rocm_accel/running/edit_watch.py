@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+import torch
 from torch import Tensor
 
-from rocm_accel.system import torch_internals
+from rocm_accel.system import devices, torch_internals
 
 #: Without this, every tensor counts as edited.
 _version_of = torch_internals.find("version_of")
+CAN_WATCH = _version_of is not None
+#: It tells whether saved-tensor hooks are in force. Without them, autograd itself notices an edit.
+saving_hooks = (devices.torch_release() >= (2, 8) and torch_internals.find("saving_hooks")) or (
+    lambda _: True
+)
 _EDITED = (
     "rocm_accel: the op {op!r} kept its input for the backward pass, and that tensor has since been edited "
     "in place, as by `h += mlp(norm(h))`. Write `h = h + ...`, or leave the op to the model's own code with "
@@ -17,37 +21,24 @@ _EDITED = (
 )
 
 
-class EditWatch:
-    def __init__(self, tensor: Tensor) -> None:
-        # A detached tensor shares the count of edits, and keeps it when it is given other memory.
-        self._counter = tensor.detach()
-        self._counter.data = tensor.new_empty(0)
-        self._edits = _version_of and _version_of(self._counter)
-
-    def any(self) -> bool:
-        return self.show_in(self._counter)
-
-    def show_in(self, tensor: Tensor) -> bool:
-        return not _version_of or bool(_version_of(tensor) > self._edits)
+#: A watch is a tensor with no memory that shares another's count of edits, and that count at the start.
+Watch = tuple[Tensor, int]
+_empties: dict[tuple[torch.dtype, torch.device], Tensor] = {}
 
 
-def kept_input(ctx: Any, tensor: Tensor) -> Tensor:
-    """Gives the tensor to save for an input of which the host's code would keep a copy."""
-    kept = tensor.clone() if not _version_of or tensor.is_inference() else tensor
-    ctx.input_edits = EditWatch(tensor) if kept is tensor else None
-    return kept
+def watch(tensor: Tensor) -> Watch:
+    if (empty := _empties.get(kind := (tensor.dtype, tensor.device))) is None:
+        with torch.inference_mode(False):
+            empty = _empties[kind] = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    # A detached tensor shares the count of edits, and keeps it when it is given other memory.
+    counter = tensor.detach()
+    counter.data = empty
+    return counter, _version_of and _version_of(counter)
 
 
-def saved_tensors(ctx: Any, op: str) -> tuple[Any, ...]:
-    """Gives a context's saved tensors. It raises if the first, from ``kept_input``, has been edited."""
-    if (edits := ctx.input_edits) is None or not edits.any():
-        return ctx.saved_tensors
-    message = _EDITED.format(op=op, variable=op.upper())
-    try:
-        saved = ctx.saved_tensors
-    except RuntimeError as error:
-        raise RuntimeError(message) from error
-    # Autograd does not check what hooks hand back. That may be an intact copy, or a checkpoint's edited one.
-    if edits.show_in(saved[0]):
-        raise RuntimeError(message)
-    return saved
+def is_edited(tensor: Tensor, edits_before: int) -> bool:
+    return not _version_of or bool(_version_of(tensor) > edits_before)
+
+
+def edit_error(op: str) -> RuntimeError:
+    return RuntimeError(_EDITED.format(op=op, variable=op.upper()))

@@ -62,12 +62,14 @@ def why_intercepted(tensors: Iterable[Any] = ()) -> str | None:
     return None
 
 
-def is_batched(gradient: Tensor) -> bool:
+def is_batched(*gradients: Tensor | None) -> bool:
     """Autograd may run many gradients at once. Such a tensor has no memory to hand to a kernel."""
-    if why_intercepted((gradient,)):
+    if why_intercepted(gradients):
         return True
     try:
-        gradient.data_ptr()
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.data_ptr()
     except RuntimeError:
         return True
     return False

@@ -15,11 +15,9 @@ from rocm_accel.running.interception import foreign_mode, is_batched
 from rocm_accel.system import devices
 
 
-def needs_plain_backward(grads: Sequence[Tensor], modes_see_kernels: bool = False) -> bool:
+def needs_plain_backward(grads: Sequence[Any], modes_see_kernels: bool) -> bool:
     """Whether this backward pass is itself differentiated, is batched, or has to show its ops to a mode."""
-    if torch.is_grad_enabled() or any(map(is_batched, grads)):
-        return True
-    return not modes_see_kernels and foreign_mode() is not None
+    return torch.is_grad_enabled() or is_batched(*grads) or not (modes_see_kernels or foreign_mode() is None)
 
 
 def plain_gradients(

@@ -11,7 +11,7 @@ from rocm_accel.registry import DIRECT
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.running import binding
-from rocm_accel.running.binding import Run, layouts, tensor_count
+from rocm_accel.running.binding import Run, tensor_count
 from rocm_accel.running.interception import why_intercepted
 
 NOTHING_TO_COMPUTE = "there is nothing to compute"
@@ -49,10 +49,14 @@ class Runner:
         self._count = tensor_count(call_type)
         self._known = KnownCalls()
 
-    def run(self, *fields: Any) -> Any:
-        """Gives None where the host's code has to run. The tensors must be plain, and fit each other."""
+    def run(self, fields: tuple[Any, ...]) -> Any:
+        """Takes a call's fields, whose tensors are plain and fit each other. None leaves it to the host."""
         tensors = fields[: self._count]
-        key = *fields[self._count :], *layouts(tensors)
+        # Small calls pay for every step here. The tensors share one device, and a loop beats a comprehension.
+        parts = [fields[0].device, fields[self._count :]]
+        for x in tensors:
+            parts += (None,) if x is None else (x.shape, x.stride(), x.dtype)
+        key = tuple(parts)
         if known := self._known.get(key):
             counter, run = known
             counter.calls += 1
@@ -86,6 +90,6 @@ class PublicRunner(Runner):
             return self._compiled(self._call_type(*fields))
         if reason := why_intercepted(fields[: self._count]):
             router.leave_or_raise(DIRECT, self._op, reason)
-        elif (result := self.run(*fields)) is not None:
+        elif (result := self.run(fields)) is not None:
             return result
         return self._reference(self._call_type(*fields))

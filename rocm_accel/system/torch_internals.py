@@ -44,6 +44,7 @@ NAMES = {
         f"sparing copies and recomputations, attention in Transformer Engine, and {_COMPILED}",
     ),
     "schema_of": ("torch:ops.aten.add.Tensor!_schema", f"AITER's HIP kernels, {_LAZY_MASKS}"),
+    "saving_hooks": ("torch._C:_autograd._top_saved_tensors_default_hooks", "the quickest check for edits"),
     "bare_apply": ("torch._C:_FunctionBase.apply", "the quickest call of an autograd function"),
     "python_kernels": ("torch.library:_impls", _OVERRIDES),
     "dispatch_dump": ("torch._C:_dispatch_dump", _OVERRIDES),

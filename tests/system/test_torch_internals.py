@@ -33,7 +33,13 @@ COSTS = {
 NOT_ASKED_FOR = {*ONLY_IN_GPU_BUILDS, "gpu_sleep", "default_store"}
 if devices.torch_release() < (2, 8):
     # Attention is not routed under these compilers in any case.
-    NOT_ASKED_FOR |= {"FunctionalTensor", "has_data_mutation", "DispatchKey", "ExcludeDispatchKeyGuard"}
+    NOT_ASKED_FOR |= {
+        "saving_hooks",
+        "FunctionalTensor",
+        "has_data_mutation",
+        "DispatchKey",
+        "ExcludeDispatchKeyGuard",
+    }
 #: All the names that cost no op are lost in one trial, which shows that none of them costs one alone.
 FREE = [name for name in torch_internals.NAMES if name not in COSTS]
 TRIALS = {
@@ -99,6 +105,8 @@ def note(name, outcome):
 
 @pytest.mark.parametrize("name", torch_internals.NAMES)
 def test_it_exists(name):
+    if name == "saving_hooks" and devices.torch_release() < (2, 8):
+        pytest.skip("torch 2.8 added it")
     if name in ONLY_IN_GPU_BUILDS and not (torch.version.cuda or torch.version.hip):
         pytest.skip("a CPU build of torch has no such name")
     assert torch_internals.find(name) is not None

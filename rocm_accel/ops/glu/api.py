@@ -11,6 +11,7 @@ from rocm_accel.ops.shared.rowwise import bind_rows
 from rocm_accel.running.runner import PublicRunner
 
 _runner = PublicRunner("glu", GluCall, reference_glu, bind=bind_rows)
+_FORMS = {activation: GluForm(activation) for activation in ACTIVATIONS}
 
 
 def glu(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu") -> Tensor:
@@ -39,4 +40,4 @@ def glu(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu") -> 
         raise ValueError(
             f"without up, gate's last axis holds two halves, so it cannot be {gate.shape[-1]} long"
         )
-    return _runner.result(gate, up, GluForm(activation))
+    return _runner.result(gate, up, _FORMS[activation])

@@ -19,7 +19,8 @@ def check_floats(
 ) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-    if not (may_be_nested and value.is_nested):
+    is_plain = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
+    if not (is_plain or (may_be_nested and value.is_nested)):
         _check_dense(name, value)
     if value.dtype not in _FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {value.dtype}")

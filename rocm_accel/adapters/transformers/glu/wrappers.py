@@ -68,9 +68,9 @@ class GluRouter(ClassRouter[Behaviour]):
             self.decline(module, f"cannot be routed: {reason}")
             result = None
         elif second is not None and structure.up_first:
-            result = _runner.run(second, first, behaviour.form)
+            result = _runner.run((second, first, behaviour.form))
         else:
-            result = _runner.run(first, second, behaviour.form)
+            result = _runner.run((first, second, behaviour.form))
         if result is None:
             # The projections have run, and must not run again.
             result = structure.gated(structure.activation_of(module), first, second)

@@ -48,7 +48,7 @@ class NormRouter(ClassRouter[Behaviour]):
         if isinstance(behaviour, str):
             self.decline(module, behaviour)
             return None
-        return _runner.run(x, weight if behaviour.uses_weight else None, behaviour.form)
+        return _runner.run((x, weight if behaviour.uses_weight else None, behaviour.form))
 
     def recognise(self, module: nn.Module, x: Tensor, usage: Any, require: Require) -> Behaviour:
         require(Definition(HOST_PACKAGES, self.original, module))

@@ -79,14 +79,17 @@ class Translator:
         return wrap
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | Sequence[Tensor] | None:
-        if not self._patches.active or is_compiling(HOST, "rope"):
+        if not self._patches.active or (torch.compiler.is_compiling() and is_compiling(HOST, "rope")):
             return None
         results = self._route(args, kwargs)
         return results[0] if results and len(results) == 1 else results
 
     def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Tensor] | None:
-        if args and type(args[0]) is Tensor and (unrouted := router.why_unrouted(args[0].device)):
-            router.leave(HOST, "rope", unrouted)
+        if args and type(args[0]) is Tensor and (unrouted := router.why_unrouted(device := args[0].device)):
+            if (route := self._calls.get(device)) is None:
+                route = self._calls[device] = router.leave(HOST, "rope", unrouted)
+            else:
+                route.counter.calls += 1
             return None
         if reason := self._watched.obstacle():
             self._decline(f"is not the stock function: {reason}")

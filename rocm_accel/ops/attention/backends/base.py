@@ -15,14 +15,14 @@ from rocm_accel.ops.attention.plain_gradients import kept_by_dropout, plain_outp
 from rocm_accel.ops.attention.tokens import assemble, take
 from rocm_accel.reporting.reasons import no_gain
 from rocm_accel.routing.backend import Backend, Backward, Forward, Wanted
-from rocm_accel.running.edit_watch import EditWatch
+from rocm_accel.running.edit_watch import Watch, is_edited, watch
 
 ALREADY_FUSED = no_gain("the host already runs this call on a fused kernel")
 
 
 class _Held(NamedTuple):
     #: A hook may edit the output in place. The backward then computes it again.
-    edits: EditWatch
+    edits: Watch
     #: The number of tensors that each launch has for its statistics.
     sizes: list[int]
     #: These are not saved where a recomputation may skip the kernels, and so would have none to save.
@@ -76,7 +76,7 @@ class AttentionBackend(Backend[AttentionKind, AttentionCall]):
             # With dropout the output cannot be computed again, so the caller gets a copy.
             returned = out.clone() if dropout else out.detach()
             sizes = [1 + len(result.state) for result in results]
-            return returned, out.data, *saved, _Held(EditWatch(returned), sizes, held)
+            return returned, out.data, *saved, _Held(watch(returned), sizes, held)
 
         return forward
 
@@ -86,7 +86,7 @@ class AttentionBackend(Backend[AttentionKind, AttentionCall]):
         def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any, *kept: Any) -> Any:
             out, *saved, held = kept
             whole = AttentionCall(q, k, v, scale, bias=bias, dropout=dropout)
-            if not dropout and held.edits.any():
+            if not dropout and is_edited(*held.edits):
                 launchers = [self.forward] * len(schedule.launches)
                 out, _ = launches.bind_forward(launchers, schedule, whole)(q, k, v, bias, sinks)
             statistics, sinks = held.by_launch(saved), sinks if wanted[4] else None

@@ -31,10 +31,11 @@ _SUM_ROWS, _SUM_COLUMNS, _SUM_THREADS = 256, 16, 256
 
 def bind_forward(call: NormCall) -> Forward:
     x, weight, form = call
-    dtype = form.out_dtype
+    dtype, keeps_dtype = form.out_dtype, form.out_dtype == x.dtype
 
     def forward(x: Tensor, weight: Tensor | None) -> tuple[Tensor]:
-        out = torch.empty_like(x, dtype=dtype)
+        # Parsing the dtype would show in the time of a small call.
+        out = torch.empty_like(x) if keeps_dtype else torch.empty_like(x, dtype=dtype)
         launcher((x, weight, out))
         return (out,)
 
