@@ -12,6 +12,7 @@ An op's ``cases.py`` defines three names:
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ from rocm_accel.libraries.tile import Tiles
 from rocm_accel.routing.tolerance import expect_right
 
 Results = Sequence[Tensor]
+#: Where a sample's call has a batch axis, it has this many rows.
+SAMPLE_BATCH = 2
 
 
 class ModelShape(NamedTuple):
@@ -82,6 +85,26 @@ class Sample(NamedTuple):
     #: Where most results come from one rounded value, its error does not average out, and is no bias.
     shares_rounding: bool = False
 
+    @classmethod
+    def of(
+        cls, call: Any, names: Sequence[str], run: Callable[..., Any], reference: Any, tolerance: float
+    ) -> Sample:
+        """``names`` follow the call's first fields. ``run`` and ``reference`` take the call whole."""
+        given = zip(call._fields, names, call, strict=False)
+        inputs = {field: name for field, name, x in given if x is not None and x.is_floating_point()}
+
+        def results(function: Callable[[Any], Any], *tensors: Tensor) -> Results:
+            result = function(call._replace(**dict(zip(inputs, tensors, strict=True))))
+            return [result] if isinstance(result, Tensor) else result
+
+        return cls(
+            {name: getattr(call, field) for field, name in inputs.items()},
+            [call],
+            lambda backend, *tensors: results(functools.partial(run, backend), *tensors),
+            functools.partial(results, reference),
+            tolerance,
+        )
+
     def results(self, backend: Any) -> list[Tensor]:
         return both_passes(lambda *inputs: self.run(backend, *inputs), list(self.inputs.values()))
 
@@ -91,7 +114,7 @@ class Case(ABC):
 
     @abstractmethod
     def sample(self, inputs: Inputs, tokens: int) -> Sample:
-        """``tokens`` is the length of a sequence. Where a call has a batch axis, the batch is 2."""
+        """``tokens`` is the length of a sequence."""
 
     def fits_training_size(self) -> bool:
         return True

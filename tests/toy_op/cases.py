@@ -11,14 +11,8 @@ class Rows(Case):
     width: int
 
     def sample(self, inputs, tokens):
-        x = inputs.random(2, tokens, self.width)
-        return Sample(
-            {"input": x},
-            [Call(x)],
-            lambda backend, x: [run_on(backend, Call(x))],
-            lambda x: [x.square()],
-            2 * epsilon(x.dtype),
-        )
+        call = Call(inputs.random(2, tokens, self.width))
+        return Sample.of(call, ["input"], run_on, lambda call: call.x.square(), 2 * epsilon(inputs.dtype))
 
 
 CASES = {"narrow": Rows(8), "wide": Rows(16)}

@@ -40,19 +40,11 @@ class ExpertsCase(Case):
     skips: bool = False
 
     def sample(self, inputs: Inputs, tokens: int) -> Sample:
-        call = self.call(inputs, tokens)
-        learning = {
-            name: x for name, x in call._asdict().items() if torch.is_tensor(x) and x.is_floating_point()
-        }
-
-        def with_tensors(tensors: tuple[Tensor, ...]) -> ExpertsCall:
-            return ExpertsCall._make((call._asdict() | dict(zip(learning, tensors, strict=True))).values())
-
-        return Sample(
-            {name.replace("_", " "): x for name, x in learning.items()},
-            [call],
-            lambda backend, *tensors: [bind(backend, call)(*with_tensors(tensors))],
-            lambda *tensors: [reference_experts(with_tensors(tensors))],
+        return Sample.of(
+            self.call(inputs, tokens),
+            [field.replace("_", " ") for field in ExpertsCall._fields[:-1]],
+            lambda backend, call: bind(backend, call)(*call),
+            reference_experts,
             # In 16 bits the error comes from a few roundings, and otherwise from long sums.
             epsilon(inputs.dtype) * (4 if inputs.dtype.itemsize == 2 else 128),
         )

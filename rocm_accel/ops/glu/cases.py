@@ -8,11 +8,9 @@ from typing import Any
 
 from rocm_accel.ops.glu.call import GluCall, GluForm, GluKind
 from rocm_accel.ops.glu.reference import reference_glu
-from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
+from rocm_accel.routing.samples import SAMPLE_BATCH, Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import epsilon
 from rocm_accel.running.binding import run_on
-
-_BATCH = 2
 
 
 @dataclass(frozen=True)
@@ -21,22 +19,12 @@ class GluCase(Case):
     form: GluForm
     halves: bool = False
 
-    def call(self, inputs: Inputs, tokens: int) -> GluCall:
-        if self.halves:
-            return GluCall(inputs.random(_BATCH, tokens, 2 * self.width), None, self.form)
-        gate, up = (inputs.random(_BATCH, tokens, self.width) for _ in range(2))
-        return GluCall(gate, up, self.form)
-
     def sample(self, inputs: Inputs, tokens: int) -> Sample:
-        call = self.call(inputs, tokens)
-        return Sample(
-            {"input": call.gate} if call.up is None else {"gate": call.gate, "up": call.up},
-            [call],
-            lambda backend, gate, up=None: [run_on(backend, GluCall(gate, up, self.form))],
-            lambda gate, up=None: [reference_glu(GluCall(gate, up, self.form))],
-            # A GPU's fast exponential is a few units in the last place off in fp32.
-            max(4 * epsilon(inputs.dtype), 4e-6),
-        )
+        gate = inputs.random(SAMPLE_BATCH, tokens, 2 * self.width if self.halves else self.width)
+        call = GluCall(gate, None if self.halves else inputs.random(*gate.shape), self.form)
+        # A GPU's fast exponential is a few units in the last place off in fp32.
+        tolerance = max(4 * epsilon(inputs.dtype), 4e-6)
+        return Sample.of(call, ["input"] if self.halves else ["gate", "up"], run_on, reference_glu, tolerance)
 
 
 _SILU = GluForm("silu")

@@ -6,17 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from rocm_accel.ops.loss import runner
 from rocm_accel.ops.loss.backends.base import LossBackend
 from rocm_accel.ops.loss.call import LossCall, LossKind
 from rocm_accel.ops.loss.reference import reference_loss
 from rocm_accel.ops.shared.precision import working_dtype
-from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
+from rocm_accel.routing.samples import SAMPLE_BATCH, Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import epsilon
 
-_BATCH = 2
 _TRIAL_TOKENS, _TRIAL_WIDTH = 6, 8
 #: This is small enough to bend logits of about 1.
 _SOFTCAP = 2.0
@@ -34,34 +32,29 @@ class LossCase(Case):
     prompt: float = 0.0
 
     def sample(self, inputs: Inputs, tokens: int) -> Sample:
-        hidden = inputs.random(_BATCH * tokens, self.width)
+        hidden = inputs.random(SAMPLE_BATCH * tokens, self.width)
         # Dividing by a power of two gives wider inputs the same values. It makes logits of about 1.
         weight = inputs.random(self.vocabulary, self.width) / 2 ** (self.width.bit_length() // 2)
         bias = inputs.random(self.vocabulary) if self.has_bias else None
         labels = torch.randint(
-            self.vocabulary, (_BATCH, tokens), generator=inputs.generator, device=inputs.device
+            self.vocabulary, (SAMPLE_BATCH, tokens), generator=inputs.generator, device=inputs.device
         )
         labels[:, : int(self.prompt * tokens)] = -100
         labels[0, -1], labels[1, -1] = self.vocabulary - 1, -100
         call = LossCall(
             hidden, weight, bias, labels.flatten(), -100, self.reduction, self.scale, self.softcap
         )
-
-        def given(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> LossCall:
-            return call._replace(hidden=hidden, weight=weight, bias=bias)
-
         # Training with fp16 scales the loss too, lest the gradients of unlikely words underflow.
         loss_scale = 256 * (tokens if self.reduction == "mean" else 1)
-        return Sample(
-            {"input": hidden, "weight": weight} | ({} if bias is None else {"bias": bias}),
-            [call],
-            lambda backend, *xs: [loss_scale * runner.run(backend, given(*xs))],
-            lambda *xs: [loss_scale * reference_loss(given(*xs))],
+        return Sample.of(
+            call,
+            ["input", "weight", "bias"],
+            lambda backend, call: loss_scale * runner.run(backend, call),
+            lambda call: loss_scale * reference_loss(call),
             # The input's gradient is a sum over the vocabulary.
             4 * epsilon(inputs.dtype) + (16 + self.vocabulary**0.5) * epsilon(working_dtype(inputs.dtype)),
             # Every label's logit has nearly the same gradient, -1 / tokens. The host rounds it too.
-            shares_rounding=True,
-        )
+        )._replace(shares_rounding=True)
 
     def shrunk(self) -> LossCase:
         return replace(self, vocabulary=self.vocabulary // 32 | self.vocabulary % 2, width=16)

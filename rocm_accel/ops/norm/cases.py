@@ -12,11 +12,10 @@ from torch import Tensor
 from rocm_accel.ops.norm import WIDEST_HEAD
 from rocm_accel.ops.norm.call import NormCall, NormForm, NormKind
 from rocm_accel.ops.norm.reference import reference_norm
-from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
+from rocm_accel.routing.samples import SAMPLE_BATCH, Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import epsilon
 from rocm_accel.running.binding import run_on
 
-_BATCH = 2
 #: It is large, so that a kernel that ignores it is wrong.
 _EPS = 0.05
 
@@ -34,32 +33,24 @@ class NormCase(Case):
     out_dtype: torch.dtype | None = None
     round_to: torch.dtype | None = None
 
-    def call(self, inputs: Inputs, tokens: int) -> NormCall:
+    def sample(self, inputs: Inputs, tokens: int) -> Sample:
         if self.heads:
-            x = inputs.random(_BATCH, tokens, self.heads, self.width).transpose(1, 2)
+            x = inputs.random(SAMPLE_BATCH, tokens, self.heads, self.width).transpose(1, 2)
         else:
-            x = inputs.random(_BATCH, tokens, self.width)
+            x = inputs.random(SAMPLE_BATCH, tokens, self.width)
         weight = inputs.random(self.width, dtype=self.weight_dtype) if self.has_weight else None
         round_to = self.round_to or (x.dtype if self.cast_first and x.element_size() == 2 else None)
-        return NormCall(x, weight, NormForm(_EPS, self.out_dtype or x.dtype, self.zero_centered, round_to))
+        call = NormCall(x, weight, NormForm(_EPS, self.out_dtype or x.dtype, self.zero_centered, round_to))
+        # In fp32, sums over thousands of terms show their order.
+        tolerance = max(4 * epsilon(*(x for x in call.kind() if isinstance(x, torch.dtype))), 1e-5)
+        return Sample.of(call, ["input", "weight"], run_on, _unrounded, tolerance)
 
     def fits_training_size(self) -> bool:
         return self.width <= 2**14
 
-    def sample(self, inputs: Inputs, tokens: int) -> Sample:
-        call = self.call(inputs, tokens)
 
-        def reference(x: Tensor, weight: Tensor | None = None) -> list[Tensor]:
-            return [reference_norm(NormCall(x, weight, call.form._replace(out_dtype=x.dtype, round_to=None)))]
-
-        return Sample(
-            {"input": call.x} if call.weight is None else {"input": call.x, "weight": call.weight},
-            [call],
-            lambda backend, x, weight=None: [run_on(backend, NormCall(x, weight, call.form))],
-            reference,
-            # In fp32, sums over thousands of terms show their order.
-            max(4 * epsilon(*(field for field in call.kind() if isinstance(field, torch.dtype))), 1e-5),
-        )
+def _unrounded(call: NormCall) -> Tensor:
+    return reference_norm(call._replace(form=call.form._replace(out_dtype=call.x.dtype, round_to=None)))
 
 
 CASES = {

@@ -12,11 +12,10 @@ from rocm_accel.ops.rope.backends.base import RopeBackend
 from rocm_accel.ops.rope.call import RopeCall, RopeForm, RopeKind, shape_in_layout
 from rocm_accel.ops.rope.reference import reference_rope
 from rocm_accel.ops.shared.precision import working_dtype
-from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
+from rocm_accel.routing.samples import SAMPLE_BATCH, Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import epsilon
 from rocm_accel.running.binding import run_on
 
-_BATCH = 2
 _OFFSETS = (3, 0, 1)
 _TRIAL_TOKENS = 8
 
@@ -37,7 +36,7 @@ class RopeCase(Case):
     def sample(self, inputs: Inputs, tokens: int) -> Sample:
         # Context parallelism cuts each sequence in halves, and an image has whole rows.
         form, length = self.form, max(tokens - tokens % 4, 4)
-        batch = 1 if form.layout == "thd" else _BATCH
+        batch = 1 if form.layout == "thd" else SAMPLE_BATCH
         tensors = tuple(self._tensor(inputs, length, heads) for heads in self.heads)
         documents = [0, 2, length // 4 * 2, length]
         columns = form.width // 2 if form.per_pair else form.width
@@ -57,11 +56,11 @@ class RopeCase(Case):
             cu_seqlens=integers(documents) * form.cp_size if self.packed else None,
             offsets=integers(_OFFSETS if self.packed else _OFFSETS[:batch]) if self.offsets else None,
         )
-        return Sample(
-            dict(zip(("query", "key"), tensors, strict=False)),
-            [call],
-            lambda backend, *xs: run_on(backend, call.rotating(*xs)),
-            lambda *xs: reference_rope(call.rotating(*xs), working_dtype(xs[0].dtype)),
+        return Sample.of(
+            call,
+            ["query", "key"],
+            run_on,
+            lambda call: reference_rope(call, working_dtype(call.first.dtype)),
             4 * epsilon(inputs.dtype, call.out_dtype, cos.dtype),
         )
 
@@ -73,8 +72,8 @@ class RopeCase(Case):
     def _tensor(self, inputs: Inputs, length: int, heads: int) -> Tensor:
         if self.form.layout == "bhsd":
             # The heads of a token lie together, as in a model.
-            return inputs.random(_BATCH, length, heads, self.head_dim).transpose(1, 2)
-        return inputs.random(*shape_in_layout(self.form.layout, _BATCH, length, heads, self.head_dim))
+            return inputs.random(SAMPLE_BATCH, length, heads, self.head_dim).transpose(1, 2)
+        return inputs.random(*shape_in_layout(self.form.layout, SAMPLE_BATCH, length, heads, self.head_dim))
 
 
 def _megatron(form: RopeForm, head_dim: int = 128) -> RopeCase:
@@ -136,7 +135,7 @@ def timed(model: ModelShape) -> dict[str, RopeCase]:
 def trial(backend: RopeBackend, kind: RopeKind, inputs: Inputs) -> Iterator[Sample]:
     options = kind.angles, kind.per_row, kind.offsets, kind.packed, kind.table_dtype, kind.out_dtype
     yield RopeCase(kind.form, kind.heads, kind.head_dim, *options).sample(inputs, _TRIAL_TOKENS)
-    sequences = len(_OFFSETS) if kind.packed else 1 if kind.form.layout == "thd" else _BATCH
+    sequences = len(_OFFSETS) if kind.packed else 1 if kind.form.layout == "thd" else SAMPLE_BATCH
     for tokens, heads in backend.larger_trials(kind):
         # A sample rounds its length down to a multiple of 4.
         yield RopeCase(kind.form, heads, kind.head_dim, *options).sample(inputs, tokens // sequences + 4)
