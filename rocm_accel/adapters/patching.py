@@ -10,6 +10,9 @@ from collections.abc import Callable, MutableMapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
+#: A host's function or method, or our replacement for it.
+Method = Callable[..., Any]
+
 
 class Slot(NamedTuple):
     """A place that holds a function: an attribute, or an item of a mapping."""

@@ -17,7 +17,7 @@ from rocm_accel.system import torch_internals
 
 _INTERNALS = ("make_wrapper_subclass", "forbid_data_pointer", "DisableTorchFunction", "tree_map_only")
 #: Without these names, callers must make the real tensor at once.
-IS_SUPPORTED = all(map(torch_internals.find, _INTERNALS))
+HAS_STAND_INS = all(map(torch_internals.find, _INTERNALS))
 _S = TypeVar("_S", bound="StandIn")
 _PROPERTIES = (
     *("shape", "ndim", "dtype", "itemsize", "nbytes", "device", "layout", "requires_grad", "is_leaf"),
@@ -113,7 +113,9 @@ class StandIn(Tensor):
             if func in _QUESTIONS:
                 with torch_internals.DisableTorchFunction():
                     return func(*args, **kwargs)
-            if (result := first._without_values(func, args[1:], kwargs)) is not NotImplemented:
+            if func in _CONVERSIONS and first._is_unchanged_by(func, args[1:], kwargs):
+                return first
+            if (result := first.understand(func, args[1:], kwargs)) is not NotImplemented:
                 return result
         return _on_real_tensors(func, args, kwargs)
 
@@ -130,11 +132,6 @@ class StandIn(Tensor):
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         """This is the one public method that skips ``__torch_function__`` and changes the tensor."""
         return _on_real_tensors(Tensor.set_, (self, *args), kwargs)
-
-    def _without_values(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func in _CONVERSIONS and self._is_unchanged_by(func, args, kwargs):
-            return self
-        return self.understand(func, args, kwargs)
 
     def _is_unchanged_by(self, conversion: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if "memory_format" in kwargs:

@@ -20,7 +20,7 @@ import transformers
 
 from rocm_accel.adapters.base import code_of, owner_of
 from rocm_accel.adapters.guards import count_trace
-from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.patching import Method, Patches, Slot
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.loading import NAME, SINK_MODELS, stands_in
 from rocm_accel.routing import router
@@ -41,7 +41,6 @@ _ATTENDING = {
 }
 #: A cause is a text, or a function from a call's layer and options to a text and a remedy.
 Cause = str | Callable[[Any, dict[str, Any]], tuple[str, str]]
-Function = Callable[..., Any]
 
 
 def leave(op: str, text: str, remedy: str = "") -> None:
@@ -52,7 +51,7 @@ def leave(op: str, text: str, remedy: str = "") -> None:
         router.leave(HOST, op, text, remedy)
 
 
-def count_only(op: str, cause: Cause, patches: Patches, function: Function, name: str = "") -> Function:
+def count_only(op: str, cause: Cause, patches: Patches, function: Method, name: str = "") -> Method:
     """Wrap a function so that each call is counted, under ``name`` or else the class of its layer."""
 
     def counted(*args: Any, **kwargs: Any) -> Any:

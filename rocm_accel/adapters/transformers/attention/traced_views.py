@@ -17,7 +17,7 @@ from rocm_accel.system import torch_internals
 
 _INTERNALS = ("no_torch_function", "tracing_context", "UnsupportedOperator", "schema_of")
 #: Without these names, masks stay dense.
-IS_SUPPORTED = stand_in.IS_SUPPORTED and all(map(torch_internals.find, _INTERNALS))
+IS_SUPPORTED = stand_in.HAS_STAND_INS and all(map(torch_internals.find, _INTERNALS))
 
 
 def is_tracing() -> bool:

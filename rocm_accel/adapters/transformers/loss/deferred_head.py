@@ -104,7 +104,7 @@ def _fit_together(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def _obstacle(model: Any, forward: Callable[..., Any], kwargs: dict[str, Any]) -> str | None:
     """Only the host's own code may be handed deferred logits."""
-    if not stand_in.IS_SUPPORTED:
+    if not stand_in.HAS_STAND_INS:
         return "this version of torch lacks an internal function that the fused loss needs"
     if (wants_names := kwargs.get("return_dict")) is None:
         wants_names = getattr(model.config, "return_dict", True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -13,13 +12,12 @@ from torch import nn
 
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.guards import count_trace
-from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.patching import Method, Patches, Slot
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.head import head_of
 from rocm_accel.adapters.transformers.loss.deferred_head import run_deferred
 from rocm_accel.routing import router
 
-Method = Callable[..., Any]
 #: What these put around a model's forward does not replace its loss.
 _NEUTRAL_OWNERS = (HOST, "torch", "accelerate", "kernels", "contextlib", "rocm_accel")
 _NO_LABELS = (

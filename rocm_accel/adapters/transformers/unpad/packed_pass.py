@@ -16,14 +16,14 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+from rocm_accel.adapters.patching import Method
 from rocm_accel.adapters.signature import Arguments
 from rocm_accel.adapters.transformers.attention.mask_builder import unpadded_mask
 from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
 
 _T = TypeVar("_T")
-Forward = Callable[..., Any]
 #: A runner is given the backbone's own forward and its arguments, and returns the backbone's output.
-BackboneRunner = Callable[[Forward, Arguments], Any]
+BackboneRunner = Callable[[Method, Arguments], Any]
 
 PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 LABELS = ("labels", "shift_labels")
@@ -49,12 +49,12 @@ def backbone_of(model: nn.Module) -> nn.Module:
     return backbone_of(inner[0]) if len(inner) == 1 else model
 
 
-def positional_names(forward: Forward) -> tuple[str, ...]:
+def positional_names(forward: Method) -> tuple[str, ...]:
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
 
 
-def run_model(model: nn.Module, forward: Forward, arguments: Arguments, run_backbone: BackboneRunner) -> Any:
+def run_model(model: nn.Module, forward: Method, arguments: Arguments, run_backbone: BackboneRunner) -> Any:
     if (backbone := backbone_of(model)) is model:
         with setting(current_pass, {}):
             return run_backbone(forward, arguments)
@@ -62,7 +62,7 @@ def run_model(model: nn.Module, forward: Forward, arguments: Arguments, run_back
         return forward(**arguments)
 
 
-def run_packed(batch: PackedBatch, given: Arguments, forward: Forward, arguments: Arguments) -> Any:
+def run_packed(batch: PackedBatch, given: Arguments, forward: Method, arguments: Arguments) -> Any:
     """Run the backbone on the packed row. ``batch`` describes ``given``, the whole model's arguments."""
     packed = dict(arguments)
     for name, value in arguments.items():
@@ -110,7 +110,7 @@ def pad_output(batch: PackedBatch, output: Any, pad: Callable[[Tensor], Tensor])
     return map_output(restore, output)
 
 
-def keeping_padded_shapes(original: Forward) -> Forward:
+def keeping_padded_shapes(original: Method) -> Method:
     """Wrap ``Cache.update``. The cache gets the padded shapes, so that generation can go on from it."""
 
     def update(self: Cache, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:

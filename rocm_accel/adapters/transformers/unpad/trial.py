@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rocm_accel.adapters.patching import Method
 from rocm_accel.adapters.probing.probe import Require
 from rocm_accel.adapters.signature import Arguments
 from rocm_accel.adapters.transformers.unpad import packed_pass
 from rocm_accel.adapters.transformers.unpad.known_model import ModelDefinition
 from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
-from rocm_accel.adapters.transformers.unpad.packed_pass import LABELS, BackboneRunner, Forward, pad_output
+from rocm_accel.adapters.transformers.unpad.packed_pass import LABELS, BackboneRunner, pad_output
 from rocm_accel.adapters.transformers.unpad.token_flow import TokenFlow
 from rocm_accel.adapters.transformers.unpad.twin import Twin
 from rocm_accel.routing import counts, router
@@ -46,14 +47,14 @@ class Verdict(NamedTuple):
 class Usage:
     """This holds all that a verdict depends on beside the model's code, and nothing of any one batch."""
 
-    forward: Forward
+    forward: Method
     is_grad_enabled: bool
     key: Hashable
     #: These are the call's arguments, with each tensor replaced by an empty one.
     options: Arguments = field(compare=False)
 
     @classmethod
-    def of(cls, modules: Sequence[Any], forward: Forward, arguments: Arguments) -> Usage:
+    def of(cls, modules: Sequence[Any], forward: Method, arguments: Arguments) -> Usage:
         """The first of ``modules`` is the model."""
         options = {name: _without_values(name, value) for name, value in arguments.items()}
         given = {(k, (x.dtype, x.shape) if isinstance(x, Tensor) else repr(x)) for k, x in options.items()}
@@ -147,7 +148,7 @@ class _Trial:
     def _backbone_output(self, run_backbone: BackboneRunner, evaluate: bool) -> Any:
         outputs = []
 
-        def run_and_keep(forward: Forward, arguments: Arguments) -> Any:
+        def run_and_keep(forward: Method, arguments: Arguments) -> Any:
             output = run_backbone(forward, arguments)
             outputs.append(packed_pass.map_output(Tensor.detach, output))
             is_packed = next(_tensors(output)).shape[:2] != self._real.shape
@@ -158,7 +159,7 @@ class _Trial:
             raise PaddingStays("it does not call its base model exactly once")
         return outputs[0]
 
-    def _run_packed(self, is_poisoned: Tensor | None, forward: Forward, arguments: Arguments) -> Any:
+    def _run_packed(self, is_poisoned: Tensor | None, forward: Method, arguments: Arguments) -> Any:
         flow = TokenFlow(self._model, self._batch.length, is_poisoned)
 
         def watched(**packed: Any) -> Any:

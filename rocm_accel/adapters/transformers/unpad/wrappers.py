@@ -15,14 +15,14 @@ from transformers import Cache, PreTrainedModel
 
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.guards import count_trace
-from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.patching import Method, Patches, Slot
 from rocm_accel.adapters.probing.probe import Probe
 from rocm_accel.adapters.signature import Arguments
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.head import head_of, run_with_head, why_not_plain
 from rocm_accel.adapters.transformers.unpad import obstacles, packed_pass
 from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
-from rocm_accel.adapters.transformers.unpad.packed_pass import LABELS, Forward, current_pass, pad_output
+from rocm_accel.adapters.transformers.unpad.packed_pass import LABELS, current_pass, pad_output
 from rocm_accel.adapters.transformers.unpad.trial import Usage, run_trial
 from rocm_accel.ops.attention.readback import Readback
 from rocm_accel.routing import counts, router
@@ -46,7 +46,7 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
             patches.wrap(slot, functools.partial(_unpadding, patches))
 
 
-def _unpadding(patches: Patches, original: Forward) -> Forward:
+def _unpadding(patches: Patches, original: Method) -> Method:
     names = packed_pass.positional_names(original)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +78,7 @@ def _report(model: nn.Module, reason: str, remedy: str = "") -> None:
     router.leave(HOST, "unpad", f"{type(model).__name__}: {reason}", remedy)
 
 
-def _plan(model: nn.Module, forward: Forward, arguments: Arguments) -> PackedBatch:
+def _plan(model: nn.Module, forward: Method, arguments: Arguments) -> PackedBatch:
     """Pack the batch, or raise ``PaddingStays``. Reading the mask waits for the device, so it comes last."""
     tokens, modules = obstacles.checked_tokens(model, arguments), list(model.modules())
     # The model's own hooks are outside its forward.
@@ -114,11 +114,11 @@ def _plan(model: nn.Module, forward: Forward, arguments: Arguments) -> PackedBat
     return batch
 
 
-def _run(model: nn.Module, forward: Forward, given: Arguments, batch: PackedBatch) -> Any:
+def _run(model: nn.Module, forward: Method, given: Arguments, batch: PackedBatch) -> Any:
     head: Any = head_of(model)
     is_packed = False
 
-    def run_backbone(forward: Forward, arguments: Arguments) -> Any:
+    def run_backbone(forward: Method, arguments: Arguments) -> Any:
         nonlocal is_packed
         try:
             output = pad_output(batch, packed_pass.run_packed(batch, given, forward, arguments), batch.pad)
