@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +16,8 @@ from rocm_accel.ops.attention.schedules import (
     Schedule,
     chunks_schedule,
     dense_schedule,
-    documents_schedule,
     padded_schedule,
+    sequences_schedule,
 )
 
 UNREADABLE = "the mask's lengths cannot be read during graph capture"
@@ -57,7 +58,8 @@ def schedule_of(on_cpu: Values, keys: int, window: Window, device: torch.device)
         if keep is not None or queries != keys:
             return chunks_schedule(documents, keep, queries, first, window, device)
         starts = np.flatnonzero(np.insert(steps, 0, 1, axis=1))
-        return documents_schedule(starts.tolist(), documents.size, window, device)
+        tokens = [range(*pair) for pair in pairwise([*starts.tolist(), documents.size])]
+        return sequences_schedule(tokens, tokens, window, True, device)
     if keep is not None:
         return padded_schedule(keep.astype(bool), queries, first, window, device)
     return dense_schedule(Span(range(queries), range(keys), first), window)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.attention.call import AttentionCall, Window
+from rocm_accel.ops.attention.call import AttentionCall
 from rocm_accel.ops.attention.sinks import sink_logits
 from rocm_accel.system import devices
 
@@ -53,13 +53,9 @@ def attention_scores(
         scores = soft_cap * torch.tanh(scores / soft_cap)
     if call.bias is not None:
         scores = scores + call.bias.to(dtype)
-    return scores.masked_fill(~_visible(call.window, scores, top_left), -torch.inf)
-
-
-def _visible(window: Window, scores: Tensor, top_left: bool) -> Tensor:
     queries, keys = scores.shape[-2:]
     positions = torch.arange(queries, device=scores.device) + (0 if top_left else keys - queries)
-    return window.visible(positions, keys)
+    return scores.masked_fill(~call.window.visible(positions, keys), -torch.inf)
 
 
 def _dense_attention(

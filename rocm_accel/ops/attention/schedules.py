@@ -95,12 +95,6 @@ def sequences_schedule(
     return packed_schedule(spans, window, device)
 
 
-def documents_schedule(starts: Sequence[int], tokens: int, window: Window, device: torch.device) -> Schedule:
-    """Serves self-attention within documents that start at these tokens."""
-    documents = (range(start, stop) for start, stop in pairwise([*starts, tokens]))
-    return packed_schedule((Span(document, document, 0) for document in documents), window, device)
-
-
 def chunks_schedule(
     documents: NDArray[Any],
     keep: NDArray[Any] | None,

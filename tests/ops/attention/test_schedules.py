@@ -8,7 +8,7 @@ import torch
 
 from rocm_accel.ops.attention.call import FULL, Window
 from rocm_accel.ops.attention.pieces import Span
-from rocm_accel.ops.attention.schedules import dense_schedule, documents_schedule, padded_schedule
+from rocm_accel.ops.attention.schedules import dense_schedule, padded_schedule, sequences_schedule
 from tests import formulas
 
 CPU = torch.device("cpu")
@@ -64,7 +64,8 @@ def test_every_padding(window):
 
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
 def test_documents_take_one_launch_and_no_copy(window):
-    plan = documents_schedule([0, 1, 7, 9], 14, window, CPU)
+    documents = [range(1), range(1, 7), range(7, 9), range(9, 14)]
+    plan = sequences_schedule(documents, documents, window, True, CPU)
     assert torch.equal(
         mask_of(plan, 14, 14), torch.block_diag(*(wanted(n, n, 0, window) for n in (1, 6, 2, 5)))
     )
