@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Mapping
 from types import CodeType, ModuleType
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from rocm_accel.adapters.patching import ImportWatch, Patches
 from rocm_accel.reporting.reasons import Reason
@@ -166,6 +166,10 @@ def owner_of(function: object) -> str:
 
 def code_of(function: object) -> CodeType | None:
     return getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
+
+
+def classes_of(module: ModuleType) -> list[Any]:
+    return [x for x in vars(module).values() if isinstance(x, type) and x.__module__ == module.__name__]
 
 
 def foreign_note(where: str, function: object) -> str:

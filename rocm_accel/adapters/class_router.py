@@ -13,17 +13,10 @@ from torch import Tensor, nn
 from rocm_accel.adapters.base import foreign_note, owner_of
 from rocm_accel.adapters.guards import is_compiling
 from rocm_accel.adapters.patching import Patches, Slot
-from rocm_accel.adapters.probing.definitions import Definition
-from rocm_accel.adapters.probing.observation import Unrecognized
-from rocm_accel.adapters.probing.probe import Behaviour, Probe, Require
+from rocm_accel.adapters.probing.probe import Behaviour, NotTheOp, Probe, Require
 from rocm_accel.routing import router
 
-
-class _NotTheOp(str):
-    """The reason for a stock layer that only looked like the op, and so is the host's by design."""
-
-
-_SECOND_INPUT = _NotTheOp("takes more than its hidden states, such as a gate or a residual")
+_SECOND_INPUT = NotTheOp("takes more than its hidden states, such as a gate or a residual")
 
 
 class ClassRouter(ABC, Generic[Behaviour]):
@@ -36,7 +29,7 @@ class ClassRouter(ABC, Generic[Behaviour]):
     def __init__(self, host: str, original: Callable[..., Any]) -> None:
         self.host, self.original = host, original
         self._input_name = [*inspect.signature(original).parameters, None, None][1]
-        self.probe: Probe[Behaviour | str] = Probe(self._examine)
+        self.probe: Probe[Behaviour] = Probe(self.recognise)
 
     @classmethod
     @abstractmethod
@@ -67,18 +60,6 @@ class ClassRouter(ABC, Generic[Behaviour]):
                 routed.append(value)
         return routed
 
-    def _examine(self, module: nn.Module, x: Tensor, usage: Any, require: Require) -> Behaviour | str:
-        required: list[Definition] = []
-
-        def note_and_require(definition: Definition) -> None:
-            required.append(definition)
-            require(definition)
-
-        try:
-            return self.recognise(module, x, usage, note_and_require)
-        except Unrecognized as error:
-            return str(error) if required[-1].obstacle else _NotTheOp(error)
-
     def _wrap(self, patches: Patches) -> Callable[..., Any]:
         original, host, op, run = self.original, self.host, self.op, self.run
 
@@ -99,5 +80,5 @@ class ClassRouter(ABC, Generic[Behaviour]):
         return kwargs.get(self._input_name or "") if len(kwargs) == 1 and not args else None
 
     def decline(self, module: nn.Module, what: str) -> None:
-        count: Any = router.leave if isinstance(what, _NotTheOp) else router.leave_or_raise
+        count: Any = router.leave if isinstance(what, NotTheOp) else router.leave_or_raise
         count(self.host, self.op, f"{type(module).__name__} {what}")

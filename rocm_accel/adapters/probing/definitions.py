@@ -11,6 +11,7 @@ from __future__ import annotations
 import builtins
 import functools
 import inspect
+import math
 import operator
 import os
 import sys
@@ -134,7 +135,6 @@ class Definition:
         self._known, self._ignore = {*hosts, *_TRUSTED}, ignore
         #: A class that gains a member may hide what its instances or its bases hold.
         self._sizes = [(_TENSOR_NAMESPACE, len(_TENSOR_NAMESPACE))]
-        self._last_checkpoint = checkpoints.count
         if module is not None:
             self._add_module(module, target)
         else:
@@ -147,14 +147,6 @@ class Definition:
 
     def holds(self) -> bool:
         """Once this is false, the caller must make a new definition and probe again."""
-        if self.is_unchanged():
-            self._last_checkpoint = checkpoints.count
-            return True
-        # A hook may be gone by the time of the backward, but a recomputation must take its forward's route.
-        recomputing = checkpoints.recomputing.number
-        return recomputing is not None and recomputing <= self._last_checkpoint
-
-    def is_unchanged(self) -> bool:
         for mapping, key, value in self._items:
             if mapping.get(key, ABSENT) is not value:
                 return False
@@ -379,11 +371,16 @@ class WatchedFunction:
     def __init__(self, function: Callable[..., Any], forget: Callable[[], None] = lambda: None) -> None:
         self._function, self._forget = function, forget
         self._definition: Definition | None = None
+        self._last_checkpoint = 0
 
     def obstacle(self) -> str | None:
-        if self._definition is None or not self._definition.holds():
+        if self._definition is not None and self._definition.holds():
+            self._last_checkpoint = checkpoints.count
+        # A hook may be gone by the time of the backward, but a recomputation must take its forward's route.
+        elif self._definition is None or (checkpoints.recomputing.number or math.inf) > self._last_checkpoint:
             self._forget()
             self._definition = Definition((package_of(self._function),), self._function)
+            self._last_checkpoint = checkpoints.count
         return self._definition.obstacle or foreign_mode()
 
 

@@ -25,6 +25,14 @@ Require = Callable[[Definition], None]
 _MOST_PROBES = 64
 
 
+class NotStock(Exception):
+    """The code is not known, so it cannot be probed. The message follows its name."""
+
+
+class NotTheOp(str):
+    """The reason for stock code that only looked like the op, and so is the host's by design."""
+
+
 class _Findings(Generic[Behaviour]):
     """What is known about one owner in one kind of call."""
 
@@ -36,7 +44,7 @@ class _Findings(Generic[Behaviour]):
 
     def current(self) -> Behaviour | str | None:
         for place, (definition, behaviour) in enumerate(self.entries):
-            if definition.is_unchanged():
+            if definition.holds():
                 if place:
                     self.entries.insert(0, self.entries.pop(place))
                 return behaviour
@@ -106,7 +114,7 @@ class Probe(Generic[Behaviour]):
         def require(definition: Definition) -> None:
             definitions.append(definition)
             if definition.obstacle:
-                raise Unrecognized(f"runs code that is not stock: {definition.obstacle}")
+                raise NotStock(f"runs code that is not stock: {definition.obstacle}")
 
         def recognise() -> Behaviour | str:
             # Leaving the outermost autocast of any thread would empty the cache of the caller's.
@@ -118,8 +126,10 @@ class Probe(Generic[Behaviour]):
             ):
                 try:
                     return self._recognise(owner, x, usage, require)
-                except Unrecognized as error:
+                except NotStock as error:
                     return str(error)
+                except Unrecognized as error:
+                    return NotTheOp(error)
 
         behaviour = on_fresh_thread(recognise)
         return definitions[-1], behaviour

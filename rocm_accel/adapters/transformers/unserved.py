@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from rocm_accel.adapters.base import code_of, owner_of
+from rocm_accel.adapters.base import classes_of, code_of, owner_of
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Method, Patches, Slot
 from rocm_accel.adapters.transformers import HOST
@@ -83,7 +83,7 @@ def why_not_sdpa(implementation: str, layer: Any, options: dict[str, Any]) -> tu
 def _can_switch(path: str, config_class: type) -> bool:
     """One file may hold models that differ in this, such as a vision tower and a decoder."""
     modeling = sys.modules.get(path) or ModuleType(path)
-    models = [x for x in _classes_of(modeling) if hasattr(x, "_can_set_attn_implementation")]
+    models = [x for x in classes_of(modeling) if hasattr(x, "_can_set_attn_implementation")]
     owners = [model for model in models if model.config_class is config_class] or models
     can_switch = {model._supports_sdpa and model._can_set_attn_implementation() for model in owners}
     return can_switch == {True} or getattr(config_class, "model_type", None) in SINK_MODELS
@@ -151,7 +151,7 @@ def count_in(modeling: ModuleType, op: str, patches: Patches) -> None:
 def _functions_of(modeling: ModuleType) -> Iterator[tuple[str, Slot]]:
     """Yield the functions that its own package defines, and the methods of its classes."""
     package = modeling.__name__.partition(".")[0]
-    for holder in (modeling, *_classes_of(modeling)):
+    for holder in (modeling, *classes_of(modeling)):
         for name, value in list(vars(holder).items()):
             is_static = isinstance(value, staticmethod)
             if inspect.isfunction(function := value.__func__ if is_static else value):
@@ -159,10 +159,6 @@ def _functions_of(modeling: ModuleType) -> Iterator[tuple[str, Slot]]:
                     yield f"{holder.__name__}.{name}", (_StaticSlot if is_static else Slot)(holder, name)
                 elif owner_of(function) == package:
                     yield name, Slot(holder, name)
-
-
-def _classes_of(modeling: ModuleType) -> list[Any]:
-    return [x for x in vars(modeling).values() if isinstance(x, type) and x.__module__ == modeling.__name__]
 
 
 class _StaticSlot(Slot):

@@ -17,8 +17,7 @@ from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.probing import gated_mlps
 from rocm_accel.adapters.probing.definitions import Definition
 from rocm_accel.adapters.probing.gated_mlps import Structure
-from rocm_accel.adapters.probing.observation import Unrecognized
-from rocm_accel.adapters.probing.probe import Require
+from rocm_accel.adapters.probing.probe import NotStock, Require
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
 from rocm_accel.adapters.transformers.head import framework_hooking
 from rocm_accel.adapters.transformers.hub_requests import keep_from_the_hub
@@ -87,9 +86,9 @@ class GluRouter(ClassRouter[Behaviour]):
         called, skipped = (*structure.projections, *structure.after), structure.activation_of(module)
         try:
             require(Definition(HOST_PACKAGES, self.original, module, called))
-        except Unrecognized:
+        except NotStock:
             if isinstance(skipped, nn.Module) and (framework := framework_hooking(skipped)):
-                raise Unrecognized(f"is not fused, because {framework} hooks this layer") from None
+                raise NotStock(f"is not fused, because {framework} hooks this layer") from None
             raise
         dtype = torch.get_autocast_dtype(x.device.type) if devices.is_autocasting(x.device) else x.dtype
         activation = gated_mlps.recognise_activation(skipped, dtype, x.device)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rocm_accel.adapters.base import owner_of
+from rocm_accel.adapters.base import classes_of, owner_of
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Method, Patches, Slot
 from rocm_accel.adapters.transformers import HOST
@@ -38,9 +38,7 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:
-    for model_class in list(vars(module).values()):
-        if not isinstance(model_class, type) or model_class.__module__ != module.__name__:
-            continue
+    for model_class in classes_of(module):
         forward = vars(model_class).get("forward")
         if not inspect.isfunction(forward) or not hasattr(model_class, "get_output_embeddings"):
             continue

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from types import ModuleType
 
 from rocm_accel.adapters.base import foreign_note, owner_of
-from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.patching import Patches, Slot, without_replacements
 from rocm_accel.adapters.probing.rotations import Parameters
 from rocm_accel.adapters.transformers import HOST, unserved
 from rocm_accel.adapters.transformers.rope import complex_tables
-from rocm_accel.adapters.transformers.rope.early_imports import early_holders
 from rocm_accel.adapters.transformers.rope.translation import Translator, function_of
 
 
@@ -30,13 +31,27 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
             patches.note(foreign_note(slot.describe(), function))
         elif value is function:
             patches.wrap(slot, translator(function, parameters, patches).wrap_function)
-            for holder in early_holders(name, function, patches):
-                patches.note(
-                    f"{holder} imported {slot.describe()} before enable(), and its calls are not routed"
-                )
+            for path, held in _holders(name, patches):
+                # A replacement from before the last disable() routes nothing either.
+                if without_replacements(held) is function:
+                    note = f"{path} imported {slot.describe()} before enable(), and its calls are not routed"
+                    patches.note(note)
         else:
             patches.wrap(
                 Slot(type(value), "forward"), translator(function, parameters, patches).wrap_layer(value)
             )
             patches.rely_on(slot)
     unserved.count_in(module, "rope", patches)
+
+
+@functools.lru_cache(maxsize=64)
+def _holders(name: str, patches: Patches) -> list[tuple[str, object]]:
+    """Search other modules for the name once for each ``enable()``. Later imports get the replacement."""
+    return [
+        (path, held)
+        for path, module in sys.modules.copy().items()
+        # getattr would make some modules import, or warn, for a name that they lack.
+        if type(module) is ModuleType
+        and (held := module.__dict__.get(name)) is not None
+        and not path.startswith("transformers.")
+    ]
