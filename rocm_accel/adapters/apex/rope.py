@@ -31,19 +31,11 @@ def patch(module: ModuleType, patches: Patches) -> None:
             )
 
 
-def _plain(arguments: Arguments) -> Translation | Route:
-    t, freqs = arguments["t"], arguments["freqs"]
-    rope_checks.check_dense(t, freqs=freqs)
-    return _dense(t, freqs, None, arguments["transpose_output_memory"])
-
-
-def _cached(arguments: Arguments) -> Translation | Route:
-    t, cos, sin = arguments["t"], arguments["cos_"], arguments["sin_"]
-    rope_checks.check_dense(t, cos_=cos, sin_=sin)
-    return _dense(t, cos, sin, arguments["transpose_output_memory"])
-
-
-def _dense(t: Tensor, cos: Tensor, sin: Tensor | None, batch_outermost: bool) -> Translation | Route:
+def _dense(arguments: Arguments) -> Translation | Route:
+    t, batch_outermost = arguments["t"], arguments["transpose_output_memory"]
+    tables = {name: arguments[name] for name in (("freqs",) if "freqs" in arguments else ("cos_", "sin_"))}
+    rope_checks.check_dense(t, **tables)
+    cos, sin = next(iter(tables.values())), tables.get("sin_")
     if route := _route_to_host(t, cos, sin):
         return route
     form, order = RopeForm("sbhd", cos.shape[3]), (1, 0, 2, 3) if batch_outermost else (0, 1, 2, 3)
@@ -97,8 +89,8 @@ def _rows(table: Tensor) -> Tensor:
 
 
 VARIANTS: dict[str, tuple[Callable[[Arguments], Translation | Route], tuple[str, ...]]] = {
-    "FusedRoPEFunc": (_plain, ("t", "freqs", "transpose_output_memory")),
-    "FusedRoPECachedFunc": (_cached, ("t", "cos_", "sin_", "transpose_output_memory")),
+    "FusedRoPEFunc": (_dense, ("t", "freqs", "transpose_output_memory")),
+    "FusedRoPECachedFunc": (_dense, ("t", "cos_", "sin_", "transpose_output_memory")),
     "FusedRoPETHDFunc": (_packed, ("t", "cu_seqlens", "freqs")),
     "FusedRoPE2DFunc": (_image, ("t", "img_h", "img_w", *_IMAGE_TABLES)),
 }

@@ -61,6 +61,8 @@ class Selection:
         self._assumed: tuple[Geometry, str | None] | None = None
         self._count_fallback: Callable[[], object] | None = None
         self._is_counted = True
+        #: This belongs to the latest call of a layer.
+        self.has_rescued = False
 
     def forget(self) -> None:
         self._cache["backend_selection_requires_update"] = True

@@ -82,13 +82,13 @@ def patch(entry: ModuleType, patches: Patches) -> None:
         for name, (needed, optional) in _PARAMETERS.items()
     }
     selection = Selection([name for signature in signatures.values() for name in signature.unknown])
-    kernels = _Kernels(selection)
-    for (name, signature), serve in zip(signatures.items(), (kernels.forward, kernels.backward), strict=True):
+    for (name, signature), serve in zip(signatures.items(), (_forward, _backward), strict=True):
+        wrap = functools.partial(_wrap_kernel, signature, functools.partial(serve, selection), patches)
         for holder in holders_of(name):
-            patches.wrap(Slot(holder, name), functools.partial(_wrap_kernel, signature, serve, patches))
+            patches.wrap(Slot(holder, name), wrap)
     patches.wrap(selector, functools.partial(_wrap_selector, selection, patches))
     positions = {name: layer_parameters.index(name) for name in LayerInputs._fields}
-    patches.wrap(layer, functools.partial(_wrap_layer, selection, kernels, positions, patches))
+    patches.wrap(layer, functools.partial(_wrap_layer, selection, positions, patches))
     selection.forget()
     patches.on_restore(selection.forget)
 
@@ -121,7 +121,6 @@ def _wrap_selector(
 
 def _wrap_layer(
     selection: Selection,
-    kernels: _Kernels,
     positions: dict[str, int],
     patches: Patches,
     original: Callable[..., Any],
@@ -134,118 +133,112 @@ def _wrap_layer(
         )
         note_layer(args[0])
         selection.enter_layer(inputs)
-        result, kernels.has_rescued = None, False
+        result, selection.has_rescued = None, False
         try:
             result = original(*args, **kwargs)
         finally:
             selection.leave_layer(has_run=result is not None)
         # The fused path's backward reads the output. The unfused one's does not, so callers may edit it.
-        return result.clone() if kernels.has_rescued and result.requires_grad else result
+        return result.clone() if selection.has_rescued and result.requires_grad else result
 
     return watched_forward
 
 
-class _Kernels:
-    """Each method returns TE's result, or else None or a ``Route`` for TE's own kernel."""
-
-    def __init__(self, selection: Selection) -> None:
-        self._selection = selection
-        #: This belongs to the latest call of a layer.
-        self.has_rescued = False
-
-    def forward(self, arguments: Arguments | str) -> Any:
-        if isinstance(arguments, str):
-            return router.leave_or_raise(HOST, "attention", arguments)
-        if _is_fp8(arguments):
-            return router.leave(HOST, "attention", "FP8 attention stays TE's")
-        heads, masking = describe(arguments)
-        verdict = self._selection.verdict(heads, masking)
-        kind, settings = _kind(arguments, heads, masking), router.settings()
-        result = self._forward(arguments, heads, masking, verdict)
-        served_under, was_rescued = _served.get(kind, (None, False))
-        if not isinstance(result, Route):
-            _served[kind] = settings, verdict is True or was_rescued
-            self.has_rescued = verdict is True
-            return result
-        if served_under is not settings:
-            _served.pop(kind, None)
+def _forward(selection: Selection, arguments: Arguments | str) -> Any:
+    """Return TE's result, or a ``Route`` for TE's own kernel."""
+    if isinstance(arguments, str):
+        return router.leave_or_raise(HOST, "attention", arguments)
+    if _is_fp8(arguments):
+        return router.leave(HOST, "attention", "FP8 attention stays TE's")
+    heads, masking = describe(arguments)
+    verdict = selection.verdict(heads, masking)
+    kind, settings = _kind(arguments, heads, masking), router.settings()
+    result = _run_forward(arguments, heads, masking, verdict)
+    served_under, was_rescued = _served.get(kind, (None, False))
+    if not isinstance(result, Route):
+        _served[kind] = settings, verdict is True or was_rescued
+        selection.has_rescued = verdict is True
         return result
+    if served_under is not settings:
+        _served.pop(kind, None)
+    return result
 
-    def _forward(self, arguments: Arguments, heads: Heads, masking: Masking, verdict: bool | str) -> Any:
-        q, rescued = arguments["q"], verdict is True
-        bias = None if masking.bias_type == "no_bias" else arguments["attn_bias"]
-        offset = None if masking.softmax_type == "vanilla" else arguments["softmax_offset"]
-        reason = why_untranslatable(arguments, heads, masking)
-        if not rescued:
-            if route := route_to_host(HOST, "attention", (q, arguments["k"], arguments["v"], bias, offset)):
-                return route
-            if "attention" not in router.settings().named:
-                return router.leave(HOST, "attention", "TE runs this call on its own fused kernel")
-            veto = verdict if isinstance(verdict, str) else None
-            reason = reason or veto or _why_not_interchangeable(heads, q.device)
-        if (bias is None and masking.bias_type != "no_bias") or (
-            offset is None and masking.softmax_type != "vanilla"
-        ):
-            reason = reason or "the bias or the softmax offset is missing"
-        if reason:
-            return router.leave_or_raise(HOST, "attention", reason)
 
-        call = KernelCall(arguments, heads, masking, bias, offset)
-        if outlines := call.outlines():
-            route = router.choose(
-                HOST, "attention", outlines, Baseline.UNFUSED if rescued else Baseline.FUSED
-            )
-        else:
-            route = router.leave(HOST, "attention", "no query sees a key")
-        if route.backend is None and not rescued:
+def _run_forward(arguments: Arguments, heads: Heads, masking: Masking, verdict: bool | str) -> Any:
+    q, rescued = arguments["q"], verdict is True
+    bias = None if masking.bias_type == "no_bias" else arguments["attn_bias"]
+    offset = None if masking.softmax_type == "vanilla" else arguments["softmax_offset"]
+    reason = why_untranslatable(arguments, heads, masking)
+    if not rescued:
+        if route := route_to_host(HOST, "attention", (q, arguments["k"], arguments["v"], bias, offset)):
             return route
-        random_state = random_stream.unused(q.device) if rescued else random_stream.draw(arguments)
+        if "attention" not in router.settings().named:
+            return router.leave(HOST, "attention", "TE runs this call on its own fused kernel")
+        veto = verdict if isinstance(verdict, str) else None
+        reason = reason or veto or _why_not_interchangeable(heads, q.device)
+    if (bias is None and masking.bias_type != "no_bias") or (
+        offset is None and masking.softmax_type != "vanilla"
+    ):
+        reason = reason or "the bias or the softmax offset is missing"
+    if reason:
+        return router.leave_or_raise(HOST, "attention", reason)
+
+    call = KernelCall(arguments, heads, masking, bias, offset)
+    if outlines := call.outlines():
+        route = router.choose(HOST, "attention", outlines, Baseline.UNFUSED if rescued else Baseline.FUSED)
+    else:
+        route = router.leave(HOST, "attention", "no query sees a key")
+    if route.backend is None and not rescued:
+        return route
+    random_state = random_stream.unused(q.device) if rescued else random_stream.draw(arguments)
+    with torch.no_grad():
+        out, statistics = call.forward(route.backend or UNFUSED)
+    return out, [statistics, random_state, *(x for x in (bias, offset) if x is not None)]
+
+
+def _backward(selection: Selection, arguments: Arguments | str) -> Any:
+    """Return TE's result, or None for TE's own kernel."""
+    if isinstance(arguments, str) or not _served or _is_fp8(arguments):
+        return None
+    heads, masking = describe(arguments)
+    served = _served.get(_kind(arguments, heads, masking))
+    if served is None or why_untranslatable(arguments, heads, masking):
+        return None
+    rescued = served[1]
+    is_differentiated = rescued and torch.is_grad_enabled()
+    if is_differentiated and selection.has_rescued_in_steps(heads):
+        raise RuntimeError("rocm_accel: TE's context parallelism has no second derivative")
+    statistics, _, *extras = arguments["aux_ctx_tensors"]
+    if not rescued and why_not_deterministic(arguments["deterministic"]):
+        return None
+    if statistics.ndim != len(heads.format):
+        return None
+    bias = None if masking.bias_type == "no_bias" else extras[0]
+    offset = None if masking.softmax_type == "vanilla" else extras[-1]
+
+    def call_on(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None) -> KernelCall:
+        return KernelCall({**arguments, "q": q, "k": k, "v": v}, heads, masking, *extras)
+
+    inputs: list[Any] = [arguments["q"], arguments["k"], arguments["v"], bias, offset]
+    call = call_on(*inputs)
+    outlines = call.outlines()
+    layout = arguments.get("dqkv_layout") or arguments["qkv_layout"]
+    if is_differentiated and outlines:
+        # These gradients lie apart: TE would join views of one buffer behind autograd's back.
+        grads = call.for_each_launch(arguments["d_o"])
+        wanted = tuple(x is not None for x in inputs)
+        gradients = plain_gradients(lambda *own: call_on(*own).plain_outputs(), inputs, grads, wanted)
+    else:
+        baseline = Baseline.UNFUSED if rescued else Baseline.FUSED
+        is_ours = outlines and not foreign_mode()
+        backend: Any = router.find(HOST, "attention", outlines, baseline).backend if is_ours else None
+        if backend is None and not rescued:
+            return None
         with torch.no_grad():
-            out, statistics = call.forward(route.backend or UNFUSED)
-        return out, [statistics, random_state, *(x for x in (bias, offset) if x is not None)]
-
-    def backward(self, arguments: Arguments | str) -> Any:
-        if isinstance(arguments, str) or not _served or _is_fp8(arguments):
-            return None
-        heads, masking = describe(arguments)
-        served = _served.get(_kind(arguments, heads, masking))
-        if served is None or why_untranslatable(arguments, heads, masking):
-            return None
-        rescued = served[1]
-        is_differentiated = rescued and torch.is_grad_enabled()
-        if is_differentiated and self._selection.has_rescued_in_steps(heads):
-            raise RuntimeError("rocm_accel: TE's context parallelism has no second derivative")
-        statistics, _, *extras = arguments["aux_ctx_tensors"]
-        if not rescued and why_not_deterministic(arguments["deterministic"]):
-            return None
-        if statistics.ndim != len(heads.format):
-            return None
-        bias = None if masking.bias_type == "no_bias" else extras[0]
-        offset = None if masking.softmax_type == "vanilla" else extras[-1]
-
-        def call_on(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None) -> KernelCall:
-            return KernelCall({**arguments, "q": q, "k": k, "v": v}, heads, masking, *extras)
-
-        inputs: list[Any] = [arguments["q"], arguments["k"], arguments["v"], bias, offset]
-        call = call_on(*inputs)
-        outlines = call.outlines()
-        layout = arguments.get("dqkv_layout") or arguments["qkv_layout"]
-        if is_differentiated and outlines:
-            # These gradients lie apart: TE would join views of one buffer behind autograd's back.
-            grads = call.for_each_launch(arguments["d_o"])
-            wanted = tuple(x is not None for x in inputs)
-            gradients = plain_gradients(lambda *own: call_on(*own).plain_outputs(), inputs, grads, wanted)
-        else:
-            baseline = Baseline.UNFUSED if rescued else Baseline.FUSED
-            is_ours = outlines and not foreign_mode()
-            backend: Any = router.find(HOST, "attention", outlines, baseline).backend if is_ours else None
-            if backend is None and not rescued:
-                return None
-            with torch.no_grad():
-                gradients = call.backward(
-                    backend or UNFUSED, arguments["o"], statistics, arguments["d_o"], layout
-                )
-        return gradients if "softmax_type" in arguments else gradients[:-1]
+            gradients = call.backward(
+                backend or UNFUSED, arguments["o"], statistics, arguments["d_o"], layout
+            )
+    return gradients if "softmax_type" in arguments else gradients[:-1]
 
 
 def _is_fp8(arguments: Arguments) -> bool:
