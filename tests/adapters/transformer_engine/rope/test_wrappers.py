@@ -215,7 +215,7 @@ def test_a_call_that_is_te_s_for_its_kind_is_translated_once(
     """check_call may look at a call's values, so it is not remembered."""
     answers = {
         "refusals": lambda self, kind, baseline: [unsupported("narrow")] * (kind.head_dim < 16),
-        "check_call": lambda self, call: unsupported("narrow") if call.tensors[0].shape[-1] < 16 else None,
+        "check_call": lambda self, call: unsupported("narrow") if call.first.shape[-1] < 16 else None,
     }
     monkeypatch.setattr(TorchRope, question, answers[question])
     translations, translate = [], adapter.translate
