@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
-from rocm_accel.adapters.base import owner_of
+from rocm_accel.adapters.base import classes_of, owner_of
 from rocm_accel.adapters.guards import count_trace
-from rocm_accel.adapters.patching import Patches, Slot
+from rocm_accel.adapters.patching import Method, Patches, Slot
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.head import head_of
 from rocm_accel.adapters.transformers.loss.deferred_head import run_deferred
 from rocm_accel.routing import router
 
-Method = Callable[..., Any]
 #: What these put around a model's forward does not replace its loss.
 _NEUTRAL_OWNERS = (HOST, "torch", "accelerate", "kernels", "contextlib", "rocm_accel")
 _NO_LABELS = (
@@ -40,9 +38,7 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:
-    for model_class in list(vars(module).values()):
-        if not isinstance(model_class, type) or model_class.__module__ != module.__name__:
-            continue
+    for model_class in classes_of(module):
         forward = vars(model_class).get("forward")
         if not inspect.isfunction(forward) or not hasattr(model_class, "get_output_embeddings"):
             continue
