@@ -23,7 +23,7 @@ _TOKENS, _BATCH, _SEQUENCES = 8192, 2, 32
 #: Each is a number of heads and their size.
 _SHAPES = ((32, 128), (8, 128), (64, 64))
 _DIRECTIONS = {"forward": False, "backward": True}
-Rotation = Callable[..., Sequence[Tensor]]
+_Rotate = Callable[..., Sequence[Tensor]]
 
 
 def cases(setup: Setup) -> Cases:
@@ -46,13 +46,13 @@ def cases(setup: Setup) -> Cases:
 class _Pass:
     """One direction of a call, which makes any rotation into work. With ``grads`` it is the backward."""
 
-    def __init__(self, ours: Rotation, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+    def __init__(self, ours: _Rotate, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
         self._ours, self._inputs, self._grads = ours, inputs, grads
         self.copy = Contender("copy", lambda: lambda: [x.clone() for x in inputs], checked=False)
         with session.under(session.only("rope", HOST_BACKEND, hosts=())):
             self.expected = [y.float() for y in self.work(ours, torch.float64)()]
 
-    def work(self, rotate: Rotation, dtype: torch.dtype | None = None) -> Work:
+    def work(self, rotate: _Rotate, dtype: torch.dtype | None = None) -> Work:
         # The tensors are copied, because some peers write to their arguments.
         inputs = [x.to(dtype=dtype, copy=True).requires_grad_(bool(self._grads)) for x in self._inputs]
         if not self._grads:
@@ -138,7 +138,7 @@ def _transformers(setup: Setup, batch: int, tokens: int, backward: bool) -> Comp
     grads = [torch.randn_like(x) for x in inputs if backward]
     timed = _Pass(lambda q, k: [*rope(q, k, cos=cos, sin=sin, layout="bhsd")], inputs, grads)
 
-    def with_tables(function: Rotation) -> Rotation:
+    def with_tables(function: _Rotate) -> _Rotate:
         return lambda q, k: function(q, k, cos, sin)
 
     def live() -> Work:

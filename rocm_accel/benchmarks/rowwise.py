@@ -19,7 +19,7 @@ _LIGER_GLU = {"silu": ("swiglu", "LigerSiLUMulFunction"), "gelu_tanh": ("geglu",
 #: Both passes move as much memory as this many copies of an input. A norm reads three tensors and writes
 #: two, and a gated activation reads five and writes three.
 _NORM_COPIES, _GLU_COPIES = 2.5, 4
-Function = Callable[..., Tensor]
+_Kernel = Callable[..., Tensor]
 
 
 def cases(setup: Setup) -> Cases:
@@ -37,7 +37,7 @@ def _glu(setup: Setup, tokens: int, width: int, activation: str, copies: float =
         module, name = _LIGER_GLU[activation]
         return getattr(import_module(f"liger_kernel.ops.{module}"), name).apply(gate, up)
 
-    functions: dict[str, Function] = {
+    functions: dict[str, _Kernel] = {
         "stock": lambda gate, up: ACTIVATIONS[activation](gate) * up,
         OURS: partial(glu, activation=activation),
     }
@@ -59,7 +59,7 @@ def _norm(
         function = import_module("liger_kernel.ops.rms_norm").LigerRMSNormFunction
         return function.apply(x, weight, _EPS, float(is_gemma), "gemma" if is_gemma else "llama")
 
-    functions: dict[str, Function] = {
+    functions: dict[str, _Kernel] = {
         "stock": stock,
         OURS: lambda x, weight: rms_norm(x, weight, _EPS, **options),
         "F.rms_norm": lambda x, w: torch.nn.functional.rms_norm(x, w.shape, 1 + w if is_gemma else w, _EPS),
@@ -69,12 +69,12 @@ def _norm(
 
 
 def _compare(
-    setup: Setup, functions: dict[str, Function], liger: Function, inputs: Sequence[Tensor], copies: float
+    setup: Setup, functions: dict[str, _Kernel], liger: _Kernel, inputs: Sequence[Tensor], copies: float
 ) -> Comparison:
     """Times both passes beside so many copies of the first input, or with none a small forward call."""
     grad = torch.randn_like(inputs[0])
 
-    def work(function: Function, dtype: torch.dtype = setup.dtype) -> Work:
+    def work(function: _Kernel, dtype: torch.dtype = setup.dtype) -> Work:
         # The tensors are copied, because Liger writes to its inputs and to the gradient.
         leaves = [x.to(dtype, copy=True).requires_grad_(copies > 0) for x in inputs]
         if not copies:

@@ -12,7 +12,6 @@ An op's ``cases.py`` defines three names:
 
 from __future__ import annotations
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -90,20 +89,21 @@ class Sample(NamedTuple):
         cls, call: Any, names: Sequence[str], run: Callable[..., Any], reference: Any, tolerance: float
     ) -> Sample:
         """``names`` follow the call's first fields. ``run`` and ``reference`` take the call whole."""
-        given = zip(call._fields, names, call, strict=False)
-        inputs = {field: name for field, name, x in given if x is not None and x.is_floating_point()}
+        places = [n for n, x in enumerate(call[: len(names)]) if x is not None and x.is_floating_point()]
 
-        def results(function: Callable[[Any], Any], *tensors: Tensor) -> Results:
-            result = function(call._replace(**dict(zip(inputs, tensors, strict=True))))
-            return [result] if isinstance(result, Tensor) else result
+        def given(tensors: Sequence[Tensor]) -> Any:
+            fields = [*call]
+            for n, x in zip(places, tensors, strict=True):
+                fields[n] = x
+            return call._make(fields)
 
-        return cls(
-            {name: getattr(call, field) for field, name in inputs.items()},
-            [call],
-            lambda backend, *tensors: results(functools.partial(run, backend), *tensors),
-            functools.partial(results, reference),
-            tolerance,
-        )
+        def on_backend(backend: Any, *tensors: Tensor) -> Results:
+            return [result] if isinstance(result := run(backend, given(tensors)), Tensor) else result
+
+        def exactly(*tensors: Tensor) -> Results:
+            return [result] if isinstance(result := reference(given(tensors)), Tensor) else result
+
+        return cls({names[n]: call[n] for n in places}, [call], on_backend, exactly, tolerance)
 
     def results(self, backend: Any) -> list[Tensor]:
         return both_passes(lambda *inputs: self.run(backend, *inputs), list(self.inputs.values()))

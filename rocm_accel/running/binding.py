@@ -33,7 +33,7 @@ def tensor_count(call_type: Any) -> int:
     return len(list(itertools.takewhile(lambda hint: hint in (Tensor, Tensor | None), hints)))
 
 
-def layouts(tensors: Tensors) -> list[Hashable]:
+def layouts(tensors: Sequence[Any]) -> list[Hashable]:
     return [x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors]
 
 

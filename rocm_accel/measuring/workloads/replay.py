@@ -55,7 +55,7 @@ def _titled(calls: Sequence[Recorded]) -> list[tuple[Recorded, str]]:
 
 
 def _resized(arguments: dict[str, Any], inputs: Inputs, batch: int, length: int) -> dict[str, Any]:
-    sizes = {tracing.BATCH: batch, tracing.LENGTH: length}
+    sizes = {tracing.TRACED_BATCH: batch, tracing.TRACED_LENGTH: length}
 
     def resize(value: Any) -> Any:
         if not isinstance(value, Tensor):

@@ -24,7 +24,7 @@ from rocm_accel.system.torch_internals import TorchDispatchMode
 #: A trace records the calls of these ops.
 OPS = ("rope", "attention")
 #: No model has this many heads or channels, so the axes can be told by their sizes.
-BATCH, LENGTH = 11, 23
+TRACED_BATCH, TRACED_LENGTH = 11, 23
 #: Patterns of layer types are shorter than this.
 _MOST_LAYERS = 12
 _aten = torch.ops.aten
@@ -125,7 +125,7 @@ def of(name: str | None) -> Trace:
     with torch.device("meta"), session.enabled():
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16, trust_remote_code=False)
     recorded: tuple[list[Recorded], list[Recorded]] = [], []
-    tokens, failure = torch.zeros(BATCH, LENGTH, dtype=torch.long, device="meta"), None
+    tokens, failure = torch.zeros(TRACED_BATCH, TRACED_LENGTH, dtype=torch.long, device="meta"), None
     try:
         with _recording(model.train(), *recorded), torch.no_grad(), _WithoutValues():
             model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)

@@ -20,6 +20,7 @@ from rocm_accel.ops.attention.schedules import Launch, Schedule
 from rocm_accel.ops.shared.precision import working_dtype
 from rocm_accel.routing.samples import Case, Inputs, ModelShape, Sample
 from rocm_accel.routing.tolerance import WrongResult, epsilon, expect_close
+from rocm_accel.running.binding import Run, layouts
 
 #: With the first, a kernel's dropout code runs and drops nothing. ``_check_dropout`` tries a real rate.
 _NO_REAL_DROPOUT, _REAL_DROPOUT = 1e-9, 0.25
@@ -93,6 +94,7 @@ def tolerance(dtype: torch.dtype) -> float:
 def _sample(whole: AttentionCall, schedule: Schedule, sinks: Tensor | None) -> Sample:
     given = {"query": whole.query, "key": whole.key, "value": whole.value, "bias": whole.bias, "sinks": sinks}
     inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
+    bound: dict[object, Run] = {}
 
     def call_of(tensors: Sequence[Tensor]) -> tuple[AttentionCall, Tensor | None]:
         named = dict(zip(inputs, tensors, strict=True))
@@ -101,7 +103,10 @@ def _sample(whole: AttentionCall, schedule: Schedule, sinks: Tensor | None) -> S
 
     def run(backend: AttentionBackend, *tensors: Tensor) -> list[Tensor]:
         call, its_sinks = call_of(tensors)
-        return [runner.bind(backend, call, schedule)(*call[:3], call.bias, its_sinks)]
+        # A model binds once for all its layers, so a timing should not include that.
+        if (key := (backend, *layouts(tensors))) not in bound:
+            bound[key] = runner.bind(backend, call, schedule)
+        return [bound[key](*call[:3], call.bias, its_sinks)]
 
     def reference(*tensors: Tensor) -> list[Tensor]:
         call, its_sinks = call_of(tensors)
