@@ -121,8 +121,10 @@ def backend_rows(child: Child, dtype: str) -> list[dict[str, Any]]:
 def model_routes(child: Child, name: str, settings: Settings) -> dict[str, Any]:
     """Makes a model's calls with random tensors. An op that is not traced is tried at the model's sizes."""
     every_job = workloads.list_jobs(child, [name])
-    jobs = [job for job in every_job if job.host == (TRANSFORMERS if job.op in tracing.OPS else DIRECT)]
-    untraced = sorted({job.op for job in jobs} - {*tracing.OPS})
+    jobs = [
+        job for job in every_job if job.host == (TRANSFORMERS if job.op in tracing.TRACED_OPS else DIRECT)
+    ]
+    untraced = sorted({job.op for job in jobs} - {*tracing.TRACED_OPS})
     model = {"name": name, **child.call(_SECONDS, tracing.describe, name), "untraced": untraced, "calls": []}
     settings = settings._replace(anywhere=True, strict=False, disposable=True)
     for job in tqdm(jobs, leave=False, disable=None):

@@ -22,7 +22,7 @@ from rocm_accel.system.errors import summary
 from rocm_accel.system.torch_internals import TorchDispatchMode
 
 #: A trace records the calls of these ops.
-OPS = ("rope", "attention")
+TRACED_OPS = ("rope", "attention")
 #: No model has this many heads or channels, so the axes can be told by their sizes.
 TRACED_BATCH, TRACED_LENGTH = 11, 23
 #: Patterns of layer types are shorter than this.

@@ -17,7 +17,7 @@ from rocm_accel.ops.attention.tokens import add_up, assemble, take, taker
 #: Each launch's log-sum-exp and state.
 Statistics = Sequence[tuple[Tensor, tuple[Tensor, ...]]]
 #: It runs the kernel of one launch.
-Launcher = Callable[[AttentionCall], AttentionResult]
+Attend = Callable[[AttentionCall], AttentionResult]
 
 
 class ScheduledCall(NamedTuple):
@@ -73,7 +73,7 @@ def _cut_bias(bias: Tensor, launch: Launch) -> Tensor:
 
 
 def bind_forward(
-    launchers: Sequence[Launcher], schedule: Schedule, whole: AttentionCall
+    launchers: Sequence[Attend], schedule: Schedule, whole: AttentionCall
 ) -> Callable[..., tuple[Tensor, list[AttentionResult]]]:
     """The function takes query, key, value, bias and sinks. It gives the output and each launch's part."""
     queries, keys, scale, dropout = whole.query.shape[-3], whole.key.shape[-3], whole.scale, whole.dropout

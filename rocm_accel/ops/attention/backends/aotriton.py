@@ -26,7 +26,7 @@ from rocm_accel.ops.attention.backends.alignment import (
 from rocm_accel.ops.attention.backends.aten import AtenBackend, torch_accepts
 from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
-from rocm_accel.ops.attention.launches import Launcher
+from rocm_accel.ops.attention.launches import Attend
 from rocm_accel.ops.shared.precision import HALVES, UP_TO_SINGLE
 from rocm_accel.reporting.findings import Finding
 from rocm_accel.reporting.reasons import NEEDS_AMD_GPU, Reason, unavailable, unsupported
@@ -128,7 +128,7 @@ class AotritonAttention(AtenBackend):
             message, remedy = f"this torch has no AOTriton for {architecture}", "upgrade torch"
         yield Finding("advice", "experimental-architecture", message, remedy)
 
-    def launcher(self, call: AttentionCall) -> Launcher:
+    def launcher(self, call: AttentionCall) -> Attend:
         launch = super().launcher(call)
 
         def forward(call: AttentionCall) -> AttentionResult:

@@ -16,7 +16,7 @@ from rocm_accel.ops.attention.backends.aten_flash import FlashKernel
 from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
 from rocm_accel.ops.attention.backends.base import ALREADY_FUSED, AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
-from rocm_accel.ops.attention.launches import Launcher
+from rocm_accel.ops.attention.launches import Attend
 from rocm_accel.reporting.reasons import Reason, no_gain, unsupported
 from rocm_accel.routing.op import Baseline
 from rocm_accel.system import devices
@@ -59,7 +59,7 @@ class AtenBackend(AttentionBackend):
             else None
         )
 
-    def launcher(self, call: AttentionCall) -> Launcher:
+    def launcher(self, call: AttentionCall) -> Attend:
         return self.kernel(call.kind()).launcher(call)
 
     @final

@@ -18,7 +18,7 @@ from rocm_accel.ops.attention.call import (
     AttentionResult,
     Segments,
 )
-from rocm_accel.ops.attention.launches import Launcher
+from rocm_accel.ops.attention.launches import Attend
 
 
 class FlashKernel(NamedTuple):
@@ -30,7 +30,7 @@ class FlashKernel(NamedTuple):
     #: Packed calls have a [sequences, heads, longest] log-sum-exp whose padding is never written.
     lse_padded: bool = False
 
-    def launcher(self, call: AttentionCall) -> Launcher:
+    def launcher(self, call: AttentionCall) -> Attend:
         return functools.partial(self._forward, *self._arguments(call))
 
     def _forward(self, positional: Any, keywords: Any, call: AttentionCall) -> AttentionResult:

@@ -23,7 +23,7 @@ from rocm_accel.ops.attention.call import (
     AttentionResult,
     Window,
 )
-from rocm_accel.ops.attention.launches import Launcher
+from rocm_accel.ops.attention.launches import Attend
 
 _QUERY_BLOCK = 1024
 
@@ -53,7 +53,7 @@ class TiledKernel(ABC):
         self, tile: AttentionCall, result: AttentionResult, grad_out: Tensor, bias_grad: bool
     ) -> AttentionGradients: ...
 
-    def launcher(self, call: AttentionCall) -> Launcher:
+    def launcher(self, call: AttentionCall) -> Attend:
         return functools.partial(self._forward, list(self._tiles(call)))
 
     def _forward(self, tiles: list[_Tile], call: AttentionCall) -> AttentionResult:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rocm_accel.ops.attention import launches, selective
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
-from rocm_accel.ops.attention.launches import Launcher, ScheduledCall, Statistics, cut, outline
+from rocm_accel.ops.attention.launches import Attend, ScheduledCall, Statistics, cut, outline
 from rocm_accel.ops.attention.plain_gradients import kept_by_dropout, plain_outputs
 from rocm_accel.ops.attention.tokens import assemble, take
 from rocm_accel.reporting.reasons import no_gain
@@ -50,7 +50,7 @@ class AttentionBackend(Backend[AttentionKind, AttentionCall]):
     ) -> AttentionGradients:
         """It must take any ``out`` and ``lse`` that agree with each other, since sinks rescale both."""
 
-    def launcher(self, call: AttentionCall) -> Launcher:
+    def launcher(self, call: AttentionCall) -> Attend:
         """Gives a ``forward`` for launches with this one's shapes."""
         return self.forward
 
