@@ -16,6 +16,7 @@ from rocm_accel.routing import router
 from rocm_accel.routing.backend import Wanted
 from rocm_accel.routing.counts import Counter
 from rocm_accel.running.binding import binding_of, tensor_count
+from rocm_accel.running.interception import are_functorch_transforms_active
 from rocm_accel.running.plain_gradients import on_tensors, plain_gradients
 from rocm_accel.system import torch_internals
 from rocm_accel.version import __version__
@@ -78,6 +79,8 @@ class CustomOp:
         )
 
     def run(self, call: Any, route: int = UNCHOSEN) -> Tensor:
+        if are_functorch_transforms_active():
+            return self.reference(call)
         is_recorded = torch.is_grad_enabled()
         wanted = [is_recorded and x is not None and x.requires_grad for x in call[: self._count]]
         return self._forward_op(__version__, route, wanted, *call[: self._fields])[0]

@@ -114,6 +114,8 @@ def attention(
         return compiled.BOUNDED.run(
             compiled.BoundedCall(*tensors, whole.scale, *whole.window, top_left, DIRECT)
         )
+    if torch.compiler.is_compiling() and cu_seqlens_q is None:
+        return cu_seqlens.unfused(whole, sinks, None, top_left)
     out = _run(whole, sinks, cu_seqlens.read_both(whole, cu_seqlens_q, cu_seqlens_k), top_left)
     return out if nested is None else torch.nested.nested_tensor_from_jagged(out, cu_seqlens_q)
 

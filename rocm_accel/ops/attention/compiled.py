@@ -151,6 +151,25 @@ class _AttentionOp(custom_op.CustomOp):
         return lse_only.backward(backend, schedule, flat, call.sinks, out, lse, grad)
 
 
+class _BoundedOp(_AttentionOp):
+    """It also keeps a copy of the bounds, since the caller may refill its own before the backward pass."""
+
+    def empty_results(self, call: Any, wanted: Wanted) -> list[Tensor]:
+        copies = [x.new_empty(x.shape, device="cpu") for x in call[5:7] if x is not None]
+        return super().empty_results(call, wanted) + copies
+
+    def forward(self, call: Any, route: int, wanted: Wanted) -> list[Tensor]:
+        copies = [x.to("cpu", copy=True) for x in call[5:7] if x is not None]
+        return super().forward(_with_bounds(call, copies), route, wanted) + copies
+
+    def traced_backward(self, call: Any, route: int, wanted: Wanted, grad: Tensor, results: Any) -> Any:
+        return super().traced_backward(_with_bounds(call, results[3:]), route, wanted, grad, results[:3])
+
+
+def _with_bounds(call: BoundedCall, bounds: list[Tensor]) -> BoundedCall:
+    return call._replace(cu_seqlens_q=bounds[0], cu_seqlens_k=bounds[-1]) if bounds else call
+
+
 def _read_mask(positions: Tensor, keep: Tensor | None, documents: Tensor | None) -> Tensor:
     """Gives the values of all three, one after the other, on the CPU."""
     if devices.is_capturing(positions.device):
@@ -166,7 +185,7 @@ def _fake_read_mask(positions: Tensor, keep: Tensor | None, documents: Tensor | 
     return positions.new_empty(size, dtype=torch.int64, device="cpu")
 
 
-BOUNDED = _AttentionOp("attention", "attention", BoundedCall, BoundedCall.unfused)
+BOUNDED = _BoundedOp("attention", "attention", BoundedCall, BoundedCall.unfused)
 MASKED = _AttentionOp("masked_attention", "attention", MaskedCall, MaskedCall.unfused)
 _SCHEMA = "(Tensor positions, Tensor? keep, Tensor? documents) -> Tensor"
 read_mask = custom_op.define("read_mask", _SCHEMA, _read_mask, _fake_read_mask, waits=True)

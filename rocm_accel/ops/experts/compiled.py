@@ -35,9 +35,11 @@ _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 def run(host: str, call: ExpertsCall) -> Tensor | None:
     """Gives None if no back end takes the call."""
     experts, width, intermediate = (operator.index(size) for size in call.down_weight.shape)
-    top_k, gated = operator.index(call.expert_index.shape[1]), bool(call.up_weight.shape[1] != intermediate)
-    flags = gated, call.up_bias is not None, call.down_bias is not None, bool(is_transposed(call.up_weight))
-    sizes = experts, top_k, width, intermediate
+    # Only a branch makes a constant of a comparison of symbolic sizes, which bool() leaves symbolic.
+    gated = True if call.up_weight.shape[1] != intermediate else False  # noqa: SIM210
+    transposed = True if is_transposed(call.up_weight) else False  # noqa: SIM210
+    flags = gated, call.up_bias is not None, call.down_bias is not None, transposed
+    sizes = experts, operator.index(call.expert_index.shape[1]), width, intermediate
     route = _find_route(router.settings_token, host, call.x.device, call.x.dtype, *sizes, *flags)
     if route == _NO_BACKEND:
         return None

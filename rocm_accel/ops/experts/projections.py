@@ -33,7 +33,7 @@ class Up(NamedTuple):
         return steps.matmul(self.x.contiguous(), self.weight, _contiguous(self.bias), groups, gather=True)
 
     def backward(self, steps: Any, grad: Tensor, wanted: Wanted) -> tuple[Tensor | None, ...]:
-        groups, grad_x, grad_weight = Groups(*self[3:]), None, None
+        groups, grad_x, grad_weight = _groups(self[3:]), None, None
         if wanted[0]:
             grad_x = steps.combine(
                 steps.matmul(grad, self.weight.mT, None, groups, gather=False), None, groups
@@ -64,7 +64,7 @@ class Down(NamedTuple):
         return steps.combine(rows, self.routing_weights.contiguous(), groups)
 
     def backward(self, steps: Any, grad: Tensor, wanted: Wanted) -> tuple[Tensor | None, ...]:
-        groups, routing_weights = Groups(*self[4:7]), self.routing_weights.contiguous()
+        groups, routing_weights = _groups(self[4:7]), self.routing_weights.contiguous()
         grad_projected, weighted_hidden, grad_routing = steps.activate_backward(
             self.projected.contiguous(),
             steps.matmul(grad, self.weight.mT, None, groups, gather=True),
@@ -83,6 +83,11 @@ class Down(NamedTuple):
                 by_expert = functional.pad(grad @ self.bias.T, (0, 1))
             grad_routing = grad_routing + by_expert.gather(1, groups.expert_of_each_slot())
         return grad_projected, grad_weight, grad_bias, grad_routing.to(routing_weights.dtype)
+
+
+def _groups(saved: tuple[Tensor, ...]) -> Groups:
+    """Saved-tensor hooks may hand these back with other strides."""
+    return Groups._make(map(Tensor.contiguous, saved))
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:

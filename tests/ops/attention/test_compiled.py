@@ -106,3 +106,26 @@ def test_a_first_use_inside_a_graph():
         print(rocm_accel.report().to_dict()["routes"][0]["backend"])
     """
     assert run_python(code).stdout == "torch\n"
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_the_bounds_may_be_refilled_before_the_backward_pass(device, routes, compiler):
+    def attend(x):
+        return rocm_accel.attention(x, x, x, causal=True, cu_seqlens_q=bounds)
+
+    x, bounds = torch.randn(7, 2, 8, device=device, requires_grad=True), torch.tensor([0, 2, 7])
+    grad = torch.randn_like(x)
+    expected = torch.autograd.grad(attend(x), x, grad)
+    out = torch.compile(attend, backend=compiler, fullgraph=True)(x)
+    bounds[1] = 5
+    assert_near(torch.autograd.grad(out, x, grad), expected, 1e-5)
+    assert routes.calls("attention") == {ATTENTION: 2}
+
+
+def test_an_empty_batch_and_a_transform_compile_whole():
+    def loss(x):
+        return rocm_accel.attention(x, x, x, causal=True).square().sum()
+
+    assert torch.compile(loss, backend="aot_eager", fullgraph=True)(torch.randn(0, 3, 2, 8)) == 0
+    x, gradient = torch.randn(1, 3, 2, 8), torch.func.grad(loss)
+    assert_near([torch.compile(gradient, backend="aot_eager", fullgraph=True)(x)], [gradient(x)], 1e-5)

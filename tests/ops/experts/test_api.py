@@ -194,3 +194,15 @@ def test_a_bad_argument_is_named(change, message):
     )
     with pytest.raises((TypeError, ValueError), match=message):
         rocm_accel.experts(**{"expert_index": index, **arguments, **change})
+
+
+def test_a_hook_may_hand_saved_tensors_back_with_other_strides(backend, device, routes):
+    def spread(x):
+        return torch.stack((x, torch.zeros_like(x)), -1)[..., 0]
+
+    index = random_index(device)
+    tensors = random_tensors(index)
+    exact = results_and_gradients(formula(index), tensors, torch.float64)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: spread(x.detach()), lambda x: x):
+        assert_near(results_and_gradients(ours(index), tensors), exact, 1e-5)
+    assert routes.calls("experts") == {backend: 1}

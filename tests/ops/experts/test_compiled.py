@@ -57,3 +57,13 @@ def test_the_graph_follows_the_settings_and_stays_whole_without_a_back_end(devic
         rocm_accel.enable(experts=name)
         _assert_right(compiled, random_index(device))
     assert routes.calls("experts") == {"torch": 1, "host": 1}
+
+
+def test_weights_of_symbolic_size(device, routes):
+    rocm_accel.enable(experts="torch")
+    index = random_index(device)
+    x, routing_weights, up, down, *_ = random_tensors(index)
+    compiled = torch.compile(rocm_accel.experts, backend="aot_eager", fullgraph=True, dynamic=True)
+    arguments = x, index, routing_weights, up, down
+    assert_near([compiled(*arguments)], [rocm_accel.experts(*arguments)], 1e-5)
+    assert routes.calls("experts") == {"torch": 2}

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.transformers import HOST
@@ -75,7 +76,9 @@ def masked_attention_unless_edited(
     if is_as_described(dense, mask) if type(dense) is Tensor else not _may_be_edited(dense):
         tensors = query, key, value, None, sinks, positions, keep, documents, on_cpu
         return MASKED.run(MaskedCall(*tensors, scale, left, right, HOST, baseline))
-    count_trace(HOST, "attention", EDITED)
+    # AOTAutograd runs this more than once, and records only one of those runs.
+    if type(dense) is Tensor or get_proxy_mode() is not None:
+        count_trace(HOST, "attention", EDITED)
     if sinks is None:
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
         sdpa = torch.nn.functional.scaled_dot_product_attention

@@ -38,8 +38,13 @@ class HiddenFromCompiler:
 
 def read_only(kind: type, values: Callable[[Any], Tensor], op: Any, args: Any, kwargs: Any) -> Any:
     """Runs an op on the values of traced tensors of this kind, unless it would write to one."""
-    if torch_internals.schema_of(op).is_mutable and isinstance(kwargs.get("out", args[0]), kind):
-        raise torch_internals.UnsupportedOperator(op)
+    for place, argument in enumerate(torch_internals.schema_of(op).arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            written = args[place] if place < len(args) else kwargs.get(argument.name)
+            if any(
+                isinstance(x, kind) for x in (written if isinstance(written, list | tuple) else [written])
+            ):
+                raise torch_internals.UnsupportedOperator(op)
     args, kwargs = torch_internals.tree_map_only(kind, values, (args, kwargs))
     result = op(*args, **kwargs)
     return torch_internals.tree_map_only(Tensor, _View.of, result) if op.is_view else result

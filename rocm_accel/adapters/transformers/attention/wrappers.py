@@ -124,9 +124,12 @@ def _route(
 ) -> Tensor | None:
     is_by_choice = eager and not is_eager_by_default(getattr(module, "config", None))
     if torch.compiler.is_compiling():
-        if not args and not is_by_choice and compiled.is_tracing() and watched.is_stock():
+        if args or is_by_choice or not compiled.is_tracing():
+            count_trace(HOST, "attention", _EAGER_BY_CHOICE if is_by_choice else "")
+        elif watched.is_stock():
             return compiled.run(module, query, key, value, mask, options, eager)
-        count_trace(HOST, "attention", "")
+        else:
+            count_trace(HOST, "attention", "the attention function is not the stock one")
     elif is_by_choice:
         unserved.leave("attention", f"{type(module).__name__}: {_EAGER_BY_CHOICE}", unserved.SWITCH)
     elif eager and any(owner_of(hook) not in _FRAMEWORKS for hook in module._forward_hooks.values()):

@@ -201,6 +201,11 @@ def edit_its_data(module, args, kwargs):
     mask.data.select(-1, 4).fill_(False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min)
 
 
+def edit_in_a_list(module, args, kwargs):
+    mask = kwargs["attention_mask"]
+    torch._foreach_mul_([mask], [torch.arange(LENGTH).expand(mask.shape) != 4])
+
+
 def without_mlps(model_type):
     model = build(model_type)
     for layer in model.model.layers:
@@ -223,7 +228,7 @@ def test_an_edit_that_leaves_the_version_alone_is_honoured(enable, routes, model
     enable()
     fast = torch.compile(edited(), backend=backend, fullgraph=True)
     assert_near(models.logits_and_gradients(fast, batch("right")), stock, 1e-4)
-    assert routes.backends("attention") == {"host"}
+    assert routes.calls("attention") == {"host": 2}
     assert "edited" in routes.reasons("attention")
 
 
@@ -280,7 +285,8 @@ def test_an_edited_mask_is_honoured(enable, routes, how):
 
 @pytest.mark.once
 @pytest.mark.parametrize(
-    "edit", [edit, edit_by_a_method, edit_a_view, edit_an_alias, edit_after_a_break, edit_its_data]
+    "edit",
+    [edit, edit_by_a_method, edit_a_view, edit_an_alias, edit_after_a_break, edit_its_data, edit_in_a_list],
 )
 def test_a_compiled_layer_s_edit_reaches_later_layers(enable, recorder, edit):
     model, inputs = build("llama").model, batch("right")
