@@ -84,15 +84,24 @@ class MaskedCall(NamedTuple):
 
     def unfused(self) -> Tensor:
         """Runs what the host would have, for a mask that turns out to have no schedule or no back end."""
-        query, seen = self.query, Mask(Window(self.left, self.right), *self[5:8]).visible(self.key.shape[1])
+        mask = Mask(Window(self.left, self.right), *self[5:8]).visible(self.key.shape[1])
         if self.sinks is not None:
-            bias = torch.zeros_like(seen, dtype=query.dtype).masked_fill(~seen, -torch.inf)
-            whole = AttentionCall(*self[:3], self.scale, bias=bias)
-            return reference_attention(whole, self.sinks, dtype=working_dtype(query.dtype))[0].to(query.dtype)
-        key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], dim=2) for x in self[1:3])
-        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-        out = torch.nn.functional.scaled_dot_product_attention(query, key, value, seen, scale=self.scale)
-        return out.transpose(1, 2)
+            mask = torch.zeros_like(mask, dtype=self.query.dtype).masked_fill(~mask, -torch.inf)
+        return with_dense_mask(*self[:3], self.sinks, self.scale, mask)
+
+
+def with_dense_mask(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Any, scale: float, mask: Tensor
+) -> Tensor:
+    """With sinks, the mask must be additive."""
+    if sinks is not None:
+        whole = AttentionCall(query, key, value, scale, bias=mask)
+        return reference_attention(whole, sinks, dtype=working_dtype(query.dtype))[0].to(query.dtype)
+    key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], dim=2) for x in (key, value))
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale).transpose(
+        1, 2
+    )
 
 
 _Call = BoundedCall | MaskedCall

@@ -11,7 +11,7 @@ OP = Op(
     backends={
         "triton": "triton_backend:TritonExperts",
         "aiter-triton": "aiter_triton:AiterTritonExperts",
-        "torch": "pytorch:TorchExperts",
+        "torch": "base:ExpertsBackend",
     },
     only_when_named=("aiter-triton",),
     tiled_kernels={"triton": TILED_KERNELS},

@@ -17,11 +17,9 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.lazy_mask import EDITED, is_as_described
-from rocm_accel.ops.attention.call import AttentionCall, Window
-from rocm_accel.ops.attention.compiled import MASKED, MaskedCall
+from rocm_accel.ops.attention.call import Window
+from rocm_accel.ops.attention.compiled import MASKED, MaskedCall, with_dense_mask
 from rocm_accel.ops.attention.mask import Mask
-from rocm_accel.ops.attention.reference import reference_attention
-from rocm_accel.ops.shared.precision import working_dtype
 from rocm_accel.system.torch_internals import FunctionalTensor, has_data_mutation, version_of
 
 
@@ -79,14 +77,7 @@ def masked_attention_unless_edited(
     # AOTAutograd runs this more than once, and records only one of those runs.
     if type(dense) is Tensor or get_proxy_mode() is not None:
         count_trace(HOST, "attention", EDITED)
-    if sinks is None:
-        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-        sdpa = torch.nn.functional.scaled_dot_product_attention
-        out = sdpa(query, key, value, dense, scale=scale, enable_gqa=True).transpose(1, 2)
-    else:
-        call = AttentionCall(query, key, value, scale, bias=dense)
-        out = reference_attention(call, sinks, dtype=working_dtype(query.dtype))[0].to(query.dtype)
-    return out.contiguous()
+    return with_dense_mask(query, key, value, sinks, scale, dense).contiguous()
 
 
 def _may_be_edited(mask: Tensor) -> bool:

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import rocm_accel
-from rocm_accel.ops.experts.backends.pytorch import TorchExperts
+from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from tests.adapters.transformers.models import IS_V5, batch, build, generate, logits_and_gradients
 from tests.support import assert_as_accurate, assert_near, results_and_gradients
 
@@ -113,7 +113,7 @@ def test_a_broken_back_end_leaves_the_checkpoint_as_it_was(
 ):
     model = build("qwen3_moe", device, **{**QWEN, "moe_intermediate_size": width})
     before, stock = copy.deepcopy(model.state_dict()), logits_and_gradients(model, batch("plain", device))
-    monkeypatch.setattr(TorchExperts, "matmul", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(ExpertsBackend, "matmul", lambda *args, **kwargs: 1 / 0)
     enable()
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
         assert_near(logits_and_gradients(model, batch("plain", device)), stock, 1e-5)

@@ -4,7 +4,7 @@ import torch
 import rocm_accel
 from rocm_accel.ops.experts.activation import FUNCTIONS, Activation
 from rocm_accel.ops.experts.backends import triton_tiles
-from rocm_accel.ops.experts.backends.pytorch import TorchExperts
+from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from rocm_accel.ops.experts.backends.triton_backend import TritonExperts
 from tests.ops.experts.calls import assert_right, formula, ours, random_index, random_tensors
 from tests.support import assert_as_accurate, assert_near, needs_gpu, results_and_gradients, run_python
@@ -14,7 +14,7 @@ from tests.support import assert_as_accurate, assert_near, needs_gpu, results_an
 def test_the_sort_is_stable_and_its_tiles_cover_each_row_once(device, slots, experts):
     # Squaring makes the loads uneven.
     index = (torch.rand(slots, 1, device=device).square() * (experts + 1)).long()
-    groups, expected = TritonExperts().sort(index, experts), TorchExperts().sort(index, experts)
+    groups, expected = TritonExperts().sort(index, experts), ExpertsBackend().sort(index, experts)
     assert torch.equal(groups.order, expected.order)
     assert torch.equal(groups.bounds, expected.bounds)
     height = triton_tiles.height((), slots, experts)
@@ -36,10 +36,10 @@ def test_each_activation_and_its_gradients(device, function, options):
     others = (
         torch.randn(10, 300, device=device),
         torch.rand(5, 2, device=device),
-        TorchExperts().sort(index, 4),
+        ExpertsBackend().sort(index, 4),
     )
     results = []
-    for backend in (TritonExperts(), TorchExperts()):
+    for backend in (TritonExperts(), ExpertsBackend()):
         grad_projected, *rest = backend.activate_backward(projected, *others, activation)
         results.append([backend.activate(projected, activation), grad_projected[[0, *range(2, 10)]], *rest])
     torch.testing.assert_close(*results, equal_nan=True, rtol=1e-4, atol=1e-4)
