@@ -119,6 +119,8 @@ def _sample(whole: AttentionCall, schedule: Schedule, sinks: Tensor | None) -> S
 
 _MASKS = {"full": FULL, "causal": CAUSAL, "window": Window(8, 0), "band": Window(8, 16)}
 _CAUSAL = AttentionCase(CAUSAL)
+#: A sink's gradient is a sum that can cancel. With few heads, all of them may, which leaves only rounding.
+_SINKS = replace(_CAUSAL, heads=(8, 2), sinks=True)
 CASES = {
     "causal": _CAUSAL,
     **{name: AttentionCase(window) for name, window in _MASKS.items()},
@@ -141,9 +143,9 @@ CASES = {
     "full, packed, fewer queries": AttentionCase(FULL, queries=0.5, packed=True),
     "one query": replace(_CAUSAL, queries=0),
     "causal, bias": replace(_CAUSAL, bias=True),
-    "causal, sinks": replace(_CAUSAL, sinks=True),
+    "causal, sinks": _SINKS,
     "causal, dropout": replace(_CAUSAL, dropout=True),
-    "window, sinks, heads of 64": AttentionCase(_MASKS["window"], dims=(64, 64), sinks=True),
+    "window, sinks, heads of 64": replace(_SINKS, window=_MASKS["window"], dims=(64, 64)),
     "causal, sequence first": replace(_CAUSAL, heads=(4, 4), memory="sequence first"),
     "causal, values apart": replace(_CAUSAL, heads=(4, 4), memory="values apart"),
 }

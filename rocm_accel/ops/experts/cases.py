@@ -22,6 +22,8 @@ GPT_OSS = Activation("silu", interleaved=True, limit=7.0, alpha=1.702, up_offset
 _WIDTH_PERIOD = 256
 #: This is wide enough for a clamp at 7 to matter.
 _PROJECTED_DEVIATION = 4
+#: With one intermediate channel, a whole row comes from one rounded value. This many rows average that out.
+_ROWS_TO_SHOW_BIAS = 1024
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class ExpertsCase(Case):
             reference_experts,
             # In 16 bits the error comes from a few roundings, and otherwise from long sums.
             epsilon(inputs.dtype) * (4 if inputs.dtype.itemsize == 2 else 128),
-        )
+        )._replace(shares_rounding=self.intermediate == 1 and tokens < _ROWS_TO_SHOW_BIAS)
 
     def shrunk(self) -> ExpertsCase:
         return replace(
