@@ -27,7 +27,7 @@ def test_cases_with_few_independent_values_pass_a_right_back_end(op, case, dtype
     assert max(error_share(op, case, backend, dtype, seed) for seed in range(seeds)) < 0.5
 
 
-@pytest.mark.parametrize(("case", "tokens"), [("Qwen3", 37), ("a width of 1", 4096)])
+@pytest.mark.parametrize(("case", "tokens"), [("Qwen3", 37), ("a width of 1", 37), ("a width of 1", 4096)])
 def test_experts_that_truncate_are_caught(case, tokens):
     class Truncating(ExpertsBackend):
         def activate(self, projected, activation):

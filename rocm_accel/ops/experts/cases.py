@@ -22,8 +22,6 @@ GPT_OSS = Activation("silu", interleaved=True, limit=7.0, alpha=1.702, up_offset
 _WIDTH_PERIOD = 256
 #: This is wide enough for a clamp at 7 to matter.
 _PROJECTED_DEVIATION = 4
-#: With one intermediate channel, a whole row comes from one rounded value. This many rows average that out.
-_ROWS_TO_SHOW_BIAS = 1024
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ class ExpertsCase(Case):
             reference_experts,
             # In 16 bits the error comes from a few roundings, and otherwise from long sums.
             epsilon(inputs.dtype) * (4 if inputs.dtype.itemsize == 2 else 128),
-        )._replace(shares_rounding=self.intermediate == 1 and tokens < _ROWS_TO_SHOW_BIAS)
+        )
 
     def shrunk(self) -> ExpertsCase:
         return replace(
@@ -91,7 +89,9 @@ CASES = {
     "expert parallel": replace(_GPT_OSS, top_k=2, skips=True),
     "no gate": ExpertsCase(4, activation=Activation("relu2", gated=False)),
     "own gate": ExpertsCase(4, own_activation=True, skips=True),
-    "a width of 1": ExpertsCase(2, 1, 16, 1),
+    "one expert for each token": ExpertsCase(2, 1),
+    # Each expert gives a token one rounded value. With few experts, its error would pass for bias.
+    "a width of 1": ExpertsCase(32, 32, 32, 1),
     "odd widths": ExpertsCase(3, 3, 37, 51, Activation("gelu_tanh"), up_bias=True),
 }
 #: scripts/cross_compile.py compiles these. Together they reach every kernel, and each height of tile.
