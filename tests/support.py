@@ -90,6 +90,11 @@ def results_and_gradients(function, inputs, dtype=None, seed=1):
     return [*(out.detach() for out in outs), *torch.autograd.grad(outs, leaves, grads)]
 
 
+def truncated(x):
+    """Goes from fp32 to bf16 by cutting off the low bits, as a kernel that does not round would."""
+    return (x.view(torch.int32) & -(2**16)).view(torch.float32).bfloat16()
+
+
 def error(actual, exact):
     assert actual.shape == exact.shape
     return float((actual.double() - exact.double()).abs().max()) if exact.numel() else 0.0

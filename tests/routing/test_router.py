@@ -13,7 +13,7 @@ from rocm_accel.ops.rope.backends.pytorch import TorchRope
 from rocm_accel.reporting.reasons import unsupported
 from rocm_accel.system import devices
 from tests import formulas
-from tests.support import assert_near, needs_gpu
+from tests.support import assert_near, needs_gpu, truncated
 
 X, ANGLES = torch.randn(2, 3, 2, 8), torch.randn(3, 8)
 
@@ -88,7 +88,7 @@ def test_a_back_end_that_truncates_is_barred(put_first, routes):
     class Truncating(TorchRope):
         def reference(self, call):
             exact = super().reference(call._replace(out_dtype=torch.float32))
-            return tuple((y.view(torch.int32) & -(2**16)).view(torch.float32).bfloat16() for y in exact)
+            return tuple(map(truncated, exact))
 
     put_first("rope", Truncating())
     with pytest.warns(RuntimeWarning, match="too small, as if it were truncated"):

@@ -7,6 +7,7 @@ from rocm_accel import registry
 from rocm_accel.ops.experts.backends.base import ExpertsBackend
 from rocm_accel.routing import samples
 from rocm_accel.routing.tolerance import Truncated
+from tests.support import truncated
 
 
 def error_share(op, case, backend, dtype, seed, tokens=37):
@@ -31,8 +32,7 @@ def test_cases_with_few_independent_values_pass_a_right_back_end(op, case, dtype
 def test_experts_that_truncate_are_caught(case, tokens):
     class Truncating(ExpertsBackend):
         def activate(self, projected, activation):
-            exact = activation.apply(projected.float())
-            return (exact.view(torch.int32) & -(2**16)).view(torch.float32).bfloat16()
+            return truncated(activation.apply(projected.float()))
 
     with pytest.raises(Truncated):
         error_share("experts", case, Truncating(), torch.bfloat16, 0, tokens)
