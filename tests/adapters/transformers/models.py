@@ -88,3 +88,10 @@ def generate(model, inputs, **options):
     fixed = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     result = model.eval().generate(**inputs, **{**fixed, "disable_compile": True, **options})
     return result.sequences, torch.stack(result.logits)
+
+
+def without_mlps(model_type):
+    model = build(model_type)
+    for layer in model.model.layers:
+        layer.mlp.forward = (lambda x: (x, None)) if model_type == "gpt_oss" else (lambda x: x)
+    return model
