@@ -17,6 +17,8 @@ from rocm_accel.libraries import aotriton_install, triton_runtime
 from rocm_accel.libraries.aiter import builds
 from rocm_accel.ops.attention.backends.aotriton import AotritonAttention
 from rocm_accel.ops.attention.backends.aotriton_v3 import AotritonV3Attention
+from rocm_accel.ops.attention.backends.triton_backend import TritonAttention
+from rocm_accel.reporting.reasons import unavailable
 from rocm_accel.routing import child_trial
 from rocm_accel.system import devices
 from rocm_accel.system.bounded_cache import BoundedCache
@@ -38,6 +40,7 @@ SETUPS = {
     # The AITER that the tests install is too old for it.
     ("glu", "aiter-triton"): (None, []),
 }
+_OWN_REFUSALS = TritonAttention.refusals
 _HUB_KERNELS = {"aiter-rope": ("rope", "rope.rope"), "aiter-flash-attn": ("mha", "attention.mha")}
 
 
@@ -65,17 +68,25 @@ def no_child_trial(monkeypatch):
 
 
 @pytest.fixture
-def amd_gpu(monkeypatch, fresh_backends):
+def no_own_attention(monkeypatch):
+    """Our kernel would take every call that AMD's refuse, and a test of their rules could not tell."""
+    monkeypatch.setattr(TritonAttention, "refusals", lambda *_: [unavailable("this test leaves it out")])
+
+
+@pytest.fixture
+def amd_gpu(monkeypatch, fresh_backends, no_own_attention):
     """Makes the CPU pass for a gfx942."""
     monkeypatch.setattr(devices, "platform", lambda device: "rocm")
     monkeypatch.setattr(devices, "architecture", lambda device: "gfx942")
 
 
 @pytest.fixture
-def rocm(monkeypatch, tmp_path, fresh_backends):
+def rocm(monkeypatch, tmp_path, fresh_backends, no_own_attention):
     with torch.library._scoped_library("aten", "IMPL") as library:
 
-        def become(release, long_trials=False):
+        def become(release, long_trials=False, own_attention=False):
+            if own_attention:
+                monkeypatch.setattr(TritonAttention, "refusals", _OWN_REFUSALS)
             # They take a CPU seconds for each kind of call.
             if not long_trials:
                 monkeypatch.setattr(AotritonAttention, "long_trial_lengths", ())

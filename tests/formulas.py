@@ -36,10 +36,11 @@ def visible(queries, keys, causal=False, window=None, align="bottom_right"):
     )
 
 
-def attend(q, k, v, seen=None, *, bias=None, sinks=None, scale=None, dropout=0, **mask):
+def attend(q, k, v, seen=None, *, bias=None, sinks=None, scale=None, softcap=None, dropout=0, **mask):
     """[batch, length, heads, channels], in the tensors' own dtype. Nothing is ever dropped."""
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
     scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = scores if softcap is None else softcap * (scores / softcap).tanh()
     seen = (visible(q.shape[1], k.shape[1], **mask) if seen is None else seen).to(q.device)
     if bias is not None:
         seen, scores = seen & bias.isfinite(), scores + bias.nan_to_num(neginf=0.0)

@@ -124,6 +124,6 @@ def _te_rescued() -> Iterator[None]:
     """Without CK, ROCm's fork cannot fuse this call. NVIDIA's TE can, so there our back end is named."""
     with (
         mock.patch.dict(os.environ, NVTE_FLASH_ATTN="0", NVTE_FUSED_ATTN_CK="0"),
-        session.enabled(attention=None if torch.version.hip else "torch"),
+        session.enabled(attention=None if torch.version.hip else "triton"),
     ):
         yield

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -28,10 +29,12 @@ _SIZES = (
 #: The small Llama and gpt-oss have this vocabulary and these batches.
 _VOCABULARY, _LENGTH, _ROWS, _DOCUMENTS = 8192, 4096, 4, 16
 _PLAIN_LENGTHS, _MIXED_LENGTHS = (2048,) * 4, (2048, 1536, 1280, 1024, 768, 640, 512, 384)
-#: Each has its type, the values of ``_SIZES``, and the rest of its config. The two mixtures keep 4 layers.
+#: Each has its type, the values of ``_SIZES``, and the rest of its config. The two mixtures keep 4 layers,
+#: and Gemma 4 keeps 12.
 _PUBLISHED: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "llama-3.2-1b": ("llama", (2048, 8192, 16, 32, 8, 64, 128256), {"tie_word_embeddings": True}),
     "gemma-3-1b": ("gemma3_text", (1152, 6912, 26, 4, 1, 256, 262144), {"sliding_window": 512}),
+    "gemma-4": ("gemma4_text", (2560, 10240, 12, 8, 2, 256, 262144), {"final_logit_softcapping": 30.0}),
     "qwen3-30b-a3b": (
         "qwen3_moe",
         (2048, 6144, 4, 32, 4, 128, 151936),
@@ -46,12 +49,14 @@ _PUBLISHED: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
 _FORMS = {
     "llama-3.2-1b": ("plain", "padded", "packed"),
     "gemma-3-1b": ("plain", "padded"),
+    "gemma-4": ("plain",),
     "qwen3-30b-a3b": ("plain", "padded"),
     "gpt-oss-20b": ("plain",),
 }
 #: These name the weights whose gradients are checked. The first layer's has come through every op.
 _PROJECTIONS = r"self_attn.*proj\.weight"
 _FIRST_AND_LAST = r"(layers\.0\.self_attn\.v_proj|^model\.norm)\.weight"
+_ALL_BUT_ATTENTION: dict[str, Any] = {op: registry.HOST_BACKEND for op in registry.OPS if op != "attention"}
 #: A document is its tokens and its labels.
 Document = tuple[Tensor, Tensor]
 
@@ -64,8 +69,10 @@ def cases(setup: Setup) -> Cases:
     for form in ("plain", "packed"):
         yield f"compiled-step-{form}", partial(_llama_step, setup, form, compiler)
     yield "generate", partial(_generate, setup)
+    for form, length in product(("padded", "packed"), (256, 1024)):
+        yield f"masked-{form}-{length}", partial(_masked_attention_step, setup, form, length)
     for name, forms in _FORMS.items():
-        for form in forms:
+        for form in forms if _PUBLISHED[name][0] in transformers.CONFIG_MAPPING else ():
             yield f"model-{name}-{form}", partial(_published_step, setup, name, form)
 
 
@@ -136,6 +143,18 @@ def _llama_step(setup: Setup, form: str, compiler: str | None = None) -> Compari
         in_fp32 = {"attention_mask": causal.expand(_ROWS, 1, -1, -1)}
     step = partial(_step, _PROJECTIONS, **{"input_ids": tokens, "labels": tokens, **batch})
     return _stock_and_ours(model, step, compiler, **in_fp32)
+
+
+def _masked_attention_step(setup: Setup, form: str, length: int) -> Comparison:
+    """Only attention is routed, and the model has little else, so that a short call's overhead shows."""
+    model, length = _small_model(setup, "llama", (256, 256, 8, 32, 8, 64)), max(setup.length(length), 8)
+    tokens, place = _tokens(setup, _ROWS, length), torch.arange(length, device=setup.device).repeat(_ROWS, 1)
+    ends = torch.arange(_ROWS, 0, -1, device=setup.device)[:, None] * (length // _ROWS)
+    batch = {"attention_mask": (place < ends).long()} if form == "padded" else {"position_ids": place % ends}
+    case = _stock_and_ours(model, partial(_step, _PROJECTIONS, input_ids=tokens, labels=tokens, **batch))
+    stock, ours = case.contenders
+    alone = partial(session.enabled, **_ALL_BUT_ATTENTION)
+    return case._replace(contenders=[stock, ours._replace(within=alone)], rounds=12, samples=3)
 
 
 def _gpt_oss_step(setup: Setup) -> Comparison:
@@ -211,7 +230,10 @@ def _published_step(setup: Setup, name: str, form: str) -> Comparison:
     if setup.small:
         sizes = (64, 64, 2, 4, 2, 16, 256)
         options = {key: min(n, 8) if type(n) is int else n for key, n in options.items()}
+        options |= {"vocab_size_per_layer_input": 256} if name == "gemma-4" else {}
     model = _build(setup, model_type, sizes, **options)
+    if name == "gemma-4":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     documents = _documents(setup, form, model.config.vocab_size)
     batch = _batch(documents, form)
 
@@ -222,8 +244,7 @@ def _published_step(setup: Setup, name: str, form: str) -> Comparison:
         twin = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
         _apply_liger_kernel_to_instance(twin)
         if on_our_attention:
-            others: dict[str, Any] = {op: registry.HOST_BACKEND for op in registry.OPS if op != "attention"}
-            enable(anywhere=True, **others)
+            enable(anywhere=True, **_ALL_BUT_ATTENTION)
         return _step(_FIRST_AND_LAST, twin, **batch)
 
     @contextlib.contextmanager

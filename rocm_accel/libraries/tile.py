@@ -22,6 +22,8 @@ class Tile(NamedTuple):
     matrix_instr_nonkdim: int = 0
     kpack: int = 0
     waves_per_eu: int = 0
+    #: In attention, a program sums this many channels of its result. Zero means all of them.
+    width: int = 0
 
     def compiler_options(self) -> dict[str, int]:
         names = ("matrix_instr_nonkdim", "kpack", "waves_per_eu")

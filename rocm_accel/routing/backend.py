@@ -81,6 +81,10 @@ class Backend(ABC, Generic[Kind, Call]):
     def bind_backward(self, call: Any, grads: Sequence[Any], wanted: Wanted) -> Backward:
         """Prepares for gradients with the strides of these, too. That of an unused result is None."""
 
+    def why_last(self, kind: Kind) -> Reason | None:
+        """Says why, in the default order, it should have such a call only if no other back end takes it."""
+        return None
+
     def recording(self, call: Any, wanted: Wanted) -> Recording:
         return Recording()
 

@@ -109,8 +109,8 @@ def _tile(entry: object, place: str) -> tuple[Kernel, Tile]:
         least = Tile._field_defaults.get(_known(field, f"{place}tile", Tile._fields), 1)
         if not least <= _field(given, f"{place}tile.", field, int) <= _MOST_IN_A_TILE:
             raise ValueError(f"{place}tile.{field} must be from {least} to {_MOST_IN_A_TILE}")
-    for field in ("m", "n", "k", "warps"):
-        if given[field].bit_count() != 1:
+    for field in ("m", "n", "k", "warps", "width"):
+        if given[field].bit_count() > 1:
             raise ValueError(f"{place}tile.{field} must be a power of two")
     return kernel, Tile(**given)
 

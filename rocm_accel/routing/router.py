@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rocm_accel import registry
@@ -178,8 +178,12 @@ def find(
     calls: Sequence[Any],
     baseline: Baseline = Baseline.UNFUSED,
     order: tuple[str, ...] = (),
+    only: Callable[[Any], bool] | None = None,
 ) -> Route:
-    """Return the vetted route that ``choose`` would take, without counting a call."""
+    """Return the vetted route that ``choose`` would take, without counting a call.
+
+    If the back end whose turn has come fails the test ``only``, its route is returned with no further check.
+    """
     kinds = tuple([call.kind() for call in calls])
     named = (_settings or settings()).named.get(op, order)
     known: Any = _routes.get(key := (host, op, kinds, baseline, order))
@@ -196,6 +200,8 @@ def find(
                 request, named, planned, dict(turned_away)
             )
             route.is_stable = is_stable
+        if only and not only(route.backend):
+            return route
         reason = route.backend and next(filter(None, map(route.backend.check_call, calls)), None)
         if not reason and not route.is_vetted:
             reason = _vet(route, bool(named), planned)
@@ -210,13 +216,11 @@ def _choices(host: str, op: str, kinds: tuple[Any, ...], baseline: Baseline) -> 
     return _plan.choices_for(host, op, kinds, baseline) if _plan else ()
 
 
-def why_no_candidate(request: Request) -> str | None:
-    """Say why no back end would take the request, without trying any kernel."""
+def first_candidate(request: Request) -> Route:
+    """Return the route that the request would take, without trying any kernel."""
     host, op, kinds, baseline, size = request
-    named = settings().named.get(op, ())
     planned = tuning.nearest(_choices(host, op, kinds, baseline), size)
-    route = _first_candidate(request, named, planned, {})
-    return None if route.backend else "; ".join(counts.as_texts(route.reasons))
+    return _first_candidate(request, settings().named.get(op, ()), planned, {})
 
 
 def _vet(route: Route, is_named: bool, planned: str | None) -> Reason | None:
@@ -237,6 +241,7 @@ def _first_candidate(
 ) -> Route:
     host, op, kinds, baseline, _ = request
     reasons: list[tuple[str | None, Reason]] = []
+    last_resort: Any = None
 
     def route_to(name: str) -> Route:
         if tiles := _plan.tiles_for(op, name, kinds[0]) if _plan else ():
@@ -263,9 +268,15 @@ def _first_candidate(
             against = [turned_away[name]]
         else:
             against = refusals(registry.backend(op, name), kinds, baseline, is_chosen)
+        if not against and not is_chosen:
+            against = [*filter(None, map(registry.backend(op, name).why_last, kinds))][:1]
+            last_resort = last_resort or (against and (name, against[0]))
         if not against:
             return route_to(name)
         reasons += [(name, reason) for reason in against]
+    if last_resort:
+        reasons.remove(last_resort)
+        return route_to(last_resort[0])
     if settings().strict and not any(reason.code is Code.NO_GAIN for _, reason in reasons):
         raise NoBackend(host, op, tuple(reasons))
     return route_to(HOST_BACKEND)

@@ -22,11 +22,11 @@ from rocm_accel.adapters.base import classes_of, code_of, owner_of
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Method, Patches, Slot
 from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.attention.loading import NAME, SINK_MODELS, stands_in
+from rocm_accel.adapters.transformers.attention.loading import EAGER_MODELS, NAME, stands_in
 from rocm_accel.routing import router
 
-SOFT_CAP = "no back end has a soft cap on the attention scores, which the option 'softcap' asks for"
 SWITCH = f'model.set_attn_implementation("{NAME}") routes it'
+TO_FLASH = 'attn_implementation="flash_attention_2" routes it with the cap, and needs no package'
 _OWN_ATTENTION = "it computes attention itself, and does not use the registry of attention functions"
 _OWN_EXPERTS = (
     "transformers 4 has no registry of expert functions, through which we route them"
@@ -67,16 +67,23 @@ def count_only(op: str, cause: Cause, patches: Patches, function: Method, name: 
 
 def why_not_sdpa(implementation: str, layer: Any, options: dict[str, Any]) -> tuple[str, str]:
     """Advise a switch only where the model would make it, and lose nothing by it."""
-    if options.get("softcap") is not None:
-        return SOFT_CAP, ""
     text = f"it runs {implementation} attention"
     needs_more = options.get("output_attentions") or options.get("position_bias") is not None
     if needs_more or torch.compiler.is_compiling():
         return text, ""
+    if options.get("softcap") is not None and not _is_eager_model(layer):
+        return f"{text} with a soft cap", TO_FLASH
     config_class: Any = type(getattr(layer, "config", None))
     if _can_switch(type(layer).__module__, config_class):
         return text, SWITCH
     return f"{text}, and transformers cannot switch it to SDPA, which is what we route", ""
+
+
+def _is_eager_model(layer: Any) -> bool:
+    """Before transformers refused to, it gave these models to SDPA, which drops their soft cap."""
+    modeling = sys.modules.get(type(layer).__module__) or ModuleType("")
+    is_listed = getattr(getattr(layer, "config", None), "model_type", None) in EAGER_MODELS
+    return is_listed and not any(vars(x).get("_supports_sdpa") for x in classes_of(modeling))
 
 
 @functools.cache
@@ -86,7 +93,7 @@ def _can_switch(path: str, config_class: type) -> bool:
     models = [x for x in classes_of(modeling) if hasattr(x, "_can_set_attn_implementation")]
     owners = [model for model in models if model.config_class is config_class] or models
     can_switch = {model._supports_sdpa and model._can_set_attn_implementation() for model in owners}
-    return can_switch == {True} or getattr(config_class, "model_type", None) in SINK_MODELS
+    return can_switch == {True} or getattr(config_class, "model_type", None) in EAGER_MODELS
 
 
 def _why_own_flash(layer: Any, options: dict[str, Any]) -> tuple[str, str]:

@@ -5,6 +5,10 @@ from __future__ import annotations
 from rocm_accel.ops.shared.head_sizes import HEAD_FEATURES
 from rocm_accel.routing.op import DTYPE_FEATURES, Feature, Op
 
+KERNELS = ("forward", "decode", "query_gradient", "key_gradient", "value_gradient")
+#: Each of our kernels has tiles for heads of up to each of these sizes.
+TILED_HEADS = (64, 128, 256, 512)
+
 OP = Op(
     function="attention",
     backends={
@@ -13,9 +17,11 @@ OP = Op(
         "aiter-triton": "aiter_triton:AiterTritonAttention",
         "hub": "aiter_triton:HubAttention",
         "aotriton-v3": "aotriton_v3:AotritonV3Attention",
+        "triton": "triton_backend:TritonAttention",
         "torch": "pytorch:TorchAttention",
     },
     only_when_named=("hub", "aotriton-v3"),
+    tiled_kernels={"triton": tuple(f"{kernel}_{head}" for head in TILED_HEADS for kernel in KERNELS)},
     plans_by_baseline=True,
     features={
         **DTYPE_FEATURES,
@@ -31,6 +37,7 @@ OP = Op(
         "packed": Feature(lambda kind: kind.pattern.packed, "packed sequences"),
         "bias": Feature(lambda kind: kind.bias, "a bias"),
         "dropout": Feature(lambda kind: kind.dropout),
+        "soft cap": Feature(lambda kind: kind.softcap, "a soft cap", stored=False),
         "heads over 512": Feature(
             lambda kind: kind.widest_head > 512, "heads of {kind.widest_head} (at most 512)", stored=False
         ),

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from rocm_accel.ops.attention import compiled, cu_seqlens, runner
 from rocm_accel.ops.attention.bias import why_degenerate
 from rocm_accel.ops.attention.call import AttentionCall, Window
-from rocm_accel.ops.attention.cu_seqlens import read_bounds
+from rocm_accel.ops.attention.masking import Masking
 from rocm_accel.ops.shared.arguments import as_flag, as_integer, as_number, check_choice, check_floats
 from rocm_accel.ops.shared.precision import autocast
 from rocm_accel.registry import DIRECT
@@ -30,6 +32,7 @@ def attention(
     window: tuple[int | None, int | None] | None = None,
     align: str = "bottom_right",
     scale: float | None = None,
+    softcap: float | None = None,
     bias: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
@@ -49,6 +52,7 @@ def attention(
         align: Where lengths differ, whether the last query lines up with the last key
             (``"bottom_right"``, as with a cache) or the first with the first (``"top_left"``).
         scale: Default: ``channels ** -0.5``.
+        softcap: Replace each scaled score ``s`` by ``softcap * tanh(s / softcap)``, before the bias is added.
         bias: Broadcasts to ``[batch, heads, queries, keys]``, in ``q``'s dtype. Dense input only.
         sinks: ``[heads]``: for each head, one more logit in the softmax, which has no value.
         dropout: The probability of dropping a weight. Pass 0 in evaluation.
@@ -65,13 +69,13 @@ def attention(
         q, k, v = (_swapped(name, x, layout, swap) for name, x in (("q", q), ("k", k), ("v", v)))
         return attention(
             q, k, v, causal=causal, window=window, align=align, scale=scale, bias=bias, sinks=sinks,
-            dropout=dropout, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
+            dropout=dropout, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, softcap=softcap,
         ).transpose(*swap)  # fmt: skip
     if torch.compiler.is_compiling() and (dropout or any(getattr(x, "is_nested", False) for x in (q, k, v))):
         # No op of ours takes these, so the call runs eagerly between two graphs.
         return torch.compiler.disable(attention)(
             q, k, v, causal=causal, window=window, align=align, scale=scale, bias=bias, sinks=sinks,
-            dropout=dropout, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
+            dropout=dropout, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, softcap=softcap,
         )  # fmt: skip
     check_floats("q", q, may_be_nested=True)
     check_floats("k", k, q.device, may_be_nested=True)
@@ -79,14 +83,14 @@ def attention(
     check_choice("align", align, _ALIGNMENTS)
     if not 0 <= as_number("dropout", dropout) < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
+    if softcap is not None and not 0 < as_number("softcap", softcap) < math.inf:
+        raise ValueError(f"softcap must be finite and above 0, or None for no cap, not {softcap}")
     nested = q if q.is_nested or k.is_nested or v.is_nested else None
     if nested is not None:
         if cu_seqlens_q is not None or cu_seqlens_k is not None:
             raise ValueError("cu_seqlens_q and cu_seqlens_k cannot be given with nested tensors")
         (q, cu_seqlens_q), (k, cu_seqlens_k), (v, value_bounds) = map(_unnest, "qkv", (q, k, v))
-        if read_bounds("v's offsets", value_bounds, len(v)) != read_bounds(
-            "k's offsets", cu_seqlens_k, len(k)
-        ):
+        if value_bounds is not cu_seqlens_k and value_bounds.tolist() != cu_seqlens_k.tolist():
             raise ValueError("v's sequences must have the same lengths as k's")
     elif cu_seqlens_q is None and cu_seqlens_k is not None:
         raise ValueError("cu_seqlens_k needs cu_seqlens_q")
@@ -107,22 +111,21 @@ def attention(
         _window(window, as_flag("causal", causal)),
         bias=None if bias is None else _expanded_bias(bias, q, k, has_sinks=sinks is not None),
         dropout=float(dropout),
+        softcap=float(softcap or 0),
     )
     top_left = align == "top_left"
     if torch.compiler.is_compiling() and q.numel() and v.numel():
         tensors = q, k, v, whole.bias, sinks, cu_seqlens_q, cu_seqlens_k
         return compiled.BOUNDED.run(
-            compiled.BoundedCall(*tensors, whole.scale, *whole.window, top_left, DIRECT)
+            compiled.BoundedCall(*tensors, whole.scale, whole.softcap, *whole.window, top_left, DIRECT)
         )
     if torch.compiler.is_compiling() and cu_seqlens_q is None:
         return cu_seqlens.unfused(whole, sinks, None, top_left)
-    out = _run(whole, sinks, cu_seqlens.read_both(whole, cu_seqlens_q, cu_seqlens_k), top_left)
+    out = _run(whole, sinks, cu_seqlens.masking_of(whole, cu_seqlens_q, cu_seqlens_k, top_left), top_left)
     return out if nested is None else torch.nested.nested_tensor_from_jagged(out, cu_seqlens_q)
 
 
-def _run(
-    whole: AttentionCall, sinks: Tensor | None, bounds: cu_seqlens.Bounds | None, top_left: bool
-) -> Tensor:
+def _run(whole: AttentionCall, sinks: Tensor | None, masking: Masking, top_left: bool) -> Tensor:
     q, k, v = whole.query, whole.key, whole.value
     if reason := why_intercepted((q, k, v, whole.bias, sinks)):
         router.leave_or_raise(DIRECT, "attention", reason)
@@ -131,10 +134,10 @@ def _run(
     elif whole.bias is not None and (reason := why_degenerate(whole.bias, whole.window, top_left)):
         router.leave_or_raise(DIRECT, "attention", reason)
     else:
-        out = runner.run(DIRECT, whole, cu_seqlens.schedule_for(whole, bounds, top_left), sinks)
+        out = runner.run(DIRECT, whole, masking, sinks)
         if isinstance(out, Tensor):
             return out
-    return cu_seqlens.unfused(whole, sinks, bounds, top_left)
+    return cu_seqlens.unfused(whole, sinks, masking, top_left)
 
 
 def _swapped(name: str, tensor: Tensor, layout: str, swap: tuple[int, int]) -> Tensor:

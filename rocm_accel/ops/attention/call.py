@@ -29,6 +29,11 @@ class Window(NamedTuple):
             seen = seen & (key_positions <= positions[:, None] + min(self.right, _FARTHEST))
         return seen
 
+    def bounds(self, positions: Tensor, keys: int) -> tuple[Tensor, Tensor]:
+        """Gives the first key and the end of the keys that a query at each of these positions sees."""
+        left, right = (_FARTHEST if bound is None else min(bound, _FARTHEST) for bound in self)
+        return (positions - left).clamp(0, keys), (positions + (right + 1)).clamp(0, keys)
+
 
 FULL = Window()
 CAUSAL = Window(None, 0)
@@ -60,6 +65,17 @@ class Segments(NamedTuple):
             yield range(query_start, query_start + queries), range(key_start, key_start + keys)
             query_start += queries
             key_start += keys
+
+
+class Uncut(NamedTuple):
+    """Marks a launch that is a host's whole call, with any window and with queries that may see no key."""
+
+    #: The call's table of ranges then holds the mask, and its window only names the kind of call.
+    has_ranges: bool = True
+    #: This many sequences lie along one axis of tokens. With none, the tensors have a batch axis.
+    sequences: int = 0
+    #: All weights of a query are equal, and yet its scores take their gradients.
+    is_flat: bool = False
 
 
 class Pattern(NamedTuple):
@@ -99,6 +115,8 @@ class AttentionKind(NamedTuple):
     bias: bool
     dropout: bool
     determinism: Literal["off", "warn", "on"]
+    softcap: bool = False
+    uncut: bool = False
 
     @property
     def widest_head(self) -> int:
@@ -110,6 +128,7 @@ class AttentionCall(NamedTuple):
 
     The last query of a sequence lines up with its last key. No sequence is empty. Under a window
     other than ``FULL``, none has more queries than keys, and every key is seen by some query.
+    Only a back end that ``takes_uncut`` gets a call with ``uncut``, which is free of those rules.
     """
 
     #: [batch, length, heads, channels], or [tokens, heads, channels] with ``segments``.
@@ -122,24 +141,38 @@ class AttentionCall(NamedTuple):
     #: [batch, heads, queries, keys] in the query's dtype, added after scaling. Packed calls have none.
     bias: Tensor | None = None
     dropout: float = 0.0
+    #: If not zero, a score ``s`` becomes ``softcap * tanh(s / softcap)`` before the bias is added.
+    softcap: float = 0.0
+    uncut: Uncut | None = None
+    ranges: Tensor | None = None
+    #: Only a back end that ``takes_sinks`` gets them.
+    sinks: Tensor | None = None
+
+    def sequences(self) -> int:
+        """Counts those along the axis of tokens."""
+        if self.segments is not None:
+            return len(self.segments.query_lengths)
+        return max(self.uncut.sequences, 1) if self.uncut else 1
 
     def kind(self) -> AttentionKind:
-        query, segments = self.query, self.segments
+        query, segments, uncut = self.query, self.segments, self.uncut
         if segments is None:
-            queries, keys = query.shape[1], self.key.shape[1]
-            square = queries == keys
+            single, square = query.shape[-3] == self.sequences(), query.shape[-3] == self.key.shape[-3]
         else:
-            queries, square = segments.max_queries, segments.cu_queries is segments.cu_keys
+            single, square = segments.max_queries == 1, segments.cu_queries is segments.cu_keys
+        packed = segments is not None or (uncut is not None and uncut.has_ranges)
         return AttentionKind(
             query.device,
             query.dtype,
             query.shape[-1],
             self.value.shape[-1],
             query.shape[-2] != self.key.shape[-2],
-            Pattern.of(self.window, queries == 1, square, segments is not None),
+            Pattern.of(self.window, single, square, packed),
             self.bias is not None,
             self.dropout > 0,
             determinism(),
+            self.softcap > 0,
+            uncut is not None,
         )
 
     def size(self) -> int:
@@ -165,3 +198,5 @@ class AttentionGradients(NamedTuple):
     key: Tensor
     value: Tensor
     bias: Tensor | None = None
+    #: Each output's product with its gradient, laid out like the log-sum-exp, if the kernel has kept it.
+    alignment: Tensor | None = None

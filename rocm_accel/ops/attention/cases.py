@@ -11,10 +11,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.attention import launches, runner
+from rocm_accel.ops.attention import TILED_HEADS, launches, runner
 from rocm_accel.ops.attention.backends.base import AttentionBackend
-from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall, AttentionKind, Segments, Window
-from rocm_accel.ops.attention.cu_seqlens import schedule_for
+from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall, AttentionKind, Segments, Uncut, Window
+from rocm_accel.ops.attention.cu_seqlens import masking_of
+from rocm_accel.ops.attention.mask import Mask, TensorMasking
+from rocm_accel.ops.attention.masking import GivenMasking, Masking
 from rocm_accel.ops.attention.reference import reference_attention
 from rocm_accel.ops.attention.schedules import Launch, Schedule
 from rocm_accel.ops.shared.precision import working_dtype
@@ -24,6 +26,8 @@ from rocm_accel.running.binding import Run, layouts
 
 #: With the first, a kernel's dropout code runs and drops nothing. ``_check_dropout`` tries a real rate.
 _NO_REAL_DROPOUT, _REAL_DROPOUT = 1e-9, 0.25
+#: The samples' scores are about 1, so this bends most of them.
+_SOFTCAP = 1.5
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,9 @@ class AttentionCase(Case):
     bias: bool = False
     sinks: bool = False
     dropout: bool = False
+    softcap: float = 0.0
+    #: The first row then has padding on the left, and the last on the right.
+    padded: bool = False
     #: "values apart" lays the values out unlike the keys, as a cache's concatenation does.
     memory: Literal["plain", "sequence first", "values apart"] = "plain"
     batch: int = 2
@@ -52,9 +59,14 @@ class AttentionCase(Case):
         queries = [max(int(count * self.queries), 1) for count in keys]
         window = Window(*(bound and max(tokens // bound, 1) for bound in self.window))
         whole = self.call(inputs, queries, keys, window)
-        bounds = ((0, *accumulate(queries)), (0, *accumulate(keys))) if self.packed else None
         sinks = inputs.random(self.heads[0]) if self.sinks else None
-        return _sample(whole, schedule_for(whole, bounds, top_left=False), sinks)
+        if self.padded:
+            masking = _padding(whole)
+            return _sample(whole._replace(ranges=masking.ranges()), masking, sinks)
+        bounds = [
+            torch.tensor([0, *accumulate(x)], device="cpu") if self.packed else None for x in (queries, keys)
+        ]
+        return _sample(whole, masking_of(whole, bounds[0], bounds[1], top_left=False), sinks)
 
     def call(
         self, inputs: Inputs, queries: Sequence[int], keys: Sequence[int], window: Window
@@ -83,7 +95,16 @@ class AttentionCase(Case):
             Segments.of(queries, keys, inputs.device) if self.packed else None,
             bias,
             _NO_REAL_DROPOUT * self.dropout,
+            self.softcap,
         )
+
+
+def _padding(whole: AttentionCall, has_hole: bool = False) -> TensorMasking:
+    (batch, queries, *_), keys, device = whole.query.shape, whole.key.shape[1], whole.query.device
+    keep = torch.ones(batch, keys, dtype=torch.bool, device=device)
+    keep[0, : keys // 4] = keep[-1, keys - keys // 8 :] = False
+    keep[0, keys // 2] = not has_hole
+    return TensorMasking(Mask(whole.window, torch.arange(keys - queries, keys, device=device), keep), keys)
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -91,7 +112,9 @@ def tolerance(dtype: torch.dtype) -> float:
     return max(8 * epsilon(dtype), 1e-4)
 
 
-def _sample(whole: AttentionCall, schedule: Schedule, sinks: Tensor | None) -> Sample:
+def _sample(whole: AttentionCall, masking: Masking, sinks: Tensor | None) -> Sample:
+    schedule, uncut = masking.cut(), masking.uncut()
+    assert isinstance(schedule, Schedule)
     given = {"query": whole.query, "key": whole.key, "value": whole.value, "bias": whole.bias, "sinks": sinks}
     inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
     bound: dict[object, Run] = {}
@@ -103,10 +126,11 @@ def _sample(whole: AttentionCall, schedule: Schedule, sinks: Tensor | None) -> S
 
     def run(backend: AttentionBackend, *tensors: Tensor) -> list[Tensor]:
         call, its_sinks = call_of(tensors)
+        whole_launch = uncut if backend.takes_uncut else None
         # A model binds once for all its layers, so a timing should not include that.
         if (key := (backend, *layouts(tensors))) not in bound:
-            bound[key] = runner.bind(backend, call, schedule)
-        return [bound[key](*call[:3], call.bias, its_sinks)]
+            bound[key] = runner.bind(backend, call, whole_launch or schedule)
+        return [bound[key](*call[:3], call.bias, its_sinks, masking.ranges() if whole_launch else None)]
 
     def reference(*tensors: Tensor) -> list[Tensor]:
         call, its_sinks = call_of(tensors)
@@ -146,6 +170,9 @@ CASES = {
     "causal, sinks": _SINKS,
     "causal, dropout": replace(_CAUSAL, dropout=True),
     "window, sinks, heads of 64": replace(_SINKS, window=_MASKS["window"], dims=(64, 64)),
+    "causal, soft cap": replace(_CAUSAL, softcap=_SOFTCAP),
+    "window, padded": AttentionCase(_MASKS["window"], padded=True),
+    "one query, padded": replace(_CAUSAL, queries=0, padded=True),
     "causal, sequence first": replace(_CAUSAL, heads=(4, 4), memory="sequence first"),
     "causal, values apart": replace(_CAUSAL, heads=(4, 4), memory="values apart"),
 }
@@ -157,7 +184,18 @@ def timed(model: ModelShape) -> dict[str, AttentionCase]:
         "causal": causal,
         "window": replace(causal, window=Window(4, 0)),
         "packed": replace(causal, packed=True),
+        "one query": replace(causal, queries=0),
     }
+
+
+_FORMS = {
+    "causal": _CAUSAL,
+    "packed, soft cap": replace(_CAUSAL, packed=True, softcap=_SOFTCAP),
+    "one query": replace(_CAUSAL, queries=0),
+}
+COMPILED = {
+    f"{name}, heads of {n}": replace(case, dims=(n, n)) for n in TILED_HEADS for name, case in _FORMS.items()
+}
 
 
 _TRIAL_WINDOWS = {"full": FULL, "causal": CAUSAL, "window": Window(4, 0), "band": Window(4, 2)}
@@ -181,6 +219,7 @@ def trial(backend: AttentionBackend, kind: AttentionKind, inputs: Inputs) -> Ite
     packed, mask, lengths = kind.pattern
     heads, dims = (4, 2 if kind.grouped else 4), (kind.head_dim, kind.value_dim)
     case = AttentionCase(FULL, packed, heads, dims, bias=kind.bias, memory="values apart")
+    case = replace(case, packed=packed and not kind.uncut, softcap=_SOFTCAP * kind.softcap)
     trials = [(case, _TRIAL_LENGTHS[lengths])]
     if backend.picks_kernels_by_length:
         as_in_training = replace(case, heads=(8, 2 if kind.grouped else 8), memory="plain")
@@ -193,11 +232,22 @@ def trial(backend: AttentionBackend, kind: AttentionKind, inputs: Inputs) -> Ite
         long_queries = {"square": (3, length), "single": (1, 1), "unequal": (2, length - 4)}[lengths]
         trials.append((narrow, (long_queries, (3, length))))
     for form, (queries, keys) in trials:
-        call = form.call(inputs, queries, keys, _TRIAL_WINDOWS[mask])
+        window, is_long = _TRIAL_WINDOWS[mask], keys[-1] in backend.long_trial_lengths
+        if is_long and backend.takes_uncut and window.left:
+            # Our kernel has other code for the keys that a whole block of queries sees.
+            window = window._replace(left=keys[-1] * 3 // 4)
+        call = form.call(inputs, queries, keys, window)
+        if kind.uncut:
+            table = _padding(call, has_hole=not is_long).ranges() if packed else None
+            call = call._replace(uncut=Uncut(has_ranges=packed), ranges=table)
         # This is one launch as it stands, since a schedule might cut or simplify it into another kind.
-        launch = Launch(range(call.query.shape[-3]), range(call.key.shape[-3]), call.window, call.segments)
+        launch = Launch(
+            range(call.query.shape[-3]), range(call.key.shape[-3]), window, call.segments, call.uncut
+        )
+        schedule = Schedule((launch,), form.packed)
+        masking = GivenMasking(schedule if kind.uncut else None, schedule, call.ranges)
         extra_check = functools.partial(_check_statistics, call=call, dropout=kind.dropout)
-        yield _sample(call, Schedule((launch,), packed), None)._replace(extra_check=extra_check)
+        yield _sample(call, masking, None)._replace(extra_check=extra_check)
 
 
 def _check_statistics(backend: AttentionBackend, call: AttentionCall, dropout: bool) -> None:

@@ -1,6 +1,7 @@
 """Attention as custom ops, which ``torch.compile`` keeps in its graphs without looking inside.
 
 Schedules depend on tensor values, so they are made, and the back end is chosen, each time that an op runs.
+Only the op that takes a table of ranges is known never to wait, and so may be part of a replayed graph.
 """
 
 from __future__ import annotations
@@ -11,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.attention import cu_seqlens, launches, lse_only, runner
+from rocm_accel.ops.attention import cu_seqlens, launches, lse_only, ranges, runner
 from rocm_accel.ops.attention.bias import why_degenerate
-from rocm_accel.ops.attention.call import AttentionCall, Window
-from rocm_accel.ops.attention.mask import UNREADABLE, Mask, schedule_of
+from rocm_accel.ops.attention.call import AttentionCall, Uncut, Window
+from rocm_accel.ops.attention.mask import UNREADABLE, Mask, only_ours, schedule_of
+from rocm_accel.ops.attention.masking import GivenMasking, Masking, uncut_schedule
 from rocm_accel.ops.attention.readback import Readback
 from rocm_accel.ops.attention.reference import reference_attention
 from rocm_accel.ops.attention.schedules import Schedule, cached
@@ -39,21 +41,52 @@ class BoundedCall(NamedTuple):
     cu_seqlens_q: Tensor | None
     cu_seqlens_k: Tensor | None
     scale: float
+    softcap: float
     left: int | None
     right: int | None
     top_left: bool
     host: str
     baseline: int = int(Baseline.UNFUSED)
 
-    def schedule(self) -> Schedule | str:
-        whole = _whole(self)
-        bounds = cu_seqlens.read_both(whole, self.cu_seqlens_q, self.cu_seqlens_k)
-        reason = None if self.bias is None else why_degenerate(self.bias, whole.window, self.top_left)
-        return reason or cu_seqlens.schedule_for(whole, bounds, self.top_left)
+    def masking(self) -> Masking:
+        window = Window(self.left, self.right)
+        if self.bias is not None and (reason := why_degenerate(self.bias, window, self.top_left)):
+            return GivenMasking(None, reason)
+        return cu_seqlens.masking_of(_whole(self), self.cu_seqlens_q, self.cu_seqlens_k, self.top_left)
 
     def unfused(self) -> Tensor:
-        bounds = cu_seqlens.read_both(_whole(self), self.cu_seqlens_q, self.cu_seqlens_k)
-        return cu_seqlens.unfused(_whole(self), self.sinks, bounds, self.top_left)
+        masking = None if self.cu_seqlens_q is None else self.masking()
+        return cu_seqlens.unfused(_whole(self), self.sinks, masking, self.top_left)
+
+
+class RangedCall(NamedTuple):
+    """A call for a back end that takes it uncut. Its window only names the kind of call."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None
+    sinks: Tensor | None
+    ranges: Tensor
+    scale: float
+    softcap: float
+    left: int | None
+    right: int | None
+    is_flat: bool
+    host: str
+    baseline: int
+
+    def masking(self) -> Masking:
+        lengths, window = (self.query.shape[1], self.key.shape[1]), Window(self.left, self.right)
+        uncut = uncut_schedule(*lengths, window, Uncut(is_flat=self.is_flat))
+        return GivenMasking(uncut, only_ours("a call that was compiled for it"), self.ranges)
+
+    def unfused(self) -> Tensor:
+        if self.sinks is None and not self.softcap:
+            mask = ranges.visible(self.ranges, self.query.shape[1])[:, None]
+            return with_dense_mask(*self[:3], None, self.scale, mask)
+        whole = _whole(self)._replace(uncut=Uncut(is_flat=self.is_flat), ranges=self.ranges)
+        return cu_seqlens.unfused(whole, self.sinks, None, False)
 
 
 class MaskedCall(NamedTuple):
@@ -69,12 +102,16 @@ class MaskedCall(NamedTuple):
     documents: Tensor | None
     on_cpu: Tensor
     scale: float
+    softcap: float
     left: int | None
     right: int | None
     host: str
     baseline: int
 
-    def schedule(self) -> Schedule | str:
+    def masking(self) -> Masking:
+        return GivenMasking(None, self._schedule())
+
+    def _schedule(self) -> Schedule | str:
         device, values = self.positions.device, self.on_cpu.numpy()
         if values[0] == _NOT_READ or devices.is_capturing(device):
             return UNREADABLE
@@ -91,11 +128,11 @@ class MaskedCall(NamedTuple):
 
 
 def with_dense_mask(
-    query: Tensor, key: Tensor, value: Tensor, sinks: Any, scale: float, mask: Tensor
+    query: Tensor, key: Tensor, value: Tensor, sinks: Any, scale: float, mask: Tensor, softcap: float = 0.0
 ) -> Tensor:
-    """With sinks, the mask must be additive."""
-    if sinks is not None:
-        whole = AttentionCall(query, key, value, scale, bias=mask)
+    """With sinks or a soft cap, the mask must be additive."""
+    if sinks is not None or softcap:
+        whole = AttentionCall(query, key, value, scale, bias=mask, softcap=softcap)
         return reference_attention(whole, sinks, dtype=working_dtype(query.dtype))[0].to(query.dtype)
     key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], dim=2) for x in (key, value))
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
@@ -104,11 +141,13 @@ def with_dense_mask(
     )
 
 
-_Call = BoundedCall | MaskedCall
+_Call = BoundedCall | RangedCall | MaskedCall
 
 
 def _whole(call: _Call) -> AttentionCall:
-    return AttentionCall(*call[:3], call.scale, Window(call.left, call.right), bias=call.bias)
+    return AttentionCall(
+        *call[:3], call.scale, Window(call.left, call.right), bias=call.bias, softcap=call.softcap
+    )
 
 
 def _schedule_of_bytes(
@@ -134,9 +173,15 @@ class _AttentionOp(custom_op.CustomOp):
         ]
 
     def forward(self, call: _Call, route: int, wanted: Wanted) -> list[Tensor]:
-        whole, schedule, dtype = _whole(call), call.schedule(), working_dtype(call.query.dtype)
-        chosen = runner.choose(call.host, whole, schedule, Baseline(call.baseline))
-        if chosen.backend is None or isinstance(schedule, str):
+        whole, masking, dtype = _whole(call), call.masking(), working_dtype(call.query.dtype)
+        schedule: Schedule | str | None = masking.uncut()
+        if chosen := runner.find_uncut(call.host, whole, masking.uncut(), Baseline(call.baseline)):
+            whole = whole._replace(ranges=masking.ranges())
+            # A flat call only completes another, which has been counted.
+            chosen.counter.calls += not (isinstance(call, RangedCall) and call.is_flat)
+        else:
+            chosen = runner.choose(call.host, whole, schedule := masking.cut(), Baseline(call.baseline))
+        if chosen.backend is None or not isinstance(schedule, Schedule):
             out = call.unfused()
             lse = out.new_zeros(out.shape[:-1], dtype=dtype).mT
         else:
@@ -152,8 +197,16 @@ class _AttentionOp(custom_op.CustomOp):
         ]
 
     def backward(self, call: _Call, route: int, wanted: Wanted, grad: Tensor, results: list[Tensor]) -> Any:
-        (out, lse, number), whole, schedule = results, _whole(call), call.schedule()
-        if (backend := self.backend(call, int(number), False)) is None or isinstance(schedule, str):
+        (out, lse, *number), whole = results, _whole(call)
+        if (backend := self.backend(call, int(number[0]) if number else route, False)) is None:
+            return self.plain_backward(call, wanted, grad)
+        masking = call.masking()
+        schedule: Schedule | str | None = masking.uncut()
+        if backend.takes_uncut and schedule:
+            whole = whole._replace(ranges=masking.ranges())
+        else:
+            schedule = masking.cut()
+        if not isinstance(schedule, Schedule):
             return self.plain_backward(call, wanted, grad)
         if (flat := launches.for_schedule(whole, schedule)) is not whole:
             out, lse, grad = out.flatten(0, 1), lse.transpose(0, 1).flatten(1), grad.flatten(0, 1)
@@ -164,15 +217,31 @@ class _BoundedOp(_AttentionOp):
     """It also keeps a copy of the bounds, since the caller may refill its own before the backward pass."""
 
     def empty_results(self, call: Any, wanted: Wanted) -> list[Tensor]:
-        copies = [x.new_empty(x.shape, device="cpu") for x in call[5:7] if x is not None]
+        copies = [x.new_empty(x.shape) for x in call[5:7] if x is not None]
         return super().empty_results(call, wanted) + copies
 
     def forward(self, call: Any, route: int, wanted: Wanted) -> list[Tensor]:
-        copies = [x.to("cpu", copy=True) for x in call[5:7] if x is not None]
+        copies = [x.clone() for x in call[5:7] if x is not None]
         return super().forward(_with_bounds(call, copies), route, wanted) + copies
 
     def traced_backward(self, call: Any, route: int, wanted: Wanted, grad: Tensor, results: Any) -> Any:
         return super().traced_backward(_with_bounds(call, results[3:]), route, wanted, grad, results[:3])
+
+
+class _RangedOp(_AttentionOp):
+    """It keeps no number of its route, since a replayed graph cannot hand over a tensor on the CPU."""
+
+    waits = False
+
+    def empty_results(self, call: Any, wanted: Wanted) -> list[Tensor]:
+        return super().empty_results(call, wanted)[:2]
+
+    def forward(self, call: Any, route: int, wanted: Wanted) -> list[Tensor]:
+        return super().forward(call, route, wanted)[:2]
+
+    def backend(self, call: Any, route: int, is_forward: bool) -> Any:
+        found = runner.find_uncut(call.host, _whole(call), call.masking().uncut(), Baseline(call.baseline))
+        return found and found.backend
 
 
 def _with_bounds(call: BoundedCall, bounds: list[Tensor]) -> BoundedCall:
@@ -194,7 +263,24 @@ def _fake_read_mask(positions: Tensor, keep: Tensor | None, documents: Tensor | 
     return positions.new_empty(size, dtype=torch.int64, device="cpu")
 
 
+def _mask_ranges(*parts: Any) -> Tensor:
+    *tensors, keys, left, right = parts
+    return Mask(Window(left, right), *tensors).ranges(keys)
+
+
+def _fake_mask_ranges(
+    positions: Tensor, keep: Any, documents: Any, blocks: Any, keys: int, *_: Any
+) -> Tensor:
+    batched = [x for x in (keep, documents, None if blocks is None else blocks[0]) if x is not None]
+    return positions.new_empty(
+        batched[0].shape[0] if batched else 1, 4, positions.shape[0] + keys, dtype=torch.int32
+    )
+
+
+RANGED = _RangedOp("ranged_attention", "attention", RangedCall, RangedCall.unfused)
 BOUNDED = _BoundedOp("attention", "attention", BoundedCall, BoundedCall.unfused)
 MASKED = _AttentionOp("masked_attention", "attention", MaskedCall, MaskedCall.unfused)
-_SCHEMA = "(Tensor positions, Tensor? keep, Tensor? documents) -> Tensor"
-read_mask = custom_op.define("read_mask", _SCHEMA, _read_mask, _fake_read_mask, waits=True)
+_PARTS = "Tensor positions, Tensor? keep, Tensor? documents"
+read_mask = custom_op.define("read_mask", f"({_PARTS}) -> Tensor", _read_mask, _fake_read_mask, waits=True)
+_SCHEMA = f"({_PARTS}, Tensor? blocks, SymInt keys, SymInt? left, SymInt? right) -> Tensor"
+mask_ranges = custom_op.define("mask_ranges", _SCHEMA, _mask_ranges, _fake_mask_ranges, waits=False)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.attention.call import AttentionCall, AttentionResult
+from rocm_accel.ops.attention.call import FULL, AttentionCall, AttentionResult
 from rocm_accel.ops.attention.schedules import Launch, Schedule
 from rocm_accel.ops.attention.selective import unseen
 from rocm_accel.ops.attention.sinks import add_sinks, sink_gradient
-from rocm_accel.ops.attention.tokens import add_up, assemble, take, taker
+from rocm_accel.ops.attention.tokens import assemble, take, taker
 
 #: Each launch's log-sum-exp and state.
 Statistics = Sequence[tuple[Tensor, tuple[Tensor, ...]]]
@@ -28,14 +28,15 @@ class ScheduledCall(NamedTuple):
     value: Tensor
     bias: Tensor | None
     sinks: Tensor | None
+    ranges: Tensor | None
     schedule: Schedule
     scale: float
     dropout: float
+    softcap: float
 
     def whole(self) -> AttentionCall:
-        return AttentionCall(
-            self.query, self.key, self.value, self.scale, bias=self.bias, dropout=self.dropout
-        )
+        options = self.bias, self.dropout, self.softcap, None, self.ranges
+        return AttentionCall(self.query, self.key, self.value, self.scale, FULL, None, *options)
 
 
 def for_schedule(whole: AttentionCall, schedule: Schedule) -> AttentionCall:
@@ -50,12 +51,10 @@ def for_schedule(whole: AttentionCall, schedule: Schedule) -> AttentionCall:
 def outline(whole: AttentionCall, launch: Launch) -> AttentionCall:
     """Gives a launch's call as far as routing needs it, without copying a token."""
     query, key, value = whole.query, whole.key, whole.value
-    if launch.segments is None:
+    if launch.segments is None and launch.uncut is None:
         query = take(query, range(len(launch.queries)))
         key, value = (take(x, range(len(launch.keys))) for x in (key, value))
-    return AttentionCall(
-        query, key, value, whole.scale, launch.window, launch.segments, whole.bias, whole.dropout
-    )
+    return _launched(whole, launch, query, key, value, whole.bias)
 
 
 def cut(whole: AttentionCall, launch: Launch) -> AttentionCall:
@@ -65,7 +64,14 @@ def cut(whole: AttentionCall, launch: Launch) -> AttentionCall:
         take(whole.key, launch.keys),
         take(whole.value, launch.keys),
     )
-    return AttentionCall(query, key, value, whole.scale, launch.window, launch.segments, bias, whole.dropout)
+    return _launched(whole, launch, query, key, value, bias)
+
+
+def _launched(
+    whole: AttentionCall, launch: Launch, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None
+) -> AttentionCall:
+    options = bias, whole.dropout, whole.softcap, launch.uncut, whole.ranges
+    return AttentionCall(query, key, value, whole.scale, launch.window, launch.segments, *options)
 
 
 def _cut_bias(bias: Tensor, launch: Launch) -> Tensor:
@@ -73,25 +79,25 @@ def _cut_bias(bias: Tensor, launch: Launch) -> Tensor:
 
 
 def bind_forward(
-    launchers: Sequence[Attend], schedule: Schedule, whole: AttentionCall
+    launchers: Sequence[Attend], schedule: Schedule, whole: AttentionCall, takes_sinks: bool
 ) -> Callable[..., tuple[Tensor, list[AttentionResult]]]:
-    """The function takes query, key, value, bias and sinks. It gives the output and each launch's part."""
+    """The function takes the tensors of a ``ScheduledCall``. It gives the output and each launch's part."""
     queries, keys, scale, dropout = whole.query.shape[-3], whole.key.shape[-3], whole.scale, whole.dropout
+    softcap = whole.softcap
     steps = [
         (launcher, launch, taker(launch.queries, queries), taker(launch.keys, keys))
         for launcher, launch in zip(launchers, schedule.launches, strict=True)
     ]
 
-    def forward(query: Tensor, key: Tensor, value: Tensor, bias: Any, sinks: Any) -> Any:
+    def forward(query: Tensor, key: Tensor, value: Tensor, bias: Any, sinks: Any, ranges: Any) -> Any:
         results, parts = [], []
         for launcher, launch, take_queries, take_keys in steps:
             q = query if take_queries is None else take_queries(query)
             k, v = (key, value) if take_keys is None else (take_keys(key), take_keys(value))
             its_bias = None if bias is None else _cut_bias(bias, launch)
-            result = launcher(
-                AttentionCall(q, k, v, scale, launch.window, launch.segments, its_bias, dropout)
-            )
-            results.append(result if sinks is None else add_sinks(result, sinks))
+            options = its_bias, dropout, softcap, launch.uncut, ranges, sinks if takes_sinks else None
+            result = launcher(AttentionCall(q, k, v, scale, launch.window, launch.segments, *options))
+            results.append(result if sinks is None or takes_sinks else add_sinks(result, sinks))
             parts.append((launch.queries, results[-1].out))
         return assemble(parts, query, value.shape[-1], overlap=False), results
 
@@ -121,14 +127,14 @@ def backward(
         key_parts.append((launch.keys, gradients.key))
         value_parts.append((launch.keys, gradients.value))
         if sinks is not None:
-            sink_parts.append(sink_gradient(result, sinks, grad_part))
+            sink_parts.append(sink_gradient(result, sinks, grad_part, gradients.alignment))
         if grad_bias is not None and gradients.bias is not None:
             _put_bias_gradient(grad_bias, launch, gradients.bias)
 
     return (
         assemble(query_parts, query, query.shape[-1], overlap=False),
-        add_up(key_parts, key, schedule.repeats_keys),
-        add_up(value_parts, value, schedule.repeats_keys),
+        assemble(key_parts, key, key.shape[-1], overlap=True),
+        assemble(value_parts, value, value.shape[-1], overlap=True),
         grad_bias,
         None if sinks is None else sum(sink_parts, torch.zeros_like(sinks)),
     )

@@ -29,8 +29,9 @@ def forward(
     backend: AttentionBackend, schedule: Schedule, whole: AttentionCall, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Gives the output, and the log-sum-exp as [batch, heads, queries] or [heads, tokens]."""
-    attend = launches.bind_forward([backend.forward] * len(schedule.launches), schedule, whole)
-    out, results = attend(*whole[:3], whole.bias, sinks)
+    launchers = [backend.forward] * len(schedule.launches)
+    attend = launches.bind_forward(launchers, schedule, whole, backend.takes_sinks)
+    out, results = attend(*whole[:3], whole.bias, sinks, whole.ranges)
     for launch, result in zip(schedule.launches, results, strict=True):
         if all(x.numel() <= _RANDOM_STATE_SIZE for x in result.state):
             _idle_states.keep(_state_key(backend, whole, launch), result.state)

@@ -1,7 +1,8 @@
-"""Routing an attention call whose schedule is known, and binding it to its back end."""
+"""Routing an attention call, uncut or by its schedule, and binding it to its back end."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from rocm_accel.ops.attention.backends.base import AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, determinism
 from rocm_accel.ops.attention.launches import ScheduledCall, outline
+from rocm_accel.ops.attention.masking import Masking
 from rocm_accel.ops.attention.schedules import Schedule
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
@@ -27,27 +29,39 @@ _known = KnownCalls(32)
 def run(
     host: str,
     whole: AttentionCall,
-    schedule: Schedule,
+    masking: Masking,
     sinks: Tensor | None = None,
     baseline: Baseline = Baseline.UNFUSED,
 ) -> Tensor | Route:
-    """Gives the output, or the route to the host's own code.
-
-    ``whole`` holds the uncut tensors, and the schedule their windows and lengths.
-    """
+    """Gives the output, or the route to the host's own code."""
     tensors = whole.query, whole.key, whole.value, whole.bias, sinks
-    # The bound function holds the schedule, so no other can get its id.
-    key: Hashable = host, id(schedule), baseline, whole.scale, whole.dropout, switches(), *layouts(tensors)
-    if known := _known.get(key):
-        counter, (backend, bound) = known
-        if backend.has_usual_switches():
-            counter.calls += 1
-            return bound(*tensors)
-    if (route := choose(host, whole, schedule, baseline)).backend is None:
-        return route
+    like = host, baseline, whole.scale, whole.dropout, whole.softcap, switches(), *layouts(tensors)
+    if (uncut := masking.uncut()) is not None:
+        bound = _known_run(uncut, like)
+        if not bound and (route := find_uncut(host, whole, uncut, baseline)):
+            bound = _learn(route.count(), whole, uncut, like)
+        if bound:
+            return bound(*tensors, masking.ranges())
+    if not (bound := _known_run(schedule := masking.cut(), like)):
+        if (route := choose(host, whole, schedule, baseline)).backend is None or isinstance(schedule, str):
+            return route
+        bound = _learn(route, whole, schedule, like)
+    return bound(*tensors, None)
+
+
+def _known_run(schedule: Schedule | str, like: Hashable) -> Run | None:
+    """Counts a repeated call. The bound function holds the schedule, so no other can get its id."""
+    counter, (backend, bound) = _known.get((id(schedule), like), (None, (None, None)))
+    if backend is None or not backend.has_usual_switches():
+        return None
+    counter.calls += 1
+    return bound
+
+
+def _learn(route: Route, whole: AttentionCall, schedule: Schedule, like: Hashable) -> Run:
     bound = bind(route.backend, whole, schedule)
-    _known.remember(key, route, whole, (route.backend, bound))
-    return bound(*tensors)
+    _known.remember((id(schedule), like), route, whole, (route.backend, bound))
+    return bound
 
 
 def switches() -> Hashable:
@@ -61,21 +75,38 @@ def switches() -> Hashable:
 
 
 def bind(backend: AttentionBackend, whole: AttentionCall, schedule: Schedule) -> Run:
-    """The function takes the query, key, value, bias and sinks."""
-    run_scheduled = Binding(backend, ScheduledCall, schedule, whole.scale, whole.dropout).run
+    """The function takes the query, key, value, bias, sinks and ranges."""
+    run_scheduled = Binding(backend, ScheduledCall, schedule, whole.scale, whole.dropout, whole.softcap).run
     if not schedule.packed or whole.query.ndim == 3:
         return run_scheduled
     rows = whole.query.shape[:2]
 
-    def run_flat(query: Tensor, key: Tensor, value: Tensor, bias: Any, sinks: Any) -> Tensor:
-        out = run_scheduled(query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), bias, sinks)
+    def run_flat(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Tensor:
+        out = run_scheduled(query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), *others)
         return out.view(*rows, *out.shape[1:])
 
     return run_flat
 
 
+def find_uncut(host: str, whole: AttentionCall, uncut: Schedule | None, baseline: Baseline) -> Route | None:
+    """Gives the route, without counting a call, if the first back end in line takes calls uncut."""
+    if uncut is None or not whole.scale > SMALLEST_SCALE:
+        return None
+    # Its launches may still find a back end, since they can be simpler than the whole.
+    with contextlib.suppress(router.NoBackend):
+        route = router.find(
+            host, "attention", [outline(whole, uncut.launches[0])], baseline, only=_takes_uncut
+        )
+        return route if _takes_uncut(route.backend) else None
+    return None
+
+
+def _takes_uncut(backend: AttentionBackend | None) -> bool:
+    return backend is not None and backend.takes_uncut
+
+
 def choose(host: str, whole: AttentionCall, schedule: Schedule | str, baseline: Baseline) -> Route:
-    """Routes and counts the call. A string in the place of a schedule says why there is none."""
+    """Routes and counts a cut call. A string in the place of a schedule says why there is none."""
     if isinstance(schedule, str):
         return router.leave_or_raise(host, "attention", schedule)
     if not schedule.launches:

@@ -16,14 +16,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rocm_accel.ops.attention.call import Segments, Window
+from rocm_accel.ops.attention.call import Segments, Uncut, Window
 from rocm_accel.ops.attention.pieces import Piece, Span, aligned_span, cut
 from rocm_accel.ops.attention.selective import unseen
 from rocm_accel.ops.attention.tokens import Tokens
 from rocm_accel.system import devices
-
-#: Each run of kept keys gets its own copy of the keys before it. Past this, a dense mask is cheaper.
-_MAX_KEY_COPIES = 4
 
 
 class Launch(NamedTuple):
@@ -31,14 +28,19 @@ class Launch(NamedTuple):
     keys: Tokens
     window: Window
     segments: Segments | None = None
+    uncut: Uncut | None = None
 
 
 class Schedule(NamedTuple):
     launches: tuple[Launch, ...]
     #: Token numbers run through the whole batch, not along one row.
     packed: bool
-    #: A key may be given to any number of sequences, as where padding has holes.
-    repeats_keys: bool = False
+
+    def is_one_launch(self, queries: int) -> bool:
+        """Whether one launch serves all of this many queries, and no token has to be copied for it."""
+        if len(self.launches) != 1 or isinstance((launch := self.launches[0]).queries, torch.Tensor):
+            return False
+        return launch.queries == range(queries) and isinstance(launch.keys, range) and launch.keys.step == 1
 
 
 def cached(build: Callable[..., Any], device: torch.device, *arguments: Hashable) -> Any:
@@ -65,10 +67,8 @@ def dense_schedule(span: Span, window: Window) -> Schedule:
     )
 
 
-def packed_schedule(
-    spans: Iterable[Span], window: Window, device: torch.device, keys: NDArray[np.intp] | None = None
-) -> Schedule:
-    """Serves sequences of different lengths. ``keys`` maps the spans' key numbers to tokens."""
+def packed_schedule(spans: Iterable[Span], window: Window, device: torch.device) -> Schedule:
+    """Serves sequences of different lengths."""
     groups: dict[Window, list[Piece]] = defaultdict(list)
     for span in spans:
         for piece in cut(span, window):
@@ -81,9 +81,7 @@ def packed_schedule(
     for shared, pieces in merged.items():
         query_ranges, key_ranges, _ = zip(*pieces, strict=True)
         segments = Segments.of([len(r) for r in query_ranges], [len(r) for r in key_ranges], device)
-        launches.append(
-            Launch(_joined(query_ranges, device), _joined(key_ranges, device, keys), shared, segments)
-        )
+        launches.append(Launch(_joined(query_ranges, device), _joined(key_ranges, device), shared, segments))
     return Schedule(tuple(launches), True)
 
 
@@ -95,69 +93,31 @@ def sequences_schedule(
     return packed_schedule(spans, window, device)
 
 
-def chunks_schedule(
-    documents: NDArray[Any],
-    keep: NDArray[Any] | None,
-    queries: int,
-    position: int,
-    window: Window,
-    device: torch.device,
-) -> Schedule | str:
-    """Serves [batch, keys] document numbers that come with padding or a cache, as in chunked attention."""
-    batch, keys = documents.shape
-    spans = []
-    for row in range(batch):
-        row_queries = range(row * queries, (row + 1) * queries)
-        row_keys = range(row * keys, (row + 1) * keys)
-        for start, stop in pairwise([0, *(np.flatnonzero(np.diff(documents[row])) + 1).tolist(), keys]):
-            kept = np.arange(start, stop) if keep is None else start + np.flatnonzero(keep[row, start:stop])
-            if not len(kept):
-                continue
-            first_key, end_key = int(kept[0]), int(kept[-1]) + 1
-            if end_key - first_key != len(kept):
-                return "a chunk or document has padding between its tokens"
-            served = row_queries[max(start - position, 0) : max(stop - position, 0)]
-            spans.append(Span(served, row_keys[first_key:end_key], max(start, position) - first_key))
-    return packed_schedule(spans, window, device)
-
-
 def padded_schedule(
     keep: NDArray[np.bool_], queries: int, position: int, window: Window, device: torch.device
-) -> Schedule | str:
-    """Serves a batch with a [batch, keys] mask of real keys, or says why it cannot.
+) -> Schedule | None:
+    """Serves a batch with a [batch, keys] mask of real keys, unless a row has padding between two of them.
 
     Queries at padded positions are served too, because some models use their outputs.
     """
-    batch, keys = keep.shape
-    edges = np.argwhere(np.diff(keep, prepend=False, append=False)).tolist()
-    runs: list[list[range]] = [[] for _ in range(batch)]
-    for (number, start), (_, stop) in zip(edges[0::2], edges[1::2], strict=True):
-        runs[number].append(range(start, stop))
-    if len(runs[0]) == 1 and all(row == runs[0] for row in runs):
-        return dense_schedule(Span(range(queries), runs[0][0], position - runs[0][0].start), window)
-
-    has_holes = any(len(row) > 1 for row in runs)
-    if has_holes and (window.left is not None or window.right):
-        return "a window meets padding with holes, which would change its distances"
-    spans = []
-    kept = 0
-    for number, row in enumerate(runs):
-        row_queries, first_key = range(number * queries, (number + 1) * queries), kept
-        for index, run in enumerate(row):
-            is_last = index == len(row) - 1
-            kept += len(run)
-            if window.right is None and not is_last:
-                continue
-            # A run serves the queries from its start up to the next run's.
-            start = max(run.start - position, 0) if index and window.right is not None else 0
-            served = row_queries[start : None if is_last else max(row[index + 1].start - position, 0)]
-            if served:
-                spans.append(
-                    Span(served, range(first_key, kept), position + start - run.stop + kept - first_key)
-                )
-    if sum(len(span.keys) for span in spans) > _MAX_KEY_COPIES * batch * keys:
-        return "the padding has too many holes"
-    return packed_schedule(spans, window, device, np.flatnonzero(keep))._replace(repeats_keys=has_holes)
+    keys = keep.shape[1]
+    if (np.diff(keep, prepend=False, append=False).sum(1) > 2).any():
+        return None
+    runs = [
+        range(start, start + n)
+        for start, n in zip(keep.argmax(1).tolist(), keep.sum(1).tolist(), strict=True)
+    ]
+    if len(set(runs)) == 1:
+        return dense_schedule(Span(range(queries), runs[0], position - runs[0].start), window)
+    spans = (
+        Span(
+            range(row * queries, (row + 1) * queries),
+            range(row * keys + run.start, row * keys + run.stop),
+            position - run.start,
+        )
+        for row, run in enumerate(runs)
+    )
+    return packed_schedule(spans, window, device)
 
 
 def _tightest(window: Window, pieces: Sequence[Piece]) -> Window:
@@ -170,12 +130,8 @@ def _tightest(window: Window, pieces: Sequence[Piece]) -> Window:
     return Window(left, right)
 
 
-def _joined(ranges: Sequence[range], device: torch.device, mapping: NDArray[np.intp] | None = None) -> Tokens:
-    if (
-        mapping is None
-        and all(r.step == 1 for r in ranges)
-        and all(a.stop == b.start for a, b in pairwise(ranges))
-    ):
+def _joined(ranges: Sequence[range], device: torch.device) -> Tokens:
+    if all(r.step == 1 for r in ranges) and all(a.stop == b.start for a, b in pairwise(ranges)):
         return range(ranges[0].start, ranges[-1].stop)
     tokens = np.concatenate([np.arange(r.start, r.stop, r.step, dtype=np.int64) for r in ranges])
-    return torch.from_numpy(tokens if mapping is None else mapping[tokens]).to(device, non_blocking=True)
+    return torch.from_numpy(tokens).to(device, non_blocking=True)

@@ -56,9 +56,9 @@ class _Operand(Tensor):
 
 def as_sdpa(attend: Callable[..., Any], tensors: Sequence[Any], schedule: Any) -> tuple[Tensor, list[Any]]:
     """Runs ``attend(*tensors)``. A recomputation whose policy keeps SDPA's op gets the output alone."""
-    aten, (query, key, value, bias, _), results = torch.ops.aten, tensors, []
-    queries, _, window, _ = schedule.launches[0]
-    is_cut = schedule.packed or len(queries) != query.shape[1]
+    aten, (query, key, value, bias, *_), results = torch.ops.aten, tensors, []
+    queries, _, window, _, uncut = schedule.launches[0]
+    is_cut = schedule.packed or uncut or len(queries) != query.shape[1]
     unused = query.new_empty(0)
     others: list[Tensor | int]
     if devices.platform(query.device) == "cpu":

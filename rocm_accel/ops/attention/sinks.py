@@ -26,8 +26,12 @@ def add_sinks(result: AttentionResult, sinks: Tensor) -> AttentionResult:
     return AttentionResult(out, torch.logaddexp(result.lse, logits), result.state)
 
 
-def sink_gradient(result: AttentionResult, sinks: Tensor, grad_out: Tensor) -> Tensor:
+def sink_gradient(
+    result: AttentionResult, sinks: Tensor, grad_out: Tensor, alignment: Tensor | None
+) -> Tensor:
     lse = result.lse
-    weight = torch.exp(sink_logits(sinks, lse.dtype)[:, None] - lse)
-    alignment = (grad_out.to(lse.dtype) * result.out).sum(-1).transpose(-1, -2)
+    # A sink's weight is at most 1, but the log-sum-exp of a huge one may have been rounded to below it.
+    weight = (sink_logits(sinks, lse.dtype)[:, None] - lse).clamp(max=0).exp()
+    if alignment is None:
+        alignment = (grad_out.to(lse.dtype) * result.out).sum(-1).transpose(-1, -2)
     return -(weight * alignment).sum(-1).reshape(-1, sinks.shape[0]).sum(0)

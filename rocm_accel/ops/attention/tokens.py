@@ -8,8 +8,6 @@ from operator import methodcaller
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.shared.precision import working_dtype
-
 #: Token numbers: a range of step 1 or -1, or an index.
 Tokens = range | Tensor
 #: Counted from the end, the token axis is the same with and without a batch axis.
@@ -53,17 +51,6 @@ def assemble(parts: Sequence[tuple[Tokens, Tensor]], like: Tensor, channels: int
         else:
             _as_int64(whole, part).index_copy_(_AXIS, tokens, _as_int64(part, whole))
     return whole
-
-
-def add_up(parts: Sequence[tuple[Tokens, Tensor]], like: Tensor, has_many_terms: bool) -> Tensor:
-    """Sums the gradient of keys or values. A long sum in 16 bits would be rounded after every term."""
-    dtype = working_dtype(like.dtype)
-    if not has_many_terms or dtype == like.dtype:
-        return assemble(parts, like, like.shape[-1], overlap=True)
-    exact = [(tokens, part.to(dtype)) for tokens, part in parts]
-    return assemble(exact, like.new_empty((), dtype=dtype).expand_as(like), like.shape[-1], True).to(
-        like.dtype
-    )
 
 
 def _as_int64(tensor: Tensor, partner: Tensor) -> Tensor:

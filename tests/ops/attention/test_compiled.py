@@ -29,7 +29,7 @@ def test_opcheck_of_masked_attention(device, routes, form):
     parts = (index, keep, torch.stack([index // 3, index // 5]) if form == "packed" else None)
     sinks = None if form == "packed" else torch.randn(4, device=device, requires_grad=True)
     torch.library.opcheck(OPS.read_mask, parts)
-    rest = (None, sinks, *parts, OPS.read_mask(*parts), 0.3, 2, 0, "direct", 1)
+    rest = (None, sinks, *parts, OPS.read_mask(*parts), 0.3, 0.0, 2, 0, "direct", 1)
     wanted = [True, True, True, False, sinks is not None, *[False] * 4]
     arguments = ("any", UNCHOSEN, wanted, *tensors(device, 2, 7), *rest)
     torch.library.opcheck(OPS.masked_attention, arguments)
@@ -40,12 +40,26 @@ def test_opcheck_of_masked_attention(device, routes, form):
     torch.library.opcheck(OPS.masked_attention_backward, (torch.randn_like(results[0]), results, *plain))
 
 
+def test_opcheck_of_ranged_attention(device, routes):
+    pytest.importorskip("triton")
+    rocm_accel.enable(hosts=[], attention="triton")
+    index = torch.arange(7, device=device)
+    parts = (index, torch.stack([index > 1, index != 3]), None, None, 7, 2, 0)
+    torch.library.opcheck(OPS.mask_ranges, parts)
+    inputs = [x.detach().half().requires_grad_() for x in tensors(device, 2, 7)]
+    rest = (None, None, OPS.mask_ranges(*parts), 0.3, 1.5, 2, 0, False, "direct", 1)
+    torch.library.opcheck(
+        OPS.ranged_attention, ("any", UNCHOSEN, [*[True] * 3, *[False] * 3], *inputs, *rest)
+    )
+    assert routes.backends("attention") == {"triton"}
+
+
 @pytest.mark.parametrize("packed", [False, True])
 def test_opcheck_of_attention(device, routes, packed):
     bias = None if packed else torch.randn(2, 4, 7, 7, device=device, requires_grad=True)
     bounds = torch.tensor([0, 2, 2, 7]) if packed else None
     inputs = tensors(device, *[2] * (not packed), 7)
-    fields = (*inputs, bias, None, bounds, None, 0.3, None, 0, False, "direct", 1)
+    fields = (*inputs, bias, None, bounds, None, 0.3, 0.0, None, 0, False, "direct", 1)
     torch.library.opcheck(
         OPS.attention, ("any", UNCHOSEN, [True, True, True, not packed, *[False] * 3], *fields)
     )
@@ -68,7 +82,7 @@ def test_during_capture_the_op_reads_nothing_and_is_right(monkeypatch, waits, ro
     parts = (index, torch.stack([index > 1, index < 5]), None)
 
     def attend(*inputs):
-        rest = (None, None, *parts, OPS.read_mask(*parts), 0.3, None, 0, "direct", 1)
+        rest = (None, None, *parts, OPS.read_mask(*parts), 0.3, 0.0, None, 0, "direct", 1)
         return MASKED.run(MaskedCall(*inputs, *rest))
 
     planned = results_and_gradients(attend, inputs)

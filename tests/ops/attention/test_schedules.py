@@ -2,7 +2,6 @@
 
 from itertools import product
 
-import numpy as np
 import pytest
 import torch
 
@@ -53,8 +52,8 @@ def test_every_padding(window):
         keep = torch.tensor([[False, True, True, True, True, False], row])
         plan = padded_schedule(keep.numpy(), queries, position, window, CPU)
         has_holes = "01" in "".join(str(int(kept)) for kept in row).strip("0")
-        if has_holes and window not in (FULL, Window(None, 0)):
-            assert "holes" in plan
+        if has_holes:
+            assert plan is None
             continue
         rows = wanted(queries, 6, position, window) & keep[:, None]
         expected = torch.block_diag(*rows) if plan.packed else rows[0]
@@ -76,7 +75,3 @@ def test_documents_take_one_launch_and_no_copy(window):
 def test_launches_do_not_grow_with_the_batch(window):
     keep = torch.arange(64) < torch.arange(1, 65)[:, None]
     assert len(padded_schedule(keep.numpy(), 64, 0, window, CPU).launches) <= 3
-
-
-def test_padding_full_of_holes_is_left_to_a_dense_mask():
-    assert "too many holes" in padded_schedule(np.arange(64)[None] % 2 == 0, 64, 0, Window(None, 0), CPU)

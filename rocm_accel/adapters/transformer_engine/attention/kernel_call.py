@@ -10,17 +10,23 @@ from torch import Tensor
 
 from rocm_accel.adapters.signature import Arguments
 from rocm_accel.adapters.transformer_engine.attention.options import Heads, Masking, format_of, why_unserved
-from rocm_accel.ops.attention import lse_only
+from rocm_accel.adapters.transformer_engine.locations import HOST
+from rocm_accel.ops.attention import lse_only, runner
+from rocm_accel.ops.attention.backends import triton_launch
 from rocm_accel.ops.attention.backends.base import AttentionBackend
-from rocm_accel.ops.attention.call import AttentionCall, Window
+from rocm_accel.ops.attention.call import AttentionCall, Uncut, Window
 from rocm_accel.ops.attention.launches import cut, outline
+from rocm_accel.ops.attention.masking import dense_masking, uncut_schedule
 from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.plain_gradients import plain_outputs
 from rocm_accel.ops.attention.readback import Readback
 from rocm_accel.ops.attention.schedules import Launch, Schedule, cached, dense_schedule, sequences_schedule
 from rocm_accel.ops.attention.tokens import take
 from rocm_accel.ops.shared.arguments import check_index_vector
-from rocm_accel.system import devices
+from rocm_accel.routing.op import Baseline
+from rocm_accel.routing.router import Route
+
+_BOUNDS = ("cu_seqlens_q", "cu_seqlens_kv")
 
 
 def describe(arguments: Arguments) -> tuple[Heads, Masking]:
@@ -51,8 +57,6 @@ def why_untranslatable(arguments: Arguments, heads: Heads, masking: Masking) -> 
         or (batch_axis >= 0 and q.shape[batch_axis] != k.shape[batch_axis])
     ):
         return "q, k and v are empty, or differ in shape, dtype or device"
-    if masking.padded and devices.is_capturing(q.device):
-        return "the lengths of padded sequences cannot be read during graph capture"
     return None
 
 
@@ -63,17 +67,21 @@ class _Part(NamedTuple):
 
 
 class KernelCall:
-    """This runs either pass of a call for which ``why_untranslatable`` has returned None."""
+    """This runs either pass of a call for which ``why_untranslatable`` has returned None.
+
+    ``find_uncut`` or else ``cut`` comes first, and settles its launches.
+    """
 
     def __init__(
         self, arguments: Arguments, heads: Heads, masking: Masking, bias: Tensor | None, offset: Tensor | None
     ) -> None:
         q, k, v = arguments["q"], arguments["k"], arguments["v"]
+        self._arguments, self._masking = arguments, masking
         self._format, self._tokens, self._key_tokens = heads.format, q.shape[:-2], k.shape[:-2]
         # Before TE had the option, windows without a causal mask were aligned to the bottom right.
-        top_left = masking.is_top_left(arguments.get("bottom_right_diagonal", True))
-        self._parts = _parts(arguments, heads.format, masking, top_left)
-        self._packed = self._parts[0].schedule.packed
+        self._top_left = masking.is_top_left(arguments.get("bottom_right_diagonal", True))
+        self._parts: list[_Part] = []
+        self._packed = heads.format == "thd"
         scale = q.shape[-1] ** -0.5 if arguments["attn_scale"] is None else arguments["attn_scale"]
         self._whole = AttentionCall(self._neutral(q), self._neutral(k), self._neutral(v), scale)
         self._bias, self._bias_scale = bias, scale if masking.bias_type == "pre_scale_bias" else None
@@ -84,7 +92,35 @@ class KernelCall:
             self._whole = self._whole._replace(bias=scaled.to(q.dtype).expand(shape))
         self._sinks = None if offset is None else offset.reshape(q.shape[-2])
 
-    def outlines(self) -> list[AttentionCall]:
+    def find_uncut(self, baseline: Baseline) -> Route | None:
+        """Gives the route, if its back end needs one launch where the others would wait or need more."""
+        whole, window = self._whole, self._masking.window
+        queries, keys = whole.query.shape[-3], whole.key.shape[-3]
+        uncut: Schedule | None
+        if self._masking.padded:
+            bounds = _bounds(self._arguments, self._format)
+            uncut = uncut_schedule(
+                queries, keys, window, Uncut(sequences=(len(bounds[0]) - 1) * self._packed)
+            )
+        else:
+            uncut = dense_masking(queries, keys, 0 if self._top_left else keys - queries, window).uncut()
+        if uncut is None or (route := runner.find_uncut(HOST, whole, uncut, baseline)) is None:
+            return None
+        self._parts = [_Part(None, uncut)]
+        if self._masking.padded:
+            given = tuple(x.to(whole.query.device, torch.int32).contiguous() for x in bounds)
+            form: triton_launch.Form = "spaced" if self._packed else "rows"
+            ranges = triton_launch.ranges_of(given, queries, keys, window, self._top_left, form)
+            self._whole = whole._replace(ranges=ranges)
+        return route
+
+    def cut(self) -> list[AttentionCall]:
+        """Outlines the launches that any back end takes. This waits for the lengths of padded sequences."""
+        self._parts = _parts(self._arguments, self._format, self._masking, self._top_left)
+        if self._parts[0].schedule.packed and not self._packed:
+            self._packed = True
+            query, key, value = (self._neutral(self._arguments[name]) for name in "qkv")
+            self._whole = self._whole._replace(query=query, key=key, value=value)
         return [outline(self._of_rows(rows), launch) for rows, launch in self._launches()]
 
     def forward(self, backend: AttentionBackend) -> tuple[Tensor, Tensor]:
@@ -139,6 +175,7 @@ class KernelCall:
 
     def plain_outputs(self) -> list[Tensor]:
         """Return each launch's output, in a form that autograd can differentiate twice."""
+        self.cut()
         calls = [cut(self._of_rows(rows), launch) for rows, launch in self._launches()]
         return plain_outputs(calls, self._sinks)
 
@@ -187,21 +224,13 @@ def _parts(arguments: Arguments, layout: str, masking: Masking, top_left: bool) 
     if not masking.padded:
         axis = layout.index("s")
         return [_Part(None, _dense(q.shape[axis], k.shape[axis], window, top_left))]
-    names = ["cu_seqlens_q", "cu_seqlens_kv"]
-    names += [
-        f"{name}_padded" for name in names if layout == "thd" and arguments[f"{name}_padded"] is not None
-    ]
-    for name in names:
-        check_index_vector(name, arguments[name], 2)
     # Every call reads them again, since a collective refills a tensor without changing its version.
-    values: Any = Readback(*(arguments[name].to(arguments[names[0]].device) for name in names)).values()
-    bounds = {name: array.tolist() for name, array in zip(names, values, strict=True)}
+    given = _bounds(arguments, layout)
+    values: Any = Readback(*(x.to(given[0].device) for x in given)).values()
     queries, keys = (
-        _tokens(name, bounds[name], bounds.get(f"{name}_padded", bounds[name]), layout, x.shape[:-2])
-        for name, x in (("cu_seqlens_q", q), ("cu_seqlens_kv", k))
+        _tokens(name, values[n].tolist(), values[n + 2].tolist(), layout, x.shape[:-2])
+        for n, (name, x) in enumerate(zip(_BOUNDS, (q, k), strict=True))
     )
-    if len(queries) != len(keys):
-        raise ValueError(f"cu_seqlens_q bounds {len(queries)} sequences, cu_seqlens_kv {len(keys)}")
     if layout != "thd":
         lengths = [(len(a), len(b)) for a, b in zip(queries, keys, strict=True)]
         if len(set(lengths)) == 1:
@@ -210,6 +239,28 @@ def _parts(arguments: Arguments, layout: str, masking: Masking, top_left: bool) 
             # Packed calls take no bias.
             return [_Part(slice(n, n + 1), _dense(*row, window, top_left)) for n, row in enumerate(lengths)]
     return [_Part(None, cached(sequences_schedule, q.device, queries, keys, window, top_left))]
+
+
+def _bounds(arguments: Arguments, layout: str) -> list[Tensor]:
+    """Gives the bounds for the lengths of the queries and of the keys, and then those for their starts."""
+    is_thd, names = layout == "thd", list(_BOUNDS)
+    names += [
+        f"{name}_padded" if is_thd and arguments[f"{name}_padded"] is not None else name for name in _BOUNDS
+    ]
+    for name in names:
+        check_index_vector(name, arguments[name], 2)
+    count = len(arguments[names[0]]) - 1 if is_thd else arguments["q"].shape[layout.index("b")]
+    for name in names:
+        if len(arguments[name]) - 1 != count:
+            raise ValueError(f"{name} bounds {len(arguments[name]) - 1} sequences, but there are {count}")
+    bounds = [arguments[name] for name in names]
+    if all(x.is_cpu for x in bounds):
+        # Our kernel can answer wrong lengths only with NaN, and here they cost no wait to check.
+        for n, name in enumerate("qk"):
+            _tokens(
+                _BOUNDS[n], bounds[n].tolist(), bounds[n + 2].tolist(), layout, arguments[name].shape[:-2]
+            )
+    return bounds
 
 
 def _dense(queries: int, keys: int, window: Window, top_left: bool) -> Schedule:
@@ -228,8 +279,6 @@ def _tokens(
         batch, length = shape[layout.index("b")], shape[layout.index("s")]
         first = [row * length if layout == "bshd" else row for row in range(batch)]
         step, room = 1 if layout == "bshd" else batch, [length] * batch
-    if len(lengths) != len(room):
-        raise ValueError(f"{name} bounds {len(lengths)} sequences, but there are {len(room)}")
     for number, (start, size, most) in enumerate(zip(first, lengths, room, strict=True)):
         if start < 0 or size < 0 or size > max(most, 0):
             raise ValueError(

@@ -15,6 +15,7 @@ from rocm_accel.running.interception import foreign_mode
 from rocm_accel.system import devices
 from rocm_accel.system.torch_internals import version_of
 
+UNREADABLE = "lengths and masks cannot be read during graph capture"
 #: All layers share one mask, so each mask keeps the latest question about it, and the answer.
 _checked: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 _layers_in_this_pass: set[int] = set()
@@ -34,6 +35,8 @@ class Geometry(NamedTuple):
     top_left: bool
     padded: bool = False
     packed: bool = False
+    #: The back end needs the lengths of padded sequences on the CPU.
+    reads_lengths: bool = False
 
     def visible(self) -> Tensor:
         first = 0 if self.top_left else self.keys - self.queries
@@ -53,8 +56,8 @@ def why_rescue_differs(inputs: LayerInputs, geometry: Geometry) -> str | None:
         return mode
     given = inputs.attention_mask
     masks = [x for x in (given if isinstance(given, tuple | list) else (given,)) if isinstance(x, Tensor)]
-    if (geometry.padded or masks) and devices.is_capturing(geometry.device):
-        return "lengths and masks cannot be read during graph capture"
+    if (geometry.reads_lengths or masks) and devices.is_capturing(geometry.device):
+        return UNREADABLE
     if masks and geometry.padded and not geometry.packed and inputs.cu_seqlens_q is not None:
         return "attention_mask and cu_seqlens are both given, and TE's fused path would ignore the mask"
     if not all(_is_expressible(mask, geometry) for mask in masks):

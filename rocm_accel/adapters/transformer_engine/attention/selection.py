@@ -20,11 +20,13 @@ from rocm_accel.adapters.transformer_engine.attention import layer_inputs, optio
 from rocm_accel.adapters.transformer_engine.attention.layer_inputs import Geometry, LayerInputs
 from rocm_accel.adapters.transformer_engine.attention.options import Heads, Masking
 from rocm_accel.adapters.transformer_engine.locations import HOST, fused_kernels, home_of
-from rocm_accel.ops.attention import launches
-from rocm_accel.ops.attention.call import FULL, AttentionCall
+from rocm_accel.ops.attention import launches, runner
+from rocm_accel.ops.attention.call import FULL, AttentionCall, Uncut
+from rocm_accel.ops.attention.masking import uncut_schedule
 from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.schedules import dense_schedule, packed_schedule
 from rocm_accel.routing import router
+from rocm_accel.routing.op import Baseline
 from rocm_accel.system.versions import is_outside
 
 #: These fields of TE's ``AttentionParams`` are honoured or harmless. Any other must have its default.
@@ -135,12 +137,17 @@ class Selection:
         top_left = masking.is_top_left(getattr(params, "bottom_right_diagonal", True))
         lengths = params.max_seqlen_q, params.max_seqlen_kv
         geometry = Geometry(device, *lengths, masking.window, top_left, masking.padded, heads.format == "thd")
-        if not reason:
-            reason = layer_inputs.why_rescue_differs(self._inputs or LayerInputs(), geometry)
-            self._assumed = geometry, reason
         if reason:
             return lambda: router.leave_or_raise(HOST, "attention", reason)
-        route = router.find(HOST, "attention", _likely_calls(params, heads, masking, geometry))
+        whole = _outline(params, heads, masking, geometry)
+        uncut = uncut_schedule(whole.query.shape[-3], whole.key.shape[-3], masking.window, Uncut())
+        route = runner.find_uncut(HOST, whole, uncut if masking.padded else None, Baseline.UNFUSED)
+        geometry = geometry._replace(reads_lengths=masking.padded and route is None)
+        difference = layer_inputs.why_rescue_differs(self._inputs or LayerInputs(), geometry)
+        self._assumed = geometry, difference
+        if difference:
+            return lambda: router.leave_or_raise(HOST, "attention", difference)
+        route = route or router.find(HOST, "attention", _likely_calls(params, whole, geometry))
         return None if route.backend else route.count
 
 
@@ -212,8 +219,8 @@ def _why_not_context_parallel(params: Any, heads: Heads, masking: Masking) -> st
     return broken and f"TE's context parallelism with cp_comm_type={scheme!r} does not take {broken}"
 
 
-def _likely_calls(params: Any, heads: Heads, masking: Masking, geometry: Geometry) -> list[AttentionCall]:
-    """Outline the launches for sequences of the longest length, in tensors that store only one token."""
+def _outline(params: Any, heads: Heads, masking: Masking, geometry: Geometry) -> AttentionCall:
+    """Outline a call on sequences of the longest length, in tensors that store only one token."""
     device = geometry.device
 
     def outline(length: int, count: int, channels: int) -> Tensor:
@@ -221,16 +228,19 @@ def _likely_calls(params: Any, heads: Heads, masking: Masking, geometry: Geometr
 
     queries, keys = max(params.max_seqlen_q, 1), max(params.max_seqlen_kv, 1)
     biased = masking.bias_type != "no_bias"
-    packed = masking.padded and not biased
-    batch = () if packed else (max(params.batch_size, 1),)
+    batch = () if masking.padded and not biased else (max(params.batch_size, 1),)
     query = outline(queries, params.num_heads, heads.head_dim)
     key, value = (outline(keys, params.num_gqa_groups, size) for size in (heads.head_dim, heads.value_dim))
     bias = query.new_empty(keys).expand(*batch, params.num_heads, queries, keys) if biased else None
-    whole = AttentionCall(query, key, value, 1.0, bias=bias)
-    span = aligned_span(range(queries), range(keys), geometry.top_left)
+    return AttentionCall(query, key, value, 1.0, bias=bias)
+
+
+def _likely_calls(params: Any, whole: AttentionCall, geometry: Geometry) -> list[AttentionCall]:
+    span = aligned_span(range(whole.query.shape[-3]), range(whole.key.shape[-3]), geometry.top_left)
+    packed, device = whole.query.ndim == 3, geometry.device
     schedules = [
         packed_schedule([span], window, device) if packed else dense_schedule(span, window)
         # Away from the diagonal, the steps of a ring have no mask.
-        for window in dict.fromkeys([masking.window, *[FULL] * bool(params.context_parallel)])
+        for window in dict.fromkeys([geometry.window, *[FULL] * bool(params.context_parallel)])
     ]
     return [launches.outline(whole, launch) for schedule in schedules for launch in schedule.launches]

@@ -21,7 +21,7 @@ from rocm_accel.adapters.transformer_engine.attention.kernel_call import (
     describe,
     why_untranslatable,
 )
-from rocm_accel.adapters.transformer_engine.attention.layer_inputs import LayerInputs, note_layer
+from rocm_accel.adapters.transformer_engine.attention.layer_inputs import UNREADABLE, LayerInputs, note_layer
 from rocm_accel.adapters.transformer_engine.attention.options import Heads, Masking, has_packed_statistics
 from rocm_accel.adapters.transformer_engine.attention.selection import Selection, why_not_deterministic
 from rocm_accel.adapters.transformer_engine.locations import HOST, holders_of, home_of
@@ -184,8 +184,13 @@ def _run_forward(arguments: Arguments, heads: Heads, masking: Masking, verdict: 
         return router.leave_or_raise(HOST, "attention", reason)
 
     call = KernelCall(arguments, heads, masking, bias, offset)
-    if outlines := call.outlines():
-        route = router.choose(HOST, "attention", outlines, Baseline.UNFUSED if rescued else Baseline.FUSED)
+    baseline = Baseline.UNFUSED if rescued else Baseline.FUSED
+    if route := call.find_uncut(baseline):
+        route.count()
+    elif masking.padded and devices.is_capturing(q.device):
+        return router.leave_or_raise(HOST, "attention", UNREADABLE)
+    elif outlines := call.cut():
+        route = router.choose(HOST, "attention", outlines, baseline)
     else:
         route = router.leave(HOST, "attention", "no query sees a key")
     if route.backend is None and not rescued:
@@ -221,7 +226,11 @@ def _backward(selection: Selection, arguments: Arguments | str) -> Any:
 
     inputs: list[Any] = [arguments["q"], arguments["k"], arguments["v"], bias, offset]
     call = call_on(*inputs)
-    outlines = call.outlines()
+    baseline, is_seen = Baseline.UNFUSED if rescued else Baseline.FUSED, foreign_mode()
+    route = None if is_differentiated or is_seen else call.find_uncut(baseline)
+    if route is None and masking.padded and devices.is_capturing(inputs[0].device):
+        return None
+    outlines = [] if route else call.cut()
     layout = arguments.get("dqkv_layout") or arguments["qkv_layout"]
     if is_differentiated and outlines:
         # These gradients lie apart: TE would join views of one buffer behind autograd's back.
@@ -229,9 +238,9 @@ def _backward(selection: Selection, arguments: Arguments | str) -> Any:
         wanted = tuple(x is not None for x in inputs)
         gradients = plain_gradients(lambda *own: call_on(*own).plain_outputs(), inputs, grads, wanted)
     else:
-        baseline = Baseline.UNFUSED if rescued else Baseline.FUSED
-        is_ours = outlines and not foreign_mode()
-        backend: Any = router.find(HOST, "attention", outlines, baseline).backend if is_ours else None
+        if outlines and not is_seen:
+            route = router.find(HOST, "attention", outlines, baseline)
+        backend: Any = route and route.backend
         if backend is None and not rescued:
             return None
         with torch.no_grad():

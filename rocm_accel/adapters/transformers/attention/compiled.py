@@ -6,6 +6,7 @@ op, nothing reads the dense mask, and the compiler drops it. Anywhere else the g
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -19,8 +20,9 @@ from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader
 from rocm_accel.ops.attention import runner as attention_op
 from rocm_accel.ops.attention.call import AttentionKind, Pattern, Window, determinism
+from rocm_accel.ops.attention.mask import BLOCKS, Mask, only_ours
 from rocm_accel.ops.shared.precision import autocast
-from rocm_accel.routing import router
+from rocm_accel.routing import counts, router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.system import devices, torch_internals
 from rocm_accel.system.threads import on_fresh_thread
@@ -31,6 +33,7 @@ _OLDEST_TORCH = (2, 8)
 _INTERNALS = ("FunctionalTensor", "has_data_mutation", "DispatchKey", "ExcludeDispatchKeyGuard", "version_of")
 _IS_SUPPORTED = devices.torch_release() >= _OLDEST_TORCH and all(map(torch_internals.find, _INTERNALS))
 _PLAIN = (Tensor, torch.nn.Parameter)
+_UNCUT, _CUT = "uncut", "cut"
 _ops = torch.ops.rocm_accel
 
 
@@ -55,13 +58,14 @@ def attach_description(dense: Any, reader: MaskReader, arguments: dict[str, Any]
     if dense is None:
         return
     batch, *_, queries, keys = _ops.traced_shape(dense).shape
-    padded = arguments.get("attention_mask") is not None
-    if reason := _why_host(router.settings_token, dense.device, batch, queries, keys, padded, eager):
+    if reason := _why_host(router.settings_token, dense.device, batch, queries, keys, eager):
         dense.described = reason
     elif (mask := mask_builder.describe(reader, arguments)) is not None:
         _ops.mark_as_new(dense)
-        on_cpu = _ops.read_mask(mask.positions, mask.keep, mask.documents)
-        dense.described = (*mask.window, mask.positions, mask.keep, mask.documents, on_cpu)
+        # The compiler drops the one of these that no layer reads.
+        parts, (left, right) = (mask.positions, mask.keep, mask.documents), mask.window
+        ranges = _ops.mask_ranges(*parts, None, dense.shape[-1], left, right)
+        dense.described = (left, right, *parts, _ops.read_mask(*parts), ranges)
 
 
 def run(
@@ -80,7 +84,7 @@ def run(
         return _leave(reason)
     if mask.shape != (query.shape[0], 1, query.shape[2], key.shape[2]):
         return _leave("the mask was made for tensors of another shape")
-    scale, dropout = translation.scale_and_dropout(module, query, options, eager)
+    scale, dropout, softcap = translation.numbers(module, query, options, eager)
     if dropout or not scale > attention_op.SMALLEST_SCALE:
         return _leave("it has dropout, or a scale that is negative or all but zero")
     query, key, value = autocast(query, key, value)
@@ -89,20 +93,35 @@ def run(
     left, right, *parts = described[:5]
     # This is a branch because a window from outside the graph may be symbolic.
     is_causal = True if right == 0 else False  # noqa: SIM210
-    flags = left is not None, right is None, is_causal, parts[1] is not None, parts[2] is not None, eager
+    has_blocks = is_lazy and mask.blocks is not None
+    is_packed = parts[1] is not None or parts[2] is not None
+    flags = (
+        left is not None,
+        right is None,
+        is_causal,
+        is_packed,
+        has_blocks,
+        bool(options.get("softcap")),
+        eager,
+    )
     sizes = *_ops.traced_shape(query).shape, *_ops.traced_shape(value).shape[1:]
-    if reason := _why_no_backend(router.settings_token, query.device, query.dtype, *sizes, *flags):
-        return _leave(reason)
+    way = _way(router.settings_token, query.device, query.dtype, *sizes, *flags)
+    if way not in (_UNCUT, _CUT):
+        return _leave(way)
     tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    baseline = int(Baseline.UNFUSED if eager else Baseline.MASKED)
+    baseline, is_uncut = int(Baseline.UNFUSED if eager else Baseline.MASKED), way == _UNCUT
     if not is_lazy:
-        return _ops.masked_attention_unless_edited(
-            *tensors, sinks, scale, mask, *described, baseline, __version__
-        )
-    from rocm_accel.ops.attention.compiled import MASKED, MaskedCall
+        given = *described[:5], described[6 if is_uncut else 5], is_uncut, baseline, __version__
+        return _ops.masked_attention_unless_edited(*tensors, sinks, scale, softcap, mask, *given)
+    from rocm_accel.adapters.transformers.attention.traced_ops import attend
 
-    fields: Any = *tensors, None, sinks, *parts, _ops.read_mask(*parts), scale, left, right, HOST, baseline
-    return MASKED.run(MaskedCall(*fields))
+    if is_uncut:
+        summary = _ops.mask_ranges(*parts, mask.blocks, key.shape[2], left, right)
+    else:
+        summary = _ops.read_mask(*parts)
+    return attend(
+        *tensors, sinks, scale, softcap, Mask(Window(left, right), *parts), summary, is_uncut, baseline
+    )
 
 
 def _leave(reason: str) -> Any:
@@ -128,29 +147,39 @@ def _why_not_these_tensors(
 
 @torch.compiler.assume_constant_result
 def _why_host(
-    settings_token: str, device: torch.device, batch: int, queries: int, keys: int, padded: bool, eager: bool
+    settings_token: str, device: torch.device, batch: int, queries: int, keys: int, eager: bool
 ) -> str:
     if 0 in (batch, queries, keys):
         return "its sizes are not known while tracing"
     if torch_internals.are_functorch_transforms_active():
         return "a torch.func transform is active"
-    reason = router.why_unrouted(device) or why_no_gain(batch, queries, keys, device, padded, eager)
+    reason = router.why_unrouted(device) or (not eager and why_no_gain(batch, queries, keys, device))
     return str(reason or translation.why_not_flash(eager) or "")
 
 
 @torch.compiler.assume_constant_result
-def _why_no_backend(settings_token: str, device: torch.device, dtype: torch.dtype, *facts: Any) -> str:
+def _way(settings_token: str, device: torch.device, dtype: torch.dtype, *facts: Any) -> str:
+    """Says whether the call goes uncut or cut, or else why it stays with the host."""
     batch, heads, queries, head_dim, key_heads, keys, value_dim = facts[:7]
-    has_left, is_open, is_causal, padded, packed, eager = facts[7:]
-    if reason := _why_host(settings_token, device, batch, queries, keys, padded, eager):
+    has_left, is_open, is_causal, is_packed, has_blocks, is_capped, eager = facts[7:]
+    if reason := _why_host(settings_token, device, batch, queries, keys, eager):
         return reason
     window = Window(1 if has_left else None, None if is_open else 0 if is_causal else 1)
-    pattern = Pattern.of(window, queries == 1, queries == keys, padded or packed)
-    kind = AttentionKind(
-        device, dtype, head_dim, value_dim, heads != key_heads, pattern, False, False, determinism()
-    )
-    masked = Baseline.SMALL if is_small(batch, queries, keys, device, padded) else Baseline.MASKED
-    baseline, size = Baseline.UNFUSED if eager else masked, batch * queries * keys
-    request = router.Request(HOST, "attention", (kind,), baseline, size)
-    # The back ends make real tensors to ask torch about, which the tracing thread cannot.
-    return on_fresh_thread(lambda: router.why_no_candidate(request)) or ""
+
+    def route(is_uncut: bool) -> router.Route:
+        pattern = Pattern.of(window, queries == 1, queries == keys, is_uncut or is_packed)
+        options = pattern, False, False, determinism(), is_capped, is_uncut
+        kind = AttentionKind(device, dtype, head_dim, value_dim, heads != key_heads, *options)
+        masked = Baseline.SMALL if is_small(batch, queries, keys, device, not is_uncut) else Baseline.MASKED
+        request = router.Request(
+            HOST, "attention", (kind,), Baseline.UNFUSED if eager else masked, batch * queries * keys
+        )
+        # The back ends make real tensors to ask torch about, which the tracing thread cannot.
+        return on_fresh_thread(lambda: router.first_candidate(request))
+
+    with contextlib.suppress(router.NoBackend):
+        if (backend := route(is_uncut=True).backend) and backend.takes_uncut:
+            return _UNCUT
+    if (cut := route(is_uncut=False)).backend is None:
+        return "; ".join(counts.as_texts(cut.reasons))
+    return only_ours(BLOCKS) if has_blocks else _CUT

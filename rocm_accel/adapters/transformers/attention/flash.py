@@ -58,8 +58,6 @@ def patch(modeling_utils: ModuleType, masking_utils: ModuleType, patches: Patche
                     return original(self, None, *args, **kwargs)
                 # The import that it skipped. It stays, since the model outlives disable().
                 vars(modeling).setdefault("_flash_attention_forward", flash_utils._flash_attention_forward)
-            if getattr(self.config, "attn_logit_softcapping", None):
-                patches.note(f"{self.config.model_type}: attention is not routed: {unserved.SOFT_CAP}")
             load = flash_utils.lazy_import_flash_attention
             forced = {"force_import": True} if "force_import" in inspect.signature(load).parameters else {}
             load(attn_implementation, **forced)
@@ -100,7 +98,7 @@ def _supports_flash(model: Any) -> bool:
 def _forget_bounds() -> None:
     """The caller may have refilled the tensors of the previous pass."""
     if not torch.compiler.is_compiling():
-        flash_functions.bounds_read.forget()
+        flash_functions.sequences.forget()
         _row_bounds.forget()
 
 

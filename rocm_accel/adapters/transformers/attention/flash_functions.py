@@ -5,7 +5,6 @@ transformers reads their signatures to decide which options to pass, and keeps t
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -17,12 +16,11 @@ from rocm_accel.adapters.guards import route_to_host
 from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention import compiled
-from rocm_accel.adapters.transformers.unserved import SOFT_CAP
 from rocm_accel.ops.attention import cu_seqlens, runner
 from rocm_accel.ops.attention.call import AttentionCall, Window
+from rocm_accel.ops.attention.masking import Masking
 from rocm_accel.ops.attention.selective import unseen
 from rocm_accel.ops.shared.precision import autocast
-from rocm_accel.routing import router
 
 _T = TypeVar("_T")
 _DISABLED = (
@@ -51,7 +49,7 @@ class OncePerPass(Generic[_T]):
         return last[2]
 
 
-bounds_read: OncePerPass[cu_seqlens.Bounds | None] = OncePerPass()
+sequences: OncePerPass[dict[Window, Masking]] = OncePerPass()
 
 
 def flash_attn_func(
@@ -88,28 +86,29 @@ def flash_attn_varlen_func(
     left, right = (None if size < 0 else size for size in window_size)
     window = Window(left, 0 if causal else right)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else float(softmax_scale)
+    softcap = float(softcap or 0)
     q, k, v = autocast(q, k, v)
     is_compiling = torch.compiler.is_compiling()
-    if is_compiling and patches.active and not (softcap or dropout_p) and compiled.is_tracing():
+    if is_compiling and patches.active and not dropout_p and compiled.is_tracing():
         from rocm_accel.ops.attention.compiled import BOUNDED, BoundedCall
 
         tensors = q, k, v, None, s_aux, cu_seqlens_q, cu_seqlens_k
-        return BOUNDED.run(BoundedCall(*tensors, scale, *window, False, HOST))
-    whole = AttentionCall(q, k, v, scale, window, dropout=dropout_p)
+        return BOUNDED.run(BoundedCall(*tensors, scale, softcap, *window, False, HOST))
+    whole = AttentionCall(q, k, v, scale, window, dropout=dropout_p, softcap=softcap)
     run = torch.compiler.disable(_run) if is_compiling else _run
-    return run(whole, s_aux, softcap, cu_seqlens_q, cu_seqlens_k)
+    return run(whole, s_aux, cu_seqlens_q, cu_seqlens_k)
 
 
-def _run(whole: AttentionCall, sinks: Tensor | None, soft_cap: float, *given: Tensor | None) -> Tensor:
-    read = functools.partial(cu_seqlens.read_both, whole, *given)
+def _run(whole: AttentionCall, sinks: Tensor | None, queries: Tensor | None, keys: Tensor | None) -> Tensor:
+    known: dict[Window, Masking] = {}
+    if patches.active and queries is not None:
+        known = sequences.get((queries, keys), (len(whole.query), len(whole.key)), dict)
+    if (masking := known.get(whole.window)) is None:
+        masking = known[whole.window] = cu_seqlens.masking_of(whole, queries, keys, False)
     if not patches.active:
         warnings.warn(_DISABLED, RuntimeWarning, stacklevel=1)
-        return cu_seqlens.unfused(whole, sinks, read(), False, soft_cap).contiguous()
-    bounds = bounds_read.get(given, (len(whole.query), len(whole.key)), read)
-    if soft_cap:
-        router.leave_or_raise(HOST, "attention", f"a layer ran flash attention in plain PyTorch: {SOFT_CAP}")
     elif not route_to_host(HOST, "attention", (whole.query, whole.key, whole.value, sinks)):
-        out = runner.run(HOST, whole, cu_seqlens.schedule_for(whole, bounds, False), sinks)
+        out = runner.run(HOST, whole, masking, sinks)
         if isinstance(out, Tensor):
             return out.contiguous()
-    return cu_seqlens.unfused(whole, sinks, bounds, False, soft_cap).contiguous()
+    return cu_seqlens.unfused(whole, sinks, masking, False).contiguous()

@@ -13,15 +13,14 @@ from torch import Tensor
 from rocm_accel.adapters.stand_in import Recipe, StandIn
 from rocm_accel.adapters.transformers.attention import traced_views
 from rocm_accel.ops.attention.call import Window
-from rocm_accel.ops.attention.mask import UNREADABLE, Mask
-from rocm_accel.ops.attention.pieces import Span
+from rocm_accel.ops.attention.mask import Mask, TensorMasking
+from rocm_accel.ops.attention.masking import Masking, dense_masking
 from rocm_accel.ops.attention.readback import Readback
-from rocm_accel.ops.attention.schedules import Schedule, dense_schedule
 from rocm_accel.ops.attention.selective import unseen
 from rocm_accel.system import devices
 
 EDITED = "the model edited the mask in place"
-_PARTS = ("positions", "keep", "documents", "built")
+_PARTS = ("positions", "keep", "documents", "blocks", "built")
 _ALIASING_OPS = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
 
@@ -33,13 +32,14 @@ class _Shared:
     #: The shape and dtype are copied here, because asking a tensor subclass for them takes microseconds.
     shape: tuple[int, ...]
     dtype: torch.dtype
-    schedule: Schedule | str | None = None
+    #: A string says why the mask is the host's from now on.
+    masking: Masking | str | None = None
     #: The first query's position, where it is known without asking the device.
     first_position: int | None = None
     readback: Readback | None = None
     #: Whether its documents are the rows of a padded batch, whose schedule was made along with it.
     is_unpadded: bool = False
-    #: The layers' calls that a back end has served with this mask.
+    #: The layers' calls that have been routed with this mask.
     served: Any = None
 
 
@@ -49,11 +49,12 @@ class LazyMask(StandIn):
     It can be traced, so a mask made outside a compiled region can be passed into one.
     """
 
-    #: These four make a ``Mask``.
+    #: These five make a ``Mask``.
     window: Window
     positions: Tensor
     keep: Tensor | None
     documents: Tensor | None
+    blocks: Tensor | None
     shared: _Shared
 
     @classmethod
@@ -61,7 +62,7 @@ class LazyMask(StandIn):
         device = mask.positions.device
         recipe = Recipe(functools.partial(_dense_once, mask, shape, dtype), device)
         lazy = cls.from_recipe(recipe, shape, dtype, device)
-        lazy.window, lazy.positions, lazy.keep, lazy.documents = mask
+        lazy.window, lazy.positions, lazy.keep, lazy.documents, lazy.blocks = mask
         lazy.shared = _Shared(recipe, shape, dtype)
         return lazy
 
@@ -71,7 +72,7 @@ class LazyMask(StandIn):
         return self.shared.recipe.result
 
     def description(self) -> Mask:
-        return Mask(self.window, self.positions, self.keep, self.documents)
+        return Mask(self.window, self.positions, self.keep, self.documents, self.blocks)
 
     def expect_schedule(self) -> None:
         """Has its values come to the CPU in one transfer with those of this forward pass's other masks."""
@@ -81,30 +82,29 @@ class LazyMask(StandIn):
 
     def leave_to_host(self, reason: str) -> None:
         """From now on the host gets this mask, in every layer and in every recomputation."""
-        self.shared.schedule = reason
+        self.shared.masking = reason
 
     @unseen
-    def schedule(self) -> Schedule | str:
+    def masking(self) -> Masking | str:
         """Says how to run this mask without building it, or why that cannot be done."""
         shared = self.shared
-        if (built := self.built) is not None and not isinstance(shared.schedule, str):
-            if shared.schedule is None:
-                shared.schedule = "the model read, copied or edited the mask, which made it dense"
+        if (built := self.built) is not None and not isinstance(shared.masking, str):
+            if shared.masking is None:
+                shared.masking = "the model read, copied or edited the mask, which made it dense"
             elif (built.shape, built.dtype) != (shared.shape, shared.dtype) or not is_as_described(
                 built, self.description()
             ):
-                # Otherwise the schedule stays: earlier layers ran on it, and so must their recomputation.
-                shared.schedule = EDITED
-        if shared.schedule is None:
+                # Otherwise the masking stays: earlier layers ran on it, and so must their recomputation.
+                shared.masking = EDITED
+        if shared.masking is None:
             _, _, queries, keys = shared.shape
-            if (first := shared.first_position) is not None and self.keep is self.documents is None:
-                shared.schedule = dense_schedule(Span(range(queries), range(keys), first), self.window)
-            elif devices.is_capturing(self.device):
-                return UNREADABLE
+            if (
+                first := shared.first_position
+            ) is not None and self.keep is self.documents is self.blocks is None:
+                shared.masking = dense_masking(queries, keys, first, self.window)
             else:
-                readback = shared.readback or Readback(self.positions, self.keep, self.documents)
-                shared.schedule = self.description().schedule(keys, readback.values())
-        return shared.schedule
+                shared.masking = TensorMasking(self.description(), keys, shared.readback)
+        return shared.masking
 
     def understand(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A checkpoint detaches its inputs and sets ``requires_grad``, which must not change the route."""
@@ -122,7 +122,7 @@ class LazyMask(StandIn):
         original = self.shared.recipe
         recipe = Recipe(lambda: original.materialize().detach(), self.device)
         alias = self.from_recipe(recipe, self.shape, self.dtype, self.device)
-        alias.window, alias.positions, alias.keep, alias.documents = self.description()
+        alias.window, alias.positions, alias.keep, alias.documents, alias.blocks = self.description()
         alias.shared = self.shared
         return alias
 
@@ -160,7 +160,13 @@ class LazyMask(StandIn):
         parts: dict[str, Tensor], context: tuple[Any, ...], shape: Any, strides: Any
     ) -> LazyMask:
         dtype, left, right = context
-        mask = Mask(Window(left, right), parts["positions"], parts.get("keep"), parts.get("documents"))
+        mask = Mask(
+            Window(left, right),
+            parts["positions"],
+            parts.get("keep"),
+            parts.get("documents"),
+            parts.get("blocks"),
+        )
         lazy = LazyMask.of(mask, shape, dtype)
         lazy.recipe.result = parts.get("built")
         return lazy

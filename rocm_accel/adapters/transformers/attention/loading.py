@@ -22,8 +22,8 @@ from rocm_accel.adapters.transformers import hub_requests
 from rocm_accel.routing import router
 
 NAME = "rocm_accel"
-#: Model types without SDPA support whose eager attention is plain attention with sinks.
-SINK_MODELS = ("gpt_oss",)
+#: Model types without SDPA support whose eager attention is plain attention with sinks or a soft cap.
+EAGER_MODELS = ("gpt_oss", "gemma2", "vaultgemma")
 # This equals "eager" but is a distinct object, which tells a default from a user's explicit choice.
 # Copies of a config keep the object; assigning "eager", or a pickle, gives the ordinary string.
 _EAGER_BY_DEFAULT = "".join(("ea", "ger"))
@@ -68,7 +68,7 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
                 requested_attention = None
             _forget_name_in_sub_configs(self.config)
             chosen = original(self, requested_attention, *args, **kwargs)
-            if requested_attention is None and chosen == "eager" and self.config.model_type in SINK_MODELS:
+            if requested_attention is None and chosen == "eager" and self.config.model_type in EAGER_MODELS:
                 return _EAGER_BY_DEFAULT
             if chosen != "sdpa" and chosen is not _EAGER_BY_DEFAULT:
                 # Eager attention is counted as it runs, under the name of the layer.

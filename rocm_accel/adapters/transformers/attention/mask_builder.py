@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -14,10 +15,10 @@ from rocm_accel.adapters.transformers.attention import traced_views
 from rocm_accel.adapters.transformers.attention.break_even import why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.mask_rules import Chunks, MaskReader, MaskRule
+from rocm_accel.adapters.transformers.attention.overlays import with_overlays
 from rocm_accel.ops.attention.mask import Mask
 from rocm_accel.routing import router
 from rocm_accel.running.interception import why_intercepted
-from rocm_accel.system import devices
 
 _SKIP_FLAGS = {"allow_is_causal_skip": True, "allow_is_bidirectional_skip": False}
 _KNOWN_ARGUMENTS = {
@@ -50,18 +51,21 @@ def build(
     if (
         not traced_views.IS_SUPPORTED
         or router.why_unrouted(device)
-        or why_no_gain(batch, queries, keys, device, padding is not None, eager)
+        or (not eager and why_no_gain(batch, queries, keys, device))
         or why_intercepted((padding, arguments.get("cache_position")))
         or (rule := _rule(reader, arguments, found[0])) is None
         or watched.obstacle()
-        or any(_may_show_keys(overlay, original, arguments, device) for overlay in rule.overlays)
     ):
         return original(**arguments)
     if _host_needs_no_mask(original, arguments):
         return None
-    mask = LazyMask.of(_described(rule, arguments, *found), found[0], dtype)
+    key_offset, build_alone = arguments.get("kv_offset", 0), functools.partial(_shown_by, original, arguments)
+    described = with_overlays(_described(rule, arguments, *found), rule, keys, key_offset, build_alone)
+    if described is None or (described.blocks is not None and described.blocks.shape[1] != batch):
+        return original(**arguments)
+    mask = LazyMask.of(described, found[0], dtype)
     if arguments.get("q_length") is not None and type(offset := arguments.get("q_offset", 0)) is int:
-        mask.shared.first_position = offset - arguments.get("kv_offset", 0)
+        mask.shared.first_position = offset - key_offset
     mask.expect_schedule()
     return mask
 
@@ -76,17 +80,10 @@ def describe(reader: MaskReader, arguments: dict[str, Any]) -> Mask | None:
     return None if rule.overlays else _described(rule, arguments, *found)
 
 
-def _may_show_keys(
-    overlay: Any, original: Callable[..., Any], arguments: dict[str, Any], device: torch.device
-) -> bool:
-    """A multimodal model lays its overlay for images over text too, where it is empty."""
-    if devices.is_capturing(device):
-        return True
-    if isinstance(overlay, Tensor):
-        return bool((overlay >= 0).any())
+def _shown_by(original: Callable[..., Any], arguments: dict[str, Any], overlay: Any) -> Tensor | None:
     flags = {flag: False for flag in _SKIP_FLAGS if flag in arguments}
     alone = original(**{**arguments, **flags, "mask_function": overlay, "attention_mask": None})
-    return alone is None or bool((alone if alone.dtype == torch.bool else alone == 0).any())
+    return alone if alone is None or alone.dtype == torch.bool else alone == 0
 
 
 def _shape_and_device(arguments: dict[str, Any]) -> tuple[tuple[int, ...], torch.device] | None:

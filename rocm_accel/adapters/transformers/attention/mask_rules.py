@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.patching import Patches, Slot
-from rocm_accel.ops.attention.call import FULL, Window
+from rocm_accel.ops.attention.call import CAUSAL, FULL, Window
 
 # The host's names for the nodes that we understand.
 _CAUSAL = "causal_mask_function"
@@ -45,6 +45,8 @@ class MaskRule(NamedTuple):
     chunks: Chunks | None = None
     #: Each may show a query further keys. It is a mask function, or [batch, keys] image numbers, -1 for text.
     overlays: tuple[Any, ...] = ()
+    #: This window and the documents limit what the overlays show. It is None where the tree is not so simple.
+    around_overlays: Window | None = None
 
 
 class MaskReader:
@@ -64,19 +66,23 @@ class MaskReader:
 
     def read(self, mask_function: object) -> MaskRule | None:
         """Reads an AND of causality, windows, chunks and packing, with overlays. Other trees give None."""
-        lefts, rights, documents, chunks, overlays, restarts = [], [], [], [], [], False
-        # Each node comes with the positions that it is given in the place of indices.
-        pending: list[tuple[Any, Tensor | None]] = [(mask_function, None)]
+        windows, documents, chunks, restarts = [], [], [], False
+        overlays: list[Any] = []
+        around, is_simple = FULL, True
+        # Each node comes with the positions that it gets in the place of indices, and whether it is in an OR.
+        pending: list[tuple[Any, Tensor | None, bool]] = [(mask_function, None, False)]
         while pending:
-            node, positions = pending.pop()
+            node, positions, is_overlaid = pending.pop()
             name, captured = self.open(node)
             children = captured.get("mask_functions")
             chunk_size, left_padding = captured.get("chunk_size"), captured.get("left_padding")
             size, numbers = captured.get("sliding_window"), captured.get("packed_sequence_mask")
+            window = FULL
             if name == _AND and children is not None:
-                pending.extend([(child, positions) for child in children])
+                pending.extend([(child, positions, is_overlaid) for child in children])
             elif name == _OR and children:
-                pending.append((children[0], positions))
+                pending.append((children[0], positions, True))
+                is_simple = is_simple and positions is None and not overlays
                 for child in children[1:]:
                     blocks = self.open(child)[1].get("block_sequence_ids")
                     if blocks is None and positions is not None:
@@ -84,27 +90,28 @@ class MaskReader:
                     overlays.append(child if blocks is None else blocks)
             elif name == _CHUNKS and isinstance(chunk_size, int) and isinstance(left_padding, Tensor):
                 chunks.append(Chunks(chunk_size, left_padding, positions))
+                is_simple = False
             elif name == _WINDOW and isinstance(size, int) and size > 0:
-                lefts.append(size - 1)
+                window = Window(size - 1, None)
             elif name == _TWO_WAY_WINDOW and isinstance(size, int) and size >= 0:
-                lefts.append(size)
-                rights.append(size)
+                window = Window(size, size)
             elif name == _DOCUMENTS and isinstance(numbers, Tensor):
                 documents.append(numbers)
+                is_simple = is_simple and not is_overlaid
             elif name == _RESTART and "mask_function" in captured and "position_ids" in captured:
                 # Within a document, positions and indices are the same distances apart.
-                pending.append((captured["mask_function"], captured["position_ids"]))
+                pending.append((captured["mask_function"], captured["position_ids"], is_overlaid))
                 restarts = True
             elif name == _CAUSAL:
-                rights.append(0)
+                window = CAUSAL
             elif name != _BIDIRECTIONAL:
                 return None
+            windows.append(window)
+            around = around if is_overlaid else _narrowest([around, window])
         if len(documents) > 1 or len(chunks) > 1 or (restarts and not documents):
             return None
-        window = Window(min(lefts) if lefts else None, min(rights) if rights else None)
-        return MaskRule(
-            window, documents[0] if documents else None, chunks[0] if chunks else None, tuple(overlays)
-        )
+        parts = documents[0] if documents else None, chunks[0] if chunks else None
+        return MaskRule(_narrowest(windows), *parts, tuple(overlays), around if is_simple else None)
 
     def open(self, node: Any) -> tuple[str | None, dict[str, Any]]:
         """Returns the node's name, if we know it, and the variables that it has captured."""
@@ -112,6 +119,12 @@ class MaskReader:
             return None, {}
         cells = zip(node.__code__.co_freevars, node.__closure__ or (), strict=True)
         return name, {variable: cell.cell_contents for variable, cell in cells}
+
+
+def _narrowest(windows: list[Window]) -> Window:
+    lefts = [window.left for window in windows if window.left is not None]
+    rights = [window.right for window in windows if window.right is not None]
+    return Window(min(lefts) if lefts else None, min(rights) if rights else None)
 
 
 class TracedMaskReader(MaskReader):

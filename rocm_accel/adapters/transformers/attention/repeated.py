@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from rocm_accel.adapters.probing.definitions import WatchedFunction
-from rocm_accel.adapters.transformers.attention.break_even import why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.packing import leak_check
 from rocm_accel.adapters.transformers.attention.translation import SINKS, Learn, as_result
@@ -29,16 +28,14 @@ _unmasked_calls = KnownCalls()
 
 def run(
     watched: WatchedFunction, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any
-) -> Tensor | Learn | None:
-    """Gives the output of a call like one that a back end has served.
+) -> Tensor | Route | Learn | None:
+    """Gives the output of a call like one that a back end has served, or the route of one that the host has.
 
     For a new call it gives a function that learns it, or None if no such call may be repeated.
     """
     if mask is None:
         calls = _unmasked_calls
-    elif type(mask) is LazyMask and (shared := mask.shared).recipe.result is None:
-        if type(shared.schedule) is str:
-            return None
+    elif type(mask) is LazyMask and type((shared := mask.shared).masking) is not str:
         calls = shared.served = KnownCalls() if shared.served is None else shared.served
     else:
         return None
@@ -57,12 +54,15 @@ def run(
         torch.nn.functional.scaled_dot_product_attention, switches(),
     )  # fmt: skip
     try:
-        counter, (backend, bound, is_unfused) = calls[like]
+        counter, (route, bound, ranges, is_unfused) = calls[like]
     except TypeError:
         return None
     except KeyError:
-        return lambda route, *served: calls.remember(like, route, None, (route.backend, *served))
-    if not backend.has_usual_switches():
+        return lambda route, *served: calls.remember(like, route, None, (route, *served))
+    if bound is None:
+        return route.count()
+    # Whoever has the dense mask may have edited it.
+    if (mask is not None and shared.recipe.result is not None) or not route.backend.has_usual_switches():
         return None
     if mask is None:
         leak_check.in_attention(query, key, mask, options)
@@ -70,7 +70,8 @@ def run(
         query, key, value = autocast(query, key, value)
     counter.calls += 1
     return as_result(
-        bound(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), None, sinks), is_unfused
+        bound(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), None, sinks, ranges),
+        is_unfused,
     )
 
 
@@ -78,7 +79,7 @@ def count_if_hosts(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]
 ) -> bool:
     """Whether the call is known to stay with the host. If so, it has been counted."""
-    if not (route := hosts_calls.get((query.device, query.shape[-2] == 1))):
+    if not (route := hosts_calls.get(query.device)):
         if not (route := hosts_calls.get(_key(module, query, key, value, mask, options))):
             return False
         leak_check.in_attention(query, key, mask, options)
@@ -92,9 +93,8 @@ def learn_hosts(
     """Learns from a call that has just taken this route to the host."""
     if not route.is_stable:
         return
-    device, is_single = query.device, query.shape[-2] == 1
-    if router.why_unrouted(device) or (is_single and why_no_gain(1, 1, 1, device, True, False)):
-        hosts_calls.keep((device, is_single), route)
+    if router.why_unrouted(query.device):
+        hosts_calls.keep(query.device, route)
     elif shapes := _key(module, query, key, value, mask, options):
         hosts_calls.keep(shapes, route)
 
@@ -104,11 +104,13 @@ def _key(
 ) -> Hashable:
     if not type(key) is type(value) is Tensor:
         return None
+    # A cache grows with every token, and a single query goes the same way at any length of it.
+    keys = None if query.shape[-2] == 1 else key.shape[-2:-1]
     if mask is not None:
-        return (query.device, query.shape, key.shape) if type(mask) is Tensor else None
+        return (query.device, query.shape, keys) if type(mask) is Tensor else None
     # The key is flat, since every layer pays for this.
     return (
-        query.device, query.shape, key.shape, value.shape, query.dtype,
+        query.device, query.shape, keys, value.shape[1::2], query.dtype,
         options.get("is_causal"), getattr(module, "is_causal", True), not options.get("dropout"),
         torch.is_autocast_enabled(), torch.are_deterministic_algorithms_enabled(),
     )  # fmt: skip

@@ -17,9 +17,11 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.lazy_mask import EDITED, is_as_described
+from rocm_accel.ops.attention import ranges
 from rocm_accel.ops.attention.call import Window
-from rocm_accel.ops.attention.compiled import MASKED, MaskedCall, with_dense_mask
+from rocm_accel.ops.attention.compiled import MASKED, RANGED, MaskedCall, RangedCall, with_dense_mask
 from rocm_accel.ops.attention.mask import Mask
+from rocm_accel.routing.op import Baseline
 from rocm_accel.system.torch_internals import FunctionalTensor, has_data_mutation, version_of
 
 
@@ -55,13 +57,15 @@ def masked_attention_unless_edited(
     value: Tensor,
     sinks: Tensor | None,
     scale: float,
+    softcap: float,
     dense: Tensor,
     left: int | None,
     right: int | None,
     positions: Tensor,
     keep: Tensor | None,
     documents: Tensor | None,
-    on_cpu: Tensor,
+    summary: Tensor,
+    is_uncut: bool,
     baseline: int,
     release: str,
 ) -> Tensor:
@@ -72,12 +76,36 @@ def masked_attention_unless_edited(
     mask = Mask(Window(left, right), positions, keep, documents)
     # A compiler without AOTAutograd runs this on real tensors.
     if is_as_described(dense, mask) if type(dense) is Tensor else not _may_be_edited(dense):
-        tensors = query, key, value, None, sinks, positions, keep, documents, on_cpu
-        return MASKED.run(MaskedCall(*tensors, scale, left, right, HOST, baseline))
+        return attend(query, key, value, sinks, scale, softcap, mask, summary, is_uncut, baseline)
     # AOTAutograd runs this more than once, and records only one of those runs.
     if type(dense) is Tensor or get_proxy_mode() is not None:
         count_trace(HOST, "attention", EDITED)
-    return with_dense_mask(query, key, value, sinks, scale, dense).contiguous()
+    return with_dense_mask(query, key, value, sinks, scale, dense, softcap).contiguous()
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    softcap: float,
+    mask: Mask,
+    summary: Tensor,
+    is_uncut: bool,
+    baseline: int,
+) -> Tensor:
+    """``summary`` is the mask's table of ranges for an uncut call, and otherwise its values on the CPU."""
+    tensors, options = (query, key, value, None, sinks), (scale, softcap, mask.window.left, mask.window.right)
+    if not is_uncut:
+        fields: Any = *tensors, mask.positions, mask.keep, mask.documents, summary, *options, HOST, baseline
+        return MASKED.run(MaskedCall(*fields))
+    out = RANGED.run(RangedCall(*tensors, summary, *options, False, HOST, baseline))
+    if baseline == int(Baseline.UNFUSED) and sinks is None and mask.keep is not None:
+        # In eager attention, a query that sees no key averages them all.
+        blind = ranges.of_blind_queries(summary, query.shape[1])
+        out = out + RANGED.run(RangedCall(*tensors, blind, *options, True, HOST, baseline))
+    return out
 
 
 def _may_be_edited(mask: Tensor) -> bool:

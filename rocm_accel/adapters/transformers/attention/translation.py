@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +16,12 @@ from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.break_even import is_small, why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.packing import leak_check
-from rocm_accel.adapters.transformers.unserved import SOFT_CAP
+from rocm_accel.adapters.transformers.unserved import TO_FLASH
 from rocm_accel.ops.attention import runner
-from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall
-from rocm_accel.ops.attention.pieces import Span
-from rocm_accel.ops.attention.schedules import Schedule, dense_schedule
+from rocm_accel.ops.attention.call import CAUSAL, FULL, AttentionCall, Uncut
+from rocm_accel.ops.attention.mask import TensorMasking
+from rocm_accel.ops.attention.masking import Masking, dense_masking, uncut_schedule
+from rocm_accel.ops.attention.schedules import Schedule
 from rocm_accel.ops.shared.precision import autocast
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
@@ -40,9 +42,9 @@ _KNOWN_OPTIONS = {
     *("accum_dtype", "return_predicted_tokens", "return_token_accuracy", "use_token_scaling"),
 }
 SINKS = "s_aux"
-#: It takes a served call's route, its bound back end, and whether the host would have run it unfused.
-Learn = Callable[[Route, Run, bool], object]
-_DENSE = "the mask is dense: a 4D attention_mask, or one that the model builds itself, as for image tokens"
+#: It takes a call's route, its bound back end and ranges, and whether the host would run it unfused.
+Learn = Callable[[Route, Run | None, Tensor | None, bool], object]
+_DENSE = "the mask is dense: a 4D attention_mask, or one that the model builds itself"
 _PASS_2D = "pass a 2D attention_mask; for packed documents, position_ids that restart and use_cache=False"
 
 
@@ -67,8 +69,8 @@ def run(
     is_unpadded = type(mask) is LazyMask and mask.shared.is_unpadded
     if queries > 1 and not is_unpadded:
         leak_check.in_attention(query, key, mask, options)
-    cannot_save_work = (queries == 1 or mask is not None) and type(mask) is not LazyMask
-    if cannot_save_work and (reason := why_no_gain(batch, queries, key.shape[2], query.device, True, eager)):
+    is_dense = mask is not None and type(mask) is not LazyMask and not eager
+    if is_dense and (reason := why_no_gain(batch, queries, key.shape[2], query.device)):
         return router.leave(HOST, "attention", reason, is_stable=True)
     if reason := why_not_flash(eager):
         return router.leave(HOST, "attention", reason)
@@ -76,31 +78,55 @@ def run(
         return decline(module, reason)
     if reason := watched.obstacle():
         return decline(module, f"the attention function is not the stock one: {reason}")
-    schedule = _schedule(module, query, key, mask, options, eager)
-    if isinstance(schedule, Route):
-        return schedule
+    if isinstance(masking := _masking(module, query, key, mask, options, eager), Route):
+        return masking
 
     query, key, value = autocast(query, key, value)
     if not query.dtype == key.dtype == value.dtype:
         return decline(module, "query, key and value differ in dtype")
-    scale, dropout = scale_and_dropout(module, query, options, eager)
-    whole = AttentionCall(
-        query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale, dropout=dropout
-    )
+    scale, dropout, softcap = numbers(module, query, options, eager)
+    tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    whole = AttentionCall(*tensors, scale, dropout=dropout, softcap=softcap)
     baseline = Baseline.UNFUSED if eager else _sdpa_baseline(module, query, key, value, mask, dropout)
     # The dense mask of an unpadded batch would span all of its rows.
-    if (
-        baseline is Baseline.MASKED
-        and not is_unpadded
-        and is_small(batch, queries, key.shape[2], query.device, mask.keep is not None)
-    ):
-        baseline = Baseline.SMALL
-    if (route := runner.choose(HOST, whole, schedule, baseline)).backend is None:
+    route, schedule = _choose(module, whole, masking, baseline, may_be_small=not is_unpadded)
+    if route.backend is None or schedule is None:
         return route
     bound, is_unfused = runner.bind(route.backend, whole, schedule), baseline is Baseline.UNFUSED
+    ranges = masking.ranges() if schedule is masking.uncut() else None
+    is_padded = isinstance(masking, TensorMasking) and mask.keep is not None and not is_unpadded
+    if eager and sinks is None and is_padded:
+        bound = _with_blind_queries(bound, route, whole, masking)
     if learn:
-        learn(route, bound, is_unfused)
-    return as_result(bound(*whole[:3], None, sinks), is_unfused)
+        learn(route, bound, ranges, is_unfused)
+    return as_result(bound(*tensors, None, sinks, ranges), is_unfused)
+
+
+def _choose(
+    module: Any, whole: AttentionCall, masking: Masking, baseline: Baseline, may_be_small: bool
+) -> tuple[Route, Schedule | None]:
+    sizes = whole.query.shape[0], whole.query.shape[1], whole.key.shape[1], whole.query.device
+    may_be_small &= baseline is Baseline.MASKED
+    uncut, baseline = masking.uncut(), Baseline.SMALL if may_be_small and is_small(*sizes) else baseline
+    if route := runner.find_uncut(HOST, whole, uncut, baseline):
+        return route.count(), uncut
+    if may_be_small and uncut and is_small(*sizes, waits=True):
+        if reason := why_no_gain(*sizes, waits=True):
+            return router.leave(HOST, "attention", reason, is_stable=True), None
+        baseline = Baseline.SMALL
+    if isinstance(schedule := masking.cut(), str):
+        return decline(module, schedule), None
+    return runner.choose(HOST, whole, schedule, baseline), schedule
+
+
+def _with_blind_queries(bound: Run, route: Route, whole: AttentionCall, masking: Any) -> Run:
+    """Eager attention hides a key by adding the lowest float, so a query that sees none averages them all.
+
+    A shifted loss scores such a query, the last of a row's padding on the left.
+    """
+    flat = uncut_schedule(whole.query.shape[1], whole.key.shape[1], FULL, Uncut(is_flat=True))
+    average, ranges = runner.bind(route.backend, whole, flat), masking.ranges_of_blind_queries()
+    return lambda *tensors: bound(*tensors) + average(*tensors[:-1], ranges)
 
 
 def as_result(out: Tensor, is_unfused: bool) -> Tensor:
@@ -147,26 +173,23 @@ def why_unfit(
     return _why_unknown(module, options, eager) or _why_misshapen(query, key, value, options.get(SINKS))
 
 
-def scale_and_dropout(
-    module: Any, query: Tensor, options: dict[str, Any], eager: bool
-) -> tuple[float, float]:
-    scale = options.get("scaling")
+def numbers(module: Any, query: Tensor, options: dict[str, Any], eager: bool) -> tuple[float, float, float]:
+    """Gives the scale, the dropout and the soft cap."""
+    scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
     dropout = (options.get("dropout") or 0.0) if not eager or module.training else 0.0
-    return query.shape[-1] ** -0.5 if scale is None else float(scale), float(dropout)
+    return float(scale), float(dropout), float(options.get("softcap") or 0.0)
 
 
-def _schedule(
+def _masking(
     module: Any, query: Tensor, key: Tensor, mask: Any, options: dict[str, Any], eager: bool
-) -> Schedule | Route:
+) -> Masking | Route:
     batch, _, queries, _ = query.shape
     keys = key.shape[2]
     if mask is None:
         causal = options.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
         # Without a mask, SDPA is causal from the top left, and eager attention sees everything.
-        return dense_schedule(
-            Span(range(queries), range(keys), 0), CAUSAL if causal and queries > 1 and not eager else FULL
-        )
+        return dense_masking(queries, keys, 0, CAUSAL if causal and queries > 1 and not eager else FULL)
     if not isinstance(mask, LazyMask):
         return decline(module, _DENSE, _PASS_2D if _is_callers_own(mask) else "")
     if mask.shared.shape != (batch, 1, queries, keys) or mask.positions.device != query.device:
@@ -174,8 +197,8 @@ def _schedule(
     if options.get("dropout") and not torch.is_grad_enabled():
         # If its inputs are offloaded, the second pass gets a dense copy, and would drop other weights.
         mask.leave_to_host("it has dropout and no gradients, as under checkpointing with use_reentrant=True")
-    schedule = mask.schedule()
-    return decline(module, schedule) if isinstance(schedule, str) else schedule
+    masking = mask.masking()
+    return decline(module, masking) if isinstance(masking, str) else masking
 
 
 def _is_callers_own(mask: object) -> bool:
@@ -191,15 +214,19 @@ def _is_callers_own(mask: object) -> bool:
 
 
 def _why_unknown(module: Any, options: dict[str, Any], eager: bool) -> str | None:
-    if options.get("softcap") is not None:
-        return SOFT_CAP
+    if (softcap := options.get("softcap")) is not None and not eager:
+        return f"SDPA ignores or refuses its soft cap; {TO_FLASH}"
+    if softcap is not None and not (isinstance(softcap, int | float) and 0 < softcap < math.inf):
+        return "its soft cap is not a positive number"
     for name, value in options.items():
-        if name not in _KNOWN_OPTIONS and value is not None and not (eager and name == SINKS):
+        if name not in _KNOWN_OPTIONS and value is not None and not (eager and name in (SINKS, "softcap")):
             return f"no back end takes the option {name!r}"
     if options.get("output_attentions", eager and module.config.output_attentions):
         return "output_attentions needs the weights, which no fused kernel keeps"
-    if eager and options.get(SINKS) is None:
-        return f"it passes no attention sinks ({SINKS}), without which eager attention is not routed"
+    if eager and options.get(SINKS) is softcap is None:
+        return (
+            f"it passes neither sinks ({SINKS}) nor a soft cap, without which eager attention is not routed"
+        )
     if isinstance(options.get("scaling"), Tensor) or not 0 <= (options.get("dropout") or 0) < 1:
         return "scaling is a tensor, or dropout is not below 1"
     if torch.nn.functional.scaled_dot_product_attention is not native_sdpa:

@@ -1,4 +1,4 @@
-"""Routing attention: the ``sdpa`` entry of both registries, and the eager attention of models with sinks."""
+"""Routing attention: the ``sdpa`` entry of both registries, and eager attention in models without SDPA."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from rocm_accel.adapters.transformers.attention import (
 )
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.loading import (
-    SINK_MODELS,
+    EAGER_MODELS,
     host_choice_note,
     is_eager_by_default,
 )
@@ -67,7 +67,7 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:
-    if module.__name__.split(".")[-2] in SINK_MODELS:
+    if module.__name__.split(".")[-2] in EAGER_MODELS:
         if owner_of((slot := Slot(module, "eager_attention_forward")).get()) != HOST:
             patches.note(foreign_note(slot.describe(), slot.get()))
         else:
@@ -99,7 +99,9 @@ def _routed_attention(original: Callable[..., Any], patches: Patches, eager: boo
                 if may_be_hosts and repeated.count_if_hosts(module, *tensors, kwargs):
                     return original(module, *tensors, **kwargs)
                 out = repeated.run(watched, module, *tensors, kwargs)
-            if type(out) is not Tensor:
+            if type(out) is Route:
+                out = None
+            elif type(out) is not Tensor:
                 out = _route(watched, module, *tensors, args, kwargs, eager, out)
             if out is not None:
                 return out, None
@@ -139,12 +141,14 @@ def _route(
     else:
         if eager and not module.config.output_attentions:
             learn = repeated.run(watched, module, query, key, value, mask, options)
-        if type(learn) is Tensor:
-            return learn
+        if isinstance(learn, Tensor | Route):
+            return learn if isinstance(learn, Tensor) else None
         out = translation.run(watched, module, query, key, value, mask, options, eager, learn)
         if not isinstance(out, Route):
             return out
-        if not eager and type(query) is Tensor:
+        if learn and type(mask) is LazyMask:
+            learn(out, None, None, False)
+        elif not eager and type(query) is Tensor:
             repeated.learn_hosts(out, module, query, key, value, mask, options)
     return None
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskRule
-from rocm_accel.ops.attention.mask import Mask
+from rocm_accel.ops.attention.mask import Mask, TensorMasking
 from rocm_accel.ops.attention.pieces import Span
 from rocm_accel.ops.attention.schedules import packed_schedule
 from rocm_accel.running.interception import is_batched
@@ -88,8 +88,12 @@ class PackedBatch:
             raise PaddingStays(
                 "its attention mask hides more than future tokens, a sliding window and padding"
             )
-        mask = LazyMask.of(Mask(rule.window, self._order, self._keep, self.documents[None]), shape, dtype)
-        mask.shared.schedule = packed_schedule(self._spans, rule.window, self._order.device)
+        described = Mask(rule.window, self._order, self._keep, self.documents[None])
+        mask, schedule = (
+            LazyMask.of(described, shape, dtype),
+            packed_schedule(self._spans, rule.window, self._order.device),
+        )
+        mask.shared.masking = TensorMasking(described, self.length, schedule=schedule)
         mask.shared.is_unpadded = True
         self.masks.append(mask)
         return mask

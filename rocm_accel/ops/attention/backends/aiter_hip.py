@@ -63,7 +63,7 @@ class _CkKernels(HipKernels):
 
 
 class AiterAttention(AttentionBackend):
-    limits = Limits(HALVES, OP.select("heads over 256", "bias"))
+    limits = Limits(HALVES, OP.select("heads over 256", "bias", "soft cap"))
     picks_kernels_by_length = True
     truncation_remedy = builds.TRUNCATION_REMEDY
 

@@ -54,7 +54,7 @@ def installed() -> Source:
 
 class AiterTritonAttention(AttentionBackend):
     # Its dropout allocates two fp32 matrices of all queries by all keys.
-    limits = Limits(UP_TO_SINGLE, OP.select("heads over 256", "band", "bias", "dropout"))
+    limits = Limits(UP_TO_SINGLE, OP.select("heads over 256", "band", "bias", "dropout", "soft cap"))
     source: Callable[[], Source] = staticmethod(installed)
 
     def __init__(self) -> None:

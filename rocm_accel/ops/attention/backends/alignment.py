@@ -51,7 +51,7 @@ def unpad(tensor: Tensor, like: Tensor) -> Tensor:
 
 
 def unpad_gradients(gradients: AttentionGradients, call: AttentionCall) -> AttentionGradients:
-    query, key, value, bias = gradients
+    query, key, value, bias, _ = gradients
     return AttentionGradients(unpad(query, call.query), unpad(key, call.key), unpad(value, call.value), bias)
 
 

@@ -63,7 +63,7 @@ EXPERIMENTAL_SWITCH = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 
 
 class AotritonAttention(AtenBackend):
-    limits = Limits(UP_TO_SINGLE, OP.select("heads over 512"))
+    limits = Limits(UP_TO_SINGLE, OP.select("heads over 512", "soft cap"))
     long_trial_lengths = LONG_TRIAL_LENGTHS
 
     def __init__(self) -> None:

@@ -55,7 +55,7 @@ _ERRORS = {
 
 
 class AotritonV3Attention(AttentionBackend):
-    limits = Limits(UP_TO_SINGLE, OP.select("heads over 256", "packed", "bias", "dropout"))
+    limits = Limits(UP_TO_SINGLE, OP.select("heads over 256", "packed", "bias", "dropout", "soft cap"))
     long_trial_lengths = LONG_TRIAL_LENGTHS
 
     def __init__(self) -> None:

@@ -17,12 +17,13 @@ from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
 from rocm_accel.ops.attention.backends.base import ALREADY_FUSED, AttentionBackend
 from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, AttentionKind, AttentionResult
 from rocm_accel.ops.attention.launches import Attend
-from rocm_accel.reporting.reasons import Reason, no_gain, unsupported
+from rocm_accel.reporting.reasons import Code, Reason, no_gain, unsupported
 from rocm_accel.routing.op import Baseline
 from rocm_accel.system import devices
 
 #: Sequences lie along a grid axis of 16 bits.
 _MAX_GPU_BATCH = 65535
+_TILES = Reason(Code.CHOSEN, "it would take the call in tiles")
 #: ``sdpa_kernel`` turns switches of the whole process, and two at once would restore each other's.
 _switches_lock = threading.Lock()
 
@@ -43,6 +44,14 @@ class AtenBackend(AttentionBackend):
             text = f"the flash kernel cannot take this {kind.dtype} call, and the host already uses the other"
             return [no_gain(text)]
         return []
+
+    def why_last(self, kind: AttentionKind) -> Reason | None:
+        packed, mask, lengths = kind.pattern
+        is_plain = (
+            not packed and not kind.grouped and (mask == "full" or (mask, lengths) == ("causal", "square"))
+        )
+        is_tiled = isinstance(self.kernel(kind), EfficientKernel) and not is_plain
+        return super().why_last(kind) or (_TILES if is_tiled else None)
 
     def check_call(self, call: AttentionCall) -> Reason | None:
         cuda = torch.backends.cuda

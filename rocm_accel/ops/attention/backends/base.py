@@ -13,11 +13,12 @@ from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, Att
 from rocm_accel.ops.attention.launches import Attend, ScheduledCall, Statistics, cut, outline
 from rocm_accel.ops.attention.plain_gradients import kept_by_dropout, plain_outputs
 from rocm_accel.ops.attention.tokens import assemble, take
-from rocm_accel.reporting.reasons import no_gain
+from rocm_accel.reporting.reasons import Code, Reason, no_gain
 from rocm_accel.routing.backend import Backend, Backward, Forward, Wanted
 from rocm_accel.running.edit_watch import Watch, is_edited, watch
 
 ALREADY_FUSED = no_gain("the host already runs this call on a fused kernel")
+_NEEDS_CUTTING = Reason(Code.CHOSEN, "it would wait for the lengths, or take the call in several launches")
 
 
 class _Held(NamedTuple):
@@ -40,6 +41,8 @@ class AttentionBackend(Backend[AttentionKind, AttentionCall]):
     picks_kernels_by_length = False
     #: Further trials have these numbers of keys, where the kernels of training serve only long calls.
     long_trial_lengths: tuple[int, ...] = ()
+    #: Whether it runs any mask as one launch, and whether its forward adds the sinks itself.
+    takes_uncut = takes_sinks = False
 
     @abstractmethod
     def forward(self, call: AttentionCall) -> AttentionResult: ...
@@ -54,6 +57,9 @@ class AttentionBackend(Backend[AttentionKind, AttentionCall]):
         """Gives a ``forward`` for launches with this one's shapes."""
         return self.forward
 
+    def why_last(self, kind: AttentionKind) -> Reason | None:
+        return _NEEDS_CUTTING if kind.uncut else None
+
     def has_usual_switches(self) -> bool:
         """Whether the library's own settings are as usual. Otherwise even a repeated call is routed."""
         return True
@@ -61,7 +67,7 @@ class AttentionBackend(Backend[AttentionKind, AttentionCall]):
     def bind_forward(self, call: ScheduledCall, wanted: Wanted) -> Forward:
         whole, schedule, dropout, is_recorded = call.whole(), call.schedule, call.dropout, any(wanted)
         launchers = [self.launcher(outline(whole, launch)) for launch in schedule.launches]
-        attend = launches.bind_forward(launchers, schedule, whole)
+        attend = launches.bind_forward(launchers, schedule, whole, self.takes_sinks)
 
         def forward(*tensors: Any) -> tuple[Any, ...]:
             # A recomputation that skipped a kernel with dropout would give later dropouts other numbers.
@@ -81,16 +87,16 @@ class AttentionBackend(Backend[AttentionKind, AttentionCall]):
         return forward
 
     def bind_backward(self, call: ScheduledCall, grads: Sequence[Any], wanted: Wanted) -> Backward:
-        schedule, scale, dropout = call[5:]
+        options, schedule, dropout = call[6:], call.schedule, call.dropout
 
-        def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any, *kept: Any) -> Any:
-            out, *saved, held = kept
-            whole = AttentionCall(q, k, v, scale, bias=bias, dropout=dropout)
+        def backward(grad: Tensor, *given: Any) -> Any:
+            tensors, (out, *saved, held) = given[:6], given[6:]
+            whole = ScheduledCall._make(tensors + options).whole()
             if not dropout and is_edited(*held.edits):
                 launchers = [self.forward] * len(schedule.launches)
-                out, _ = launches.bind_forward(launchers, schedule, whole)(q, k, v, bias, sinks)
-            statistics, sinks = held.by_launch(saved), sinks if wanted[4] else None
-            return launches.backward(self, schedule, whole, out, statistics, grad, wanted[3], sinks)
+                out, _ = launches.bind_forward(launchers, schedule, whole, self.takes_sinks)(*tensors)
+            statistics, sinks = held.by_launch(saved), tensors[4] if wanted[4] else None
+            return *launches.backward(self, schedule, whole, out, statistics, grad, wanted[3], sinks), None
 
         return backward
 

@@ -25,7 +25,7 @@ _CPU = aten_cpu.CpuKernel()
 class TorchAttention(AtenBackend):
     def limits_on(self, device: torch.device) -> Limits:
         on_cpu = device.type == "cpu"
-        return Limits(UP_TO_DOUBLE, OP.select("dropout")) if on_cpu else Limits(UP_TO_SINGLE)
+        return Limits(UP_TO_DOUBLE if on_cpu else UP_TO_SINGLE, OP.select("soft cap", *["dropout"] * on_cpu))
 
     def refusals(self, kind: AttentionKind, baseline: Baseline) -> list[Reason]:
         if devices.platform(kind.device) not in ("cpu", "cuda"):

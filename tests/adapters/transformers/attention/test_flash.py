@@ -115,7 +115,7 @@ def test_the_bounds_are_read_once_in_a_pass(monkeypatch):
     rocm_accel.enable(anywhere=True, rope="torch")
     model = build("llama", attn_implementation=FLASH, num_hidden_layers=3)
     model(**packed_row(), **bounds(DOCUMENTS))
-    monkeypatch.setattr(cu_seqlens, "read_both", read := mock.Mock(wraps=cu_seqlens.read_both))
+    monkeypatch.setattr(cu_seqlens, "masking_of", read := mock.Mock(wraps=cu_seqlens.masking_of))
     model(**packed_row(), **bounds(DOCUMENTS))
     assert read.call_count == 1
 
@@ -145,7 +145,6 @@ def test_a_soft_cap_is_honoured_and_reported(routes):
     assert_near(results(model, model(**packed_row()).logits), expected, 1e-4)
     assert routes.calls("attention") == {"host": 2}
     assert "soft cap" in routes.reasons("attention")
-    assert "gemma2" in str(rocm_accel.report())
 
 
 def test_after_disable_the_model_stays_right_and_says_what_to_do(routes):
