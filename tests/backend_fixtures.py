@@ -18,7 +18,7 @@ from rocm_accel.libraries.aiter import builds
 from rocm_accel.ops.attention.backends.aotriton import AotritonAttention
 from rocm_accel.ops.attention.backends.aotriton_v3 import AotritonV3Attention
 from rocm_accel.ops.attention.backends.triton_backend import TritonAttention
-from rocm_accel.reporting.reasons import unavailable
+from rocm_accel.reporting.reasons import Code, opt_in
 from rocm_accel.routing import child_trial
 from rocm_accel.system import devices
 from rocm_accel.system.bounded_cache import BoundedCache
@@ -67,26 +67,39 @@ def no_child_trial(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-@pytest.fixture
-def no_own_attention(monkeypatch):
-    """Our kernel would take every call that AMD's refuse, and a test of their rules could not tell."""
-    monkeypatch.setattr(TritonAttention, "refusals", lambda *_: [unavailable("this test leaves it out")])
+@pytest.fixture(autouse=True)
+def _own_attention_only_by_name(monkeypatch):
+    """As on a CPU. It would take most calls from the other back ends, and their tests could not tell."""
+
+    def refusals(*arguments):
+        return _OWN_REFUSALS(*arguments) or [opt_in("this test leaves it out")]
+
+    monkeypatch.setattr(TritonAttention, "refusals", refusals)
 
 
 @pytest.fixture
-def amd_gpu(monkeypatch, fresh_backends, no_own_attention):
+def own_attention(monkeypatch, _own_attention_only_by_name):
+    """Gives our kernel its place in the default order, even in the interpreter."""
+    pytest.importorskip("triton")
+
+    def refusals(*arguments):
+        return [reason for reason in _OWN_REFUSALS(*arguments) if reason.code is not Code.OPT_IN]
+
+    monkeypatch.setattr(TritonAttention, "refusals", refusals)
+
+
+@pytest.fixture
+def amd_gpu(monkeypatch, fresh_backends):
     """Makes the CPU pass for a gfx942."""
     monkeypatch.setattr(devices, "platform", lambda device: "rocm")
     monkeypatch.setattr(devices, "architecture", lambda device: "gfx942")
 
 
 @pytest.fixture
-def rocm(monkeypatch, tmp_path, fresh_backends, no_own_attention):
+def rocm(monkeypatch, tmp_path, fresh_backends):
     with torch.library._scoped_library("aten", "IMPL") as library:
 
-        def become(release, long_trials=False, own_attention=False):
-            if own_attention:
-                monkeypatch.setattr(TritonAttention, "refusals", _OWN_REFUSALS)
+        def become(release, long_trials=False):
             # They take a CPU seconds for each kind of call.
             if not long_trials:
                 monkeypatch.setattr(AotritonAttention, "long_trial_lengths", ())

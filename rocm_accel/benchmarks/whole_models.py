@@ -147,14 +147,14 @@ def _llama_step(setup: Setup, form: str, compiler: str | None = None) -> Compari
 
 def _masked_attention_step(setup: Setup, form: str, length: int) -> Comparison:
     """Only attention is routed, and the model has little else, so that a short call's overhead shows."""
-    model, length = _small_model(setup, "llama", (256, 256, 8, 32, 8, 64)), max(setup.length(length), 8)
+    model, length = _small_model(setup, "llama", (256, 256, 16, 32, 8, 64)), max(setup.length(length), 8)
     tokens, place = _tokens(setup, _ROWS, length), torch.arange(length, device=setup.device).repeat(_ROWS, 1)
     ends = torch.arange(_ROWS, 0, -1, device=setup.device)[:, None] * (length // _ROWS)
     batch = {"attention_mask": (place < ends).long()} if form == "padded" else {"position_ids": place % ends}
     case = _stock_and_ours(model, partial(_step, _PROJECTIONS, input_ids=tokens, labels=tokens, **batch))
     stock, ours = case.contenders
     alone = partial(session.enabled, **_ALL_BUT_ATTENTION)
-    return case._replace(contenders=[stock, ours._replace(within=alone)], rounds=12, samples=3)
+    return case._replace(contenders=[stock, ours._replace(within=alone)], rounds=6, samples=3)
 
 
 def _gpt_oss_step(setup: Setup) -> Comparison:

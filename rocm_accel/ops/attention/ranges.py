@@ -22,28 +22,30 @@ def table(
 
     They are narrowed to the keys to ``keep`` in the document of the key at each query's ``own`` position.
     """
-    rows = max(len(x) for x in (first, keep, documents) if x is not None)
+    rows, queries = max(len(x) for x in (first, keep, documents) if x is not None), first.shape[1]
+    ranges = first.new_zeros((rows, 4, queries + keys), dtype=torch.int32)
+    (labels, key_labels), gaps = ranges[:, 2].split((queries, keys), 1), ranges[:, 3, :queries]
     first, end = first.expand(rows, -1), end.expand(rows, -1)
-    key_labels = key_gaps = first.new_zeros(()).expand(rows, keys)
-    labels = gaps = first.new_zeros(()).expand_as(first)
     if documents is not None:
-        documents = documents.contiguous()
-        in_order = documents.sort().values
+        in_order = (documents := documents.contiguous()).sort().values
         # A document's label is where it starts once they are in order, as they nearly always are.
-        key_labels = torch.searchsorted(in_order, documents)
-        labels, is_mixed = key_labels[:, own], (in_order != documents).any(1, keepdim=True)
+        key_labels.copy_(starts := torch.searchsorted(in_order, documents))
+        labels.copy_(starts := starts[:, own])
+        ranges[:, 3] = is_mixed = (in_order != documents).any(1, keepdim=True)
         ends = torch.searchsorted(in_order, documents[:, own], right=True)
-        first, end = first.where(is_mixed, first.maximum(labels)), end.where(is_mixed, end.minimum(ends))
-        gaps, key_gaps = is_mixed.expand_as(first), is_mixed.expand(-1, keys)
+        first, end = first.where(is_mixed, first.maximum(starts)), end.where(is_mixed, end.minimum(ends))
     if keep is not None:
         kept_before = pad(keep.cumsum(1), (1, 0))
         skipped, reached = kept_before.gather(1, first), kept_before.gather(1, end)
         first = torch.searchsorted(kept_before, skipped, right=True) - 1
         end = torch.searchsorted(kept_before, reached)
-        gaps, key_labels = gaps | (end - first > reached - skipped), key_labels.where(keep, -1)
-    numbers = torch.arange(keys, device=first.device).repeat(rows, 1)
-    key_first, key_end = (torch.searchsorted(x.contiguous(), numbers, right=True) for x in (end, first))
-    return _joined(first, key_first, end, key_end, labels, key_labels, gaps, key_gaps)
+        gaps |= end - first > reached - skipped
+        key_labels.masked_fill_(~keep, -1)
+    ranges[:, :2, :queries] = bounds = torch.stack((first, end), 1)
+    # A key's queries begin after those that end before it, and end with the last that begins before it.
+    numbers = torch.arange(keys, device=first.device).expand(rows, 2, -1).contiguous()
+    ranges[:, :2, queries:] = torch.searchsorted(bounds, numbers, right=True).flip(1)
+    return ranges
 
 
 def of_blind_queries(ranges: Tensor, queries: int) -> Tensor:
@@ -55,7 +57,8 @@ def of_blind_queries(ranges: Tensor, queries: int) -> Tensor:
     has_gaps = key_end - key_first > blind.sum(1, keepdim=True)
     key_first, key_end, has_gaps = (x.expand(-1, keys) for x in (key_first, key_end, has_gaps))
     zeros, key_zeros = torch.zeros_like(first), torch.zeros_like(key_end)
-    return _joined(zeros, key_first, blind * keys, key_end, blind - 1, key_zeros, zeros, has_gaps)
+    halves = zeros, key_first, blind * keys, key_end, blind - 1, key_zeros, zeros, has_gaps
+    return torch.cat(halves, 1).int().unflatten(1, (4, -1))
 
 
 def visible(ranges: Tensor, queries: int, rows: slice = slice(None), columns: slice = slice(None)) -> Tensor:
@@ -64,7 +67,3 @@ def visible(ranges: Tensor, queries: int, rows: slice = slice(None), columns: sl
     key_label = ranges[:, 2, None, queries:][..., columns]
     key = torch.arange(ranges.shape[2] - queries, device=ranges.device)[columns]
     return (key >= first) & (key < end) & (key_label == label) & (label >= 0)
-
-
-def _joined(*halves: Tensor) -> Tensor:
-    return torch.cat(halves, 1).int().unflatten(1, (4, -1))

@@ -77,7 +77,7 @@ class KernelCall:
     ) -> None:
         q, k, v = arguments["q"], arguments["k"], arguments["v"]
         self._arguments, self._masking = arguments, masking
-        self._format, self._tokens, self._key_tokens = heads.format, q.shape[:-2], k.shape[:-2]
+        self.format, self._tokens, self._key_tokens = heads.format, q.shape[:-2], k.shape[:-2]
         # Before TE had the option, windows without a causal mask were aligned to the bottom right.
         self._top_left = masking.is_top_left(arguments.get("bottom_right_diagonal", True))
         self._parts: list[_Part] = []
@@ -98,7 +98,7 @@ class KernelCall:
         queries, keys = whole.query.shape[-3], whole.key.shape[-3]
         uncut: Schedule | None
         if self._masking.padded:
-            bounds = _bounds(self._arguments, self._format)
+            bounds = _bounds(self._arguments, self.format)
             uncut = uncut_schedule(
                 queries, keys, window, Uncut(sequences=(len(bounds[0]) - 1) * self._packed)
             )
@@ -116,12 +116,24 @@ class KernelCall:
 
     def cut(self) -> list[AttentionCall]:
         """Outlines the launches that any back end takes. This waits for the lengths of padded sequences."""
-        self._parts = _parts(self._arguments, self._format, self._masking, self._top_left)
+        self._parts = _parts(self._arguments, self.format, self._masking, self._top_left)
         if self._parts[0].schedule.packed and not self._packed:
             self._packed = True
             query, key, value = (self._neutral(self._arguments[name]) for name in "qkv")
             self._whole = self._whole._replace(query=query, key=key, value=value)
         return [outline(self._of_rows(rows), launch) for rows, launch in self._launches()]
+
+    def as_one_launch(self) -> AttentionCall | None:
+        """Gives the launch, if it takes q, k and v as they are and needs no other tensor."""
+        if self._masking.padded or self._bias is not None or self._sinks is not None:
+            return None
+        calls = [outline(self._whole, launch) for _, launch in self._launches()]
+        is_whole = [(call.query.shape, call.key.shape) for call in calls] == [
+            (self._whole.query.shape, self._whole.key.shape)
+        ]
+        return (
+            calls[0] if is_whole and self._parts[0].schedule.is_one_launch(calls[0].query.shape[1]) else None
+        )
 
     def forward(self, backend: AttentionBackend) -> tuple[Tensor, Tensor]:
         """Return the contiguous output, and the softmax statistics in TE's layout."""
@@ -130,11 +142,11 @@ class KernelCall:
             for rows, schedule in self._parts
         ]
         out, lse = (_joined(tensors) for tensors in zip(*results, strict=True))
-        if self._format == "thd":
+        if self.format == "thd":
             lse = lse.T
         elif self._packed:
             lse = lse.unflatten(1, self._tokens).permute(
-                1 + self._format.index("b"), 0, 1 + self._format.index("s")
+                1 + self.format.index("b"), 0, 1 + self.format.index("s")
             )
         return self._as_given(out, self._tokens).contiguous(), lse.contiguous().unsqueeze(-1)
 
@@ -146,10 +158,10 @@ class KernelCall:
             self._neutral(x.reshape(*self._tokens, self._whole.query.shape[-2], -1)) for x in (out, grad_out)
         )
         lse = statistics.squeeze(-1)
-        if self._format == "thd":
+        if self.format == "thd":
             lse = lse.T
         elif self._packed:
-            lse = lse.permute(["bhs".index(axis) for axis in "h" + self._format[:2]]).flatten(1)
+            lse = lse.permute(["bhs".index(axis) for axis in "h" + self.format[:2]]).flatten(1)
         results = [
             lse_only.backward(
                 backend,
@@ -171,7 +183,7 @@ class KernelCall:
             self._as_given(_joined(queries), self._tokens),
             *(self._as_given(_joined(x), self._key_tokens) for x in (keys, values)),
         ]
-        return [*_packed_like(layout, gradients), grad_bias, grad_offset]
+        return [*packed_like(layout, gradients), grad_bias, grad_offset]
 
     def plain_outputs(self) -> list[Tensor]:
         """Return each launch's output, in a form that autograd can differentiate twice."""
@@ -189,7 +201,7 @@ class KernelCall:
     def _neutral(self, tensor: Tensor) -> Tensor:
         if self._packed:
             return tensor.flatten(0, -3)
-        return tensor.transpose(0, 1) if self._format == "sbhd" else tensor
+        return tensor.transpose(0, 1) if self.format == "sbhd" else tensor
 
     def _as_given(self, tensor: Tensor, tokens: torch.Size) -> Tensor:
         return tensor.unflatten(0, tokens) if self._packed else self._neutral(tensor)
@@ -208,7 +220,7 @@ def _joined(parts: tuple[Tensor, ...]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _packed_like(layout: str, gradients: list[Tensor]) -> list[Tensor]:
+def packed_like(layout: str, gradients: list[Tensor]) -> list[Tensor]:
     """Make the gradients of a packed input views of one buffer, from which TE recovers its gradient."""
     last = layout.rpartition("_")[2]
     count = 3 if "3" in last else 2 if "2" in last else 0

@@ -15,7 +15,7 @@ from rocm_accel.adapters.base import Unsupported, require_parameters
 from rocm_accel.adapters.guards import is_compiling, route_to_host
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.signature import Arguments, Signature
-from rocm_accel.adapters.transformer_engine.attention import random_stream
+from rocm_accel.adapters.transformer_engine.attention import random_stream, repeated
 from rocm_accel.adapters.transformer_engine.attention.kernel_call import (
     KernelCall,
     describe,
@@ -168,7 +168,9 @@ def _run_forward(arguments: Arguments, heads: Heads, masking: Masking, verdict: 
     q, rescued = arguments["q"], verdict is True
     bias = None if masking.bias_type == "no_bias" else arguments["attn_bias"]
     offset = None if masking.softmax_type == "vanilla" else arguments["softmax_offset"]
-    reason = why_untranslatable(arguments, heads, masking)
+    baseline = Baseline.UNFUSED if rescued else Baseline.FUSED
+    known = repeated.find(key := repeated.key_of(arguments, masking, baseline))
+    reason = None if known else why_untranslatable(arguments, heads, masking)
     if not rescued:
         if route := route_to_host(HOST, "attention", (q, arguments["k"], arguments["v"], bias, offset)):
             return route
@@ -183,22 +185,31 @@ def _run_forward(arguments: Arguments, heads: Heads, masking: Masking, verdict: 
     if reason:
         return router.leave_or_raise(HOST, "attention", reason)
 
-    call = KernelCall(arguments, heads, masking, bias, offset)
-    baseline = Baseline.UNFUSED if rescued else Baseline.FUSED
-    if route := call.find_uncut(baseline):
-        route.count()
-    elif masking.padded and devices.is_capturing(q.device):
-        return router.leave_or_raise(HOST, "attention", UNREADABLE)
-    elif outlines := call.cut():
-        route = router.choose(HOST, "attention", outlines, baseline)
+    if known:
+        known.route.count()
+        with torch.no_grad():
+            out, statistics = known.forward(arguments)
     else:
-        route = router.leave(HOST, "attention", "no query sees a key")
-    if route.backend is None and not rescued:
-        return route
+        call = KernelCall(arguments, heads, masking, bias, offset)
+        if (route := _choose(call, baseline, masking.padded and devices.is_capturing(q.device))) is None:
+            return router.leave_or_raise(HOST, "attention", UNREADABLE)
+        if route.backend is None and not rescued:
+            return route
+        repeated.learn(key, route, call)
+        with torch.no_grad():
+            out, statistics = call.forward(route.backend or UNFUSED)
     random_state = random_stream.unused(q.device) if rescued else random_stream.draw(arguments)
-    with torch.no_grad():
-        out, statistics = call.forward(route.backend or UNFUSED)
     return out, [statistics, random_state, *(x for x in (bias, offset) if x is not None)]
+
+
+def _choose(call: KernelCall, baseline: Baseline, are_lengths_unreadable: bool) -> Route | None:
+    if route := call.find_uncut(baseline):
+        return route.count()
+    if are_lengths_unreadable:
+        return None
+    if outlines := call.cut():
+        return router.choose(HOST, "attention", outlines, baseline)
+    return router.leave(HOST, "attention", "no query sees a key")
 
 
 def _backward(selection: Selection, arguments: Arguments | str) -> Any:
@@ -207,9 +218,13 @@ def _backward(selection: Selection, arguments: Arguments | str) -> Any:
         return None
     heads, masking = describe(arguments)
     served = _served.get(_kind(arguments, heads, masking))
-    if served is None or why_untranslatable(arguments, heads, masking):
+    if served is None:
         return None
-    rescued = served[1]
+    rescued, is_seen = served[1], foreign_mode()
+    baseline = Baseline.UNFUSED if rescued else Baseline.FUSED
+    known = repeated.find(key := repeated.key_of(arguments, masking, baseline))
+    if not known and why_untranslatable(arguments, heads, masking):
+        return None
     is_differentiated = rescued and torch.is_grad_enabled()
     if is_differentiated and selection.has_rescued_in_steps(heads):
         raise RuntimeError("rocm_accel: TE's context parallelism has no second derivative")
@@ -218,6 +233,10 @@ def _backward(selection: Selection, arguments: Arguments | str) -> Any:
         return None
     if statistics.ndim != len(heads.format):
         return None
+    layout, count = arguments.get("dqkv_layout") or arguments["qkv_layout"], 4 + ("softmax_type" in arguments)
+    if known and not (is_differentiated or is_seen):
+        with torch.no_grad():
+            return known.backward(arguments, statistics, layout)[:count]
     bias = None if masking.bias_type == "no_bias" else extras[0]
     offset = None if masking.softmax_type == "vanilla" else extras[-1]
 
@@ -226,12 +245,10 @@ def _backward(selection: Selection, arguments: Arguments | str) -> Any:
 
     inputs: list[Any] = [arguments["q"], arguments["k"], arguments["v"], bias, offset]
     call = call_on(*inputs)
-    baseline, is_seen = Baseline.UNFUSED if rescued else Baseline.FUSED, foreign_mode()
     route = None if is_differentiated or is_seen else call.find_uncut(baseline)
     if route is None and masking.padded and devices.is_capturing(inputs[0].device):
         return None
     outlines = [] if route else call.cut()
-    layout = arguments.get("dqkv_layout") or arguments["qkv_layout"]
     if is_differentiated and outlines:
         # These gradients lie apart: TE would join views of one buffer behind autograd's back.
         grads = call.for_each_launch(arguments["d_o"])
@@ -240,6 +257,8 @@ def _backward(selection: Selection, arguments: Arguments | str) -> Any:
     else:
         if outlines and not is_seen:
             route = router.find(HOST, "attention", outlines, baseline)
+        if route:
+            repeated.learn(key, route, call)
         backend: Any = route and route.backend
         if backend is None and not rescued:
             return None
@@ -247,7 +266,7 @@ def _backward(selection: Selection, arguments: Arguments | str) -> Any:
             gradients = call.backward(
                 backend or UNFUSED, arguments["o"], statistics, arguments["d_o"], layout
             )
-    return gradients if "softmax_type" in arguments else gradients[:-1]
+    return gradients[:count]
 
 
 def _is_fp8(arguments: Arguments) -> bool:

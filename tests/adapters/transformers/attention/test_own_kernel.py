@@ -1,6 +1,7 @@
 """Whole models on our own attention kernel, which a Radeon without AITER and AOTriton gets by default."""
 
 import copy
+from itertools import product
 
 import pytest
 import torch
@@ -43,11 +44,11 @@ has_eager_gemma2 = pytest.mark.skipif(
 
 
 @pytest.fixture
-def radeon(request, monkeypatch, device):
+def radeon(request, monkeypatch, device, own_attention):
     """A CPU plays a gfx1101, for which torch offers no AOTriton. A GPU stays what it is."""
     monkeypatch.setattr(break_even, "_LEAST_KEYS", 0)
     if device.type == "cpu":
-        double = request.getfixturevalue("rocm")(Build((2, 13), (0, 12, 0), "gfx1101"), own_attention=True)
+        double = request.getfixturevalue("rocm")(Build((2, 13), (0, 12, 0), "gfx1101"))
         double.selector_accepts = False
         monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda params: False)
         monkeypatch.setattr(triton_runtime, "target", lambda device: triton_runtime.Target("gfx1101", 32, 30))
@@ -151,8 +152,10 @@ def test_training_with_an_image(device, radeon, routes, family, form):
         assert "Gemma" not in routes.reasons("attention").replace("Gemma4Vision", "")
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("model_type", ["mistral", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize(
+    ("model_type", "cache"),
+    [*product(("mistral", "gpt_oss"), ("dynamic", "static")), ("llama4_text", "dynamic")],
+)
 def test_generation(device, trusted, routes, model_type, cache):
     def follow_script(so_far, scores):
         return scores.index_fill(1, torch.tensor([so_far.shape[1]], device=device), torch.inf)

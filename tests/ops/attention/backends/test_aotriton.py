@@ -208,3 +208,23 @@ def test_the_version_comes_from_the_mapped_library_then_the_header(rocm, tmp_pat
         "/* #undef AOTRITON_VERSION_MAJOR */\n#define AOTRITON_VERSION_MINOR 10\n"
     )
     assert aotriton_install.find() == ((0, 10, 0), tmp_path / "lib")
+
+
+@pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
+@pytest.mark.parametrize(
+    ("release", "name", "backend", "why"),
+    [
+        ("2.13", "square-causal", "aotriton", ""),
+        ("2.13", "wide-window", "aotriton", ""),
+        ("2.13", "bias-causal", "aotriton", ""),
+        ("2.13", "packed-causal", "triton", "aotriton: it would wait for the lengths"),
+        ("2.13", "tall-causal", "triton", "in several launches"),
+        ("2.8", "square-window", "triton", "aotriton: it would take the call in tiles"),
+    ],
+)
+def test_it_is_ahead_of_our_kernel_where_one_launch_and_no_wait_do(
+    rocm, own_attention, routes, release, name, backend, why
+):
+    rocm(release)
+    assert served_by(CASES[name], routes) == backend
+    assert why in routes.reasons("attention")

@@ -56,7 +56,7 @@ def check(ours, formula, inputs):
 
 
 def random_options(rng):
-    bounds = [rng.choice([None, 0, 3, rng.randrange(LONGEST)]) for _ in range(2)]
+    bounds = [rng.choice([None, least, 3, rng.randrange(1, LONGEST)]) for least in (1, 0)]
     window = Window(bounds[0], rng.choice([0, bounds[1]]))
     return window, rng.choice([None, 1.5]), rng.choice([(2, 2), (3, 1), (4, 2)]), rng.choice(SIZES)
 
@@ -74,6 +74,12 @@ def test_random_calls_of_the_public_function(device, routes, small_tiles, seed):
     options = {"window": tuple(window), "softcap": softcap, "align": rng.choice(["top_left", "bottom_right"])}
     case = Case(queries, keys, heads, sizes, sinks=rng.random() < 0.3, options=options)
     check(case.ours, case.formula, case.inputs(device, rng.choice(DTYPES)))
+    assert routes.calls("attention") == {"triton": 1}
+
+
+@pytest.mark.parametrize("name", ["only-itself", "odd-head-size", "wide-values", "one-key-head"])
+def test_odd_calls(device, routes, name):
+    check(CASES[name].ours, CASES[name].formula, CASES[name].inputs(device, torch.float16))
     assert routes.calls("attention") == {"triton": 1}
 
 
