@@ -13,75 +13,76 @@ from rocm_accel.ops.attention import KERNELS
 
 FORWARD, DECODE, QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT = KERNELS
 _Table = dict[int, dict[str, list[Tile]]]
+#: With two, Triton 3.7 can move a loop's last reads of shared memory past their barrier, where they race with
+#: the next loop's first writes. Neither a spill check nor a short trial on a GPU is likely to show that.
+_STAGES = 1
 
 
-def _cdna(
-    m: int, n: int, k: int, warps: int, stages: int, *, mfma: int = 16, waves: int = 0, width: int = 0
-) -> Tile:
+def _cdna(m: int, n: int, k: int, warps: int, *, mfma: int = 16, waves: int = 0, width: int = 0) -> Tile:
     """``mfma`` is the side of a matrix instruction. ``kpack`` lets the small one read 128 bits at a time."""
     kpack = 2 if mfma == 16 else 0
     return Tile(
-        m, n, k, warps, stages, matrix_instr_nonkdim=mfma, kpack=kpack, waves_per_eu=waves, width=width
+        m, n, k, warps, _STAGES, matrix_instr_nonkdim=mfma, kpack=kpack, waves_per_eu=waves, width=width
     )
 
 
 def _rdna(m: int, n: int, k: int, warps: int, *, width: int = 0) -> Tile:
-    return Tile(m, n, k, warps, stages=1, width=width)
+    return Tile(m, n, k, warps, _STAGES, width=width)
 
 
 # A thread must load 16 elements of each step's tile, or gfx942 transposes them two bytes at a time. AITER's
 # 128 x 64 on four warps would spill. In decoding, every warp repeats the scores, so there are few warps.
 _GFX942 = {
     64: {
-        FORWARD: [_cdna(64, 32, 64, 2, 1, mfma=32, waves=2), _cdna(64, 64, 64, 4, 1, waves=3)],
-        DECODE: [_cdna(16, 32, 64, 2, 1), _cdna(16, 32, 64, 1, 1, waves=3)],
-        QUERY_GRADIENT: [_cdna(64, 64, 64, 4, 1), _cdna(32, 32, 64, 2, 2)],
-        KEY_GRADIENT: [_cdna(64, 32, 64, 2, 1, waves=2), _cdna(32, 32, 64, 2, 1)],
+        FORWARD: [_cdna(64, 32, 64, 2, mfma=32, waves=2), _cdna(64, 64, 64, 4, waves=3)],
+        DECODE: [_cdna(16, 32, 64, 2), _cdna(16, 32, 64, 1, waves=3)],
+        QUERY_GRADIENT: [_cdna(64, 64, 64, 4), _cdna(32, 32, 64, 2)],
+        KEY_GRADIENT: [_cdna(64, 32, 64, 2, waves=2), _cdna(32, 32, 64, 2)],
     },
     128: {
-        FORWARD: [_cdna(128, 32, 128, 4, 1, mfma=32, waves=2), _cdna(128, 64, 128, 8, 1)],
-        DECODE: [_cdna(16, 32, 128, 2, 1), _cdna(16, 32, 128, 1, 1)],
-        QUERY_GRADIENT: [_cdna(64, 32, 128, 4, 2), _cdna(64, 32, 128, 4, 1)],
-        KEY_GRADIENT: [_cdna(64, 32, 128, 4, 1), _cdna(64, 64, 128, 4, 1)],
+        FORWARD: [_cdna(128, 32, 128, 4, mfma=32, waves=2), _cdna(128, 64, 128, 8)],
+        DECODE: [_cdna(16, 32, 128, 2), _cdna(16, 32, 128, 1)],
+        QUERY_GRADIENT: [_cdna(64, 32, 128, 4), _cdna(64, 64, 128, 4)],
+        KEY_GRADIENT: [_cdna(64, 32, 128, 4), _cdna(64, 64, 128, 4)],
     },
     256: {
-        FORWARD: [_cdna(64, 32, 256, 4, 1), _cdna(64, 16, 256, 4, 1, waves=2)],
-        DECODE: [_cdna(16, 32, 256, 4, 1), _cdna(16, 32, 256, 2, 1)],
-        QUERY_GRADIENT: [_cdna(64, 16, 256, 4, 1, waves=2), _cdna(64, 32, 256, 4, 1)],
-        KEY_GRADIENT: [_cdna(64, 32, 256, 4, 1), _cdna(64, 16, 256, 4, 1)],
+        FORWARD: [_cdna(64, 32, 256, 4), _cdna(64, 16, 256, 4, waves=2)],
+        DECODE: [_cdna(16, 32, 256, 4), _cdna(16, 32, 256, 2)],
+        QUERY_GRADIENT: [_cdna(64, 16, 256, 4, waves=2), _cdna(64, 32, 256, 4)],
+        KEY_GRADIENT: [_cdna(64, 32, 256, 4), _cdna(64, 16, 256, 4)],
     },
     512: {
-        FORWARD: [_cdna(64, 16, 512, 4, 1), _cdna(64, 32, 512, 4, 1, width=256)],
-        DECODE: [_cdna(16, 16, 512, 4, 1), _cdna(16, 16, 512, 4, 1, waves=2, width=256)],
-        QUERY_GRADIENT: [_cdna(64, 32, 128, 4, 1), _cdna(64, 32, 128, 4, 1, width=256)],
-        KEY_GRADIENT: [_cdna(64, 16, 512, 4, 1, width=256), _cdna(64, 32, 128, 4, 1, width=256)],
-        VALUE_GRADIENT: [_cdna(64, 32, 128, 4, 1), _cdna(64, 32, 512, 4, 1, width=256)],
+        FORWARD: [_cdna(64, 16, 512, 4), _cdna(64, 32, 512, 4, width=256)],
+        DECODE: [_cdna(16, 16, 512, 4), _cdna(16, 16, 512, 4, waves=2, width=256)],
+        QUERY_GRADIENT: [_cdna(64, 32, 128, 4), _cdna(64, 32, 128, 4, width=256)],
+        KEY_GRADIENT: [_cdna(64, 16, 512, 4, width=256), _cdna(64, 32, 128, 4, width=256)],
+        VALUE_GRADIENT: [_cdna(64, 32, 128, 4), _cdna(64, 32, 512, 4, width=256)],
     },
 }
 #: This GPU transposes as it reads shared memory, so eight warps can share a short step.
 _GFX950 = {
-    64: {FORWARD: [_cdna(128, 64, 64, 8, 1), _cdna(64, 64, 64, 4, 1, waves=2)]},
+    64: {FORWARD: [_cdna(128, 64, 64, 8), _cdna(64, 64, 64, 4, waves=2)]},
     128: {
-        FORWARD: [_cdna(128, 64, 128, 8, 1), _cdna(64, 32, 128, 4, 2)],
-        QUERY_GRADIENT: [_cdna(128, 32, 128, 8, 2), _cdna(64, 32, 128, 4, 1)],
-        KEY_GRADIENT: [_cdna(128, 32, 128, 8, 1), _cdna(64, 32, 128, 4, 1, waves=2)],
+        FORWARD: [_cdna(128, 64, 128, 8), _cdna(64, 32, 128, 4)],
+        QUERY_GRADIENT: [_cdna(128, 32, 128, 8), _cdna(64, 32, 128, 4)],
+        KEY_GRADIENT: [_cdna(128, 32, 128, 8), _cdna(64, 32, 128, 4, waves=2)],
     },
     256: {
-        FORWARD: [_cdna(128, 32, 256, 8, 1), _cdna(64, 32, 256, 4, 1, waves=2)],
-        QUERY_GRADIENT: [_cdna(128, 32, 256, 8, 1), _cdna(64, 16, 256, 4, 1, waves=2)],
+        FORWARD: [_cdna(128, 32, 256, 8), _cdna(64, 32, 256, 4, waves=2)],
+        QUERY_GRADIENT: [_cdna(128, 32, 256, 8), _cdna(64, 16, 256, 4, waves=2)],
     },
     512: {
-        DECODE: [_cdna(16, 16, 512, 4, 1), _cdna(16, 32, 512, 8, 1)],
-        QUERY_GRADIENT: [_cdna(64, 32, 128, 4, 1), _cdna(64, 32, 64, 4, 1, width=256)],
-        KEY_GRADIENT: [_cdna(64, 16, 512, 4, 1), _cdna(64, 32, 64, 4, 1)],
+        DECODE: [_cdna(16, 16, 512, 4), _cdna(16, 32, 512, 8)],
+        QUERY_GRADIENT: [_cdna(64, 32, 128, 4), _cdna(64, 32, 64, 4, width=256)],
+        KEY_GRADIENT: [_cdna(64, 16, 512, 4), _cdna(64, 32, 64, 4)],
     },
 }
 #: These replace the tiles that would spill there.
 _GFX90A = {
-    64: {FORWARD: [_cdna(128, 32, 64, 8, 2), _cdna(64, 32, 64, 4, 1)]},
-    128: {FORWARD: [_cdna(128, 32, 128, 8, 2), _cdna(64, 32, 128, 4, 1)]},
-    256: {KEY_GRADIENT: [_cdna(64, 32, 256, 4, 1), _cdna(32, 16, 256, 2, 1)]},
-    512: {KEY_GRADIENT: [_cdna(64, 16, 256, 4, 1), _cdna(64, 32, 128, 4, 1, width=256)]},
+    64: {FORWARD: [_cdna(128, 32, 64, 8), _cdna(64, 32, 64, 4)]},
+    128: {FORWARD: [_cdna(128, 32, 128, 8), _cdna(64, 32, 128, 4)]},
+    256: {KEY_GRADIENT: [_cdna(64, 32, 256, 4), _cdna(32, 16, 256, 2)]},
+    512: {KEY_GRADIENT: [_cdna(64, 16, 256, 4), _cdna(64, 32, 128, 4, width=256)]},
 }
 
 # A wave has a quarter of an Instinct's registers, so it cannot hold wide heads. With a short k and few rows,
