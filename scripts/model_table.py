@@ -4,10 +4,14 @@
 from __future__ import annotations
 
 import argparse
+import os
 import textwrap
 from collections import Counter
 from pathlib import Path
 from typing import Any
+
+# This is read when Triton is first imported.
+os.environ["TRITON_INTERPRET"] = "1"
 
 import torch
 import transformers
@@ -78,9 +82,22 @@ def counts() -> Counter[tuple[str, str, str]]:
 
 
 def routes_of(model_type: str) -> list[tuple[str, str, str]]:
-    stock, before = step(build(model_type)), counts()
-    rocm_accel.enable(anywhere=True)
-    torch.testing.assert_close(step(build(model_type)), stock, rtol=1e-4, atol=1e-5)
+    routes = checked_routes(model_type, torch.float32, (1e-4, 1e-5))
+    if any((op, backend) == ("attention", "host") and "triton" in why for op, backend, why in routes):
+        # A GPU would give these calls to our own kernel, which takes only half precision.
+        in_half = checked_routes(model_type, torch.float16, (1e-2, 1e-3), attention="triton")
+        routes = [x for x in routes if x[0] != "attention"] + [x for x in in_half if x[0] == "attention"]
+    return routes
+
+
+def checked_routes(
+    model_type: str, dtype: torch.dtype, tolerances: tuple[float, float], attention: str | None = None
+) -> list[tuple[str, str, str]]:
+    stock, before = step(build(model_type).to(dtype)), counts()
+    rocm_accel.enable(anywhere=True, attention=attention)
+    torch.testing.assert_close(
+        step(build(model_type).to(dtype)), stock, rtol=tolerances[0], atol=tolerances[1]
+    )
     rocm_accel.disable()
     return list(counts() - before)
 

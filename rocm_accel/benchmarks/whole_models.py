@@ -146,8 +146,8 @@ def _llama_step(setup: Setup, form: str, compiler: str | None = None) -> Compari
 
 
 def _masked_attention_step(setup: Setup, form: str, length: int) -> Comparison:
-    """Only attention is routed, and the model has little else, so that a short call's overhead shows."""
-    model, length = _small_model(setup, "llama", (256, 256, 16, 32, 8, 64)), max(setup.length(length), 8)
+    """The layers are Llama 3.2 1B's. Only attention is routed, so no other op hides what it costs."""
+    model, length = _small_model(setup, "llama", (2048, 8192, 16, 32, 8, 64)), max(setup.length(length), 8)
     tokens, place = _tokens(setup, _ROWS, length), torch.arange(length, device=setup.device).repeat(_ROWS, 1)
     ends = torch.arange(_ROWS, 0, -1, device=setup.device)[:, None] * (length // _ROWS)
     batch = {"attention_mask": (place < ends).long()} if form == "padded" else {"position_ids": place % ends}

@@ -53,6 +53,8 @@ class Op(NamedTuple):
     tiled_kernels: Mapping[str, tuple[str, ...]] = {}
     #: Whether the same call can be worth taking from one ``Baseline`` and not from another.
     plans_by_baseline: bool = False
+    #: Failing an exact match, a kind takes a plan's choice that has some of these words beside its own.
+    further_words: Callable[[Any], Iterable[str]] = lambda kind: ()
 
     def default_order(self) -> list[str]:
         return [name for name in self.backends if name not in self.only_when_named]

@@ -42,11 +42,17 @@ class PlanInForce:
         if not self._fits(kinds[0].device):
             return []
         words = registry.op(op).words_of(kinds, baseline)
+        allowed = words.union(*map(registry.op(op).further_words, kinds))
+
+        def of(caller: str) -> list[Choice]:
+            return self._choices.get((caller, op, words)) or [
+                choice
+                for choice in self._plan.choices
+                if choice[:2] == (caller, op) and words <= choice.words <= allowed
+            ]
+
         # Where this host was not timed, the public functions still tell which back end is the fastest.
-        direct = [
-            choice for choice in self._choices.get((DIRECT, op, words), ()) if choice.backend != HOST_BACKEND
-        ]
-        return self._choices.get((host, op, words), direct)
+        return of(host) or [choice for choice in of(DIRECT) if choice.backend != HOST_BACKEND]
 
     def tiles_for(self, op: str, backend: str, kind: Any) -> Tiles:
         wanted = op, backend, str(kind.dtype).removeprefix("torch.")

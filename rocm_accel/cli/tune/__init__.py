@@ -112,6 +112,8 @@ def _time_job(
             timing.absent[name] = answer
         else:
             words = registry.op(job.op).words_of(answer.kinds, answer.baseline)
+            # A back end that cuts a call into several has further words for it, and the others accept those.
+            words = max(words, timing.words, key=len)
             timing, takers[name] = timing._replace(words=words, size=answer.size), candidate
     if not takers:
         return timing

@@ -5,7 +5,7 @@ from __future__ import annotations
 from rocm_accel.ops.shared.head_sizes import HEAD_FEATURES
 from rocm_accel.routing.op import DTYPE_FEATURES, Feature, Op
 
-KERNELS = ("forward", "decode", "query_gradient", "key_gradient", "value_gradient")
+KERNELS = ("forward", "decode", "query gradient", "key gradient", "value gradient")
 #: Each of our kernels has tiles for heads of up to each of these sizes.
 TILED_HEADS = (64, 128, 256, 512)
 
@@ -21,8 +21,10 @@ OP = Op(
         "torch": "pytorch:TorchAttention",
     },
     only_when_named=("hub", "aotriton-v3"),
-    tiled_kernels={"triton": tuple(f"{kernel}_{head}" for head in TILED_HEADS for kernel in KERNELS)},
+    tiled_kernels={"triton": tuple(f"{kernel} {head}" for head in TILED_HEADS for kernel in KERNELS)},
     plans_by_baseline=True,
+    # Cutting a right-padded call gives a second launch, for the queries that stand after their keys.
+    further_words=lambda kind: ("full", "causal", "single", "unequal") * kind.uncut,
     features={
         **DTYPE_FEATURES,
         **HEAD_FEATURES,

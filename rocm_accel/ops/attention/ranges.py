@@ -22,7 +22,7 @@ def table(
 
     They are narrowed to the keys to ``keep`` in the document of the key at each query's ``own`` position.
     """
-    rows, queries = max(len(x) for x in (first, keep, documents) if x is not None), first.shape[1]
+    rows, queries = max(x.shape[0] for x in (first, keep, documents) if x is not None), first.shape[1]
     ranges = first.new_zeros((rows, 4, queries + keys), dtype=torch.int32)
     (labels, key_labels), gaps = ranges[:, 2].split((queries, keys), 1), ranges[:, 3, :queries]
     first, end = first.expand(rows, -1), end.expand(rows, -1)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 import weakref
+from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -44,7 +44,8 @@ def _waiting() -> weakref.WeakSet[Readback]:
 def _read(requests: list[Readback]) -> None:
     present = [tensor.flatten() for request in requests for tensor in request._tensors if tensor is not None]
     joined = (present[0] if len(present) == 1 else torch.cat(present)).cpu().numpy()
-    pieces = iter(np.split(joined, np.cumsum([len(tensor) for tensor in present])))
+    ends = [*accumulate(tensor.numel() for tensor in present)]
+    pieces = (joined[start:end] for start, end in pairwise([0, *ends]))
     for request in requests:
         request._values = [None if x is None else next(pieces).reshape(x.shape) for x in request._tensors]
         _waiting().discard(request)

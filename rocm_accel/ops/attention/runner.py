@@ -24,6 +24,7 @@ from rocm_accel.running.runner import KnownCalls
 SMALLEST_SCALE = 1e-30
 #: Each known call holds its schedule's tensors, and a step has only a few schedules.
 _known = KnownCalls(32)
+_uncut = router.RouteCache(32)
 
 
 def run(
@@ -76,7 +77,12 @@ def switches() -> Hashable:
 
 def bind(backend: AttentionBackend, whole: AttentionCall, schedule: Schedule) -> Run:
     """The function takes the query, key, value, bias, sinks and ranges."""
-    run_scheduled = Binding(backend, ScheduledCall, schedule, whole.scale, whole.dropout, whole.softcap).run
+    options = schedule, whole.scale, whole.dropout, whole.softcap
+    if schedule.launches[0].uncut:
+        # It holds no tensor, so it serves every pass over a batch of this shape, whatever its mask.
+        key = backend, *options, *[x.shape for x in whole[:3]]
+        return (_uncut.get(key) or _uncut.keep(key, Binding(backend, ScheduledCall, *options))).run
+    run_scheduled = Binding(backend, ScheduledCall, *options).run
     if not schedule.packed or whole.query.ndim == 3:
         return run_scheduled
     rows = whole.query.shape[:2]

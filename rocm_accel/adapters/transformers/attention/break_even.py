@@ -12,7 +12,7 @@ from rocm_accel.system import devices
 _TOO_SMALL = "the call is too small to gain from dropping its mask"
 _LEAST_KEYS = 256
 #: A back end that waits for the lengths needs this many keys, and this many entries in the mask.
-_LEAST_KEYS_TO_WAIT, _LEAST_ENTRIES_TO_WAIT = 1024, 2**26
+_LEAST_KEYS_TO_WAIT, _LEAST_ENTRIES_TO_WAIT = 1024, 2**25
 
 
 def why_no_gain(batch: int, queries: int, keys: int, device: torch.device, waits: bool = False) -> str | None:

@@ -132,15 +132,17 @@ def _described(
     """The result shares no memory with the arguments: a static cache advances its offset in place."""
     key_offset, keys, keep = arguments.get("kv_offset", 0), shape[-1], arguments.get("attention_mask")
     if arguments.get("q_length") is None:
-        positions = arguments["cache_position"]
+        positions = arguments["cache_position"] - key_offset
+    elif isinstance(offset := arguments.get("q_offset", 0), Tensor):
+        positions = torch.arange(-key_offset, shape[2] - key_offset, device=device) + offset
     else:
-        positions = torch.arange(shape[2], device=device) + arguments.get("q_offset", 0)
+        positions = torch.arange(offset - key_offset, offset - key_offset + shape[2], device=device)
     if keep is not None:
         # Padding before cutting needs no comparison of lengths, and so no guard in a compiled graph.
         keep = torch.nn.functional.pad(keep, (0, key_offset + keys - keep.shape[1])).narrow(
             1, key_offset, keys
         )
-    return Mask(rule.window, positions - key_offset, keep, rule.documents)
+    return Mask(rule.window, positions, keep, rule.documents)
 
 
 def _fits(shape: tuple[int, ...], key_offset: int, padding: Tensor | None, rule: MaskRule) -> bool:

@@ -148,13 +148,16 @@ def _document_starts(name: str, values: NDArray[Any], shape: tuple[int, int]) ->
     if name != "position_ids":
         # seq_idx numbers the documents, and so do the attention masks of some trainers.
         return np.asarray(steps != 0)
+    if not (restarts := steps < 0).any():
+        return restarts
     # Padding repeats one number, so a document's end has counting both before and after it.
     counted = np.cumsum(steps == 1, axis=1)
-    return np.asarray((steps < 0) & (counted > 0) & (counted < counted[:, -1:]))
+    return np.asarray(restarts & (counted > 0) & (counted < counted[:, -1:]))
 
 
 def _both_kept(keep: Tensor) -> Tensor:
-    return keep[:, :-1].bool() & keep[:, 1:].bool()
+    keep = keep.bool()
+    return keep[:, :-1] & keep[:, 1:]
 
 
 def _sees_previous(mask: Tensor | None, length: int) -> Tensor | bool:

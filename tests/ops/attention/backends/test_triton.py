@@ -160,11 +160,11 @@ def test_the_tiles_of_amd(device, monkeypatch, routes, fresh_backends, size, til
 
 def test_a_plans_tiles_replace_those_of_their_kernel_and_heads(device):
     target, tile = triton_runtime.target(device), Tile(16, 16, 16, 4, 1, width=16)
-    planned = (("key_gradient_64", tile), ("forward_128", tile))
+    planned = (("key gradient 64", tile), ("forward 128", tile))
     assert {name for name, _ in planned} <= set(OP.tiled_kernels["triton"])
     assert triton_tiles.chosen(planned, target, 40) == {
         **triton_tiles.chosen((), target, 40),
-        "key_gradient": tile,
+        "key gradient": tile,
     }
     # A tile that sums only some of the channels cannot serve keys and values of different widths at once.
     case, backend = CASES["narrow-values"], registry.backend("attention", "triton", planned)
