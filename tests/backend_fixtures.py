@@ -89,6 +89,18 @@ def own_attention(monkeypatch, _own_attention_only_by_name):
 
 
 @pytest.fixture
+def least_keys(monkeypatch):
+    """Sets the size from which transformers' masked attention is routed, on a CPU too."""
+
+    def set_to(keys):
+        sizes = {"_LEAST_KEYS": keys, "_LEAST_KEYS_TO_WAIT": keys, "_LEAST_ENTRIES_TO_WAIT": 0}
+        for name, value in {"_GPUS": ("rocm", "cuda", "cpu"), **sizes}.items():
+            monkeypatch.setattr(f"rocm_accel.adapters.transformers.attention.break_even.{name}", value)
+
+    return set_to
+
+
+@pytest.fixture
 def amd_gpu(monkeypatch, fresh_backends):
     """Makes the CPU pass for a gfx942."""
     monkeypatch.setattr(devices, "platform", lambda device: "rocm")

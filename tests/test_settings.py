@@ -58,7 +58,7 @@ def test_arguments_win_over_variables(monkeypatch):
         ({"attention": "host,torch"}, {}, "can only come last"),
         ({"strict": "maybe"}, {}, "strict='maybe' is not a switch"),
         ({}, {"ROCM_ACCEL": "2"}, "ROCM_ACCEL='2' is not a switch: use 1/0"),
-        ({}, {"ROCM_ACCEL_ATTENTION": "triton"}, "ROCM_ACCEL_ATTENTION: unknown name 'triton'"),
+        ({}, {"ROCM_ACCEL_NORM": "aotriton"}, "ROCM_ACCEL_NORM: unknown name 'aotriton'"),
         ({}, {"ROCM_ACCEL_REPORT": "."}, "ROCM_ACCEL_REPORT='.' is a folder"),
     ],
 )

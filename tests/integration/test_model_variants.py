@@ -9,7 +9,6 @@ from transformers.models.phi3 import modeling_phi3
 
 import rocm_accel
 from rocm_accel import registry
-from rocm_accel.adapters.transformers.attention import break_even
 from tests.adapters.transformers.models import batch, build, logits_and_gradients
 from tests.support import ATTENTION, assert_near
 
@@ -55,8 +54,8 @@ def test_a_soft_cap_never_reaches_aiter(aiter, no_child_trial, routes):
 
 
 @pytest.mark.parametrize(("form", "backend"), [("plain", "host"), ("left", "aotriton")])
-def test_on_an_amd_gpu_a_call_without_a_mask_has_nothing_to_gain(rocm, routes, monkeypatch, form, backend):
-    monkeypatch.setitem(break_even._BREAK_EVEN, "rocm", dict.fromkeys((False, True), break_even._Least(1, 1)))
+def test_on_an_amd_gpu_a_call_without_a_mask_has_nothing_to_gain(rocm, routes, least_keys, form, backend):
+    least_keys(1)
     model = build("llama", dtype=torch.float16, initializer_range=0.05)
     stock = model(**batch(form)).logits.detach()
     rocm("2.13")

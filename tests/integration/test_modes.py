@@ -157,7 +157,7 @@ def test_a_second_derivative_with_dropout(device, routes, dropout_kernel, bounds
 
 
 @pytest.mark.parametrize(
-    ("model_type", "form"), [("llama", "holes"), ("gpt_oss", "left"), ("mistral", "packed")]
+    ("model_type", "form"), [("llama", "right"), ("gpt_oss", "left"), ("mistral", "packed")]
 )
 def test_deterministic_mode(device, routes, enable, deterministic, monkeypatch, model_type, form):
     """This mode also fills new tensors with NaN, which shows any element that we leave unwritten."""
@@ -186,7 +186,7 @@ def together():
 
 
 def test_threads_that_meet_in_their_first_calls(device, routes, enable, unvetted, together):
-    forms = ["plain", "left", "holes", "packed"]
+    forms = ["plain", "left", "right", "packed"]
     jobs = [functools.partial(logits_and_gradients, build("llama", device), batch(f, device)) for f in forms]
     stock = [job() for job in jobs]
     # Triton's interpreter keeps its state in globals.

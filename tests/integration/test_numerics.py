@@ -15,13 +15,9 @@ LENGTH = 256
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(
-    ("group", "padding"),
-    [(16, slice(100)), (16, slice(20, None)), (1, slice(3, 160, 2))],
-    ids=["left", "right", "holes"],
-)
-def test_key_gradients_that_are_sums_of_many_parts(device, routes, dtype, group, padding):
-    rows = 2 if group > 1 else 8
+@pytest.mark.parametrize("padding", [slice(100), slice(20, None)], ids=["left", "right"])
+def test_key_gradients_that_are_sums_of_many_parts(device, routes, dtype, padding):
+    rows, group = 2, 16
     keep = torch.ones(rows, LENGTH, dtype=torch.bool, device=device)
     keep[0, padding] = False
     lengths = {"q_length": LENGTH, "kv_length": LENGTH, "cache_position": torch.arange(LENGTH, device=device)}

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import rocm_accel
-from rocm_accel.adapters.transformers.attention import break_even
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.routing import plan_file
 from rocm_accel.routing.machine import describe
@@ -205,8 +204,8 @@ def test_a_pipe_is_not_waited_for(monkeypatch, tmp_path):
         rocm_accel.enable()
 
 
-def test_it_lifts_the_break_even_size_for_the_kinds_that_won(use, routes, monkeypatch):
-    monkeypatch.setitem(break_even._BREAK_EVEN, "cpu", break_even._BREAK_EVEN["rocm"])
+def test_it_lifts_the_break_even_size_for_the_kinds_that_won(use, routes, least_keys):
+    least_keys(256)
     kind = "float32, heads to 64, causal, square, grouped, packed, host masked"
     choice = {"host": "transformers", "op": "attention", "kind": kind, "size": 500, "backend": "torch"}
     model = models.build("llama")
@@ -220,3 +219,16 @@ def test_it_lifts_the_break_even_size_for_the_kinds_that_won(use, routes, monkey
         model(**models.batch(form), use_cache=False)
         assert routes.calls("attention") == {backend: 2}
         assert ("too small" in routes.reasons("attention")) == (backend == "host")
+
+
+@pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
+@pytest.mark.parametrize("backend", ["torch", "host"])
+def test_a_choice_for_the_launches_of_a_call_holds_against_our_kernel(use, routes, own_attention, backend):
+    kind = "float16, heads to 64, full, causal, square, unequal, grouped, packed, host masked"
+    choice = {"host": "transformers", "op": "attention", "kind": kind, "size": 500, "backend": backend}
+    model = models.build("llama", dtype=torch.float16, num_hidden_layers=1)
+    for choices, expected in (([], "triton"), ([choice], backend)):
+        use(plan(*choices), rope="host")
+        routes.reset()
+        model(**models.batch("right"), use_cache=False)
+        assert routes.calls("attention") == {expected: 1}

@@ -11,9 +11,9 @@ pytest.importorskip("transformers")
 def test_the_table_comes_from_what_ran():
     # The script reads the report, which in this process holds other tests' calls.
     page = subprocess.check_output(
-        [sys.executable, ROOT / "scripts/model_table.py", "gemma2", "gpt2"], text=True
+        [sys.executable, ROOT / "scripts/model_table.py", "gemma2", "bloom"], text=True
     )
-    rows = ["| Gemma 2 | host | yes | yes | yes | - | yes |", "| GPT-2 | yes | - | - | - | - | yes |"]
+    rows = ["| Gemma 2 | yes | yes | yes | yes | - | yes |", "| BLOOM | host | - | - | host | - | yes |"]
     for text in (page, (ROOT / "docs/models.md").read_text()):
         assert set(rows) <= set(text.splitlines())
-        assert "Gemma2Attention: no back end has a soft cap" in text
+        assert "BloomAttention: it computes attention itself" in text

@@ -15,7 +15,7 @@ from torch import Tensor
 from rocm_accel.ops.attention import cu_seqlens, launches, lse_only, ranges, runner
 from rocm_accel.ops.attention.bias import why_degenerate
 from rocm_accel.ops.attention.call import AttentionCall, Uncut, Window
-from rocm_accel.ops.attention.mask import UNREADABLE, Mask, only_ours, schedule_of
+from rocm_accel.ops.attention.mask import UNREADABLE, Mask, schedule_of
 from rocm_accel.ops.attention.masking import GivenMasking, Masking, uncut_schedule
 from rocm_accel.ops.attention.readback import Readback
 from rocm_accel.ops.attention.reference import reference_attention
@@ -28,6 +28,7 @@ from rocm_accel.system import devices
 
 #: This stands for all values of a mask that could not be read, as during graph capture.
 _NOT_READ = -(2**62)
+_COMPILED_FOR_OURS = "the call was compiled for the triton back end, which has since declined it"
 
 
 class BoundedCall(NamedTuple):
@@ -79,7 +80,7 @@ class RangedCall(NamedTuple):
     def masking(self) -> Masking:
         lengths, window = (self.query.shape[1], self.key.shape[1]), Window(self.left, self.right)
         uncut = uncut_schedule(*lengths, window, Uncut(is_flat=self.is_flat))
-        return GivenMasking(uncut, only_ours("a call that was compiled for it"), self.ranges)
+        return GivenMasking(uncut, _COMPILED_FOR_OURS, self.ranges)
 
     def unfused(self) -> Tensor:
         if self.sinks is None and not self.softcap:

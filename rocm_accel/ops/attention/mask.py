@@ -23,7 +23,7 @@ BLOCKS = "blocks whose tokens all see each other, as in an image"
 
 
 def only_ours(what: str) -> str:
-    return f"only the triton back end takes {what}"
+    return f"only the triton back end takes {what}, and only in fp16 and bf16"
 
 
 class Mask(NamedTuple):

@@ -42,7 +42,6 @@ ENCODERS = {
     },
     "bert": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
 }
-WINDOWED = {"mistral", "gemma3_text", "gpt_oss", "modernbert"}
 
 
 def build(model_type, device="cpu", dtype=torch.float32, attn_implementation=None, **changes):

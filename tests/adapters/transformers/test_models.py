@@ -10,7 +10,6 @@ from tests.adapters.transformers.models import (
     DECODERS,
     ENCODERS,
     IS_V5,
-    WINDOWED,
     batch,
     build,
     logits_and_gradients,
@@ -33,8 +32,9 @@ def dense_masks(monkeypatch):
 def assert_routed(routes, dense_masks, model_type, form):
     assert "host" not in routes.backends("rope")
     assert routes.backends("rope") or model_type == "bert"
-    if form == "holes" and model_type in WINDOWED:
-        assert "a window meets padding with holes" in routes.reasons("attention")
+    if form == "holes":
+        # The tests of our own kernel cover these.
+        assert "only the triton back end takes padding with holes" in routes.reasons("attention")
     else:
         assert routes.backends("attention") == {ATTENTION}
         assert not dense_masks

@@ -133,7 +133,7 @@ def test_no_2d_mask_is_asked_of_one_who_passed_it_with_an_image(routes):
         pixel_values=torch.randn(3, 3, 16, 16),
         token_type_ids=(tokens == 60).long(),
     )
-    assert "image tokens" in routes.reasons("attention")
+    assert "as in an image" in routes.reasons("attention")
     assert "attention_mask" not in remedies(routes, "attention")
 
 

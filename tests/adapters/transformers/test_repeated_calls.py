@@ -10,7 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 import rocm_accel
-from rocm_accel.adapters.transformers.attention import break_even, translation
+from rocm_accel.adapters.transformers.attention import translation
 from rocm_accel.adapters.transformers.attention.packing import leak_check
 from rocm_accel.ops.attention.backends.pytorch import TorchAttention
 from rocm_accel.ops.rope.backends.triton_backend import TritonRope
@@ -116,8 +116,8 @@ def test_unmasked_attention_that_is_the_host_s_is_translated_once(routes, transl
     assert routes.calls("attention") == {"host": 3, "torch": 2}
 
 
-def test_so_is_a_small_call_with_a_dense_mask(routes, translations, monkeypatch):
-    monkeypatch.setitem(break_even._BREAK_EVEN, "cpu", {True: break_even._Least(4, 1)})
+def test_so_is_a_small_call_with_a_dense_mask(routes, translations, least_keys):
+    least_keys(4)
     rocm_accel.enable(anywhere=True)
     for _ in range(3):
         attend(mask=torch.ones(3, 3, dtype=torch.bool))

@@ -12,7 +12,7 @@ REMEDY = 'model.set_attn_implementation("rocm_accel")'
 @pytest.mark.parametrize(
     ("model_type", "options", "op", "words"),
     [
-        ("gemma2", {"head_dim": 16}, "attention", ["Gemma2Attention", "soft cap"]),
+        ("gemma2", {"head_dim": 16}, "attention", ["Gemma2Attention"]),
         ("llama", {"attn_implementation": "eager"}, "attention", ["LlamaAttention", "eager", REMEDY]),
         ("bloom", {}, "attention", ["BloomAttention", "registry"]),
         (

@@ -14,7 +14,7 @@ JOB = """
 
     warnings.filterwarnings("error", "rocm_accel")
     # A mask is otherwise left to the host below millions of entries, which take a CPU too long.
-    break_even._BREAK_EVEN["rocm"] = dict.fromkeys((False, True), break_even._Least(1, 1))
+    break_even._LEAST_KEYS = break_even._LEAST_KEYS_TO_WAIT = break_even._LEAST_ENTRIES_TO_WAIT = 0
     tokens = torch.randint(1, 64, (2, 160))
     positions = torch.cat((torch.arange(140), torch.arange(20))).expand(2, -1)
     batches = {

@@ -10,6 +10,7 @@ from rocm_accel.routing.op import Baseline
 from rocm_accel.system import devices
 
 _TOO_SMALL = "the call is too small to gain from dropping its mask"
+_GPUS = ("rocm", "cuda")
 _LEAST_KEYS = 256
 #: A back end that waits for the lengths needs this many keys, and this many entries in the mask.
 _LEAST_KEYS_TO_WAIT, _LEAST_ENTRIES_TO_WAIT = 1024, 2**25
@@ -24,7 +25,7 @@ def why_no_gain(batch: int, queries: int, keys: int, device: torch.device, waits
 
 
 def is_small(batch: int, queries: int, keys: int, device: torch.device, waits: bool = False) -> bool:
-    if devices.platform(device) not in ("rocm", "cuda"):
+    if devices.platform(device) not in _GPUS:
         return False
     if waits:
         return keys < _LEAST_KEYS_TO_WAIT or batch * queries * keys < _LEAST_ENTRIES_TO_WAIT

@@ -22,8 +22,8 @@ from rocm_accel.adapters.transformers import hub_requests
 from rocm_accel.routing import router
 
 NAME = "rocm_accel"
-#: Model types without SDPA support whose eager attention is plain attention with sinks or a soft cap.
-EAGER_MODELS = ("gpt_oss", "gemma2", "vaultgemma")
+#: These model types have no SDPA. Their eager attention is plain attention with this one further option.
+EAGER_MODELS = {"gpt_oss": "s_aux", "gemma2": "softcap", "vaultgemma": "softcap"}
 # This equals "eager" but is a distinct object, which tells a default from a user's explicit choice.
 # Copies of a config keep the object; assigning "eager", or a pickle, gives the ordinary string.
 _EAGER_BY_DEFAULT = "".join(("ea", "ger"))

@@ -15,6 +15,7 @@ from rocm_accel.adapters.probing.definitions import WatchedFunction
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.break_even import is_small, why_no_gain
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
+from rocm_accel.adapters.transformers.attention.loading import EAGER_MODELS
 from rocm_accel.adapters.transformers.attention.packing import leak_check
 from rocm_accel.adapters.transformers.unserved import TO_FLASH
 from rocm_accel.ops.attention import runner
@@ -214,12 +215,14 @@ def _is_callers_own(mask: object) -> bool:
 
 
 def _why_unknown(module: Any, options: dict[str, Any], eager: bool) -> str | None:
+    # Any other option is ignored by that model's eager attention, so we must not apply it.
+    own_option = EAGER_MODELS.get(module.config.model_type) if eager else None
     if (softcap := options.get("softcap")) is not None and not eager:
         return f"SDPA ignores or refuses its soft cap; {TO_FLASH}"
     if softcap is not None and not (isinstance(softcap, int | float) and 0 < softcap < math.inf):
         return "its soft cap is not a positive number"
     for name, value in options.items():
-        if name not in _KNOWN_OPTIONS and value is not None and not (eager and name in (SINKS, "softcap")):
+        if name not in _KNOWN_OPTIONS and value is not None and name != own_option:
             return f"no back end takes the option {name!r}"
     if options.get("output_attentions", eager and module.config.output_attentions):
         return "output_attentions needs the weights, which no fused kernel keeps"

@@ -15,19 +15,19 @@ FORWARD, DECODE, QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT = KERNELS
 _Table = dict[int, dict[str, list[Tile]]]
 #: With two, Triton 3.7 can move a loop's last reads of shared memory past their barrier, where they race with
 #: the next loop's first writes. Neither a spill check nor a short trial on a GPU is likely to show that.
-_STAGES = 1
+STAGES = 1
 
 
 def _cdna(m: int, n: int, k: int, warps: int, *, mfma: int = 16, waves: int = 0, width: int = 0) -> Tile:
     """``mfma`` is the side of a matrix instruction. ``kpack`` lets the small one read 128 bits at a time."""
     kpack = 2 if mfma == 16 else 0
     return Tile(
-        m, n, k, warps, _STAGES, matrix_instr_nonkdim=mfma, kpack=kpack, waves_per_eu=waves, width=width
+        m, n, k, warps, STAGES, matrix_instr_nonkdim=mfma, kpack=kpack, waves_per_eu=waves, width=width
     )
 
 
 def _rdna(m: int, n: int, k: int, warps: int, *, width: int = 0) -> Tile:
-    return Tile(m, n, k, warps, _STAGES, width=width)
+    return Tile(m, n, k, warps, STAGES, width=width)
 
 
 # A thread must load 16 elements of each step's tile, or gfx942 transposes them two bytes at a time. AITER's

@@ -55,7 +55,10 @@ def planned_name(kernel: str, widest_head: int) -> str:
 def chosen(planned: Tiles, target: Target, widest_head: int) -> dict[str, Tile]:
     defaults = {kernel: tiles[0] for kernel, tiles in candidates(target, widest_head).items()}
     names = {planned_name(kernel, widest_head): kernel for kernel in KERNELS}
-    return defaults | {names[name]: tile for name, tile in planned if name in names}
+    tiles = defaults | {names[name]: tile for name, tile in planned if name in names}
+    # A plan may have been edited, and vetting is unlikely to catch the race that more stages can bring.
+    safe = {"stages": triton_amd_tiles.STAGES} if target.is_amd else {}
+    return {kernel: tile._replace(**safe) for kernel, tile in tiles.items()}
 
 
 def candidates(target: Target, widest_head: int) -> dict[str, list[Tile]]:

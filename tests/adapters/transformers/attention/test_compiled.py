@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch._inductor.config
 
-from rocm_accel.adapters.transformers.attention import break_even
 from rocm_accel.ops.attention.backends.pytorch import TorchAttention
 from rocm_accel.reporting.reasons import unsupported
 from rocm_accel.system import devices
@@ -124,11 +123,10 @@ def test_cuda_graphs_follow_new_padding(device, enable, routes):
 
 
 @pytest.mark.once
-def test_changing_lengths_recompile_no_more_than_stock(device, enable, routes, monkeypatch):
+def test_changing_lengths_recompile_no_more_than_stock(device, enable, routes, least_keys):
     model, graphs = build("mistral", device, num_hidden_layers=1), []
     # The lengths lie on both sides of the size from which routing pays.
-    least = dict.fromkeys((False, True), break_even._Least(8, 1))
-    monkeypatch.setitem(break_even._BREAK_EVEN, "cpu", least)
+    least_keys(8)
     for turn_on in (lambda: None, enable):
         turn_on()
         torch.compiler.reset()

@@ -8,7 +8,6 @@ import torch
 import transformers
 
 import rocm_accel
-from rocm_accel.adapters.transformers.attention import break_even
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.ops.attention import mask as mask_module
 from rocm_accel.ops.attention.backends import triton_launch
@@ -44,9 +43,9 @@ has_eager_gemma2 = pytest.mark.skipif(
 
 
 @pytest.fixture
-def radeon(request, monkeypatch, device, own_attention):
+def radeon(request, monkeypatch, device, own_attention, least_keys):
     """A CPU plays a gfx1101, for which torch offers no AOTriton. A GPU stays what it is."""
-    monkeypatch.setattr(break_even, "_LEAST_KEYS", 0)
+    least_keys(0)
     if device.type == "cpu":
         double = request.getfixturevalue("rocm")(Build((2, 13), (0, 12, 0), "gfx1101"))
         double.selector_accepts = False
@@ -95,6 +94,13 @@ def test_training(device, radeon, routes, model_type, form):
     # On a GPU, SDPA has a flash kernel for a call without a mask.
     is_fused = device.type == "cuda" and (model_type, form) == ("llama", "plain")
     assert routes.calls("attention") == {"host" if is_fused else "triton": 2}
+
+
+@pytest.mark.parametrize(("model_type", "option"), [("gpt_oss", "softcap"), ("gemma2", "s_aux")])
+def test_an_option_that_the_model_ignores_is_not_applied(device, radeon, routes, model_type, option):
+    stray = {option: 0.1 if option == "softcap" else torch.ones(4, device=device)}
+    tiny(model_type, device, dtype=torch.float16)(**batch("left", device), **stray)
+    assert routes.calls("attention") == {"host": 2}
 
 
 def with_images(family, device):

@@ -174,6 +174,12 @@ def test_a_plans_tiles_replace_those_of_their_kernel_and_heads(device):
     check(lambda *tensors: bound(*tensors, None, None, None), case.formula, inputs)
 
 
+def test_no_plan_gives_amd_a_second_stage():
+    planned = (("forward 64", Tile(64, 32, 64, 4, 2)),)
+    tiles = triton_tiles.chosen(planned, triton_runtime.Target("gfx942", 64, 304), 64)
+    assert tiles["forward"] == Tile(64, 32, 64, 4, 1)
+
+
 @pytest.mark.parametrize("sink", [-torch.inf, -1e30, 1e30, torch.inf])
 def test_a_sink_may_be_switched_off_or_take_all(device, sink):
     case = CASES["tall-sinks"]
