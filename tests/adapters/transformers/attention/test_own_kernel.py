@@ -37,9 +37,12 @@ OPTIONS = {
     # Half precision would send some tokens to other experts.
     "gpt_oss": {"experts_implementation": "eager"},
 }
-has_eager_gemma2 = pytest.mark.skipif(
-    transformers.Gemma2Model._supports_sdpa, reason="this transformers gives Gemma 2 to SDPA, without its cap"
-)
+
+
+@pytest.fixture(autouse=True)
+def _gemma2_without_sdpa(monkeypatch):
+    """Older releases of transformers give it to SDPA, without its cap."""
+    monkeypatch.setattr(transformers.Gemma2PreTrainedModel, "_supports_sdpa", False)
 
 
 @pytest.fixture
@@ -80,10 +83,7 @@ def tiny(model_type, device, **options):
     [
         *(("llama", form) for form in ("plain", "left", "right", "holes", "packed")),
         *(("gpt_oss", form) for form in ("plain", "left", "holes")),
-        *(
-            pytest.param("gemma2", form, marks=has_eager_gemma2)
-            for form in ("plain", "left", "right", "packed")
-        ),
+        *(("gemma2", form) for form in ("plain", "left", "right", "packed")),
         ("llama4_text", "left"),
     ],
 )
@@ -199,9 +199,7 @@ def test_flash_attention_by_name_keeps_the_soft_cap(device, trusted, routes, for
     assert error(ours, exact) <= 2 * error(stock, exact)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "form"), [("mistral", "packed"), pytest.param("gemma2", "left", marks=has_eager_gemma2)]
-)
+@pytest.mark.parametrize(("model_type", "form"), [("mistral", "packed"), ("gemma2", "left")])
 @pytest.mark.parametrize("by_layer", [False, True])
 @routes_when_compiled
 def test_compiled_attention_never_reads_the_mask(
