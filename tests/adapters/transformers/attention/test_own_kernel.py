@@ -65,10 +65,10 @@ def trusted(monkeypatch, radeon):
 
 def assert_like_stock(run, model):
     """In half precision, ours may be twice as far from stock in fp32 as stock itself is."""
-    ours, settings = run(model.half()), rocm_accel.routing.router.settings()
+    in_fp32 = copy.deepcopy(model.half()).float()
+    ours = run(model)
     rocm_accel.disable()
-    stock, exact = run(model), run(copy.deepcopy(model).float())
-    rocm_accel.control.apply(settings)
+    stock, exact = run(model), run(in_fp32)
     for number, (actual, baseline, wanted) in enumerate(zip(ours, stock, exact, strict=True)):
         last_places = 4 * torch.finfo(torch.float16).eps * float(wanted.abs().max())
         assert error(actual, wanted) <= 2 * error(baseline, wanted) + last_places, f"result {number}"
