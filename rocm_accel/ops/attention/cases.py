@@ -188,13 +188,15 @@ def timed(model: ModelShape) -> dict[str, AttentionCase]:
     }
 
 
-_FORMS = {
-    "causal": _CAUSAL,
-    "packed, soft cap": replace(_CAUSAL, packed=True, softcap=_SOFTCAP),
-    "one query": replace(_CAUSAL, queries=0),
-}
+#: Ranges and a soft cap together take the most registers.
+_DEMANDING = replace(_CAUSAL, packed=True, softcap=_SOFTCAP)
 COMPILED = {
-    f"{name}, heads of {n}": replace(case, dims=(n, n)) for n in TILED_HEADS for name, case in _FORMS.items()
+    "causal": _CAUSAL,
+    **{f"packed, soft cap, heads of {n}": replace(_DEMANDING, dims=(n, n)) for n in TILED_HEADS},
+    **{
+        f"the same with one query, heads of {n}": replace(_DEMANDING, dims=(n, n), queries=0)
+        for n in TILED_HEADS
+    },
 }
 
 

@@ -19,10 +19,9 @@ from rocm_accel.ops.attention.selective import unseen
 from rocm_accel.system import devices
 
 UNREADABLE = "only the triton back end follows a mask's lengths during graph capture"
-BLOCKS = "blocks whose tokens all see each other, as in an image"
 
 
-def only_ours(what: str) -> str:
+def _only_ours(what: str) -> str:
     return f"only the triton back end takes {what}, and only in fp16 and bf16"
 
 
@@ -79,7 +78,7 @@ class TensorMasking(Masking):
     def cut(self) -> Schedule | str:
         window, positions, keep, documents, blocks = self._mask
         if blocks is not None:
-            return only_ours(BLOCKS)
+            return _only_ours("blocks whose tokens all see each other, as in an image")
         if self._cut is None:
             if devices.is_capturing(positions.device):
                 return UNREADABLE
@@ -106,16 +105,16 @@ def schedule_of(on_cpu: Values, keys: int, window: Window, device: torch.device)
     assert positions is not None
     queries, first = len(positions), int(positions[0])
     if (np.diff(positions) != 1).any():
-        return only_ours("queries whose positions are not consecutive")
+        return _only_ours("queries whose positions are not consecutive")
     if documents is not None and (steps := np.diff(documents)).any():
         if (steps < 0).any():
-            return only_ours("packed documents that are out of order")
+            return _only_ours("packed documents that are out of order")
         if queries != keys or (keep is not None and not keep.all()):
-            return only_ours("chunks or documents together with padding or a cache")
+            return _only_ours("chunks or documents together with padding or a cache")
         starts = np.flatnonzero(np.insert(steps, 0, 1, axis=1))
         tokens = [range(*pair) for pair in pairwise([*starts.tolist(), documents.size])]
         return sequences_schedule(tokens, tokens, window, True, device)
     if keep is not None:
         schedule = padded_schedule(keep.astype(bool), queries, first, window, device)
-        return only_ours("padding with holes") if schedule is None else schedule
+        return _only_ours("padding with holes") if schedule is None else schedule
     return dense_schedule(Span(range(queries), range(keys), first), window)

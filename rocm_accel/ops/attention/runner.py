@@ -51,8 +51,8 @@ def run(
 
 
 def _known_run(schedule: Schedule | str, like: Hashable) -> Run | None:
-    """Counts a repeated call. The bound function holds the schedule, so no other can get its id."""
-    counter, (backend, bound) = _known.get((id(schedule), like), (None, (None, None)))
+    """Counts a repeated call. The entry holds its schedule, so no other can get that id."""
+    counter, (backend, bound, _) = _known.get((id(schedule), like), (None, (None, None, None)))
     if backend is None or not backend.has_usual_switches():
         return None
     counter.calls += 1
@@ -61,7 +61,7 @@ def _known_run(schedule: Schedule | str, like: Hashable) -> Run | None:
 
 def _learn(route: Route, whole: AttentionCall, schedule: Schedule, like: Hashable) -> Run:
     bound = bind(route.backend, whole, schedule)
-    _known.remember((id(schedule), like), route, whole, (route.backend, bound))
+    _known.remember((id(schedule), like), route, whole, (route.backend, bound, schedule))
     return bound
 
 

@@ -20,7 +20,7 @@ from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader
 from rocm_accel.ops.attention import runner as attention_op
 from rocm_accel.ops.attention.call import AttentionKind, Pattern, Window, determinism
-from rocm_accel.ops.attention.mask import BLOCKS, Mask, only_ours
+from rocm_accel.ops.attention.mask import Mask
 from rocm_accel.ops.shared.precision import autocast
 from rocm_accel.routing import counts, router
 from rocm_accel.routing.op import Baseline
@@ -91,7 +91,8 @@ def run(
     if reason := _why_not_these_tensors(query, key, value, sinks, mask):
         return _leave(reason)
     left, right, *parts = described[:5]
-    # This is a branch because a window from outside the graph may be symbolic.
+    # These are branches because a number from outside the graph may be symbolic.
+    is_capped = True if softcap > 0 else False  # noqa: SIM210
     is_causal = True if right == 0 else False  # noqa: SIM210
     has_blocks = is_lazy and mask.blocks is not None
     is_packed = parts[1] is not None or parts[2] is not None
@@ -101,7 +102,7 @@ def run(
         is_causal,
         is_packed,
         has_blocks,
-        bool(options.get("softcap")),
+        is_capped,
         eager,
     )
     sizes = *_ops.traced_shape(query).shape, *_ops.traced_shape(value).shape[1:]
@@ -182,4 +183,4 @@ def _way(settings_token: str, device: torch.device, dtype: torch.dtype, *facts: 
             return _UNCUT
     if (cut := route(is_uncut=False)).backend is None:
         return "; ".join(counts.as_texts(cut.reasons))
-    return only_ours(BLOCKS) if has_blocks else _CUT
+    return "only the triton back end takes its images or soft cap" if has_blocks or is_capped else _CUT

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as torch_module
 
 from rocm_accel.adapters.base import Unsupported, foreign_note, owner_of, require_parameters
 from rocm_accel.adapters.guards import count_trace
@@ -37,6 +38,7 @@ from rocm_accel.routing.router import Route
 _PARAMETERS = ("module", "query", "key", "value", "attention_mask")
 #: Their hooks on an attention layer do not read its weights.
 _FRAMEWORKS = (HOST, "torch", "peft", "accelerate", "deepspeed")
+_HOOKED = "a hook may read the attention weights, which only eager attention gives"
 _EAGER_BY_CHOICE = "the model asked for eager attention, or was loaded before enable()"
 
 
@@ -125,17 +127,18 @@ def _route(
     learn: Any,
 ) -> Tensor | None:
     is_by_choice = eager and not is_eager_by_default(getattr(module, "config", None))
+    is_hooked = eager and _has_foreign_hook(module)
     if torch.compiler.is_compiling():
-        if args or is_by_choice or not compiled.is_tracing():
-            count_trace(HOST, "attention", _EAGER_BY_CHOICE if is_by_choice else "")
+        if args or is_by_choice or is_hooked or not compiled.is_tracing():
+            count_trace(HOST, "attention", _EAGER_BY_CHOICE if is_by_choice else _HOOKED if is_hooked else "")
         elif watched.is_stock():
             return compiled.run(module, query, key, value, mask, options, eager)
         else:
             count_trace(HOST, "attention", "the attention function is not the stock one")
     elif is_by_choice:
         unserved.leave("attention", f"{type(module).__name__}: {_EAGER_BY_CHOICE}", unserved.SWITCH)
-    elif eager and any(owner_of(hook) not in _FRAMEWORKS for hook in module._forward_hooks.values()):
-        translation.decline(module, "a hook may read the attention weights, which only eager attention gives")
+    elif is_hooked:
+        translation.decline(module, _HOOKED)
     elif args:
         translation.decline(module, "it passes attention's options by position, and not by name")
     else:
@@ -151,6 +154,13 @@ def _route(
         elif not eager and type(query) is Tensor:
             repeated.learn_hosts(out, module, query, key, value, mask, options)
     return None
+
+
+def _has_foreign_hook(module: Any) -> bool:
+    for hook in (*module._forward_hooks.values(), *torch_module._global_forward_hooks.values()):
+        if owner_of(hook) not in _FRAMEWORKS:
+            return True
+    return False
 
 
 def _described_mask(

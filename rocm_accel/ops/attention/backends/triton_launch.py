@@ -20,6 +20,8 @@ _LEAST_BLOCK = 16
 _MOST_SPLITS = 64
 #: A shorter share of the keys would not repay the launch that merges the shares.
 _LEAST_SHARE = 256
+#: A cap beyond this, or below its inverse, gives the same results, and would overflow fp32.
+_EXTREME_CAP = 1e20
 #: Times this, every capped score rounds to zero, and minus infinity stays what it is.
 _FLATTENING = 1e-30
 #: Sequences fill one axis of tokens, or may leave gaps on it, or each begin a row of the batch.
@@ -115,6 +117,7 @@ def _shared(target: Target, tile: Tile, scoring: Scoring, ranges: Any, **tensors
     }
     align = math.gcd(_VECTOR, key_size, value_size, *strides.values())
     scale, softcap, (left, right), is_flat = scoring
+    softcap = softcap and min(max(softcap, 1 / _EXTREME_CAP), _EXTREME_CAP)
     return {
         **{name: stride // align for name, stride in strides.items()},
         "ranges_batch": 0 if ranges is None or len(ranges) == 1 else ranges.shape[1:].numel(),

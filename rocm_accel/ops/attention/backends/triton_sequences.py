@@ -73,5 +73,5 @@ def sequences_kernel(
     ranges += row.to(tl.int64) * length * 4 + column
     tl.store(ranges, tl.where(sees, other_start + first, tl.where(faults == 0, 0, -1)), column < length)
     tl.store(ranges + length, tl.where(sees, other_start + end, 0), column < length)
-    tl.store(ranges + 2 * length, tl.where(sees, 0, -1), column < length)
+    tl.store(ranges + 2 * length, tl.where(sees, number, -1), column < length)
     tl.store(ranges + 3 * length, tl.zeros((BLOCK,), tl.int32), column < length)

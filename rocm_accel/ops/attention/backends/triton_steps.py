@@ -2,7 +2,8 @@
 
 A program owns a block of rows, and steps through the columns that they see. The rows are queries and the
 columns keys, or the other way round for the gradients of keys and values. Steps outside every row's range are
-skipped, and only those at the edges of the ranges compute a mask.
+skipped, and only those at the edges of the ranges compute a mask. A block that holds several
+documents takes them one by one, since a weight of zero would not keep one's infinity from the others.
 
 Channels are contiguous. Other strides come divided by ``ALIGN``, which lets the compiler widen accesses. No
 kernel is specialised on a size, so the one that was vetted on a short call is the one that runs a long call.
@@ -13,7 +14,7 @@ kernel is specialised on a size, so the one that was vetted on a short call is t
 import triton
 import triton.language as tl
 
-from rocm_accel.libraries.triton_math import tanh
+from rocm_accel.libraries.triton_runtime import is_interpreted
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 #: This is below every score. Unlike minus infinity, it can be subtracted from itself.
@@ -29,6 +30,15 @@ def varying(*tensors: str) -> list[str]:
 
 
 @triton.jit
+def _bare_condition(is_met: tl.tensor, disable_licm: tl.constexpr) -> tl.tensor:
+    return is_met
+
+
+#: What the compiler hoists out of the loop over documents fills AMD's registers. Old Tritons cannot be told.
+condition = _bare_condition if is_interpreted() else getattr(tl, "condition", _bare_condition)
+
+
+@triton.jit
 def place(
     program: tl.tensor, blocks: tl.tensor, batches: tl.tensor, key_heads: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -40,11 +50,26 @@ def place(
 
 
 @triton.jit
+def next_document(
+    ranges: tl.tensor, length: tl.tensor, first_row: tl.tensor, end_row: tl.tensor, group: tl.tensor,
+    M: tl.constexpr, RANGED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Gives the first label among these rows, and the first row that has another. Padding joins any."""
+    label = 0
+    if RANGED:
+        row, labels = first_row + tl.arange(0, M), ranges + 2 * length
+        row_label = tl.load(labels + row // group, row < end_row, -1)
+        label = tl.load(labels + tl.min(tl.where(row_label >= 0, row, end_row - 1)) // group)
+        end_row = tl.min(tl.where((row_label >= 0) & (row_label != label), row, end_row))
+    return label, end_row
+
+
+@triton.jit
 def reach(
     ranges: tl.tensor, length: tl.tensor, token: tl.tensor, first_token: tl.tensor, last_token: tl.tensor,
     earliest: tl.tensor, latest: tl.tensor, columns: tl.tensor, RANGED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Gives each row's first and end column and its label, then the span that any row sees, and that all see.
+    """Gives each row's first and end column, then the span that any row sees, and the span that all see.
 
     Without a table of ranges, a token sees from ``earliest`` up to before ``latest``, counted from itself.
     """
@@ -56,11 +81,11 @@ def reach(
         shared_low, shared_high = tl.max(first), tl.min(tl.where(sees & (has_gaps == 0), end, 0))
         end = tl.where(sees, end, first)
     else:
-        first, label = tl.maximum(token + earliest, 0), token
+        first = tl.maximum(token + earliest, 0)
         end = tl.maximum(tl.minimum(token + latest, columns), first)
         low, high = tl.maximum(first_token + earliest, 0), tl.minimum(last_token + latest, columns)
         shared_low, shared_high = last_token + earliest, tl.minimum(first_token + latest, columns)
-    return first, end, label, low, high, shared_low, shared_high
+    return first, end, low, high, shared_low, shared_high
 
 
 @triton.jit
@@ -86,28 +111,27 @@ def step_start(
 
 
 @triton.jit
-def step_columns(
-    labels: tl.tensor, column: tl.tensor, high: tl.tensor, RANGED: tl.constexpr, MASKED: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Gives the columns' labels, and which of them to read. Padding may hold NaN, and is not read."""
-    column_label, is_read = column, column < high
+def readable(
+    labels: tl.tensor, label: tl.tensor, column: tl.tensor, high: tl.tensor,
+    RANGED: tl.constexpr, MASKED: tl.constexpr,
+) -> tl.tensor:
+    """Says which columns belong to the document. Padding and other documents may hold NaN."""
+    is_read = column < high
     if RANGED and MASKED:
-        column_label = tl.load(labels + column, is_read, -1)
-        is_read = column_label >= 0
-    return column_label, is_read
+        is_read = tl.load(labels + column, is_read, -1) == label
+    return is_read
 
 
 @triton.jit
 def hidden_as(
-    blank: tl.tensor, tile: tl.tensor, column: tl.tensor, column_label: tl.tensor,
-    first: tl.tensor, end: tl.tensor, label: tl.tensor, RANGED: tl.constexpr,
+    blank: tl.tensor, tile: tl.tensor, column: tl.tensor, is_read: tl.tensor, first: tl.tensor,
+    end: tl.tensor, RANGED: tl.constexpr,
 ) -> tl.tensor:
+    if RANGED:
+        column = tl.where(is_read, column, -1)
     # Without a sign, one comparison tests both ends of a range.
     is_inside = (column[None, :] - first[:, None]).to(tl.uint32) < (end - first).to(tl.uint32)[:, None]
-    tile = tl.where(is_inside, tile, blank)
-    if RANGED:
-        tile = tl.where(column_label[None, :] == label[:, None], tile, blank)
-    return tile
+    return tl.where(is_inside, tile, blank)
 
 
 @triton.jit
@@ -172,5 +196,9 @@ def product(
 def squashed(raw: tl.tensor, inner_scale: tl.tensor, CAPPED: tl.constexpr) -> tl.tensor:
     """Times the kernel's ``outer_scale``, this gives the scores as powers of two."""
     if CAPPED:
-        raw = tanh(raw * inner_scale, True)
+        # This is tanh, with no division and no comparison, both of which take scalar registers on AMD.
+        x = raw * inner_scale
+        root, cubic = tl.rsqrt(tl.exp2(x * (2 * LOG2_E)) + 1.0), x * (1.0 - x * x * (1 / 3))
+        # Near zero the difference loses digits, but there Taylor's first two sums enclose it tightly.
+        raw = tl.minimum(tl.maximum(1.0 - 2.0 * root * root, tl.minimum(x, cubic)), tl.maximum(x, cubic))
     return raw

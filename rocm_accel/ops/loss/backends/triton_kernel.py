@@ -8,10 +8,19 @@ Both work in place on buffers of our own. All addresses are 64-bit and all arith
 import triton
 import triton.language as tl
 
-from rocm_accel.libraries.triton_math import tanh
-
 #: This is below every finite logit. Unlike minus infinity, it can be subtracted from itself.
 _LOWEST = tl.constexpr(-3.0e38)
+
+
+@triton.jit
+def _tanh(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+    result = 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0)
+    if EXACT:
+        # Near zero that difference loses digits which fp32 logits would miss. Taylor's series keeps them.
+        square = x * x
+        series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
+        result = tl.where(square < 0.0625, x + x * square * series, result)
+    return result
 
 
 @triton.jit
@@ -20,7 +29,7 @@ def _transform(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Gives the logits, and the slope of the soft cap at each."""
     if CAPPED:
-        squashed = tanh(raw.to(tl.float32) * (scale / softcap), raw.dtype == tl.float32)
+        squashed = _tanh(raw.to(tl.float32) * (scale / softcap), raw.dtype == tl.float32)
         logits, slope = squashed * softcap, 1.0 - squashed * squashed
     else:
         logits, slope = raw.to(tl.float32) * scale, 1.0

@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 import torch
 import transformers
+from torch.nn.modules.module import register_module_forward_hook
 
 import rocm_accel
 from rocm_accel.libraries import triton_runtime
@@ -224,6 +225,45 @@ def test_compiled_attention_never_reads_the_mask(
         "ranged_attention",
         "ranged_attention_backward",
     }
+
+
+@routes_when_compiled
+def test_a_soft_cap_may_be_symbolic(device, trusted, fresh_compiler, routes):
+    model = tiny("gemma2", device, dtype=torch.float16)
+    torch.compile(model, backend="eager", dynamic=True, fullgraph=True)(
+        **batch("left", device), use_cache=False
+    )
+    assert routes.calls("attention") == {"triton": 2}
+
+
+@pytest.mark.parametrize("how", ["compiled", "global"])
+def test_a_hook_still_gets_eager_attentions_weights(device, trusted, fresh_compiler, how):
+    model, weights = tiny("gemma2", device, dtype=torch.float16), []
+    layer = model.model.layers[0].self_attn
+
+    def keep_weights(module, inputs, outputs):
+        if module is layer:
+            weights.append(outputs[1])
+
+    register = layer.register_forward_hook if how == "compiled" else register_module_forward_hook
+    with register(keep_weights):
+        run = torch.compile(model, backend="eager") if how == "compiled" else model
+        run(**batch("left", device), use_cache=False)
+    assert weights[0].shape == (3, 4, LENGTH, LENGTH)
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "gemma2"])
+def test_unpad(device, trusted, routes, model_type):
+    inputs = batch("right", device)
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+
+    def run(model):
+        loss = model(**inputs, labels=labels, use_cache=False).loss
+        return [loss.detach(), *torch.autograd.grad(loss, [*model.parameters()])]
+
+    rocm_accel.enable(anywhere=True, unpad=True, **ONLY_ATTENTION)
+    assert_like_stock(run, tiny(model_type, device))
+    assert (routes.calls("unpad"), routes.backends("attention")) == ({"packed": 1}, {"triton"})
 
 
 @needs_gpu

@@ -15,6 +15,7 @@ from rocm_accel.ops.attention import OP, TILED_HEADS, cu_seqlens, runner
 from rocm_accel.ops.attention.backends import triton_backend, triton_launch, triton_tiles
 from rocm_accel.ops.attention.call import CAUSAL, AttentionCall, Window
 from rocm_accel.ops.attention.mask import Mask, TensorMasking
+from rocm_accel.ops.attention.masking import uncut_schedule
 from rocm_accel.routing import vetting
 from tests import formulas
 from tests.ops.attention.cases import CASES, Case
@@ -205,6 +206,38 @@ def test_padding_that_holds_nan_is_never_read(device, small_tiles):
         results_and_gradients(attend, [q, *spoilt]), results_and_gradients(attend, [q, k, v]), strict=True
     )
     assert all(torch.equal(*pair) for pair in results)
+
+
+@pytest.mark.parametrize("queries", [(0, 9, 20, 50), (0, 1, 2, 3)])
+def test_an_infinity_stays_in_its_sequence(device, small_tiles, queries):
+    case = Case(queries, (0, 9, 20, 50), options={"causal": True})
+    inputs = case.inputs(device, torch.float16)
+    clean = results_and_gradients(case.ours, inputs)
+    for x, bounds in zip(inputs, (queries, case.keys, case.keys), strict=True):
+        x[bounds[1]] = torch.inf
+    spoilt = results_and_gradients(case.ours, inputs)
+    for ours, wanted, bounds in zip(spoilt, clean, (queries, queries, case.keys, case.keys), strict=True):
+        assert torch.equal(ours[: bounds[1]], wanted[: bounds[1]])
+        assert torch.equal(ours[bounds[2] :], wanted[bounds[2] :])
+        assert not ours[bounds[1]].isfinite().all()
+
+
+@pytest.mark.parametrize("softcap", [1e-46, 3.4e38])
+def test_a_soft_cap_at_the_edge_of_fp32(device, softcap):
+    case = Case(9, 9, options={"softcap": softcap})
+    inputs = case.inputs(device, torch.float16)
+    exact = results_and_gradients(case.formula, inputs, torch.float64)
+    assert_near(results_and_gradients(case.ours, inputs), exact, 2 * torch.finfo(torch.float16).eps)
+
+
+def test_a_known_call_keeps_its_schedule_alive(device):
+    """It is found by the schedule's id, which a later schedule could otherwise get."""
+    case = CASES["packed-causal"]
+    for _ in range(2):
+        uncut_schedule.cache_clear()
+        case.ours(*case.inputs(device, torch.float16))
+    assert [id(entry[-1]) for _, entry in runner._known.values()] == [number for number, _ in runner._known]
+    assert len(runner._known) == 2
 
 
 @pytest.mark.parametrize("bounds", [[1, 4, 9], [0, 4, 8], [0, 4, 99], [0, 12, 9], [0, -(2**31), 9]])
