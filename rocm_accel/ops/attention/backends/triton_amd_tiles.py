@@ -37,25 +37,25 @@ _GFX942 = {
         FORWARD: [_cdna(64, 32, 64, 2, mfma=32, waves=2), _cdna(64, 64, 64, 4, waves=3)],
         DECODE: [_cdna(16, 32, 64, 2), _cdna(16, 32, 64, 1, waves=3)],
         QUERY_GRADIENT: [_cdna(64, 64, 64, 4), _cdna(32, 32, 64, 2)],
-        KEY_GRADIENT: [_cdna(64, 32, 64, 2, waves=2), _cdna(32, 32, 64, 2)],
+        KEY_GRADIENT: [_cdna(32, 32, 64, 2), _cdna(64, 32, 64, 2)],
     },
     128: {
-        FORWARD: [_cdna(128, 32, 128, 4, mfma=32, waves=2), _cdna(128, 64, 128, 8)],
+        FORWARD: [_cdna(128, 64, 128, 8)],
         DECODE: [_cdna(16, 32, 128, 2), _cdna(16, 32, 128, 1)],
         QUERY_GRADIENT: [_cdna(64, 32, 128, 4), _cdna(64, 64, 128, 4)],
-        KEY_GRADIENT: [_cdna(64, 32, 128, 4), _cdna(64, 64, 128, 4)],
+        KEY_GRADIENT: [_cdna(64, 32, 128, 4), _cdna(32, 16, 128, 2)],
     },
     256: {
         FORWARD: [_cdna(64, 32, 256, 4), _cdna(64, 16, 256, 4, waves=2)],
         DECODE: [_cdna(16, 32, 256, 4), _cdna(16, 32, 256, 2)],
         QUERY_GRADIENT: [_cdna(64, 16, 256, 4, waves=2), _cdna(64, 32, 256, 4)],
-        KEY_GRADIENT: [_cdna(64, 32, 256, 4), _cdna(64, 16, 256, 4)],
+        KEY_GRADIENT: [_cdna(64, 16, 256, 4), _cdna(32, 16, 256, 2)],
     },
     512: {
         FORWARD: [_cdna(64, 16, 512, 4), _cdna(64, 32, 512, 4, width=256)],
         DECODE: [_cdna(16, 16, 512, 4), _cdna(16, 16, 512, 4, waves=2, width=256)],
-        QUERY_GRADIENT: [_cdna(64, 32, 128, 4), _cdna(64, 32, 128, 4, width=256)],
-        KEY_GRADIENT: [_cdna(64, 16, 512, 4, width=256), _cdna(64, 32, 128, 4, width=256)],
+        QUERY_GRADIENT: [_cdna(64, 32, 32, 4), _cdna(64, 32, 32, 4, width=256)],
+        KEY_GRADIENT: [_cdna(64, 16, 512, 4, width=256), _cdna(64, 32, 32, 4)],
         VALUE_GRADIENT: [_cdna(64, 32, 128, 4), _cdna(64, 32, 512, 4, width=256)],
     },
 }
@@ -70,18 +70,27 @@ _GFX950 = {
     256: {
         FORWARD: [_cdna(128, 32, 256, 8), _cdna(64, 32, 256, 4, waves=2)],
         QUERY_GRADIENT: [_cdna(128, 32, 256, 8), _cdna(64, 16, 256, 4, waves=2)],
+        KEY_GRADIENT: [_cdna(64, 32, 256, 4), _cdna(64, 16, 256, 4)],
     },
     512: {
         DECODE: [_cdna(16, 16, 512, 4), _cdna(16, 32, 512, 8)],
-        QUERY_GRADIENT: [_cdna(64, 32, 128, 4), _cdna(64, 32, 64, 4, width=256)],
-        KEY_GRADIENT: [_cdna(64, 16, 512, 4), _cdna(64, 32, 64, 4)],
+        QUERY_GRADIENT: [_cdna(64, 32, 64, 4, width=256), _cdna(64, 32, 32, 4, width=256)],
+        KEY_GRADIENT: [_cdna(64, 16, 512, 4), _cdna(64, 32, 32, 4, width=256)],
+        VALUE_GRADIENT: [_cdna(64, 32, 512, 4, width=256)],
     },
 }
 #: These replace the tiles that would spill there.
 _GFX90A = {
     64: {FORWARD: [_cdna(128, 32, 64, 8), _cdna(64, 32, 64, 4)]},
-    128: {FORWARD: [_cdna(128, 32, 128, 8), _cdna(64, 32, 128, 4)]},
-    256: {KEY_GRADIENT: [_cdna(64, 32, 256, 4), _cdna(32, 16, 256, 2)]},
+    128: {
+        FORWARD: [_cdna(128, 32, 128, 8), _cdna(64, 32, 128, 4)],
+        QUERY_GRADIENT: [_cdna(64, 32, 128, 4), _cdna(64, 16, 128, 4)],
+        KEY_GRADIENT: [_cdna(64, 32, 128, 4), _cdna(64, 16, 128, 4)],
+    },
+    256: {
+        DECODE: [_cdna(16, 32, 256, 4), _cdna(16, 16, 256, 4)],
+        KEY_GRADIENT: [_cdna(32, 16, 256, 2), _cdna(64, 16, 256, 4)],
+    },
     512: {KEY_GRADIENT: [_cdna(64, 16, 256, 4), _cdna(64, 32, 128, 4, width=256)]},
 }
 
@@ -95,24 +104,24 @@ _GFX1100 = {
         KEY_GRADIENT: [_rdna(128, 16, 32, 8), _rdna(64, 16, 32, 4)],
     },
     128: {
-        FORWARD: [_rdna(128, 16, 128, 8), _rdna(128, 32, 32, 8)],
+        FORWARD: [_rdna(128, 16, 128, 8), _rdna(64, 16, 128, 4)],
         DECODE: [_rdna(16, 64, 64, 4), _rdna(16, 64, 32, 4)],
-        QUERY_GRADIENT: [_rdna(128, 32, 32, 8), _rdna(128, 16, 64, 8)],
-        KEY_GRADIENT: [_rdna(128, 32, 32, 8), _rdna(128, 16, 64, 8)],
-        VALUE_GRADIENT: [_rdna(128, 32, 32, 8), _rdna(128, 16, 128, 8)],
+        QUERY_GRADIENT: [_rdna(128, 16, 64, 8), _rdna(128, 16, 32, 8)],
+        KEY_GRADIENT: [_rdna(128, 16, 32, 8)],
+        VALUE_GRADIENT: [_rdna(128, 16, 32, 8)],
     },
     256: {
         FORWARD: [_rdna(64, 32, 32, 8), _rdna(32, 64, 64, 8)],
         DECODE: [_rdna(16, 64, 64, 4), _rdna(16, 32, 64, 4)],
-        QUERY_GRADIENT: [_rdna(64, 32, 32, 8), _rdna(128, 32, 32, 8, width=128)],
-        KEY_GRADIENT: [_rdna(64, 32, 32, 8), _rdna(32, 32, 64, 8)],
+        QUERY_GRADIENT: [_rdna(64, 32, 32, 8), _rdna(32, 32, 32, 4)],
+        KEY_GRADIENT: [_rdna(32, 32, 64, 8), _rdna(32, 32, 32, 4)],
         VALUE_GRADIENT: [_rdna(32, 64, 64, 8), _rdna(128, 32, 32, 8, width=128)],
     },
     512: {
-        FORWARD: [_rdna(64, 32, 32, 16), _rdna(32, 32, 32, 8)],
+        FORWARD: [_rdna(64, 16, 32, 16), _rdna(32, 32, 32, 16)],
         DECODE: [_rdna(16, 32, 64, 8), _rdna(16, 16, 128, 8)],
-        QUERY_GRADIENT: [_rdna(64, 32, 32, 16), _rdna(32, 32, 32, 8)],
-        KEY_GRADIENT: [_rdna(64, 32, 32, 16), _rdna(32, 32, 32, 8)],
+        QUERY_GRADIENT: [_rdna(32, 32, 32, 8), _rdna(64, 16, 32, 16)],
+        KEY_GRADIENT: [_rdna(32, 32, 32, 8), _rdna(64, 16, 32, 16)],
         VALUE_GRADIENT: [_rdna(64, 32, 32, 16), _rdna(32, 32, 32, 8)],
     },
 }
@@ -124,16 +133,21 @@ _GFX1201 = {
     },
     128: {
         FORWARD: [_rdna(128, 32, 128, 8), _rdna(128, 16, 128, 8)],
-        QUERY_GRADIENT: [_rdna(128, 16, 128, 8), _rdna(128, 32, 32, 8)],
+        QUERY_GRADIENT: [_rdna(128, 16, 128, 8), _rdna(64, 16, 128, 4)],
         KEY_GRADIENT: [_rdna(64, 32, 32, 8), _rdna(32, 64, 32, 8)],
         VALUE_GRADIENT: [],
     },
     256: {
-        DECODE: [_rdna(16, 32, 64, 4), _rdna(16, 64, 64, 8)],
+        DECODE: [_rdna(16, 32, 64, 4), _rdna(16, 16, 64, 4)],
         QUERY_GRADIENT: [_rdna(64, 64, 32, 8), _rdna(64, 32, 32, 8)],
-        KEY_GRADIENT: [_rdna(64, 64, 32, 8), _rdna(64, 32, 32, 8)],
+        KEY_GRADIENT: [_rdna(64, 32, 32, 8), _rdna(32, 64, 32, 4)],
     },
-    512: {DECODE: [_rdna(16, 32, 128, 8), _rdna(16, 16, 128, 8)]},
+    512: {
+        FORWARD: [_rdna(64, 32, 32, 16), _rdna(32, 32, 32, 8)],
+        DECODE: [_rdna(16, 32, 128, 8), _rdna(16, 16, 128, 8)],
+        QUERY_GRADIENT: [_rdna(64, 32, 32, 16), _rdna(32, 32, 32, 8)],
+        KEY_GRADIENT: [_rdna(64, 32, 32, 16), _rdna(32, 32, 32, 8)],
+    },
 }
 
 #: The first prefix that fits a GPU's name gives its table, and the entries that replace some of that.

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from rocm_accel.ops.attention.backends.triton_steps import (
     LOG2_E,
+    advanced,
     condition,
     count_steps,
     hidden_as,
@@ -55,7 +56,7 @@ def query_gradient_kernel(
     first_row, is_unfinished = (blocks - 1 - block) * M, True
     block_end, labels = tl.minimum(first_row + M, rows), 0
     if RANGED:
-        ranges += batch * ranges_batch
+        ranges = advanced(ranges, batch * ranges_batch, RANGED)
         labels = ranges + 2 * (queries + keys) + queries
     key += (batch * key_batch + shared_head * key_head) * ALIGN
     value += (batch * value_batch + shared_head * value_head) * ALIGN
@@ -65,7 +66,7 @@ def query_gradient_kernel(
     out += (batch * out_batch + first_head * out_head) * ALIGN
     grad_query += (batch * queries * heads + first_head) * KEY_SIZE
     first_statistic = (batch * heads + first_head) * queries
-    lse, alignments = lse + first_statistic, alignments + first_statistic
+    lse, alignments = advanced(lse, first_statistic, RANGED), advanced(alignments, first_statistic, RANGED)
 
     while condition(is_unfinished, disable_licm=True):
         label, end_row = next_document(ranges, queries + keys, first_row, block_end, group, M, RANGED)
@@ -142,8 +143,8 @@ def key_gradient_kernel(
     block, batch, shared_head = place(tl.program_id(0) // PARTS, tl.cdiv(keys, M), batches, key_heads)
     first_row, block_end, is_unfinished, labels = block * M, tl.minimum(block * M + M, keys), True, 0
     if RANGED:
-        labels = ranges + batch * ranges_batch + 2 * (queries + keys)
-        ranges += batch * ranges_batch + queries
+        ranges = advanced(ranges, batch * ranges_batch + queries, RANGED)
+        labels = ranges + queries + 2 * keys
     key += (batch * key_batch + shared_head * key_head) * ALIGN
     value += (batch * value_batch + shared_head * value_head) * ALIGN
     if KEY_WIDTH:

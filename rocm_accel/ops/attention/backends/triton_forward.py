@@ -12,6 +12,7 @@ import triton.language as tl
 from rocm_accel.ops.attention.backends.triton_steps import (
     LOG2_E,
     LOWEST,
+    advanced,
     condition,
     count_steps,
     hidden_as,
@@ -54,15 +55,15 @@ def forward_kernel(
     first_row, is_unfinished = (blocks - 1 - block) * M, True
     block_end, labels = tl.minimum(first_row + M, rows), 0
     if RANGED:
-        ranges += batch * ranges_batch
+        ranges = advanced(ranges, batch * ranges_batch, RANGED)
         labels = ranges + 2 * (queries + keys) + queries
     key += (batch * key_batch + shared_head * key_head) * ALIGN
     value += (batch * value_batch + shared_head * value_head) * ALIGN
     heads, first_head = key_heads * group, shared_head * group
     query += (batch * query_batch + first_head * query_head) * ALIGN
     first_result = batch * queries * heads + first_head
-    out, sinks = out + first_result * VALUE_SIZE, sinks + first_head
-    lse += (batch * heads + first_head) * queries
+    out, sinks = out + first_result * VALUE_SIZE, advanced(sinks, first_head, RANGED)
+    lse = advanced(lse, (batch * heads + first_head) * queries, RANGED)
     statistics = partial + (batches * heads).to(tl.int64) * queries * splits * VALUE_SIZE
     statistics += first_result * splits + split
     partial += (first_result * splits + split) * VALUE_SIZE

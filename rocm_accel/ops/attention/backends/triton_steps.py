@@ -50,6 +50,21 @@ def place(
 
 
 @triton.jit
+def advanced(tensor: tl.tensor, offset: tl.tensor, RANGED: tl.constexpr) -> tl.tensor:
+    """Moves a pointer that is read or written once for each document.
+
+    Going through an integer keeps AMD's compiler from giving it a buffer, which would hold four scalar
+    registers throughout the loop over documents.
+    """
+    if RANGED:
+        size: tl.constexpr = tensor.dtype.element_ty.primitive_bitwidth // 8
+        tensor = (tensor.to(tl.int64) + offset * size).to(tensor.dtype)
+    else:
+        tensor += offset
+    return tensor
+
+
+@triton.jit
 def next_document(
     ranges: tl.tensor, length: tl.tensor, first_row: tl.tensor, end_row: tl.tensor, group: tl.tensor,
     M: tl.constexpr, RANGED: tl.constexpr,
