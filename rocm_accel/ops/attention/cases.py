@@ -145,6 +145,7 @@ _MASKS = {"full": FULL, "causal": CAUSAL, "window": Window(8, 0), "band": Window
 _CAUSAL = AttentionCase(CAUSAL)
 #: A sink's gradient is a sum that can cancel. With few heads, all of them may, which leaves only rounding.
 _SINKS = replace(_CAUSAL, heads=(8, 2), sinks=True)
+_ONE_QUERY = replace(_CAUSAL, heads=(32, 4), queries=0)
 CASES = {
     "causal": _CAUSAL,
     **{name: AttentionCase(window) for name, window in _MASKS.items()},
@@ -165,14 +166,14 @@ CASES = {
     "window, fewer queries": AttentionCase(_MASKS["window"], queries=0.5),
     "causal, packed, fewer queries": replace(_CAUSAL, queries=0.5, packed=True),
     "full, packed, fewer queries": AttentionCase(FULL, queries=0.5, packed=True),
-    "one query": replace(_CAUSAL, queries=0),
+    "one query": _ONE_QUERY,
     "causal, bias": replace(_CAUSAL, bias=True),
     "causal, sinks": _SINKS,
     "causal, dropout": replace(_CAUSAL, dropout=True),
     "window, sinks, heads of 64": replace(_SINKS, window=_MASKS["window"], dims=(64, 64)),
     "causal, soft cap": replace(_CAUSAL, softcap=_SOFTCAP),
     "window, padded": AttentionCase(_MASKS["window"], padded=True),
-    "one query, padded": replace(_CAUSAL, queries=0, padded=True),
+    "one query, padded": replace(_ONE_QUERY, padded=True),
     "causal, sequence first": replace(_CAUSAL, heads=(4, 4), memory="sequence first"),
     "causal, values apart": replace(_CAUSAL, heads=(4, 4), memory="values apart"),
 }
@@ -215,6 +216,8 @@ _TRAINING_LENGTHS = {
     "single": ((1, 1), (3, 384)),
     "unequal": ((3, 256), (4, 384)),
 }
+#: All errors in one query's gradient come from a few rounded numbers. With few heads, they look like a bias.
+_MORE_HEADS = 15
 
 
 def trial(backend: AttentionBackend, kind: AttentionKind, inputs: Inputs) -> Iterator[Sample]:
@@ -234,6 +237,8 @@ def trial(backend: AttentionBackend, kind: AttentionKind, inputs: Inputs) -> Ite
         long_queries = {"square": (3, length), "single": (1, 1), "unequal": (2, length - 4)}[lengths]
         trials.append((narrow, (long_queries, (3, length))))
     for form, (queries, keys) in trials:
+        if lengths == "single":
+            form = replace(form, heads=(form.heads[0] * _MORE_HEADS, form.heads[1] * _MORE_HEADS))
         window, is_long = _TRIAL_WINDOWS[mask], keys[-1] in backend.long_trial_lengths
         if is_long and backend.takes_uncut and window.left:
             # Our kernel has other code for the keys that a whole block of queries sees.

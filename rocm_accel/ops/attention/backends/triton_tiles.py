@@ -16,7 +16,7 @@ from rocm_accel.ops.attention.backends import triton_amd_tiles
 
 FORWARD, DECODE, QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT = KERNELS
 
-#: These were timed on an H100. Each entry is m, n, k, warps, stages and width.
+#: These were timed on an H100 or H200. Each entry is m, n, k, warps, stages and width.
 _HOPPER = {
     64: {
         FORWARD: [(64, 64, 64, 4, 3, 0), (128, 64, 64, 4, 3, 0), (64, 32, 64, 4, 3, 0)],
@@ -40,8 +40,8 @@ _HOPPER = {
     512: {
         FORWARD: [(128, 32, 512, 8, 2, 256), (128, 128, 64, 8, 3, 256)],
         DECODE: [(16, 32, 512, 4, 2, 0)],
-        QUERY_GRADIENT: [(128, 64, 64, 8, 3, 256), (64, 128, 64, 8, 3, 0)],
-        KEY_GRADIENT: [(128, 64, 64, 8, 3, 256), (64, 128, 64, 8, 3, 0)],
+        QUERY_GRADIENT: [(64, 128, 64, 8, 4, 0), (128, 64, 64, 8, 4, 256)],
+        KEY_GRADIENT: [(64, 128, 64, 8, 4, 0), (128, 64, 64, 8, 4, 256)],
         VALUE_GRADIENT: [(128, 32, 512, 8, 2, 256)],
     },
 }
