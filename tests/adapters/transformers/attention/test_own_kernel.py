@@ -88,6 +88,7 @@ def tiny(model_type, device, **options):
         ("llama4_text", "left"),
     ],
 )
+@pytest.mark.once
 def test_training(device, radeon, routes, model_type, form):
     assert_like_stock(
         lambda model: logits_and_gradients(model, batch(form, device)), tiny(model_type, device)
@@ -203,6 +204,7 @@ def test_flash_attention_by_name_keeps_the_soft_cap(device, trusted, routes, for
 @pytest.mark.parametrize(("model_type", "form"), [("mistral", "packed"), ("gemma2", "left")])
 @pytest.mark.parametrize("by_layer", [False, True])
 @routes_when_compiled
+@pytest.mark.once
 def test_compiled_attention_never_reads_the_mask(
     device, trusted, fresh_compiler, routes, model_type, form, by_layer
 ):
@@ -228,6 +230,7 @@ def test_compiled_attention_never_reads_the_mask(
 
 
 @routes_when_compiled
+@pytest.mark.once
 def test_a_soft_cap_may_be_symbolic(device, trusted, fresh_compiler, routes):
     model = tiny("gemma2", device, dtype=torch.float16)
     torch.compile(model, backend="eager", dynamic=True, fullgraph=True)(
@@ -237,6 +240,7 @@ def test_a_soft_cap_may_be_symbolic(device, trusted, fresh_compiler, routes):
 
 
 @pytest.mark.parametrize("how", ["compiled", "global"])
+@pytest.mark.once
 def test_a_hook_still_gets_eager_attentions_weights(device, trusted, fresh_compiler, how):
     model, weights = tiny("gemma2", device, dtype=torch.float16), []
     layer = model.model.layers[0].self_attn
