@@ -175,13 +175,14 @@ class _AttentionOp(custom_op.CustomOp):
 
     def forward(self, call: _Call, route: int, wanted: Wanted) -> list[Tensor]:
         whole, masking, dtype = _whole(call), call.masking(), working_dtype(call.query.dtype)
-        schedule: Schedule | str | None = masking.uncut()
-        if chosen := runner.find_uncut(call.host, whole, masking.uncut(), Baseline(call.baseline)):
+        uncut, baseline = masking.uncut(), Baseline(call.baseline)
+        schedule: Schedule | str | None = uncut
+        if chosen := runner.find_uncut(call.host, whole, uncut, baseline):
             whole = whole._replace(ranges=masking.ranges())
             # A flat call only completes another, which has been counted.
             chosen.counter.calls += not (isinstance(call, RangedCall) and call.is_flat)
         else:
-            chosen = runner.choose(call.host, whole, schedule := masking.cut(), Baseline(call.baseline))
+            chosen = runner.choose(call.host, whole, schedule := masking.cut(), baseline)
         if chosen.backend is None or not isinstance(schedule, Schedule):
             out = call.unfused()
             lse = out.new_zeros(out.shape[:-1], dtype=dtype).mT

@@ -80,9 +80,9 @@ class TritonAttention(AttentionBackend):
         (*batch, queries, heads, _), (keys, key_heads, channels) = call.query.shape, call.value.shape[-3:]
         # Square calls keep to one kernel, so that training compiles no other.
         is_few = queries * heads <= _FEW_ROWS * key_heads * call.sequences() and queries != keys
-        tile = self._tiles(call)[DECODE if is_few or queries == 1 else FORWARD]
-        splits = 0
-        if is_few or queries == 1:
+        kernel = DECODE if is_few or queries == 1 else FORWARD
+        tile, splits = self._tiles(call)[kernel], 0
+        if kernel == DECODE:
             target = triton_runtime.target(call.query.device)
             splits = triton_launch.splits_of(target, tile, call.query, call.key)
         shapes = (*batch, queries, heads, channels), (*batch, heads, queries)
