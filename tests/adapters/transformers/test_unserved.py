@@ -2,17 +2,20 @@
 
 import pytest
 import torch
+import transformers
 
 import rocm_accel
 from tests.adapters.transformers.models import batch, build
 
 REMEDY = 'model.set_attn_implementation("rocm_accel")'
+#: Older releases give it to SDPA. In later ones it has been loaded with eager attention before ``enable()``.
+GEMMA2_CAUSE = ["soft cap"] if transformers.Gemma2Model._supports_sdpa else ["eager", REMEDY]
 
 
 @pytest.mark.parametrize(
     ("model_type", "options", "op", "words"),
     [
-        ("gemma2", {"head_dim": 16}, "attention", ["Gemma2Attention"]),
+        ("gemma2", {"head_dim": 16}, "attention", ["Gemma2Attention", *GEMMA2_CAUSE]),
         ("llama", {"attn_implementation": "eager"}, "attention", ["LlamaAttention", "eager", REMEDY]),
         ("bloom", {}, "attention", ["BloomAttention", "registry"]),
         (

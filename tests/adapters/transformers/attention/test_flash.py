@@ -144,7 +144,7 @@ def test_a_soft_cap_is_honoured_and_reported(routes):
     model = build("gemma2", attn_implementation=FLASH, **GEMMA2)
     assert_near(results(model, model(**packed_row()).logits), expected, 1e-4)
     assert routes.calls("attention") == {"host": 2}
-    assert "soft cap" in routes.reasons("attention")
+    assert "torch: does not take a soft cap" in routes.reasons("attention")
 
 
 def test_after_disable_the_model_stays_right_and_says_what_to_do(routes):

@@ -63,7 +63,7 @@ def test_without_our_kernel_only_an_empty_image_overlay_is_routed(routes, form, 
     assert routes.calls("attention") == {backend: 2}
 
 
-@pytest.mark.parametrize("form", ["plain", "packed"])
+@pytest.mark.parametrize("form", ["left", "packed"])
 @routes_when_compiled
 def test_chunks_under_the_compiler(routes, form):
     model = build("llama4_text", **OPTIONS["llama4_text"])
@@ -71,4 +71,4 @@ def test_chunks_under_the_compiler(routes, form):
     rocm_accel.enable(anywhere=True, attention="torch")
     torch.compiler.reset()
     assert_near(logits_and_gradients(torch.compile(model, backend="eager"), batch(form)), stock, 1e-4)
-    assert routes.backends("attention") == {"torch"}
+    assert routes.calls("attention") == ({"torch": 1, "host": 1} if form == "left" else {"torch": 2})

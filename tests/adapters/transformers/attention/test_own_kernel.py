@@ -162,7 +162,7 @@ def test_training_with_an_image(device, radeon, routes, family, form):
 
 @pytest.mark.parametrize(
     ("model_type", "cache"),
-    [*product(("mistral", "gpt_oss"), ("dynamic", "static")), ("llama4_text", "dynamic")],
+    [*product(("mistral", "gpt_oss", "llama4_text"), ("dynamic", "static"))],
 )
 def test_generation(device, trusted, routes, model_type, cache):
     def follow_script(so_far, scores):
