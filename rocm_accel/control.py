@@ -33,6 +33,7 @@ def enable(
     glu: str | None = None,
     loss: str | None = None,
     experts: str | None = None,
+    decode: str | None = None,
     **other_ops: str | None,
 ) -> Report:
     """Move the hosts' hot operations onto the fastest kernels that are right on this GPU.
@@ -55,6 +56,7 @@ def enable(
         glu: The back ends for the activation and product of a gated MLP.
         loss: The back ends for a language model's head with its cross-entropy.
         experts: The back ends for the experts of a mixture of experts.
+        decode: ``"graph"`` replays the one-token steps of ``generate`` as a graph.
         **other_ops: The same for an op that an extension has added.
 
     Raises:
@@ -64,7 +66,7 @@ def enable(
         _restore("ROCM_ACCEL is off")
         return report()
     ops = {"rope": rope, "attention": attention, "norm": norm, "glu": glu, "loss": loss, "experts": experts}
-    named = {op: order for op, order in ops.items() if order is not None}
+    named = {op: order for op, order in (*ops.items(), ("decode", decode)) if order is not None}
     settings = resolve(hosts, anywhere=anywhere, strict=strict, unpad=unpad, **named, **other_ops)
     destination = report_destination()
     apply(settings)

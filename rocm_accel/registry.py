@@ -24,6 +24,8 @@ OPS = {
     "experts": "rocm_accel.ops.experts",
     "loss": "rocm_accel.ops.loss",
 }
+#: These have back ends, a setting and checks too. They have no public function, and nothing to tune.
+STEP_OPS = {"decode": "rocm_accel.ops.decode"}
 #: By the name that users give it: the host's adapter.
 HOSTS = {
     "transformers": "rocm_accel.adapters.transformers:TransformersAdapter",
@@ -34,8 +36,12 @@ HOSTS = {
 _backends: dict[tuple[object, ...], Any] = {}
 
 
+def all_ops() -> dict[str, str]:
+    return OPS | STEP_OPS
+
+
 def op(name: str) -> Op:
-    return importlib.import_module(OPS[name]).OP
+    return importlib.import_module(all_ops()[name]).OP
 
 
 def public_function(name: str) -> Any:
@@ -44,13 +50,13 @@ def public_function(name: str) -> Any:
 
 def cases(name: str) -> Any:
     """The op's module of sample cases. ``routing/samples.py`` says what it holds."""
-    return importlib.import_module(f"{OPS[name]}.cases")
+    return importlib.import_module(f"{all_ops()[name]}.cases")
 
 
 def backend(op_name: str, name: str, tiles: Tiles = ()) -> Any:
     """The one instance of a back end with these tiles. Its module is imported when a call first needs it."""
     if (key := (op_name, name, *tiles)) not in _backends:
-        instance = pkgutil.resolve_name(f"{OPS[op_name]}.backends.{op(op_name).backends[name]}")()
+        instance = pkgutil.resolve_name(f"{all_ops()[op_name]}.backends.{op(op_name).backends[name]}")()
         instance.tiles = tiles
         _backends.setdefault(key, instance)
     return _backends[key]

@@ -54,8 +54,10 @@ def resolve(
     **backends: str | None,
 ) -> Settings:
     """Return the settings that ``enable`` would put in force."""
-    if unknown := [name for name in backends if name not in registry.OPS]:
-        raise TypeError(f"enable() has no argument {unknown[0]!r}; the ops are {', '.join(registry.OPS)}")
+    if unknown := [name for name in backends if name not in registry.all_ops()]:
+        raise TypeError(
+            f"enable() has no argument {unknown[0]!r}; the ops are {', '.join(registry.all_ops())}"
+        )
     setting, value = _argument_or_variable("hosts", hosts)
     chosen = _parse_names(setting, value, tuple(registry.HOSTS))
     chosen = tuple(registry.HOSTS) if not chosen and isinstance(value, str) else chosen
@@ -84,7 +86,7 @@ def _resolve_routing(
     anywhere: bool | None, strict: bool | None, backends: Mapping[str, str | None]
 ) -> Settings:
     named = {}
-    for op in registry.OPS:
+    for op in registry.all_ops():
         setting, value = _argument_or_variable(op, backends.get(op))
         if order := _parse_names(setting, value, (*registry.op(op).backends, HOST_BACKEND)):
             if HOST_BACKEND in order[:-1]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from rocm_accel import registry
@@ -84,7 +85,7 @@ def _verify(parser: Parser) -> None:
         "A later pass clears a stored failure. Exits with 1 if a row fails, if a usable back end passes "
         "none, or if none could run."
     )
-    _add_backends(parser)
+    _add_backends(parser, registry.all_ops())
     parser.add_argument("--small", action="store_true", help="leave out the training sizes")
     text = "how many rows to run at once (default: as many as the cores and the GPU's free memory allow)"
     parser.add_argument("--jobs", type=_count, metavar="N", help=text)
@@ -97,7 +98,7 @@ def _tune(parser: Parser) -> None:
         "Use the plan with ROCM_ACCEL_PLAN=FILE. Exits with 1 if a case fails, or if none could run."
     )
     _add_models(parser, "time the calls of")
-    _add_backends(parser)
+    _add_backends(parser, registry.OPS)
     parser.add_argument("--small", action="store_true", help="use tiny sizes, as is always done on a CPU")
     _add_timeout(parser, "case")
     _add_out(parser, "rocm-accel-plan.json", "the plan")
@@ -110,7 +111,7 @@ def _run(parser: Parser) -> None:
     parser.add_argument("--strict", action="store_true", help="raise where no back end can serve a call")
     parser.add_argument("--unpad", action="store_true", help="do no work on the padding of a batch")
     parser.add_argument("--hosts", metavar="LIST", help="the libraries to patch, comma-separated")
-    for op in registry.OPS:
+    for op in registry.all_ops():
         parser.add_argument(f"--{op}", metavar="LIST", help=f"the {op} back ends to try, or host")
     parser.add_argument("--plan", type=Path, metavar="FILE", help="a plan written by tune")
     parser.add_argument("--report", type=Path, metavar="FILE", help="also write the report there, as JSON")
@@ -157,8 +158,8 @@ def _add_models(parser: Parser, purpose: str) -> None:
     parser.add_argument("--dtype", type=str.lower, choices=("bfloat16", "float16", "float32"), help=text)
 
 
-def _add_backends(parser: Parser) -> None:
-    names = tuple(dict.fromkeys(name for op in registry.OPS for name in registry.op(op).backends))
+def _add_backends(parser: Parser, ops: Iterable[str]) -> None:
+    names = tuple(dict.fromkeys(name for op in ops for name in registry.op(op).backends))
     text = "only this one of %(choices)s; may be repeated (default: all but hub, which downloads)"
     parser.add_argument(
         "--backend", action="append", type=str.lower, choices=names, metavar="NAME", help=text

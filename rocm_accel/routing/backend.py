@@ -50,16 +50,15 @@ class Limits(NamedTuple):
         return [unsupported(f"does not take {what}") for what in broken]
 
 
-class Backend(ABC, Generic[Kind, Call]):
-    """Refuse before the call: kernels ignore options, write out of bounds and abort."""
+class Candidate(ABC, Generic[Kind, Call]):
+    """All that the router asks of a back end.
+
+    Refuse before the call: kernels ignore options, write out of bounds and abort.
+    """
 
     limits: Limits
     #: What the user can do if its kernels truncate where they should round.
     truncation_remedy = ""
-    #: The op in plain, differentiable PyTorch. It takes a call.
-    reference: Callable[[Any], Any]
-    #: Whether its kernels are torch's own ops, which a dispatch mode sees.
-    is_aten = False
     #: A plan's tiles never change, since each set gets its own instance, which is vetted by itself.
     tiles: Tiles = ()
 
@@ -73,6 +72,29 @@ class Backend(ABC, Generic[Kind, Call]):
         Naming the back end, or a plan's choice of it, overrides ``NOT_BUILT``, ``OPT_IN`` and ``NO_GAIN``.
         """
 
+    def why_last(self, kind: Kind) -> Reason | None:
+        """Says why, in the default order, it should have such a call only if no other back end takes it."""
+        return None
+
+    def check_call(self, call: Call) -> Reason | None:
+        """Checks lengths and strides, which a kind does not show. It is asked for each new layout."""
+        return None
+
+    def hazard(self, kind: Kind) -> Hazard | None:
+        return None
+
+    def prepare(self, kind: Kind) -> None:
+        """Import and bind what this kind needs, or raise ``Unusable``."""
+
+
+class Backend(Candidate[Kind, Call]):
+    """A back end with kernels, for both passes."""
+
+    #: The op in plain, differentiable PyTorch. It takes a call.
+    reference: Callable[[Any], Any]
+    #: Whether its kernels are torch's own ops, which a dispatch mode sees.
+    is_aten = False
+
     @abstractmethod
     def bind_forward(self, call: Any, wanted: Wanted) -> Forward:
         """Prepares for tensors with this call's shapes, strides and dtypes, without keeping any alive."""
@@ -80,10 +102,6 @@ class Backend(ABC, Generic[Kind, Call]):
     @abstractmethod
     def bind_backward(self, call: Any, grads: Sequence[Any], wanted: Wanted) -> Backward:
         """Prepares for gradients with the strides of these, too. That of an unused result is None."""
-
-    def why_last(self, kind: Kind) -> Reason | None:
-        """Says why, in the default order, it should have such a call only if no other back end takes it."""
-        return None
 
     def recording(self, call: Any, wanted: Wanted) -> Recording:
         return Recording()
@@ -96,16 +114,6 @@ class Backend(ABC, Generic[Kind, Call]):
         """Whether ``check_call`` reads this call's values, and so has to be asked for every such call."""
         return False
 
-    def check_call(self, call: Call) -> Reason | None:
-        """Checks lengths and strides, which a kind does not show. It is asked for each new layout."""
-        return None
-
     def tile_choices(self, kind: Kind, size: int) -> Mapping[str, list[Tile]]:
         """Gives the default tile, and a few more, for each of the ``tiled_kernels`` that such a call runs."""
         return {}
-
-    def hazard(self, kind: Kind) -> Hazard | None:
-        return None
-
-    def prepare(self, kind: Kind) -> None:
-        """Import and bind what this kind needs, or raise ``Unusable``."""

@@ -33,9 +33,7 @@ def why_failed(op: str, name: str, kind: Any, may_build: bool) -> Reason | None:
 
     def key(outcome: str) -> list[str]:
         # The hazard is asked for each time, because a build, ours or another rank's, changes the answer.
-        identity = (backend.hazard(kind) or hazard).identity
-        machine = (devices.architecture(kind.device), torch.__version__, str(torch.version.hip), __version__)
-        return [op, name, *machine, *identity, outcome]
+        return _key(op, name, kind, backend.hazard(kind) or hazard, outcome)
 
     def stored() -> tuple[bool, Reason | None]:
         passed = verdicts.read_trial(key("passed"))
@@ -55,6 +53,16 @@ def why_failed(op: str, name: str, kind: Any, may_build: bool) -> Reason | None:
         return None
     remembered = "(remembered for an hour, in the cache's rocm_accel/verdicts)"
     return failure._replace(remedy=f"{failure.remedy or 'try again after a repair'} {remembered}")
+
+
+def store_failure(op: str, name: str, kind: Any, failure: Reason) -> None:
+    """A back end that passed its trial has failed in use. Other processes now take that as its outcome."""
+    verdicts.write_trial(_key(op, name, kind, registry.backend(op, name).hazard(kind), "passed"), failure)
+
+
+def _key(op: str, name: str, kind: Any, hazard: Hazard, outcome: str) -> list[str]:
+    machine = (devices.architecture(kind.device), torch.__version__, str(torch.version.hip), __version__)
+    return [op, name, *machine, *hazard.identity, outcome]
 
 
 def _run_child(request: tuple[object, ...], hazard: Hazard, seconds: float) -> Reason | None:

@@ -46,14 +46,20 @@ def remedies() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def paused() -> Iterator[None]:
-    """The calls made meanwhile are a trial of ours, and no part of the user's report."""
+def paused() -> Iterator[list[tuple[Counter, int]]]:
+    """The calls made meanwhile are a trial of ours, and no part of the user's report.
+
+    Afterwards the list says how many each counter has missed.
+    """
     before = {key: count.calls for key, count in _counters.copy().items()}
+    missed: list[tuple[Counter, int]] = []
     try:
-        yield
+        yield missed
     finally:
         for key, count in _counters.copy().items():
-            count.calls = before.get(key, 0)
+            if calls := count.calls - before.get(key, 0):
+                missed.append((count, calls))
+                count.calls -= calls
 
 
 def _start_from_zero() -> None:

@@ -42,7 +42,7 @@ DTYPE_FEATURES = {name: _dtype(name) for name in ("bfloat16", "float16", "float3
 
 
 class Op(NamedTuple):
-    #: The public function has this name in ``rocm_accel``, and in the op's ``api.py``.
+    #: The public function has this name in ``rocm_accel``, and in the op's ``api.py``, if there is one.
     function: str
     #: This maps each name, in default order, to its ``module:Class`` in the op's ``backends/``.
     backends: Mapping[str, str]

@@ -223,6 +223,16 @@ def first_candidate(request: Request) -> Route:
     return _first_candidate(request, settings().named.get(op, ()), planned, {})
 
 
+def bar(route: Route, failure: Reason) -> None:
+    """A vetted back end has failed in use, so its kind of call is routed anew."""
+    from rocm_accel.routing import vetting
+
+    assert route.request is not None
+    _routes.clear()
+    for kind in route.request.kinds:
+        vetting.bar(route.request.op, route.name, kind, failure)
+
+
 def _vet(route: Route, is_named: bool, planned: str | None) -> Reason | None:
     from rocm_accel.routing import vetting
 

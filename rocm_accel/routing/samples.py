@@ -128,6 +128,8 @@ def both_passes(function: Callable[..., Results], inputs: Sequence[Tensor]) -> l
     """Gives the outputs, then the inputs' gradients for output gradients that are the same in every dtype."""
     leaves = [x.detach().requires_grad_() for x in inputs]
     outs = function(*leaves)
+    if not leaves:
+        return [*outs]
     generator = torch.Generator(leaves[0].device).manual_seed(0)
     noise = (torch.randn(y.shape, generator=generator, device=y.device, dtype=torch.float32) for y in outs)
     # Every dtype holds sixteenths exactly.

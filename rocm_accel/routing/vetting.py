@@ -31,7 +31,7 @@ def verdict(
         if passed in known:
             return None
         if failed not in known:
-            if devices.is_capturing(kind.device):
+            if devices.is_stream_capturing(kind.device):
                 return unsupported("not vetted yet, and vetting cannot run during graph capture")
             failure = verdicts.why_verify_failed(op, name, kind) if settings.heeds_verify else None
             failure = failure or _try(op, name, kind, is_named, settings.disposable, tiles)
@@ -39,11 +39,26 @@ def verdict(
                 failure = failure._replace(remedy="try without the plan's tiles")
             known[failed if failure else passed] = failure
         failure = known.get(failed)
-    if failure and (op, name) not in _warned:
+    if failure:
+        warn_once(op, name, failure)
+    return failure
+
+
+def bar(op: str, name: str, kind: Any, failure: Reason) -> None:
+    """Withdraws the pass of a back end with a hazard, here and for later processes."""
+    backend = registry.backend(op, name)
+    with _lock:
+        verdicts.in_process.pop((backend, kind), None)
+        verdicts.in_process.update({(backend, kind, is_named): failure for is_named in (False, True)})
+    child_trial.store_failure(op, name, kind, failure)
+    warn_once(op, name, failure)
+
+
+def warn_once(op: str, name: str, failure: Reason) -> None:
+    if (op, name) not in _warned:
         _warned.add((op, name))
         message = f"rocm_accel: the {op} back end {name!r} is barred from this kind of call: {failure}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return failure
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def _try(op: str, name: str, kind: Any, may_build: bool, is_disposable: bool, tiles: Tiles) -> Reason | None:

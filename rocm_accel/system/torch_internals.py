@@ -36,14 +36,14 @@ NAMES = {
     "function_stack_at": ("torch._C:_get_function_stack_at", _FUNCTION_MODES),
     "TorchDispatchMode": (
         "torch.utils._python_dispatch:TorchDispatchMode",
-        "rope, norm, glu and experts in transformers, unpad, warmup and --model",
+        "rope, norm, glu and experts in transformers, decode, unpad, warmup and --model",
     ),
     "native_sdpa": ("torch._C:_nn.scaled_dot_product_attention", "attention in transformers"),
     "version_of": (
         "torch:Tensor!_version",
         f"sparing copies and recomputations, attention in Transformer Engine, and {_COMPILED}",
     ),
-    "schema_of": ("torch:ops.aten.add.Tensor!_schema", f"AITER's HIP kernels, {_LAZY_MASKS}"),
+    "schema_of": ("torch:ops.aten.add.Tensor!_schema", f"AITER's HIP kernels, decode, {_LAZY_MASKS}"),
     "saving_hooks": ("torch._C:_autograd._top_saved_tensors_default_hooks", "the quickest check for edits"),
     "bare_apply": ("torch._C:_FunctionBase.apply", "the quickest call of an autograd function"),
     "python_kernels": ("torch.library:_impls", _OVERRIDES),
@@ -72,6 +72,7 @@ NAMES = {
     "default_store": ("torch.distributed.distributed_c10d:_get_default_store", "comparing ranks' routes"),
     "current_raw_stream": ("torch._C:_cuda_getCurrentRawStream", _LAUNCH),
     "current_device": ("torch._C:_cuda_getDevice", _LAUNCH),
+    "end_pool_allocation": ("torch._C:_cuda_endAllocateToPool", "freeing memory after a failed capture"),
     "gpu_sleep": ("torch.cuda:_sleep", "timing kernels in bench"),
 }
 #: A module keeps its hooks under these names, and ``torch.nn.modules.module`` keeps those for all modules.

@@ -60,7 +60,7 @@ _OPERATORS = (
     *("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__pow__", "__neg__", "__getitem__"),
     *("__radd__", "__rsub__", "__rmul__", "__iadd__", "__imul__"),
 )
-_GLOBAL_HOOKS = [getattr(torch_module, name) for name in GLOBAL_MODULE_HOOKS]
+GLOBAL_HOOKS = [getattr(torch_module, name) for name in GLOBAL_MODULE_HOOKS]
 #: Calling a module goes through these.
 CALL_PATH = ("__call__", "_call_impl")
 _OWN_CALLS = frozenset(("forward", "_call_impl", "_compiled_call_impl"))
@@ -69,13 +69,13 @@ _own_hooks = operator.itemgetter(*MODULE_HOOKS)
 
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     """Lists the hooks that a call of the module runs, the global ones included."""
-    return [hook for hooks in (*_own_hooks(module.__dict__), *_GLOBAL_HOOKS) for hook in hooks.values()]
+    return [hook for hooks in (*_own_hooks(module.__dict__), *GLOBAL_HOOKS) for hook in hooks.values()]
 
 
 def is_intercepted(module: nn.Module) -> bool:
     """Says whether calling the module does more than run its class's ``forward``."""
     state = module.__dict__
-    return any(map(state.get, _OWN_CALLS)) or any(_own_hooks(state)) or any(_GLOBAL_HOOKS)
+    return any(map(state.get, _OWN_CALLS)) or any(_own_hooks(state)) or any(GLOBAL_HOOKS)
 
 
 class _ModuleState(NamedTuple):

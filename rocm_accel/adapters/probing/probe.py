@@ -99,7 +99,7 @@ class Probe(Generic[Behaviour]):
     def _why_not_now(self, owner: Any, x: Tensor) -> str | None:
         if reason := why_intercepted((x,)):
             return f"cannot be routed: {reason}"
-        if devices.is_capturing(x.device):
+        if devices.is_stream_capturing(x.device):
             return "has not been probed yet, and a probe cannot run during graph capture"
         if getattr(owner, MODULE_IS_REPLICA, False):
             return "is a replica, which DataParallel makes anew at each step: use DistributedDataParallel"

@@ -38,6 +38,7 @@ class TransformersAdapter(Adapter):
         "glu": "glu.wrappers",
         "experts": "experts.wrappers",
         "loss": "loss.wrappers",
+        "decode": "decode.wrappers",
     }
 
     def patchers(self, ops: Collection[str], settings: Settings) -> dict[str, str]:

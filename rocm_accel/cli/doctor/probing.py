@@ -101,7 +101,7 @@ def backend_rows(child: Child, dtype: str) -> list[dict[str, Any]]:
     """Tries each back end on one ordinary call, both ways, against float64."""
     rows = [
         checks.Row(op, name, next(iter(registry.cases(op).CASES)), dtype)
-        for op in registry.OPS
+        for op in registry.all_ops()
         for name in registry.op(op).backends
     ]
     found = []

@@ -64,7 +64,7 @@ def _command(arguments: argparse.Namespace) -> list[str]:
 
 
 def _variables(arguments: argparse.Namespace) -> dict[str, str]:
-    given = {name: value for name in (*_OPTIONS, *registry.OPS) if (value := getattr(arguments, name))}
+    given = {name: value for name in (*_OPTIONS, *registry.all_ops()) if (value := getattr(arguments, name))}
     variables = {
         f"ROCM_ACCEL_{name.upper()}": "1" if value is True else value for name, value in given.items()
     }

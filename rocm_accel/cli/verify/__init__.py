@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     sizes: Any = ("small",) if arguments.small else ("small", "training")
     rows = [
         Row(op, backend, name, dtype, size)
-        for op in registry.OPS
+        for op in registry.all_ops()
         for backend in chosen_backends(op, arguments.backend)
         for name, case in registry.cases(op).CASES.items()
         for dtype, size in product(DTYPES, sizes)

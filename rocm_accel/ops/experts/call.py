@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.ops.experts.activation import Activation, Function
+from rocm_accel.system.devices import allows_tf32
 
 
 class ExpertsKind(NamedTuple):
@@ -99,14 +100,6 @@ class ExpertsCall(NamedTuple):
 
 
 _ON_THE_DEVICE = ExpertsCall._fields[1:-1]
-
-
-def allows_tf32(device: torch.device, dtype: torch.dtype) -> bool:
-    if dtype != torch.float32 or device.type != "cuda":
-        return False
-    # torch 2.9 added the first setting. Once it has been set, reading the second raises.
-    matmul = torch.backends.cuda.matmul
-    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
 
 
 def is_transposed(weight: Tensor) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rocm_accel import registry
 from rocm_accel.ops.experts.backends.base import ExpertsBackend
-from rocm_accel.ops.experts.call import ExpertsCall, ExpertsKind, allows_tf32, is_transposed
+from rocm_accel.ops.experts.call import ExpertsCall, ExpertsKind, is_transposed
 from rocm_accel.ops.experts.groups import Groups
 from rocm_accel.ops.experts.projections import Down, Up
 from rocm_accel.ops.experts.runner import activated
@@ -22,6 +22,7 @@ from rocm_accel.registry import DIRECT
 from rocm_accel.routing import router
 from rocm_accel.routing.backend import Wanted
 from rocm_accel.running import custom_op
+from rocm_accel.system.devices import allows_tf32
 from rocm_accel.system.threads import on_fresh_thread
 from rocm_accel.system.torch_internals import are_functorch_transforms_active
 

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from rocm_accel.ops.experts.activation import IDENTITY, Activation, Function
 from rocm_accel.ops.experts.backends.base import ExpertsBackend
-from rocm_accel.ops.experts.call import ExpertsCall, allows_tf32
+from rocm_accel.ops.experts.call import ExpertsCall
 from rocm_accel.ops.experts.projections import Down, Up
 from rocm_accel.routing import router
 from rocm_accel.running.binding import Binding, Run, layouts
 from rocm_accel.running.runner import KnownCalls
+from rocm_accel.system.devices import allows_tf32
 
 _known = KnownCalls()
 

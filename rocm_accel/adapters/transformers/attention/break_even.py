@@ -25,7 +25,7 @@ def why_no_gain(batch: int, queries: int, keys: int, device: torch.device, waits
 
 
 def is_small(batch: int, queries: int, keys: int, device: torch.device, waits: bool = False) -> bool:
-    if devices.platform(device) not in _GPUS:
+    if devices.platform(device) not in _GPUS or devices.replay.is_prepared:
         return False
     if waits:
         return keys < _LEAST_KEYS_TO_WAIT or batch * queries * keys < _LEAST_ENTRIES_TO_WAIT

@@ -23,7 +23,15 @@ from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.transformers import HOST, hub_requests, unserved
 from rocm_accel.adapters.transformers.attention import flash_functions
-from rocm_accel.adapters.transformers.attention.loading import FLASH_PACKAGES, HUB_NAME, is_missing, stands_in
+from rocm_accel.adapters.transformers.attention.loading import (
+    EAGER_MODELS,
+    FLASH_PACKAGES,
+    HUB_NAME,
+    is_missing,
+    stands_in,
+)
+from rocm_accel.ops.decode.replayable import NotReplayed
+from rocm_accel.system import devices
 
 _HUB_REPOSITORY = "kernels-community/aiter-flash-attn"
 #: A modeling module that has one of these imports its flash code only if the package is there.
@@ -34,6 +42,7 @@ _NEEDS_PACKAGE = (
     "rocm_accel: {} has flash attention code of its own, which needs the flash_attn package. It is loaded "
     "with its default attention instead."
 )
+_TO_DEFAULT = "call model.set_attn_implementation('rocm_accel')"
 _row_bounds: flash_functions.OncePerPass[dict[str, Any]] = flash_functions.OncePerPass()
 
 
@@ -104,10 +113,17 @@ def _forget_bounds() -> None:
 
 def _starting_a_pass(original: Callable[..., Any], name: str, patches: Patches) -> Callable[..., Any]:
     def make_mask(*args: Any, **kwargs: Any) -> Any:
+        if patches.active and devices.replay.is_prepared:
+            return _sdpa_entry("masking_utils", "ALL_MASK_ATTENTION_FUNCTIONS")(*args, **kwargs)
         _forget_bounds()
         return original(*args, **kwargs)
 
     return make_mask
+
+
+def _sdpa_entry(module: str, registry: str) -> Callable[..., Any]:
+    """The host's flash code reads lengths from the GPU, so a replayed step takes SDPA's."""
+    return getattr(sys.modules[f"{HOST}.{module}"], registry)["sdpa"]
 
 
 def _separating_every_row(original: Callable[..., Any], name: str, patches: Patches) -> Callable[..., Any]:
@@ -116,6 +132,11 @@ def _separating_every_row(original: Callable[..., Any], name: str, patches: Patc
     def attention(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        if patches.active and devices.replay.is_prepared:
+            if any(kwargs.get(option) is not None for option in EAGER_MODELS.values()):
+                raise NotReplayed("it has flash attention with sinks or a soft cap", _TO_DEFAULT)
+            sdpa = _sdpa_entry("modeling_utils", "ALL_ATTENTION_FUNCTIONS")
+            return sdpa(module, query, key, value, attention_mask, *args, **kwargs)
         # A vision tower's pass, or one of continuous batching, makes no mask.
         if not getattr(module, "layer_idx", None):
             _forget_bounds()

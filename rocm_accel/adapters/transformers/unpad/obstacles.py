@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,16 +14,14 @@ from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.probing.definitions import hooks_of, is_intercepted
 from rocm_accel.adapters.signature import Arguments
 from rocm_accel.adapters.transformers.head import FSDP, module_of
+from rocm_accel.adapters.transformers.known_model import CHECKPOINTS, is_hosts_hook
 from rocm_accel.adapters.transformers.unpad import packed_pass
-from rocm_accel.adapters.transformers.unpad.known_model import CHECKPOINTS
 from rocm_accel.adapters.transformers.unpad.packed_batch import PaddingStays
 from rocm_accel.adapters.transformers.unpad.packed_pass import HEAD_OPTIONS, LABELS, PER_TOKEN_INPUTS
 from rocm_accel.routing import router
 from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices
 
-#: With these hooks transformers and PEFT collect outputs, and let checkpointing work on frozen weights.
-_HOST_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad")
 #: Hooks from these modules read no activation: they gather weights, or note which module is running.
 _HARMLESS = (FSDP, "torch.utils.module_tracker")
 #: These stand between a trainer and its model, and pass the output along unread.
@@ -91,10 +89,6 @@ def is_output_dropped() -> bool:
         if is_hooked or not package.startswith(_GO_BETWEENS):
             break
     return False
-
-
-def is_hosts_hook(hook: Callable[..., Any]) -> bool:
-    return getattr(hook, "__name__", "") in _HOST_HOOKS and owner_of(hook) in ("transformers", "peft")
 
 
 def _has_foreign_hook(module: nn.Module) -> bool:

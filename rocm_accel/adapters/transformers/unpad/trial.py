@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from rocm_accel.adapters.patching import Method
 from rocm_accel.adapters.probing.probe import Require
 from rocm_accel.adapters.signature import Arguments
+from rocm_accel.adapters.transformers.known_model import ModelDefinition
 from rocm_accel.adapters.transformers.unpad import packed_pass
-from rocm_accel.adapters.transformers.unpad.known_model import ModelDefinition
 from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
 from rocm_accel.adapters.transformers.unpad.packed_pass import LABELS, BackboneRunner, pad_output
 from rocm_accel.adapters.transformers.unpad.token_flow import TokenFlow

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
-from rocm_accel.adapters.transformers.unpad.known_model import CHECKPOINTS, is_four_bit, is_sharded
-from rocm_accel.adapters.transformers.unpad.obstacles import is_hosts_hook
+from rocm_accel.adapters.transformers.known_model import CHECKPOINTS, is_four_bit, is_hosts_hook, is_sharded
 from rocm_accel.adapters.transformers.unpad.packed_batch import PaddingStays
 from rocm_accel.system.torch_internals import MODULE_HOOKS, TorchDispatchMode
 

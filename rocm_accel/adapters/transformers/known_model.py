@@ -1,7 +1,8 @@
-"""Checking that a whole model is known code, since no other code may be given the packed row."""
+"""Checking that a whole model is known code, since no other code may see a packed row, or be replayed."""
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Callable
 from types import FunctionType
@@ -9,12 +10,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.probing.definitions import CALL_PATH, Definition
 from rocm_accel.adapters.transformers import HOST_PACKAGES
 from rocm_accel.adapters.transformers.head import module_of
 
 #: Modules keep their checkpoint functions under these names. torch's own function only runs a layer again.
 CHECKPOINTS = ("_gradient_checkpointing_func", "checkpoint_fn")
+#: With these hooks transformers and PEFT collect outputs, and let checkpointing work on frozen weights.
+_HOST_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad")
 #: Only functions from these modules are read in full. The rest is shared by all models, and is trusted.
 _MODEL_CODE = ("transformers.models.", "transformers.activations", "peft.tuners.lora.layer")
 #: transformers looks in these tables for the functions that a configuration names.
@@ -23,6 +27,10 @@ _REGISTRIES = (
     ("transformers.masking_utils", "ALL_MASK_ATTENTION_FUNCTIONS", "_attn_implementation"),
     ("transformers.integrations.moe", "ALL_EXPERTS_FUNCTIONS", "_experts_implementation"),
 )
+
+
+def is_hosts_hook(hook: Callable[..., Any]) -> bool:
+    return getattr(hook, "__name__", "") in _HOST_HOOKS and owner_of(hook) in ("transformers", "peft")
 
 
 def is_four_bit(module: nn.Module) -> bool:
@@ -50,6 +58,12 @@ class ModelDefinition(Definition):
                 functions = getattr(sys.modules.get(file), registry, {})
                 if name := getattr(vars(module).get("config"), option, None):
                     self._add_value(self._add_item(functions, name), ())
+
+    def without_modules(self) -> Definition:
+        """Gives a definition that is quicker to check, for a caller that watches the modules itself."""
+        code = copy.copy(self)
+        code._modules = []
+        return code
 
     def _add_child(self, module: nn.Module, method: Callable[..., Any] | None = None) -> None:
         if not self._is_new("child", id(module), method):

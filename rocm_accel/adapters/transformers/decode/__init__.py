@@ -1,0 +1,1 @@
+"""Replaying the one-token steps of ``generate``."""

@@ -1,0 +1,242 @@
+"""Buffers of fixed size for a model's keys and values.
+
+The loop keeps its own ``DynamicCache``, whose layers hold views of the buffers. So that cache is right after
+every step, and the host can take over at any time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from rocm_accel.adapters.base import owner_of
+from rocm_accel.adapters.patching import without_replacements
+from rocm_accel.adapters.transformers import HOST
+from rocm_accel.ops.decode.replayable import NotReplayed
+from rocm_accel.ops.decode.stages import Stage
+
+Pair = tuple[Tensor, Tensor]
+#: This is large enough to show in the logits, and small enough for fp16.
+_POISON = 256.0
+
+
+class LayerForm(NamedTuple):
+    window: int | None
+    #: The keys and the values each have a batch size, heads, channels and a dtype.
+    parts: tuple[tuple[int, int, int, torch.dtype], ...]
+
+    def held(self, length: int) -> int:
+        """The host's layer keeps this many of the tokens so far."""
+        return length if self.window is None else min(length, self.window - 1)
+
+
+def check_kind(cache: Any) -> None:
+    if type(cache) is not DynamicCache:
+        raise NotReplayed(f"its cache is a {type(cache).__name__}, and only a DynamicCache is replayed")
+    if cache.offloading:
+        raise NotReplayed("its cache is offloaded")
+    for kind in {type(layer) for layer in cache.layers} - {DynamicLayer, DynamicSlidingWindowLayer}:
+        raise NotReplayed(f"its cache has a {kind.__name__}, which holds more than keys and values")
+    updates = [owner.update for owner in (cache, *cache.layers)]
+    if any(owner_of(without_replacements(getattr(x, "__func__", x))) != HOST for x in updates):
+        raise NotReplayed("its cache's update has been replaced")
+    if any(isinstance(value, Tensor | dict | tuple) for value in vars(cache).values()):
+        raise NotReplayed("it keeps more than keys and values in its cache")
+
+
+def forms_of(cache: Any, length: int, device: torch.device) -> tuple[LayerForm | None, ...]:
+    """A layer that shares another's keys holds none, and has no form."""
+    check_kind(cache)
+    forms: list[LayerForm | None] = []
+    for layer in cache.layers:
+        if not layer.is_initialized:
+            forms.append(None)
+            continue
+        pair = layer.keys, layer.values
+        if any(type(x) is not Tensor or x.ndim != 4 or x.device != device for x in pair):
+            raise NotReplayed("its cache does not hold plain keys and values on one device")
+        window = layer.sliding_window if layer.is_sliding else None
+        forms.append(form := LayerForm(window, tuple((*x.shape[:2], x.shape[3], x.dtype) for x in pair)))
+        is_usual = layer.get_seq_length() == length and not getattr(layer, "record_past", False)
+        if not is_usual or any(x.shape[2] != form.held(length) for x in pair):
+            raise NotReplayed("the layers of its cache hold different tokens")
+    return tuple(forms)
+
+
+def oldest_entries(cache: Any) -> list[Pair | None]:
+    """Copies what the host's next step may push out of a sliding window."""
+    return [
+        (x.keys[:, :, :1].clone(), x.values[:, :, :1].clone()) if x.is_sliding and x.is_initialized else None
+        for x in cache.layers
+    ]
+
+
+class _Layer(NamedTuple):
+    number: int
+    form: LayerForm
+    #: The buffers begin with the token at this position.
+    first: int
+    buffers: Pair
+
+    def slots(self, position: int, count: int = 1) -> Pair:
+        keys, values = self.buffers
+        return keys.narrow(2, position - self.first, count), values.narrow(2, position - self.first, count)
+
+
+class Buffers:
+    """The keys and values of one stage."""
+
+    def __init__(self, forms: Sequence[LayerForm | None], stage: Stage, device: torch.device) -> None:
+        self._forms, self._stage, self._device = forms, stage, device
+        self._layers: dict[int, _Layer] = {}
+        self._firsts = sorted({0, *(stage.first_slot(form.window) for form in forms if form)})
+        self._shifts = torch.tensor([1, *(-first for first in self._firsts)], device=device)
+        #: This holds the length after the step, and then the step's slot for each of ``_firsts``.
+        self._places = torch.empty_like(self._shifts)
+        self._shown: list[tuple[Any, Tensor, Tensor]] = []
+        self._hosts_layers: list[Any] = []
+
+    @property
+    def size(self) -> int:
+        return sum(buffer.nbytes for layer in self._layers.values() for buffer in layer.buffers)
+
+    def load(self, cache: Any, length: int) -> None:
+        """Moves the cache's contents in, a layer at a time, so that they never exist twice."""
+        self._shown, self._hosts_layers = [], [*cache.layers]
+        for number, (host, form) in enumerate(zip(cache.layers, self._forms, strict=True)):
+            if form is None:
+                continue
+            layer = self._layers[number] = self._layers.get(number) or self._allocate(number, form)
+            views = layer.slots(length - (held := form.held(length)), held)
+            for buffer, view, content in zip(layer.buffers, views, (host.keys, host.values), strict=True):
+                # A hidden slot has a weight of zero, which would not hide an earlier call's NaN.
+                buffer.zero_()
+                view.copy_(content)
+            host.keys, host.values = views
+            self._shown.append((host, *views))
+
+    def _allocate(self, number: int, form: LayerForm) -> _Layer:
+        first = self._stage.first_slot(form.window)
+        keys, values = (
+            torch.empty(batch, heads, self._stage.end - first, channels, dtype=dtype, device=self._device)
+            for batch, heads, channels, dtype in form.parts
+        )
+        return _Layer(number, form, first, (keys, values))
+
+    def restore(self, oldest: Sequence[Pair | None], position: int) -> None:
+        """Puts back what ``oldest_entries`` gave before the step at this position."""
+        for layer in self._layers.values():
+            if (pair := oldest[layer.number]) is not None:
+                _copy(layer.slots(position - layer.form.held(position)), pair)
+
+    def move_to(self, position: int) -> None:
+        torch.add(self._shifts, position, out=self._places)
+
+    def show(self, length: int) -> None:
+        """Makes the host's cache hold this many tokens."""
+        shown = []
+        for (host, _, _), layer in zip(self._shown, self._layers.values(), strict=True):
+            held = layer.form.held(length)
+            host.keys, host.values = views = layer.slots(length - held, held)
+            if layer.form.window is not None:
+                host.cumulative_length = length
+            shown.append((host, *views))
+        self._shown = shown
+
+    def is_shown_by(self, cache: Any) -> bool:
+        """User code may have cropped the cache, or replaced a part of it."""
+        return cache.layers == self._hosts_layers and all(
+            host.keys is keys and host.values is values for host, keys, values in self._shown
+        )
+
+    def unload(self, keep: bool) -> None:
+        """Gives the host's cache memory of its own again. Without ``keep`` each buffer is freed in turn."""
+        owned = {x.untyped_storage().data_ptr() for layer in self._layers.values() for x in layer.buffers}
+        hosts, self._hosts_layers, self._shown = self._hosts_layers, [], []
+        if not keep:
+            self._layers = {}
+        for host in hosts:
+            for name in ("keys", "values"):
+                if isinstance(x := getattr(host, name), Tensor) and x.untyped_storage().data_ptr() in owned:
+                    setattr(host, name, x.clone(memory_format=torch.contiguous_format))
+
+    def for_model(self, cache: Any) -> Cache:
+        """Gives a cache for one run of the step, whose length is on the device."""
+        fixed = copy.copy(cache)
+        fixed.layers = [copy.copy(layer) for layer in cache.layers]
+        for layer in self._layers.values():
+            slot = self._places.narrow(0, 1 + self._firsts.index(layer.first), 1)
+            fixed.layers[layer.number] = _FixedLayer(layer, slot, self._places[1], self._places[0])
+        for number, form in enumerate(self._forms):
+            if form is None:
+                fixed.layers[number].is_compileable = True
+        return fixed
+
+    def first_position_to_hide(self, position: int) -> int:
+        """Gives a position from here on at which each window that ends in this stage hides a slot."""
+        windows = (layer.form.window or 0 for layer in self._layers.values())
+        return max([position, *filter(self._stage.serves, windows)])
+
+    @contextlib.contextmanager
+    def keeping(self, position: int) -> Iterator[None]:
+        """Undoes what steps at this position write."""
+        with _undoing([view for layer in self._layers.values() for view in layer.slots(position)]):
+            yield
+
+    @contextlib.contextmanager
+    def poisoned(self, position: int) -> Iterator[None]:
+        """Meanwhile the values on both sides of what a step at this position may see are huge."""
+        views = []
+        for layer in self._layers.values():
+            hidden = position + 1, position - (layer.form.window or position + 1)
+            views += [layer.slots(place)[1] for place in hidden if place >= layer.first]
+        with _undoing(views):
+            for view in views:
+                view.fill_(_POISON)
+            yield
+
+
+@contextlib.contextmanager
+def _undoing(views: Sequence[Tensor]) -> Iterator[None]:
+    before = [view.clone() for view in views]
+    try:
+        yield
+    finally:
+        _copy(views, before)
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+class _FixedLayer(DynamicLayer):  # type: ignore[misc]
+    #: With this the host builds a mask without looking at any value.
+    is_compileable = True
+
+    def __init__(self, layer: _Layer, slot: Tensor, length: Tensor, next_length: Tensor) -> None:
+        super().__init__()
+        self.keys, self.values = layer.buffers
+        self.is_initialized, self.is_sliding = True, layer.form.window is not None
+        self.sliding_window = layer.form.window
+        self._first, self._slot, self._length, self._next_length = layer.first, slot, length, next_length
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._length is self._next_length:
+            raise NotReplayed("its step writes twice to one layer of its cache")
+        self._length = self._next_length
+        for buffer, states in ((self.keys, key_states), (self.values, value_states)):
+            buffer.index_copy_(2, self._slot, states.to(buffer.dtype))
+        return self.keys, self.values
+
+    def get_seq_length(self) -> Any:
+        return self._length
+
+    def get_mask_sizes(self, *queries: Any, **named: Any) -> tuple[int, int]:
+        return self.keys.shape[2], self._first

@@ -1,0 +1,112 @@
+"""All of a model that a graph has built in: its code, its options and the addresses of its tensors."""
+
+from __future__ import annotations
+
+import operator
+from collections import OrderedDict
+from collections.abc import Collection
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PretrainedConfig
+
+from rocm_accel.adapters.probing.definitions import GLOBAL_HOOKS
+from rocm_accel.adapters.probing.probe import Probe, Require
+from rocm_accel.adapters.transformers.decode import obstacles
+from rocm_accel.adapters.transformers.known_model import ModelDefinition
+from rocm_accel.ops.decode.replayable import NotReplayed
+from rocm_accel.system.bounded_cache import BoundedCache
+from rocm_accel.system.torch_internals import version_of
+
+_VALUES = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size))
+
+
+class KnownCode:
+    """One stands for a model for as long as the model runs the same code."""
+
+    def __init__(self, model: nn.Module, x: Tensor, usage: object, require: Require) -> None:
+        require(definition := ModelDefinition(model, type(model).forward))
+        self.definition = definition.without_modules()
+        #: For each step that could not be captured, this holds how often it was tried, and the reason.
+        self.failures = BoundedCache(64)
+
+
+_probe = Probe(KnownCode)
+
+
+class ModelState:
+    """It keeps the model's tensors alive, so only ``fingerprint`` may outlast a call of ``generate``."""
+
+    def __init__(self, model: nn.Module, tokens: Tensor) -> None:
+        """Raises ``NotReplayed`` unless all of the model is known code, on the device of ``tokens``."""
+        self._modules: list[nn.Module] = []
+        self._tensors: list[Tensor] = []
+        self._containers: list[Collection[Any]] = [hooks.values() for hooks in GLOBAL_HOOKS]
+        self._values: list[Any] = []
+        self._seen: set[int] = set()
+        self._add(model)
+        obstacles.check_model(self._modules, self._tensors, tokens.device)
+        # Only the order of addresses tells the modules apart. The definition knows whether they still live.
+        code = _probe.behaviour(model, tokens, tuple(map(id, self._modules)))
+        if isinstance(code, str):
+            raise NotReplayed(f"it {code}")
+        self.code = code
+        #: Where two are equal, one graph serves both. It holds nothing of the model.
+        self.fingerprint = code, tuple(self._values)
+        self._filled = [*filter(None, self._containers)]
+        self._lengths, self._items = [*map(len, self._containers)], [*chain.from_iterable(self._filled)]
+        self._addresses = [*map(Tensor.data_ptr, self._tensors)]
+        #: A step is replayed before ``holds`` is asked, so the memory of a replaced weight has to stay.
+        self.storages = [*map(Tensor.untyped_storage, self._tensors)]
+
+    def holds(self) -> bool:
+        """User code runs between any two steps. This check is quick enough to hide behind a replay."""
+        return (
+            [*map(len, self._containers)] == self._lengths
+            and all(map(operator.is_, chain.from_iterable(self._filled), self._items))
+            and [*map(Tensor.data_ptr, self._tensors)] == self._addresses
+            and self.code.definition.holds()
+        )
+
+    def versions(self) -> list[int]:
+        """These change when a tensor is written to."""
+        return [version_of(tensor) for tensor in self._tensors if not tensor.is_inference()]
+
+    def _add(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self._add_tensor(value)
+        elif isinstance(value, (dict, OrderedDict)):
+            self._values += [key for key in value if type(key) in _VALUES]
+            self._add_items(value.values())
+        elif isinstance(value, (list, tuple, set)):
+            self._add_items(value)
+        elif isinstance(value, (nn.Module, PretrainedConfig)) or type(value).__name__ == "QuantState":
+            self._values.append(id(value))
+            if id(value) not in self._seen:
+                self._seen.add(id(value))
+                self._modules += [value] if isinstance(value, nn.Module) else []
+                self._add(vars(value))
+        else:
+            # The definition watches whatever the model's code calls, or reads from other objects.
+            self._values.append(type(value))
+
+    def _add_items(self, items: Collection[Any]) -> None:
+        self._containers.append(items)
+        self._values.append(len(items))
+        for item in [*items]:
+            if (kind := type(item)) in _VALUES:
+                self._values.append(item)
+            elif kind is OrderedDict and not item:
+                # Most of a module's attributes are empty tables of hooks.
+                self._containers.append(item)
+            else:
+                self._add(item)
+
+    def _add_tensor(self, tensor: Tensor) -> None:
+        obstacles.check_tensor(tensor)
+        self._tensors.append(tensor)
+        self._values += tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        if type(tensor).__name__ == "Params4bit":
+            self._add(vars(tensor))

@@ -1,0 +1,83 @@
+"""What keeps a model's steps with the host, as far as can be told without running one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rocm_accel.adapters.base import owner_of
+from rocm_accel.adapters.patching import without_replacements
+from rocm_accel.adapters.probing.definitions import hooks_of, is_intercepted
+from rocm_accel.adapters.transformers.head import framework_hooking
+from rocm_accel.adapters.transformers.known_model import is_hosts_hook
+from rocm_accel.ops.decode.replayable import NotReplayed
+
+#: Trainers put these around a model's forward, and they keep no state. Each has the variable that holds the
+#: function inside it.
+_WRAPPERS = {
+    ("accelerate.utils.operations", "forward"): "model_forward",
+    ("torch.amp.autocast_mode", "decorate_autocast"): "func",
+    ("trl.trainer.utils", "_fused_forward"): "original_forward",
+}
+
+
+def check_loop(model: Any, arguments: dict[str, Any]) -> None:
+    """``arguments`` are those of the sampling loop."""
+    config = arguments["generation_config"]
+    if not isinstance(model, PreTrainedModel):
+        raise NotReplayed("it is no model of transformers")
+    if model.config.is_encoder_decoder:
+        raise NotReplayed("it has an encoder and a decoder")
+    if config.is_assistant:
+        raise NotReplayed("it is the assistant in assisted decoding")
+    if arguments.get("synced_gpus"):
+        raise NotReplayed("it generates in step with other GPUs (synced_gpus)")
+    if config.output_attentions or model.config.output_attentions:
+        raise NotReplayed("it returns attention weights, whose shape changes with every step")
+    if not arguments.get("use_cache"):
+        raise NotReplayed("it generates without a cache", "pass use_cache=True")
+
+
+def check_tensor(tensor: Tensor) -> None:
+    if type(tensor) not in (Tensor, nn.Parameter) and type(tensor).__name__ != "Params4bit":
+        raise NotReplayed(f"it holds a {type(tensor).__name__}, as a quantised or sharded model does")
+    if tensor.layout is not torch.strided:
+        raise NotReplayed("it holds a sparse tensor")
+
+
+def check_model(modules: Sequence[nn.Module], tensors: Sequence[Tensor], device: torch.device) -> None:
+    """The first of ``modules`` is the model."""
+    if any(tensor.device != device for tensor in tensors):
+        raise NotReplayed("its tensors are on several devices")
+    # With either flag transformers declares that the model takes no position from the length of its keys.
+    models = [module for module in modules if isinstance(module, PreTrainedModel)]
+    if not any(model._can_compile_fullgraph or model._supports_attention_backend for model in models):
+        raise NotReplayed("transformers does not say that it can use a cache of fixed size")
+    if "__call__" in vars(modules[0]):
+        raise NotReplayed("its __call__ has been replaced")
+    for module in filter(is_intercepted, modules):
+        name, state = type(module).__name__, vars(module)
+        if framework := framework_hooking(module):
+            raise NotReplayed(f"{framework} hooks its layers")
+        if not all(map(is_hosts_hook, hooks_of(module))):
+            raise NotReplayed(f"a replay would skip a hook on {name}")
+        if state.get("_compiled_call_impl") or "_call_impl" in state or not _is_known(module.forward, module):
+            raise NotReplayed(f"a replay would skip the compiled or replaced forward of {name}")
+
+
+def _is_known(forward: Any, module: nn.Module) -> bool:
+    """Whether it is the class's own function, inside nothing but our replacements and known wrappers."""
+    if inspect.ismethod(forward):
+        return forward.__self__ is module and _is_known(forward.__func__, module)
+    if (owner_of(type(forward)), type(forward).__name__) == ("accelerate", "ConvertOutputsToFp32"):
+        return _is_known(forward.model_forward, module)
+    if not inspect.isfunction(forward := without_replacements(forward)):
+        return False
+    if inner := _WRAPPERS.get((forward.__globals__.get("__name__", ""), forward.__code__.co_name)):
+        return _is_known(inspect.getclosurevars(forward).nonlocals.get(inner), module)
+    return inspect.unwrap(type(module).forward, stop=lambda layer: layer is forward) is forward

@@ -1,0 +1,93 @@
+"""Stopping a step at the first op that a replay would get wrong, before that op runs.
+
+CUDA would refuse some of these in a capture, but ROCm before 7.14 may let them pass.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_accel.routing.tolerance import epsilon
+from rocm_accel.system import devices
+from rocm_accel.system.torch_internals import TorchDispatchMode, schema_of
+
+_aten = torch.ops.aten
+_INDEXING = (_aten.index, _aten.index_put, _aten.index_put_)
+_WAITS = "its step reads values from the GPU, as dynamic RoPE scaling and a loop over experts do"
+
+
+class NotReplayed(Exception):
+    """Its arguments are a reason for the report, and perhaps a remedy."""
+
+
+class OpCheck(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._dtypes = {torch.float16 if devices.allows_tf32(device, torch.float32) else torch.float32}
+        #: The step's own code may catch what we raise.
+        self.objection: NotReplayed | None = None
+
+    @property
+    def epsilon(self) -> float:
+        """The precision of the coarsest dtype that the step has computed in."""
+        return epsilon(*(dtype for dtype in self._dtypes if dtype.is_floating_point))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if why := self._objection_to(op, args, kwargs):
+            self.objection = NotReplayed(*why)
+            raise self.objection
+        if isinstance(result := op(*args, **kwargs), Tensor):
+            self._dtypes.add(result.dtype)
+        return result
+
+    def _objection_to(self, op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, ...]:
+        packet, tags = op.overloadpacket, op.tags
+        if packet in _INDEXING:
+            indices = [index for index in args[1] if index is not None]
+            waits = any(index.dtype == torch.bool or index.device != args[0].device for index in indices)
+            return (_WAITS,) if waits else ()
+        if torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
+            return (_WAITS,)
+        if torch.version.hip and packet.__name__ == "_grouped_mm":
+            return (_WAITS,)
+        if torch.Tag.nondeterministic_seeded in tags and _draws(op, args, kwargs):
+            return "its step draws random numbers, as dropout does", "call model.eval() before generate"
+        if (
+            (packet is _aten.lift_fresh and args[0].device == self._device)
+            or (
+                packet is _aten._to_copy
+                and (kwargs.get("device") or args[0].device).type != args[0].device.type
+            )
+            or (packet is _aten.copy_ and args[0].device != args[1].device)
+        ):
+            return ("its step copies a tensor between the CPU and the GPU",)
+        return ()
+
+
+def _draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """torch counts every fused attention as random."""
+    names = [argument.name for argument in schema_of(op).arguments]
+    return "dropout_p" not in names or bool(dict(zip(names, args, strict=False), **kwargs).get("dropout_p"))
+
+
+@contextlib.contextmanager
+def checked(check: OpCheck) -> Iterator[None]:
+    """Runs a step that is to be replayed."""
+    # A graph has to cast the weights itself, and autocast must not keep a cast that was only captured.
+    torch.clear_autocast_cache()
+    devices.replay.is_prepared = True
+    try:
+        with check:
+            yield
+    finally:
+        devices.replay.is_prepared = False
+        torch.clear_autocast_cache()
+    if check.objection:
+        raise check.objection
