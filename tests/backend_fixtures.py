@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,6 +24,7 @@ from rocm_accel.routing import child_trial
 from rocm_accel.system import devices
 from rocm_accel.system.bounded_cache import BoundedCache
 from tests import real_aiter
+from tests.doubles import graphs as graph_double
 from tests.doubles import pyaotriton
 from tests.doubles.aiter_machine import Machine, loading, modules
 from tests.doubles.rocm import RELEASES, Rocm
@@ -98,6 +100,31 @@ def least_keys(monkeypatch):
             monkeypatch.setattr(f"rocm_accel.adapters.transformers.attention.break_even.{name}", value)
 
     return set_to
+
+
+@pytest.fixture
+def graphs(monkeypatch, device, unvetted, no_child_trial):
+    """Gives weak references to the graphs that steps have been captured in. A CPU gets the double."""
+    if device.type == "cpu":
+        graph_double.install(monkeypatch)
+    from rocm_accel.adapters.transformers.decode.step_graph import StepGraph
+
+    made, capture = [], StepGraph.capture
+
+    def recorded(self, *arguments):
+        made.append(weakref.ref(self))
+        capture(self, *arguments)
+
+    monkeypatch.setattr(StepGraph, "capture", recorded)
+    return made
+
+
+@pytest.fixture
+def short_stages(monkeypatch):
+    """A few tokens then reach a capture, and a few more the next stage."""
+    monkeypatch.setattr("rocm_accel.adapters.transformers.decode.steps.CAPTURE_STEPS", 1)
+    for name, value in {"_SHORTEST": 16, "_USUAL": 16, "_OVERLAP": 2}.items():
+        monkeypatch.setattr(f"rocm_accel.ops.decode.stages.{name}", value)
 
 
 @pytest.fixture

@@ -50,7 +50,8 @@ class Comparison(NamedTuple):
     #: The first is the baseline of the ratios.
     contenders: Sequence[Contender]
     #: "kernel" is device time with cold caches, "call" wall time in a tight loop, and "step" wall time.
-    clock: Literal["kernel", "call", "step"]
+    #: With "own", the work times itself, and returns the seconds.
+    clock: Literal["kernel", "call", "step", "own"]
     #: The work must return these results, which come from a run in higher precision.
     expected: Sequence[Tensor]
     rounds: int = 3
@@ -83,6 +84,8 @@ def measure(case: Comparison, setup: Setup) -> dict[str, Any]:
         row["routes"] = sorted({*row["routes"], *(_calls() - before)})
 
     def clock(work: Work) -> list[float]:
+        if case.clock == "own":
+            return [float(work()[0]) for _ in range(case.samples)]
         session.reset_peak_memory(setup.device)
         if case.clock == "kernel" and setup.device.type == "cuda":
             return _device_seconds(work, setup.device)

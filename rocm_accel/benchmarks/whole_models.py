@@ -1,4 +1,4 @@
-"""Training steps and generation of transformers' models, with random weights: stock, Liger and ours."""
+"""Training steps of transformers' models, with random weights: stock, Liger and ours."""
 
 from __future__ import annotations
 
@@ -13,39 +13,18 @@ from typing import Any
 from unittest import mock
 
 import torch
-import transformers
 from torch import Tensor
 
 from rocm_accel import disable, enable, registry
+from rocm_accel.benchmarks import models
 from rocm_accel.benchmarks.comparison import OURS, Cases, Comparison, Setup
 from rocm_accel.measuring import session
 from rocm_accel.measuring.timing import Contender, Work, relative_error
 
 _IGNORED = -100
-_SIZES = (
-    *("hidden_size", "intermediate_size", "num_hidden_layers"),
-    *("num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size"),
-)
-#: The small Llama and gpt-oss have this vocabulary and these batches.
-_VOCABULARY, _LENGTH, _ROWS, _DOCUMENTS = 8192, 4096, 4, 16
+#: The small Llama and gpt-oss have these batches.
+_LENGTH, _ROWS, _DOCUMENTS = 4096, 4, 16
 _PLAIN_LENGTHS, _MIXED_LENGTHS = (2048,) * 4, (2048, 1536, 1280, 1024, 768, 640, 512, 384)
-#: Each has its type, the values of ``_SIZES``, and the rest of its config. The two mixtures keep 4 layers,
-#: and Gemma 4 keeps 12.
-_PUBLISHED: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
-    "llama-3.2-1b": ("llama", (2048, 8192, 16, 32, 8, 64, 128256), {"tie_word_embeddings": True}),
-    "gemma-3-1b": ("gemma3_text", (1152, 6912, 26, 4, 1, 256, 262144), {"sliding_window": 512}),
-    "gemma-4": ("gemma4_text", (2560, 10240, 12, 8, 2, 256, 262144), {"final_logit_softcapping": 30.0}),
-    "qwen3-30b-a3b": (
-        "qwen3_moe",
-        (2048, 6144, 4, 32, 4, 128, 151936),
-        {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
-    ),
-    "gpt-oss-20b": (
-        "gpt_oss",
-        (2880, 2880, 4, 64, 8, 64, 201088),
-        {"num_local_experts": 32, "num_experts_per_tok": 4},
-    ),
-}
 _FORMS = {
     "llama-3.2-1b": ("plain", "padded", "packed"),
     "gemma-3-1b": ("plain", "padded"),
@@ -68,19 +47,11 @@ def cases(setup: Setup) -> Cases:
     compiler = "aot_eager" if setup.small else "inductor"
     for form in ("plain", "packed"):
         yield f"compiled-step-{form}", partial(_llama_step, setup, form, compiler)
-    yield "generate", partial(_generate, setup)
     for form, length in product(("padded", "packed"), (256, 1024)):
         yield f"masked-{form}-{length}", partial(_masked_attention_step, setup, form, length)
     for name, forms in _FORMS.items():
-        for form in forms if _PUBLISHED[name][0] in transformers.CONFIG_MAPPING else ():
+        for form in forms if models.is_available(name) else ():
             yield f"model-{name}-{form}", partial(_published_step, setup, name, form)
-
-
-def _build(setup: Setup, model_type: str, sizes: tuple[int, ...], **options: Any) -> Any:
-    config = transformers.AutoConfig.for_model(model_type, **dict(zip(_SIZES, sizes, strict=True)), **options)
-    # The model is built while enabled, as in a user's script. Once disabled it is stock in every way.
-    with setup.device, session.enabled():
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=setup.dtype).train()
 
 
 def _weights(model: Any, pattern: str) -> list[Any]:
@@ -99,17 +70,8 @@ def _step(checked: str, model: Any, **batch: Tensor) -> Work:
     return work
 
 
-def _small_model(setup: Setup, model_type: str, sizes: tuple[int, ...], **options: int) -> Any:
-    sizes = (128, 128, 2, 4, 2, 32) if setup.small else sizes
-    return _build(setup, model_type, (*sizes, _VOCABULARY), eos_token_id=None, **options)
-
-
-def _llama(setup: Setup) -> Any:
-    return _small_model(setup, "llama", (2048, 8192, 4, 32, 8, 64), max_position_embeddings=_LENGTH)
-
-
 def _tokens(setup: Setup, rows: int, length: int) -> Tensor:
-    return torch.randint(_VOCABULARY, (rows, length), device=setup.device)
+    return torch.randint(models.VOCABULARY, (rows, length), device=setup.device)
 
 
 def _stock_and_ours(
@@ -128,7 +90,7 @@ def _stock_and_ours(
 
 
 def _llama_step(setup: Setup, form: str, compiler: str | None = None) -> Comparison:
-    model, length = _llama(setup), setup.length(_LENGTH)
+    model, length = models.small_llama(setup), setup.length(_LENGTH)
     tokens, batch, in_fp32 = _tokens(setup, _ROWS, length), {}, {}
     if form == "padded":
         lengths = torch.arange(_ROWS, 0, -1, device=setup.device) * (length // _ROWS)
@@ -147,7 +109,7 @@ def _llama_step(setup: Setup, form: str, compiler: str | None = None) -> Compari
 
 def _masked_attention_step(setup: Setup, form: str, length: int) -> Comparison:
     """The layers are Llama 3.2 1B's. Only attention is routed, so no other op hides what it costs."""
-    model, length = _small_model(setup, "llama", (2048, 8192, 16, 32, 8, 64)), max(setup.length(length), 8)
+    model, length = models.small(setup, "llama", (2048, 8192, 16, 32, 8, 64)), max(setup.length(length), 8)
     tokens, place = _tokens(setup, _ROWS, length), torch.arange(length, device=setup.device).repeat(_ROWS, 1)
     ends = torch.arange(_ROWS, 0, -1, device=setup.device)[:, None] * (length // _ROWS)
     batch = {"attention_mask": (place < ends).long()} if form == "padded" else {"position_ids": place % ends}
@@ -159,36 +121,9 @@ def _masked_attention_step(setup: Setup, form: str, length: int) -> Comparison:
 
 def _gpt_oss_step(setup: Setup) -> Comparison:
     sizes = (2880, 2880, 2, 64, 8, 64)
-    model = _small_model(setup, "gpt_oss", sizes, num_local_experts=4, num_experts_per_tok=2)
+    model = models.small(setup, "gpt_oss", sizes, num_local_experts=4, num_experts_per_tok=2)
     tokens = _tokens(setup, 1, setup.length(_LENGTH))
     return _stock_and_ours(model, partial(_step, _PROJECTIONS, input_ids=tokens, labels=tokens))
-
-
-def _generate(setup: Setup) -> Comparison:
-    model, new_tokens = _llama(setup).eval(), 4 if setup.small else 64
-    prompts, script = _tokens(setup, _ROWS, setup.length(512)), _tokens(setup, _ROWS, new_tokens)
-    mask = torch.ones_like(prompts)
-    mask[0, : prompts.shape[1] // 4] = 0
-
-    def follow_script(so_far: Tensor, scores: Tensor) -> Tensor:
-        # Random weights give near ties. With fixed tokens, the logits of every step can be compared.
-        return scores.scatter(1, script[:, so_far.shape[1] - prompts.shape[1], None], torch.inf)
-
-    def work(model: Any) -> list[Tensor]:
-        result = model.generate(
-            prompts,
-            attention_mask=mask,
-            max_new_tokens=new_tokens,
-            logits_processor=[follow_script],
-            do_sample=False,
-            pad_token_id=0,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        return [torch.stack(result.logits)]
-
-    # The turns are short, since generation is bound by the CPU, whose pace drifts within seconds.
-    return _stock_and_ours(model, lambda model: partial(work, model))._replace(rounds=12, samples=2)
 
 
 def _documents(setup: Setup, form: str, vocabulary: int) -> list[Document]:
@@ -226,12 +161,7 @@ def _by_document(model: Any, documents: list[Document], in_fp32: bool) -> list[T
 
 
 def _published_step(setup: Setup, name: str, form: str) -> Comparison:
-    model_type, sizes, options = _PUBLISHED[name]
-    if setup.small:
-        sizes = (64, 64, 2, 4, 2, 16, 256)
-        options = {key: min(n, 8) if type(n) is int else n for key, n in options.items()}
-        options |= {"vocab_size_per_layer_input": 256} if name == "gemma-4" else {}
-    model = _build(setup, model_type, sizes, **options)
+    model = models.published(setup, name)
     if name == "gemma-4":
         model.gradient_checkpointing_enable({"use_reentrant": False})
     documents = _documents(setup, form, model.config.vocab_size)

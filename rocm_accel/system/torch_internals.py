@@ -61,7 +61,7 @@ NAMES = {
     "DisableTorchFunction": ("torch._C:DisableTorchFunctionSubclass", _STAND_INS),
     "tree_map_only": ("torch.utils._pytree:tree_map_only", _STAND_INS),
     "is_view": ("torch:Tensor._is_view", "telling whether a lazy tensor is a view without computing it"),
-    "base_of": ("torch:Tensor._base.__get__", "loss"),
+    "base_of": ("torch:Tensor._base.__get__", "loss and decode"),
     "no_torch_function": ("torch._C:_disabled_torch_function_impl", f"{_SELECTIVE}, {_LAZY_MASKS}"),
     "tracing_context": ("torch._guards:TracingContext.try_get", _LAZY_MASKS),
     "UnsupportedOperator": ("torch._subclasses.fake_tensor:UnsupportedOperatorException", _LAZY_MASKS),

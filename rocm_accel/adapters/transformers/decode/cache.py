@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import weakref
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +22,7 @@ from rocm_accel.adapters.patching import without_replacements
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.ops.decode.replayable import NotReplayed
 from rocm_accel.ops.decode.stages import Stage
+from rocm_accel.system.torch_internals import base_of
 
 Pair = tuple[Tensor, Tensor]
 #: This is large enough to show in the logits, and small enough for fp16.
@@ -83,6 +86,9 @@ class _Layer(NamedTuple):
     #: The buffers begin with the token at this position.
     first: int
     buffers: Pair
+
+    def with_new_aliases(self) -> _Layer:
+        return self._replace(buffers=(self.buffers[0].data, self.buffers[1].data))
 
     def slots(self, position: int, count: int = 1) -> Pair:
         keys, values = self.buffers
@@ -155,16 +161,19 @@ class Buffers:
             host.keys is keys and host.values is values for host, keys, values in self._shown
         )
 
-    def unload(self, keep: bool) -> None:
-        """Gives the host's cache memory of its own again. Without ``keep`` each buffer is freed in turn."""
-        owned = {x.untyped_storage().data_ptr() for layer in self._layers.values() for x in layer.buffers}
+    def unload(self, keep: bool) -> bool:
+        """Gives the host's cache memory of its own again, and says whether another call may get the buffers.
+
+        Without ``keep``, each is freed in turn.
+        """
+        lent = {id(x): weakref.ref(x) for layer in self._layers.values() for x in layer.buffers}
         hosts, self._hosts_layers, self._shown = self._hosts_layers, [], []
-        if not keep:
-            self._layers = {}
-        for host in hosts:
-            for name in ("keys", "values"):
-                if isinstance(x := getattr(host, name), Tensor) and x.untyped_storage().data_ptr() in owned:
-                    setattr(host, name, x.clone(memory_format=torch.contiguous_format))
+        self._layers = {n: layer.with_new_aliases() for n, layer in self._layers.items() if keep}
+        for host, name in product(hosts, ("keys", "values")):
+            if isinstance(getattr(host, name), Tensor) and id(base_of(getattr(host, name))) in lent:
+                setattr(host, name, getattr(host, name).clone(memory_format=torch.contiguous_format))
+        # A view keeps its base alive, so this finds one that user code has kept.
+        return keep and all(base() is None for base in lent.values())
 
     def for_model(self, cache: Any) -> Cache:
         """Gives a cache for one run of the step, whose length is on the device."""

@@ -57,7 +57,7 @@ class ModelState:
         self.fingerprint = code, tuple(self._values)
         self._filled = [*filter(None, self._containers)]
         self._lengths, self._items = [*map(len, self._containers)], [*chain.from_iterable(self._filled)]
-        self._addresses = [*map(Tensor.data_ptr, self._tensors)]
+        self._places = self._current_places()
         #: A step is replayed before ``holds`` is asked, so the memory of a replaced weight has to stay.
         self.storages = [*map(Tensor.untyped_storage, self._tensors)]
 
@@ -66,9 +66,12 @@ class ModelState:
         return (
             [*map(len, self._containers)] == self._lengths
             and all(map(operator.is_, chain.from_iterable(self._filled), self._items))
-            and [*map(Tensor.data_ptr, self._tensors)] == self._addresses
+            and self._current_places() == self._places
             and self.code.definition.holds()
         )
+
+    def _current_places(self) -> list[Any]:
+        return [*map(Tensor.data_ptr, self._tensors), *map(Tensor.stride, self._tensors)]
 
     def versions(self) -> list[int]:
         """These change when a tensor is written to."""

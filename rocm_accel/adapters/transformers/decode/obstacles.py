@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.patching import without_replacements
 from rocm_accel.adapters.probing.definitions import hooks_of, is_intercepted
+from rocm_accel.adapters.probing.reflection import package_of
 from rocm_accel.adapters.transformers.head import framework_hooking
 from rocm_accel.adapters.transformers.known_model import is_hosts_hook
 from rocm_accel.ops.decode.replayable import NotReplayed
@@ -74,7 +74,7 @@ def _is_known(forward: Any, module: nn.Module) -> bool:
     """Whether it is the class's own function, inside nothing but our replacements and known wrappers."""
     if inspect.ismethod(forward):
         return forward.__self__ is module and _is_known(forward.__func__, module)
-    if (owner_of(type(forward)), type(forward).__name__) == ("accelerate", "ConvertOutputsToFp32"):
+    if (package_of(forward), type(forward).__name__) == ("accelerate", "ConvertOutputsToFp32"):
         return _is_known(forward.model_forward, module)
     if not inspect.isfunction(forward := without_replacements(forward)):
         return False

@@ -80,6 +80,9 @@ class Steps:
         capture = None
         if not self._why_not:
             with self._giving_up():
+                if not self._has_counted:
+                    self._route(vetted=False)
+                    obstacles.check_loop(self._model, self._arguments)
                 call = StepCall.of(inputs)
                 self._alike, self._form = self._alike + 1 if call.form == self._form else 1, call.form
                 if self._in_use and (output := self._replay(call)) is not None:
@@ -141,9 +144,7 @@ class Steps:
     def _key_for(self, call: StepCall) -> _Key | None:
         """Gives None for a step that can plainly neither reuse a graph nor capture one."""
         if not self._has_counted:
-            obstacles.check_loop(self._model, self._arguments)
             cache.check_kind(call.cache)
-            self._route(vetted=False)
         if not (self._is_due() or shelf.has(lambda key: key[:2] == (id(self._model), call.form))):
             return None
         self._position = position = call.cache.get_seq_length()
@@ -257,7 +258,7 @@ class Steps:
             keep and shelf.has_room_for(self._device, size) and key.switches.settings == router.settings_token
         )
         try:
-            graph.buffers.unload(keep)
+            keep = graph.buffers.unload(keep)
         except torch.OutOfMemoryError:
             # The views stay right as long as nobody else gets the buffers.
             return
