@@ -80,6 +80,12 @@ class MetaInputs(Inputs):
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
 
+def own_backend(op: str) -> str:
+    """Names the back end that launches our kernels."""
+    backends = registry.op(op).backends
+    return "triton" if "triton" in backends else next(iter(backends))
+
+
 def cases_of(op: str) -> Mapping[str, Case]:
     cases = registry.cases(op)
     return getattr(cases, "COMPILED", None) or cases.timed(ModelShape())
@@ -87,7 +93,9 @@ def cases_of(op: str) -> Mapping[str, Case]:
 
 def tile_choices_of(op: str, case: Case, target: Target) -> list[Tiles]:
     """Each tile that ``tune`` would try in place of a default."""
-    backend, calls = registry.backend(op, "triton"), case.sample(MetaInputs(), _TOKENS).calls
+    if not registry.op(op).tiled_kernels:
+        return []
+    backend, calls = registry.backend(op, own_backend(op)), case.sample(MetaInputs(), _TOKENS).calls
     with mock.patch.dict(vars(triton_runtime), target=lambda device: target):
         choices = [backend.tile_choices(call.kind(), call.size()) for call in calls]
     return [((kernel, tile),) for each in choices for kernel, tiles in each.items() for tile in tiles[1:]]
@@ -103,16 +111,21 @@ def launches_of(op: str, case: Case, target: Target, tiles: Tiles = ()) -> list[
         return lambda pointers: None
 
     # What has been bound is remembered, so this takes a new back end and a new cache.
-    backend, sample = type(registry.backend(op, "triton"))(), case.sample(MetaInputs(), _TOKENS)
+    backend, sample = type(registry.backend(op, own_backend(op)))(), case.sample(MetaInputs(), _TOKENS)
     backend.tiles = tiles
     with mock.patch.dict(
-        vars(triton_runtime), bind=record, _launchers=BoundedCache(), target=lambda device: target
+        vars(triton_runtime),
+        bind=record,
+        _launchers=BoundedCache(),
+        target=lambda device: target,
+        refusals=lambda *_: [],
     ):
         for call in sample.calls:
             backend.prepare(call.kind())
         inputs = [x.detach().requires_grad_() for x in sample.inputs.values()]
         outs = sample.run(backend, *inputs)
-        torch.autograd.grad(outs, inputs, [torch.empty_like(out) for out in outs])
+        if inputs:
+            torch.autograd.grad(outs, inputs, [torch.empty_like(out) for out in outs])
     return launches
 
 
@@ -223,7 +236,7 @@ def check(
 
 
 def main() -> int:
-    ops = [op for op in registry.OPS if "triton" in registry.op(op).backends]
+    ops = [*(op for op in registry.OPS if "triton" in registry.op(op).backends), *registry.STEP_OPS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", metavar="OP", help=f"only these of {', '.join(ops)}")
     parser.add_argument("--arch", action="append", choices=TARGETS, help="only this one; may be repeated")

@@ -50,7 +50,8 @@ class Graph:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream, self._graph = device, _take_stream(device), torch.cuda.CUDAGraph()
-        self._squares = torch.zeros(2, 16, 16, device=device, dtype=torch.float32).unbind()
+        with torch.inference_mode(False):
+            self._squares = [torch.zeros(16, 16, device=device, dtype=torch.float32) for _ in range(2)]
         #: The bytes of its temporaries.
         self.size = 0
         # This also runs at exit, while the runtime is still whole.

@@ -1,6 +1,6 @@
-"""Stopping a step at the first op that a replay would get wrong, before that op runs.
+"""Running a step that is to be replayed. It stops before the first op that a replay would get wrong.
 
-CUDA would refuse some of these in a capture, but ROCm before 7.14 may let them pass.
+CUDA would refuse some such ops in a capture, but ROCm before 7.14 may let them pass.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rocm_accel.ops.decode.backends import shortcuts
 from rocm_accel.routing.tolerance import epsilon
 from rocm_accel.system import devices
 from rocm_accel.system.torch_internals import TorchDispatchMode, schema_of
@@ -43,7 +44,7 @@ class OpCheck(TorchDispatchMode):  # type: ignore[misc]
         if why := self._objection_to(op, args, kwargs):
             self.objection = NotReplayed(*why)
             raise self.objection
-        if isinstance(result := op(*args, **kwargs), Tensor):
+        if isinstance(result := shortcuts.run(op, args, kwargs), Tensor):
             self._dtypes.add(result.dtype)
         return result
 

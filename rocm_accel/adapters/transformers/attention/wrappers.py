@@ -34,6 +34,7 @@ from rocm_accel.adapters.transformers.attention.loading import (
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader, TracedMaskReader
 from rocm_accel.adapters.transformers.attention.packing import leak_check
 from rocm_accel.routing.router import Route
+from rocm_accel.system import devices
 
 _PARAMETERS = ("module", "query", "key", "value", "attention_mask")
 #: Their hooks on an attention layer do not read its weights.
@@ -176,7 +177,8 @@ def _described_mask(
             return original(*args, **kwargs)
         is_ours = not eager or is_eager_by_default(kwargs.get("config"))
         if not torch.compiler.is_compiling():
-            if is_ours:
+            # Some versions build an eager mask from a number on the CPU, which a graph cannot copy.
+            if is_ours or devices.replay.is_prepared:
                 return mask_builder.build(original, watched, readers[0], kwargs, eager)
             patches.note(host_choice_note("eager"))
         dense = original(**kwargs)

@@ -20,6 +20,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.patching import without_replacements
 from rocm_accel.adapters.transformers import HOST
+from rocm_accel.ops.decode.backends import shortcuts
 from rocm_accel.ops.decode.replayable import NotReplayed
 from rocm_accel.ops.decode.stages import Stage
 from rocm_accel.system.torch_internals import base_of
@@ -240,8 +241,8 @@ class _FixedLayer(DynamicLayer):  # type: ignore[misc]
         if self._length is self._next_length:
             raise NotReplayed("its step writes twice to one layer of its cache")
         self._length = self._next_length
-        for buffer, states in ((self.keys, key_states), (self.values, value_states)):
-            buffer.index_copy_(2, self._slot, states.to(buffer.dtype))
+        new = key_states.to(self.keys.dtype), value_states.to(self.values.dtype)
+        shortcuts.append((self.keys, self.values), new, self._slot)
         return self.keys, self.values
 
     def get_seq_length(self) -> Any:

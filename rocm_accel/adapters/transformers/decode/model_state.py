@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections import OrderedDict
 from collections.abc import Collection
 from itertools import chain
 from typing import Any
@@ -18,9 +17,23 @@ from rocm_accel.adapters.transformers.decode import obstacles
 from rocm_accel.adapters.transformers.known_model import ModelDefinition
 from rocm_accel.ops.decode.replayable import NotReplayed
 from rocm_accel.system.bounded_cache import BoundedCache
-from rocm_accel.system.torch_internals import version_of
+from rocm_accel.system.torch_internals import (
+    MODULE_BUFFERS,
+    MODULE_CHILDREN,
+    MODULE_HOOKS,
+    MODULE_PARAMETERS,
+    version_of,
+)
 
 _VALUES = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size))
+#: Of the tables that every module has, a forward pass reads only its tensors, its children and its hooks.
+_UNREAD = vars(nn.Module()).keys() - {
+    "training",
+    MODULE_PARAMETERS,
+    MODULE_BUFFERS,
+    MODULE_CHILDREN,
+    *MODULE_HOOKS,
+}
 
 
 class KnownCode:
@@ -80,7 +93,7 @@ class ModelState:
     def _add(self, value: Any) -> None:
         if isinstance(value, Tensor):
             self._add_tensor(value)
-        elif isinstance(value, (dict, OrderedDict)):
+        elif isinstance(value, dict):
             self._values += [key for key in value if type(key) in _VALUES]
             self._add_items(value.values())
         elif isinstance(value, (list, tuple, set)):
@@ -90,7 +103,9 @@ class ModelState:
             if id(value) not in self._seen:
                 self._seen.add(id(value))
                 self._modules += [value] if isinstance(value, nn.Module) else []
-                self._add(vars(value))
+                self._containers.append((state := vars(value)).values())
+                self._values += state
+                self._add_each([x for name, x in state.items() if name not in _UNREAD])
         else:
             # The definition watches whatever the model's code calls, or reads from other objects.
             self._values.append(type(value))
@@ -98,12 +113,12 @@ class ModelState:
     def _add_items(self, items: Collection[Any]) -> None:
         self._containers.append(items)
         self._values.append(len(items))
-        for item in [*items]:
-            if (kind := type(item)) in _VALUES:
+        self._add_each([*items])
+
+    def _add_each(self, items: list[Any]) -> None:
+        for item in items:
+            if type(item) in _VALUES:
                 self._values.append(item)
-            elif kind is OrderedDict and not item:
-                # Most of a module's attributes are empty tables of hooks.
-                self._containers.append(item)
             else:
                 self._add(item)
 

@@ -16,23 +16,30 @@ from rocm_accel.running.interception import foreign_mode, why_intercepted
 from rocm_accel.system import devices
 
 MASK = "attention_mask"
+#: These may have an entry for every token so far. For a token to come, a zero is right in both.
+_GROWING = (MASK, "mm_token_type_ids")
 _OPTIONS = (type(None), bool, int, float, str)
 
 
 class StepCall(NamedTuple):
     inputs: dict[str, Any]
     cache_name: str
-    #: This holds the options and the tensors' shapes, but not the mask's length, which grows.
+    #: This holds the options and the tensors' shapes, without the lengths that grow.
     form: Hashable
+    growing: list[str]
 
     @classmethod
     def of(cls, inputs: dict[str, Any]) -> StepCall:
         """The GPU waits while this runs, so whatever can be checked later is."""
         form: list[Any] = []
-        cache_name = None
+        cache_name, growing = None, []
         for name, value in inputs.items():
             if (kind := type(value)) is Tensor:
-                form += name, value.shape[:-1] if name == MASK else value.shape, value.dtype, value.device
+                shape = value.shape
+                if name in _GROWING and len(shape) == 2 and shape[1] > 1:
+                    growing.append(name)
+                    shape = shape[:1]
+                form += name, shape, value.dtype, value.device
             elif kind in _OPTIONS:
                 form += name, value
             elif isinstance(value, Cache) and cache_name is None:
@@ -41,7 +48,7 @@ class StepCall(NamedTuple):
                 raise NotReplayed(f"its step is given {name}, which is a {kind.__name__}")
         if cache_name is None:
             raise NotReplayed("it generates without a cache")
-        return cls(inputs, cache_name, tuple(form))
+        return cls(inputs, cache_name, tuple(form), growing)
 
     @property
     def cache(self) -> Any:
@@ -50,11 +57,14 @@ class StepCall(NamedTuple):
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.inputs.items() if type(value) is Tensor}
 
+    def is_at(self, position: int) -> bool:
+        return all(self.inputs[name].shape[1] == position + 1 for name in self.growing)
+
     def check(self, device: torch.device, position: int) -> None:
         tokens, mask = self.inputs.get("input_ids"), self.inputs.get(MASK)
         if tokens is None or tokens.shape[1:] != (1,):
             raise NotReplayed("its step takes more than one token for each row")
-        if mask is not None and mask.shape != (len(tokens), position + 1):
+        if not self.is_at(position) or (mask is not None and MASK not in self.growing):
             raise NotReplayed("its attention_mask does not have one entry for each token")
         if any(tensor.device != device for tensor in self.tensors().values()):
             raise NotReplayed("an input of its step is on another device than its weights")

@@ -48,7 +48,7 @@ class StepGraph:
         self.graph, self.form, self.stage = graph, call.form, stage
         with _outside_inference_mode():
             self._inputs = {
-                name: x.new_zeros((len(x), stage.end) if name == MASK else x.shape)
+                name: x.new_zeros((len(x), stage.end) if name in call.growing else x.shape)
                 for name, x in call.tensors().items()
             }
             self.buffers = Buffers(forms, stage, call.inputs["input_ids"].device)
@@ -64,8 +64,8 @@ class StepGraph:
     def load(self, call: StepCall, length: int) -> None:
         with _outside_inference_mode():
             self.buffers.load(call.cache, length)
-        if MASK in self._inputs:
-            self._inputs[MASK].zero_()
+        for name in call.growing:
+            self._inputs[name].zero_()
 
     def replay(self, call: StepCall, position: int) -> None:
         """The host's cache does not show the step until it is accepted."""
@@ -138,7 +138,7 @@ class StepGraph:
 
     def _feed(self, call: StepCall, position: int) -> None:
         for name, fixed in self._inputs.items():
-            (fixed.narrow(1, 0, position + 1) if name == MASK else fixed).copy_(call.inputs[name])
+            (fixed.narrow(1, 0, position + 1) if name in call.growing else fixed).copy_(call.inputs[name])
         self.buffers.move_to(position)
 
 

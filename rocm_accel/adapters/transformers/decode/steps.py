@@ -65,7 +65,7 @@ class Steps:
         self._position = 0
         #: This many steps in a row have had the same form. A capture waits until there are ``_patience``.
         self._form: Hashable = None
-        self._alike, self._patience = 0, CAPTURE_STEPS
+        self._alike, self._patience, self._forms_seen = 0, CAPTURE_STEPS, 0
         # transformers 4.57 runs the prompt in the loop too.
         self._awaits_prompt = not (
             hasattr(model, "_prefill") or arguments["generation_config"].prefill_chunk_size
@@ -83,8 +83,7 @@ class Steps:
                 if not self._has_counted:
                     self._route(vetted=False)
                     obstacles.check_loop(self._model, self._arguments)
-                call = StepCall.of(inputs)
-                self._alike, self._form = self._alike + 1 if call.form == self._form else 1, call.form
+                self._note_form(call := StepCall.of(inputs))
                 if self._in_use and (output := self._replay(call)) is not None:
                     return output
                 if key := self._key_for(call):
@@ -109,16 +108,18 @@ class Steps:
             if self._why_not:
                 self._count_as_hosts()
 
+    def _note_form(self, call: StepCall) -> None:
+        if call.form != self._form:
+            self._form, self._alike, self._forms_seen = call.form, 0, self._forms_seen + 1
+            if self._forms_seen > _MOST_TRIES:
+                raise NotReplayed("the shapes or options of its step keep changing")
+        self._alike += 1
+
     def _replay(self, call: StepCall) -> Any:
         """Replays first, and checks while the GPU works. Gives None, and frees the graph, if it was stale."""
         assert self._in_use
         (graph, key, fingerprint, route), position = self._in_use, self._position
-        mask = call.inputs.get("attention_mask")
-        if (
-            call.form == key.form
-            and key.stage.serves(position)
-            and (mask is None or mask.shape[1] == position + 1)
-        ):
+        if call.form == key.form and key.stage.serves(position) and call.is_at(position):
             graph.replay(call, position)
             if (
                 graph.buffers.is_shown_by(call.cache)

@@ -14,11 +14,12 @@ from rocm_accel.libraries.row_layout import power_of_two
 from rocm_accel.libraries.tile import Tile
 from rocm_accel.libraries.triton_runtime import Launch, Target, launch
 from rocm_accel.ops.attention.call import Window
+from rocm_accel.system import devices
 
 _VECTOR = 8
 _LEAST_BLOCK = 16
 _MOST_SPLITS = 64
-#: A shorter share of the keys would not repay the launch that merges the shares.
+#: A shorter share of the keys would not repay the launch that merges the shares, unless that is replayed.
 _LEAST_SHARE = 256
 #: A cap beyond this, or below its inverse, gives the same results, and would overflow fp32.
 _EXTREME_CAP = 1e20
@@ -40,7 +41,8 @@ class Scoring(NamedTuple):
 def splits_of(target: Target, tile: Tile, query: Tensor, key: Tensor) -> int:
     """Shares the keys out until every compute unit has about four programs."""
     programs = _query_blocks(tile, query, key)
-    return max(min(4 * target.compute_units // programs, key.shape[-3] // _LEAST_SHARE, _MOST_SPLITS), 1)
+    least_share = tile.n if devices.replay.is_prepared else _LEAST_SHARE
+    return max(min(4 * target.compute_units // programs, key.shape[-3] // least_share, _MOST_SPLITS), 1)
 
 
 def forward(target: Target, query: Tensor, key: Tensor, value: Tensor, ranges: Any, *others: Any) -> Launch:

@@ -13,6 +13,8 @@ from tests.adapters.transformers.decode.support import NEW, compare, generate, p
 
 _CHILD_TRIAL = child_trial.why_failed
 
+pytestmark = pytest.mark.once
+
 
 def twice(model, device):
     with warnings.catch_warnings(record=True) as caught:

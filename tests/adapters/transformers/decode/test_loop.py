@@ -177,8 +177,7 @@ def test_a_short_call_captures_nothing(llama, device, graphs, monkeypatch):
 def test_threads_that_generate_at_once(llama, device, routes):
     jobs = [prompts(device, seed=seed) for seed in range(3)]
     stock = [generate(llama, inputs, max_new_tokens=30) for inputs in jobs]
-    # Triton's interpreter cannot run on two threads.
-    rocm_accel.enable(anywhere=True, rope="torch" if device.type == "cpu" else None)
+    rocm_accel.enable(anywhere=True)
     generate(llama, jobs[0], max_new_tokens=2)
     start = threading.Barrier(len(jobs))
 

@@ -13,6 +13,8 @@ from tests.adapters.transformers.decode.support import NEW, cache_of, compare, g
 from tests.adapters.transformers.models import WINDOW, build
 from tests.support import needs_gpu
 
+pytestmark = pytest.mark.once
+
 
 def living(graphs):
     return [graph for reference in graphs if (graph := reference())]

@@ -162,7 +162,7 @@ def test_a_window_that_only_the_cache_enforces_is_found(device, monkeypatch):
     ("options", "reason"),
     [
         ({"num_beams": 2}, "beam search"),
-        ({"prompt_lookup_num_tokens": 2}, "assisted decoding"),
+        ({"prompt_lookup_num_tokens": 2, "eos_token_id": 2}, "assisted decoding"),
         ({"use_cache": False}, "without a cache"),
         ({"cache_implementation": "static", "disable_compile": True}, "its cache is a StaticCache"),
         ({"output_attentions": True}, "attention weights"),
