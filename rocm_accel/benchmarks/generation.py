@@ -14,6 +14,7 @@ from rocm_accel.benchmarks import models
 from rocm_accel.benchmarks.comparison import OURS, Cases, Comparison, Setup
 from rocm_accel.measuring import session
 from rocm_accel.measuring.timing import Contender, Work
+from rocm_accel.routing import counts
 from rocm_accel.system.child_process import START_SECONDS, Child
 
 _PROMPT, _NEW_TOKENS = 512, 128
@@ -31,7 +32,8 @@ def cases(setup: Setup) -> Cases:
         yield f"generate-{name}", partial(_published, setup, name)
     for count in (1, 2, 8):
         yield f"generate-short-{count}", partial(_short, setup, count)
-    yield "generate-first-call", partial(_first_call, setup)
+    if setup.device.type == "cuda":
+        yield "generate-first-call", partial(_first_call, setup)
 
 
 class _Job:
@@ -121,4 +123,7 @@ def _first_call(setup: Setup) -> Comparison:
 def _time_first_call(setup: Setup, is_enabled: bool) -> float:
     job = _Job(setup, model := models.published(setup, _LLAMA), 1, _NEW_TOKENS)
     with session.enabled() if is_enabled else contextlib.nullcontext():
-        return session.wall_seconds(partial(job.run, model), setup.device)
+        seconds = session.wall_seconds(partial(job.run, model), setup.device)
+    if is_enabled and not setup.small and "graph" not in {route.backend for route in counts.snapshot()}:
+        raise RuntimeError("no step was replayed")
+    return seconds

@@ -18,6 +18,8 @@ def test_bench_runs_and_checks_every_case(capsys, monkeypatch):
     assert main(["bench", "--list"]) == 0
     names = capsys.readouterr().out.split()
     names = [name for name in names if not torch.cuda.is_available() or "transformers" not in name]
+    # This one runs in other processes, and gives only their times.
+    names = [name for name in names if name != "generate-first-call"]
     assert main(["bench", "--small", "--json", *names]) == 0
     results = json.loads(capsys.readouterr().out)
     assert [case["name"] for case in results["cases"]] == names

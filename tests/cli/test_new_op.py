@@ -24,6 +24,7 @@ def _toy(monkeypatch, in_process):
 def toy_alone(monkeypatch):
     """The other ops would only take time."""
     monkeypatch.setattr(registry, "OPS", {"toy": registry.OPS["toy"]})
+    monkeypatch.setattr(registry, "STEP_OPS", {})
     for module in (megatron, replay):
         monkeypatch.setattr(module, "workloads", lambda *_: [])
 

@@ -1,4 +1,4 @@
-"""TRL's own trainer, with the arguments that published recipes give it."""
+"""TRL's own trainers, with the arguments that published recipes give them."""
 
 import json
 
@@ -17,12 +17,16 @@ peft = pytest.importorskip("peft")
 LENGTHS = (9, 4, 13, 6, 3, 11, 7, 5, 12, 2, 8, 10)
 
 
+def new_tokenizer():
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w3")
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="w0", eos_token="w2")
+
+
 def train(folder, attention, lora, **options):
     """The losses of two steps, and what they did to the weights."""
-    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w3")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="w0", eos_token="w2"
-    )
     generator = torch.Generator().manual_seed(0)
     rows = [torch.randint(3, VOCABULARY, (length,), generator=generator).tolist() for length in LENGTHS]
     (file := folder / "rows.jsonl").write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
@@ -36,7 +40,7 @@ def train(folder, attention, lora, **options):
         model=str(folder),
         args=trl.SFTConfig(folder / "run", **settings | options),
         train_dataset=datasets.Dataset.from_json(str(file), cache_dir=str(folder / "cache")),
-        processing_class=tokenizer,
+        processing_class=new_tokenizer(),
         peft_config=peft.LoraConfig(target_modules="all-linear") if lora else None,
     )
     weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
@@ -74,3 +78,42 @@ def test_experts_are_routed_and_the_loss_is_trl_s_own(tmp_path, routes, lora):
     assert routes.backends("attention") == routes.backends("experts") == {"torch"}
     notes = rocm_accel.report().to_dict()["hosts"]["transformers"]["notes"]
     assert any("GptOssForCausalLM.forward is owned by trl" in note for note in notes)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_grpo_s_rollouts_are_replayed_and_follow_the_training(
+    tmp_path, routes, device, graphs, short_stages, lora, is_mixed
+):
+    build("llama").save_pretrained(tmp_path)
+
+    def rollouts():
+        made = []
+
+        def reward(completion_ids, **_):
+            made.append(completion_ids)
+            return [float(sum(row)) for row in completion_ids]
+
+        settings = {
+            **{"max_steps": 3, "save_strategy": "no", "report_to": [], "disable_tqdm": True, "optim": "sgd"},
+            **{"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 8},
+            **{"use_cpu": device.type == "cpu", "bf16": is_mixed, "learning_rate": 0.5},
+        }
+        transformers.set_seed(0)
+        trl.GRPOTrainer(
+            model=str(tmp_path),
+            reward_funcs=reward,
+            args=trl.GRPOConfig(tmp_path / "run", **settings),
+            train_dataset=datasets.Dataset.from_dict({"prompt": ["w5 w6 w7", "w9"]}),
+            processing_class=new_tokenizer(),
+            peft_config=peft.LoraConfig(target_modules="all-linear") if lora else None,
+        ).train()
+        return made
+
+    stock = rollouts()
+    rocm_accel.enable(anywhere=True, rope="torch")
+    ours = rollouts()
+    # In bf16, rounding changes a draw sooner or later.
+    assert is_mixed or ours == stock
+    assert routes.calls("decode") == {"host": 2, "graph": 19}, routes.reasons("decode")
+    assert len(graphs) == 1

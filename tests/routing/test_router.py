@@ -121,7 +121,7 @@ def test_vetting_waits_for_graph_capture_to_end(put_first, routes, monkeypatch):
     put_first("rope", suspect := Suspect())
     for capturing in (True, False):
         assert not suspect.threads
-        monkeypatch.setattr(devices, "is_capturing", lambda device, answer=capturing: answer)
+        monkeypatch.setattr(devices, "is_stream_capturing", lambda device, answer=capturing: answer)
         rotate_and_check()
     assert routes.calls("rope") == {"host": 1, "suspect": 1}
     assert "during graph capture" in routes.reasons("rope")

@@ -10,7 +10,7 @@ from rocm_accel.system import devices, public_equivalents, torch_internals
 from tests.adapters.transformers.models import IS_V5
 from tests.support import run_python
 
-ONLY_IN_GPU_BUILDS = ("current_raw_stream", "current_device")
+ONLY_IN_GPU_BUILDS = ("end_pool_allocation", "current_raw_stream", "current_device")
 OPS = {"rope", "attention", "norm", "glu", "experts", "loss"}
 MASKS, STAND_INS = {"attention"}, {"attention", "loss"}
 #: These have a public equivalent, and cost the ops that are given here only if that is lost too.

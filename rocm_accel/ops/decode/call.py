@@ -7,6 +7,10 @@ from typing import NamedTuple
 import torch
 
 
+class NotReplayed(Exception):
+    """Its arguments are a reason for the report, and perhaps a remedy."""
+
+
 class DecodeCall(NamedTuple):
     device: torch.device
     dtype: torch.dtype

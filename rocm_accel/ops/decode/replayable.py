@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.ops.decode.backends import shortcuts
+from rocm_accel.ops.decode.call import NotReplayed
 from rocm_accel.routing.tolerance import epsilon
 from rocm_accel.system import devices
 from rocm_accel.system.torch_internals import TorchDispatchMode, schema_of
@@ -20,10 +21,6 @@ from rocm_accel.system.torch_internals import TorchDispatchMode, schema_of
 _aten = torch.ops.aten
 _INDEXING = (_aten.index, _aten.index_put, _aten.index_put_)
 _WAITS = "its step reads values from the GPU, as dynamic RoPE scaling and a loop over experts do"
-
-
-class NotReplayed(Exception):
-    """Its arguments are a reason for the report, and perhaps a remedy."""
 
 
 class OpCheck(TorchDispatchMode):  # type: ignore[misc]

@@ -37,6 +37,23 @@ def test_same_greedy_tokens_and_loss(device, routes, enable):
     assert rocm_accel.report().to_dict()["hosts"]["transformers"]["state"] == "patched"
 
 
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_replayed_steps_give_the_same_tokens(device, routes, graphs, do_sample):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(device)
+    inputs = tokenizer(["Once upon a time, in a", "Gravity is"], padding=True, return_tensors="pt").to(device)
+    count = 200 if device.type == "cuda" else 20
+
+    def run():
+        torch.manual_seed(1)
+        return model.generate(**inputs, min_new_tokens=count, max_new_tokens=count, do_sample=do_sample)
+
+    stock = run()
+    rocm_accel.enable(anywhere=True, rope="torch" if device.type == "cpu" else None)
+    assert torch.equal(run(), stock)
+    assert routes.calls("decode") == {"host": 9, "graph": count - 10}
+
+
 def test_the_demo_takes_it(capsys, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(demo, "_SENTENCES", ("Bread needs flour.", "Seven is prime."))

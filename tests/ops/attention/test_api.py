@@ -174,7 +174,7 @@ def test_a_vectorised_jacobian_through_both_ops(device, routes):
 
 
 def test_packed_input_cannot_be_captured(monkeypatch):
-    monkeypatch.setattr("rocm_accel.system.devices.is_capturing", lambda device: True)
+    monkeypatch.setattr("rocm_accel.system.devices.is_stream_capturing", lambda device: True)
     with pytest.raises(RuntimeError, match="a captured graph would keep"):
         rocm_accel.attention(**PACKED, cu_seqlens_q=torch.tensor([0, 6]))
 

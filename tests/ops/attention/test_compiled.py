@@ -86,7 +86,7 @@ def test_during_capture_the_op_reads_nothing_and_is_right(monkeypatch, waits, ro
         return MASKED.run(MaskedCall(*inputs, *rest))
 
     planned = results_and_gradients(attend, inputs)
-    monkeypatch.setattr(devices, "is_capturing", lambda device: True)
+    monkeypatch.setattr(devices, "is_stream_capturing", lambda device: True)
     assert_near(results_and_gradients(attend, inputs), planned, 1e-5)
     assert (len(waits), routes.calls("attention")) == (1, {"torch": 1, "host": 1})
 

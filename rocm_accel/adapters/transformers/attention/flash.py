@@ -30,7 +30,7 @@ from rocm_accel.adapters.transformers.attention.loading import (
     is_missing,
     stands_in,
 )
-from rocm_accel.ops.decode.replayable import NotReplayed
+from rocm_accel.ops.decode.call import NotReplayed
 from rocm_accel.system import devices
 
 _HUB_REPOSITORY = "kernels-community/aiter-flash-attn"

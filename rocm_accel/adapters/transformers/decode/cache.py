@@ -21,7 +21,7 @@ from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.patching import without_replacements
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.ops.decode.backends import shortcuts
-from rocm_accel.ops.decode.replayable import NotReplayed
+from rocm_accel.ops.decode.call import NotReplayed
 from rocm_accel.ops.decode.stages import Stage
 from rocm_accel.system.torch_internals import base_of
 

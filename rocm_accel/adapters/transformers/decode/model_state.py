@@ -15,7 +15,7 @@ from rocm_accel.adapters.probing.definitions import GLOBAL_HOOKS
 from rocm_accel.adapters.probing.probe import Probe, Require
 from rocm_accel.adapters.transformers.decode import obstacles
 from rocm_accel.adapters.transformers.known_model import ModelDefinition
-from rocm_accel.ops.decode.replayable import NotReplayed
+from rocm_accel.ops.decode.call import NotReplayed
 from rocm_accel.system.bounded_cache import BoundedCache
 from rocm_accel.system.torch_internals import (
     MODULE_BUFFERS,
@@ -26,14 +26,9 @@ from rocm_accel.system.torch_internals import (
 )
 
 _VALUES = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size))
-#: Of the tables that every module has, a forward pass reads only its tensors, its children and its hooks.
-_UNREAD = vars(nn.Module()).keys() - {
-    "training",
-    MODULE_PARAMETERS,
-    MODULE_BUFFERS,
-    MODULE_CHILDREN,
-    *MODULE_HOOKS,
-}
+#: The fingerprint leaves out a module's tables of hooks. Only harmless hooks get past ``check_model``, and
+#: transformers adds one more whenever checkpointing is switched on.
+_HOOK_TABLES = vars(nn.Module()).keys() - {"training", MODULE_PARAMETERS, MODULE_BUFFERS, MODULE_CHILDREN}
 
 
 class KnownCode:
@@ -105,7 +100,8 @@ class ModelState:
                 self._modules += [value] if isinstance(value, nn.Module) else []
                 self._containers.append((state := vars(value)).values())
                 self._values += state
-                self._add_each([x for name, x in state.items() if name not in _UNREAD])
+                self._add_each([x for name, x in state.items() if name not in _HOOK_TABLES])
+                self._containers += [state[name].values() for name in MODULE_HOOKS if name in state]
         else:
             # The definition watches whatever the model's code calls, or reads from other objects.
             self._values.append(type(value))

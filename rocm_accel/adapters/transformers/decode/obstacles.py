@@ -15,7 +15,7 @@ from rocm_accel.adapters.probing.definitions import hooks_of, is_intercepted
 from rocm_accel.adapters.probing.reflection import package_of
 from rocm_accel.adapters.transformers.head import framework_hooking
 from rocm_accel.adapters.transformers.known_model import is_hosts_hook
-from rocm_accel.ops.decode.replayable import NotReplayed
+from rocm_accel.ops.decode.call import NotReplayed
 
 #: Trainers put these around a model's forward, and they keep no state. Each has the variable that holds the
 #: function inside it.

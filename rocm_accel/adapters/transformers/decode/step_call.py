@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import Cache
 
 from rocm_accel.ops.attention.runner import switches as attention_switches
-from rocm_accel.ops.decode.replayable import NotReplayed
+from rocm_accel.ops.decode.call import NotReplayed
 from rocm_accel.routing import router
 from rocm_accel.running.interception import foreign_mode, why_intercepted
 from rocm_accel.system import devices

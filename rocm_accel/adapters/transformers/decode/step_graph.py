@@ -12,7 +12,8 @@ from torch import Tensor
 from rocm_accel.adapters.transformers.decode.cache import Buffers, LayerForm, Pair
 from rocm_accel.adapters.transformers.decode.step_call import MASK, StepCall
 from rocm_accel.libraries.graphs import Graph
-from rocm_accel.ops.decode.replayable import NotReplayed, OpCheck, checked
+from rocm_accel.ops.decode.call import NotReplayed
+from rocm_accel.ops.decode.replayable import OpCheck, checked
 from rocm_accel.ops.decode.stages import Stage
 from rocm_accel.routing import counts
 from rocm_accel.routing.tolerance import WrongResult

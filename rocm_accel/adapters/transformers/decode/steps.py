@@ -16,8 +16,7 @@ from rocm_accel.adapters.transformers.decode.step_call import StepCall, Switches
 from rocm_accel.adapters.transformers.decode.step_graph import CaptureFailed, StepGraph, UnlikeHost
 from rocm_accel.libraries import graphs
 from rocm_accel.ops.decode import shelf
-from rocm_accel.ops.decode.call import DecodeCall
-from rocm_accel.ops.decode.replayable import NotReplayed
+from rocm_accel.ops.decode.call import DecodeCall, NotReplayed
 from rocm_accel.ops.decode.stages import Stage, stage_of
 from rocm_accel.ops.decode.turns import turns
 from rocm_accel.registry import HOST_BACKEND

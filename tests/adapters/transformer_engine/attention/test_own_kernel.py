@@ -38,7 +38,7 @@ def test_a_repeated_call_is_not_translated_again(name, device, routes, monkeypat
 
 def test_packed_sequences_are_rescued_during_capture(device, routes, monkeypatch):
     PACKED.check(device)
-    monkeypatch.setattr(devices, "is_capturing", lambda device: True)
+    monkeypatch.setattr(devices, "is_stream_capturing", lambda device: True)
     PACKED.check(device)
     assert routes.calls("attention") == {"triton": 2}
 

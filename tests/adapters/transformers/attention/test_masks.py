@@ -300,7 +300,7 @@ def test_nothing_waits_or_is_vetted_during_capture(monkeypatch, waits, routes, u
     stock = model(**inputs).logits.detach()
     rocm_accel.enable(anywhere=True, rope="torch")
     with monkeypatch.context() as capturing:
-        capturing.setattr(devices, "is_capturing", lambda device: True)
+        capturing.setattr(devices, "is_stream_capturing", lambda device: True)
         assert_near([model(**inputs).logits.detach()], [stock], 1e-5)
     assert (waits, routes.backends("rope"), routes.backends("attention")) == ([], {"host"}, {"host"})
     assert "during graph capture" in routes.reasons("attention")

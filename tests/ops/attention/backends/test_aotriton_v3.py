@@ -73,5 +73,5 @@ def test_an_unknown_parameter_version(pyaotriton_double, served_by):
 def test_graph_capture_is_refused(pyaotriton_double, served_by, monkeypatch):
     pyaotriton_double()
     assert served_by(Case()) == "aotriton-v3"
-    monkeypatch.setattr(devices, "is_capturing", lambda device: True)
+    monkeypatch.setattr(devices, "is_stream_capturing", lambda device: True)
     assert "cannot be captured" in served_by(Case())
