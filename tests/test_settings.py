@@ -72,7 +72,7 @@ def test_a_bad_setting_is_named_and_changes_nothing(monkeypatch, arguments, vari
     assert (router.settings(), state()) == before
 
 
-@pytest.mark.parametrize("op", registry.OPS)
+@pytest.mark.parametrize("op", registry.all_ops())
 def test_enable_names_and_describes_every_op(op):
     assert op in inspect.signature(rocm_accel.enable).parameters
     assert f" {op}: " in rocm_accel.enable.__doc__

@@ -15,6 +15,7 @@ from rocm_accel.ops.attention import cases
 from rocm_accel.ops.attention.backends.aiter_hip import AiterAttention
 from rocm_accel.ops.attention.backends.pytorch import TorchAttention
 from rocm_accel.ops.attention.reference import reference_attention
+from rocm_accel.ops.decode.cases import DecodeCase
 from rocm_accel.ops.rope.backends.pytorch import TorchRope
 from rocm_accel.routing import verdicts
 from rocm_accel.routing.machine import describe
@@ -302,3 +303,26 @@ def test_a_bad_destination_is_found_before_the_work(capsys, name, out, message):
     Path("file").touch()
     assert main([name, "--out", out]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_graph_that_fails_verify_is_barred_until_it_passes(command, in_process, graphs, monkeypatch):
+    monkeypatch.setattr(registry.cases("decode"), "CASES", {"tiny": DecodeCase(2, 32)})
+
+    def states():
+        rows = command("verify", "--backend", "graph")[1]["rows"]
+        return {row["status"] for row in rows}
+
+    def state_in_doctor():
+        verdicts.in_process.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(registry, "OPS", {})
+            (row,) = command("doctor")[1]["backends"]
+        return row["op"], row["state"], str(row["reason"]).partition(":")[0]
+
+    with monkeypatch.context() as patch:
+        patch.setattr("rocm_accel.libraries.graphs.Graph.replay", lambda self: None)
+        assert "passed" not in states()
+    assert state_in_doctor() == ("decode", "failed", "failed rocm-accel verify on this machine")
+    verdicts.in_process.clear()
+    assert states() == {"passed"}
+    assert state_in_doctor() == ("decode", "usable", "None")
