@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import sys
 import threading
 import time
 import weakref
@@ -22,6 +23,7 @@ _DEVICE_WIDE = ((torch.cuda, "synchronize"), (torch.cuda, "empty_cache"), (torch
 _WATCHDOG_SECONDS = 0.25
 #: torch hands out this many streams of one priority, and then the same ones again.
 _STREAMS = 32
+_COMPILERS_GRAPHS = "torch._inductor.cudagraph_trees"
 
 _capture_lock = threading.RLock()
 _spare_streams: list[torch.cuda.Stream] = []
@@ -54,6 +56,7 @@ class Graph:
             self._squares = [torch.zeros(16, 16, device=device, dtype=torch.float32) for _ in range(2)]
         #: The bytes of its temporaries.
         self.size = 0
+        self._frees = self._statistics()["num_device_free"]
         # This also runs at exit, while the runtime is still whole.
         weakref.finalize(self, _release, self._graph, self._stream)
 
@@ -87,17 +90,26 @@ class Graph:
 
     def is_intact(self) -> bool:
         """torch.compile's own graphs free every workspace. A product then allocates ours anew."""
-        allocated = self._allocated()
+        before = self._statistics()
         with torch.cuda.stream(self._stream):
             self._multiply()
-        return self._allocated() == allocated
+        self._frees = before["num_device_free"]
+        return (
+            self._statistics()["allocated_bytes"]["all"]["current"]
+            == before["allocated_bytes"]["all"]["current"]
+        )
+
+    def is_still_intact(self) -> bool:
+        """This is quick enough for every step. A freed workspace is harmless until the driver has it."""
+        if _COMPILERS_GRAPHS not in sys.modules:
+            return True
+        return self._statistics()["num_device_free"] == self._frees or self.is_intact()
 
     def _multiply(self) -> None:
         torch.mm(self._squares[0], self._squares[0], out=self._squares[1])
 
-    def _allocated(self) -> int:
-        statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
-        return statistics["allocated_bytes"]["large_pool"]["current"]
+    def _statistics(self) -> dict[str, Any]:
+        return torch.cuda.memory_stats_as_nested_dict(self._device)
 
     def _end_capture(self, pool: Any) -> None:
         try:

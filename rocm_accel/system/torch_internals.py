@@ -61,7 +61,7 @@ NAMES = {
     "DisableTorchFunction": ("torch._C:DisableTorchFunctionSubclass", _STAND_INS),
     "tree_map_only": ("torch.utils._pytree:tree_map_only", _STAND_INS),
     "is_view": ("torch:Tensor._is_view", "telling whether a lazy tensor is a view without computing it"),
-    "base_of": ("torch:Tensor._base.__get__", "loss and decode"),
+    "base_of": ("torch:Tensor._base.__get__", "loss"),
     "no_torch_function": ("torch._C:_disabled_torch_function_impl", f"{_SELECTIVE}, {_LAZY_MASKS}"),
     "tracing_context": ("torch._guards:TracingContext.try_get", _LAZY_MASKS),
     "UnsupportedOperator": ("torch._subclasses.fake_tensor:UnsupportedOperatorException", _LAZY_MASKS),
@@ -72,6 +72,8 @@ NAMES = {
     "default_store": ("torch.distributed.distributed_c10d:_get_default_store", "comparing ranks' routes"),
     "current_raw_stream": ("torch._C:_cuda_getCurrentRawStream", _LAUNCH),
     "current_device": ("torch._C:_cuda_getDevice", _LAUNCH),
+    "storage_users": ("torch._C:_storage_Use_Count", "decode"),
+    "storage_handle": ("torch:UntypedStorage!_cdata", "decode"),
     "end_pool_allocation": ("torch._C:_cuda_endAllocateToPool", "freeing memory after a failed capture"),
     "gpu_sleep": ("torch.cuda:_sleep", "timing kernels in bench"),
 }

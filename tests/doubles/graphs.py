@@ -83,6 +83,8 @@ class Graph:
     def is_intact(self):
         return True
 
+    is_still_intact = is_intact
+
 
 def install(monkeypatch):
     bind = triton_runtime.bind

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import sys
 from collections.abc import Callable
 from types import FunctionType
@@ -19,8 +18,6 @@ from rocm_accel.adapters.transformers.head import module_of
 CHECKPOINTS = ("_gradient_checkpointing_func", "checkpoint_fn")
 #: With these hooks transformers and PEFT collect outputs, and let checkpointing work on frozen weights.
 _HOST_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad")
-#: Only functions from these modules are read in full. The rest is shared by all models, and is trusted.
-_MODEL_CODE = ("transformers.models.", "transformers.activations", "peft.tuners.lora.layer")
 #: transformers looks in these tables for the functions that a configuration names.
 _REGISTRIES = (
     ("transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS", "_attn_implementation"),
@@ -46,6 +43,9 @@ def is_sharded(weight: Tensor) -> bool:
 class ModelDefinition(Definition):
     """Layers may hold state here, since all of them still run. Hooks are looked for on every call."""
 
+    #: Only functions from these modules are read in full. The rest is shared by all models, and is trusted.
+    followed: tuple[str, ...] = ("transformers.models.", "transformers.activations", "peft.tuners.lora.layer")
+
     def __init__(self, model: nn.Module, forward: Callable[..., Any]) -> None:
         super().__init__((*HOST_PACKAGES, "peft", "bitsandbytes"), forward, model, ignore=CHECKPOINTS)
         for module in model.modules():
@@ -56,14 +56,11 @@ class ModelDefinition(Definition):
                     self._note_obstacle(f"{type(module).__name__} holds a {type(tensor).__name__}")
             for file, registry, option in _REGISTRIES:
                 functions = getattr(sys.modules.get(file), registry, {})
-                if name := getattr(vars(module).get("config"), option, None):
+                for name in self._entries(getattr(vars(module).get("config"), option, None)):
                     self._add_value(self._add_item(functions, name), ())
 
-    def without_modules(self) -> Definition:
-        """Gives a definition that is quicker to check, for a caller that watches the modules itself."""
-        code = copy.copy(self)
-        code._modules = []
-        return code
+    def _entries(self, named: str | None) -> list[str]:
+        return [named] if named else []
 
     def _add_child(self, module: nn.Module, method: Callable[..., Any] | None = None) -> None:
         if not self._is_new("child", id(module), method):
@@ -73,4 +70,4 @@ class ModelDefinition(Definition):
             self._add_module(module, method or kind.forward)
 
     def _is_followed(self, function: FunctionType) -> bool:
-        return str(function.__globals__.get("__name__")).startswith(_MODEL_CODE)
+        return str(function.__globals__.get("__name__")).startswith(self.followed)

@@ -6,7 +6,8 @@ CUDA would refuse some such ops in a capture, but ROCm before 7.14 may let them 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import traceback
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -20,16 +21,18 @@ from rocm_accel.system.torch_internals import TorchDispatchMode, schema_of
 
 _aten = torch.ops.aten
 _INDEXING = (_aten.index, _aten.index_put, _aten.index_put_)
-_WAITS = "its step reads values from the GPU, as dynamic RoPE scaling and a loop over experts do"
+_NO_DROPOUT = "call model.eval() before generate, or give TRL's trainer disable_dropout=True"
 
 
 class OpCheck(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, watched: Collection[int] = ()) -> None:
+        """It notes whether the step reads a storage at one of the ``watched`` addresses."""
         super().__init__()
         self._device = device
         self._dtypes = {torch.float16 if devices.allows_tf32(device, torch.float32) else torch.float32}
         #: The step's own code may catch what we raise.
-        self.objection: NotReplayed | None = None
+        self.objection: tuple[str, ...] = ()
+        self._watched, self.has_read_watched = watched, False
 
     @property
     def epsilon(self) -> float:
@@ -39,8 +42,15 @@ class OpCheck(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if why := self._objection_to(op, args, kwargs):
-            self.objection = NotReplayed(*why)
-            raise self.objection
+            self.objection = why
+            raise NotReplayed(*why)
+        if self._watched:
+            given = (
+                x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, list) else [arg])
+            )
+            self.has_read_watched |= any(
+                type(x) is Tensor and x.untyped_storage().data_ptr() in self._watched for x in given
+            )
         if isinstance(result := shortcuts.run(op, args, kwargs), Tensor):
             self._dtypes.add(result.dtype)
         return result
@@ -50,13 +60,13 @@ class OpCheck(TorchDispatchMode):  # type: ignore[misc]
         if packet in _INDEXING:
             indices = [index for index in args[1] if index is not None]
             waits = any(index.dtype == torch.bool or index.device != args[0].device for index in indices)
-            return (_WAITS,) if waits else ()
+            return _waiting_in(op) if waits else ()
         if torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
-            return (_WAITS,)
+            return _waiting_in(op)
         if torch.version.hip and packet.__name__ == "_grouped_mm":
-            return (_WAITS,)
+            return _waiting_in(op)
         if torch.Tag.nondeterministic_seeded in tags and _draws(op, args, kwargs):
-            return "its step draws random numbers, as dropout does", "call model.eval() before generate"
+            return "its step draws random numbers, as dropout does", _NO_DROPOUT
         if (
             (packet is _aten.lift_fresh and args[0].device == self._device)
             or (
@@ -67,6 +77,14 @@ class OpCheck(TorchDispatchMode):  # type: ignore[misc]
         ):
             return ("its step copies a tensor between the CPU and the GPU",)
         return ()
+
+
+def _waiting_in(op: Any) -> tuple[str]:
+    """Names the model's function too, since the op alone would tell a user nothing."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    places = ((frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in frames)
+    place = next((place for place in places if not place[0].startswith(("torch.", "rocm_accel."))), ())
+    return (f"its step reads values from the GPU ({op.overloadpacket.__name__} in {'.'.join(place)})",)
 
 
 def _draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -80,7 +98,7 @@ def checked(check: OpCheck) -> Iterator[None]:
     """Runs a step that is to be replayed."""
     # A graph has to cast the weights itself, and autocast must not keep a cast that was only captured.
     torch.clear_autocast_cache()
-    devices.replay.is_prepared = True
+    devices.replay.is_prepared, check.objection = True, ()
     try:
         with check:
             yield
@@ -88,4 +106,4 @@ def checked(check: OpCheck) -> Iterator[None]:
         devices.replay.is_prepared = False
         torch.clear_autocast_cache()
     if check.objection:
-        raise check.objection
+        raise NotReplayed(*check.objection)

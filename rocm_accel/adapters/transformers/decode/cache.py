@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import weakref
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ from rocm_accel.adapters.transformers import HOST
 from rocm_accel.ops.decode.backends import shortcuts
 from rocm_accel.ops.decode.call import NotReplayed
 from rocm_accel.ops.decode.stages import Stage
-from rocm_accel.system.torch_internals import base_of
+from rocm_accel.system.torch_internals import storage_handle, storage_users
 
 Pair = tuple[Tensor, Tensor]
 #: This is large enough to show in the logits, and small enough for fp16.
@@ -88,12 +87,16 @@ class _Layer(NamedTuple):
     first: int
     buffers: Pair
 
-    def with_new_aliases(self) -> _Layer:
-        return self._replace(buffers=(self.buffers[0].data, self.buffers[1].data))
-
     def slots(self, position: int, count: int = 1) -> Pair:
         keys, values = self.buffers
         return keys.narrow(2, position - self.first, count), values.narrow(2, position - self.first, count)
+
+
+_Shown = tuple[Any, Tensor, Tensor, tuple[int, int]]
+
+
+def _shown(host: Any) -> _Shown:
+    return host, host.keys, host.values, (host.keys.data_ptr(), host.values.data_ptr())
 
 
 class Buffers:
@@ -106,8 +109,9 @@ class Buffers:
         self._shifts = torch.tensor([1, *(-first for first in self._firsts)], device=device)
         #: This holds the length after the step, and then the step's slot for each of ``_firsts``.
         self._places = torch.empty_like(self._shifts)
-        self._shown: list[tuple[Any, Tensor, Tensor]] = []
+        self._shown: list[_Shown] = []
         self._hosts_layers: list[Any] = []
+        self._own_users: list[int] = []
 
     @property
     def size(self) -> int:
@@ -126,7 +130,7 @@ class Buffers:
                 buffer.zero_()
                 view.copy_(content)
             host.keys, host.values = views
-            self._shown.append((host, *views))
+            self._shown.append(_shown(host))
 
     def _allocate(self, number: int, form: LayerForm) -> _Layer:
         first = self._stage.first_slot(form.window)
@@ -148,18 +152,19 @@ class Buffers:
     def show(self, length: int) -> None:
         """Makes the host's cache hold this many tokens."""
         shown = []
-        for (host, _, _), layer in zip(self._shown, self._layers.values(), strict=True):
+        for (host, *_), layer in zip(self._shown, self._layers.values(), strict=True):
             held = layer.form.held(length)
-            host.keys, host.values = views = layer.slots(length - held, held)
+            host.keys, host.values = layer.slots(length - held, held)
             if layer.form.window is not None:
                 host.cumulative_length = length
-            shown.append((host, *views))
+            shown.append(_shown(host))
         self._shown = shown
 
     def is_shown_by(self, cache: Any) -> bool:
         """User code may have cropped the cache, or replaced a part of it."""
         return cache.layers == self._hosts_layers and all(
-            host.keys is keys and host.values is values for host, keys, values in self._shown
+            host.keys is keys and host.values is values and (keys.data_ptr(), values.data_ptr()) == addresses
+            for host, keys, values, addresses in self._shown
         )
 
     def unload(self, keep: bool) -> bool:
@@ -167,14 +172,24 @@ class Buffers:
 
         Without ``keep``, each is freed in turn.
         """
-        lent = {id(x): weakref.ref(x) for layer in self._layers.values() for x in layer.buffers}
+        owned = {x.untyped_storage().data_ptr() for layer in self._layers.values() for x in layer.buffers}
         hosts, self._hosts_layers, self._shown = self._hosts_layers, [], []
-        self._layers = {n: layer.with_new_aliases() for n, layer in self._layers.items() if keep}
+        self._layers = self._layers if keep else {}
         for host, name in product(hosts, ("keys", "values")):
-            if isinstance(getattr(host, name), Tensor) and id(base_of(getattr(host, name))) in lent:
+            if (
+                type(getattr(host, name)) is Tensor
+                and getattr(host, name).untyped_storage().data_ptr() in owned
+            ):
                 setattr(host, name, getattr(host, name).clone(memory_format=torch.contiguous_format))
-        # A view keeps its base alive, so this finds one that user code has kept.
-        return keep and all(base() is None for base in lent.values())
+        return keep and self._users() == self._own_users
+
+    def count_own_users(self) -> None:
+        """No user code has seen the buffers yet. Any further user at the end is a view that it has kept."""
+        self._own_users = [count - 1 for count in self._users()]
+
+    def _users(self) -> list[int]:
+        buffers = (x for layer in self._layers.values() for x in layer.buffers)
+        return [storage_users(storage_handle(x.untyped_storage())) for x in buffers]
 
     def for_model(self, cache: Any) -> Cache:
         """Gives a cache for one run of the step, whose length is on the device."""

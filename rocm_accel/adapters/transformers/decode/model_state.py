@@ -12,11 +12,8 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from rocm_accel.adapters.probing.definitions import GLOBAL_HOOKS
-from rocm_accel.adapters.probing.probe import Probe, Require
 from rocm_accel.adapters.transformers.decode import obstacles
-from rocm_accel.adapters.transformers.known_model import ModelDefinition
-from rocm_accel.ops.decode.call import NotReplayed
-from rocm_accel.system.bounded_cache import BoundedCache
+from rocm_accel.adapters.transformers.decode.known_code import KnownCode
 from rocm_accel.system.torch_internals import (
     MODULE_BUFFERS,
     MODULE_CHILDREN,
@@ -31,38 +28,24 @@ _VALUES = frozenset((type(None), bool, int, float, str, torch.dtype, torch.devic
 _HOOK_TABLES = vars(nn.Module()).keys() - {"training", MODULE_PARAMETERS, MODULE_BUFFERS, MODULE_CHILDREN}
 
 
-class KnownCode:
-    """One stands for a model for as long as the model runs the same code."""
-
-    def __init__(self, model: nn.Module, x: Tensor, usage: object, require: Require) -> None:
-        require(definition := ModelDefinition(model, type(model).forward))
-        self.definition = definition.without_modules()
-        #: For each step that could not be captured, this holds how often it was tried, and the reason.
-        self.failures = BoundedCache(64)
-
-
-_probe = Probe(KnownCode)
-
-
 class ModelState:
     """It keeps the model's tensors alive, so only ``fingerprint`` may outlast a call of ``generate``."""
 
-    def __init__(self, model: nn.Module, tokens: Tensor) -> None:
-        """Raises ``NotReplayed`` unless all of the model is known code, on the device of ``tokens``."""
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        """Raises ``NotReplayed`` unless all of the model is known code, on this device."""
         self._modules: list[nn.Module] = []
         self._tensors: list[Tensor] = []
         self._containers: list[Collection[Any]] = [hooks.values() for hooks in GLOBAL_HOOKS]
         self._values: list[Any] = []
         self._seen: set[int] = set()
+        #: A prompt may leave new tensors of positions on a module, as Qwen2-VL's does, which few steps read.
+        #: So their addresses are here, and not in the fingerprint.
+        self.loose_addresses: set[int] = set()
         self._add(model)
-        obstacles.check_model(self._modules, self._tensors, tokens.device)
-        # Only the order of addresses tells the modules apart. The definition knows whether they still live.
-        code = _probe.behaviour(model, tokens, tuple(map(id, self._modules)))
-        if isinstance(code, str):
-            raise NotReplayed(f"it {code}")
-        self.code = code
+        obstacles.check_model(self._modules, self._tensors, device)
+        self.code = KnownCode.of(self._modules)
         #: Where two are equal, one graph serves both. It holds nothing of the model.
-        self.fingerprint = code, tuple(self._values)
+        self.fingerprint = self.code, tuple(self._values)
         self._filled = [*filter(None, self._containers)]
         self._lengths, self._items = [*map(len, self._containers)], [*chain.from_iterable(self._filled)]
         self._places = self._current_places()
@@ -79,7 +62,14 @@ class ModelState:
         )
 
     def _current_places(self) -> list[Any]:
-        return [*map(Tensor.data_ptr, self._tensors), *map(Tensor.stride, self._tensors)]
+        return [
+            *map(Tensor.data_ptr, self._tensors),
+            *map(Tensor.stride, self._tensors),
+            *map(type, self._modules),
+        ]
+
+    def is_like(self, other: ModelState) -> bool:
+        return self.fingerprint == other.fingerprint and self._places == other._places
 
     def versions(self) -> list[int]:
         """These change when a tensor is written to."""
@@ -94,25 +84,32 @@ class ModelState:
         elif isinstance(value, (list, tuple, set)):
             self._add_items(value)
         elif isinstance(value, (nn.Module, PretrainedConfig)) or type(value).__name__ == "QuantState":
-            self._values.append(id(value))
+            self._values += id(value), id(type(value))
             if id(value) not in self._seen:
                 self._seen.add(id(value))
                 self._modules += [value] if isinstance(value, nn.Module) else []
-                self._containers.append((state := vars(value)).values())
-                self._values += state
-                self._add_each([x for name, x in state.items() if name not in _HOOK_TABLES])
-                self._containers += [state[name].values() for name in MODULE_HOOKS if name in state]
+                self._add_attributes(vars(value))
         else:
             # The definition watches whatever the model's code calls, or reads from other objects.
             self._values.append(type(value))
 
+    def _add_attributes(self, state: dict[str, Any]) -> None:
+        self._containers += state.values(), *(state[name].values() for name in MODULE_HOOKS if name in state)
+        self._values += state
+        for name, value in [*state.items()]:
+            if type(value) in _VALUES:
+                self._values.append(value)
+            elif type(value) is Tensor and value.dtype == torch.int64:
+                self._tensors.append(value)
+                self._values.append(value.shape)
+                self.loose_addresses.add(value.untyped_storage().data_ptr())
+            elif name not in _HOOK_TABLES:
+                self._add(value)
+
     def _add_items(self, items: Collection[Any]) -> None:
         self._containers.append(items)
         self._values.append(len(items))
-        self._add_each([*items])
-
-    def _add_each(self, items: list[Any]) -> None:
-        for item in items:
+        for item in [*items]:
             if type(item) in _VALUES:
                 self._values.append(item)
             else:

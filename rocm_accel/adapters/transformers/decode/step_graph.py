@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rocm_accel.adapters.transformers.decode.cache import Buffers, LayerForm, Pair
+from rocm_accel.adapters.transformers.decode.cache import Buffers, LayerForm
 from rocm_accel.adapters.transformers.decode.step_call import MASK, StepCall
 from rocm_accel.libraries.graphs import Graph
 from rocm_accel.ops.decode.call import NotReplayed
@@ -46,13 +47,16 @@ class StepGraph:
     """It holds nothing of the model, and nothing of a call once that is unloaded."""
 
     def __init__(self, graph: Graph, call: StepCall, forms: Sequence[LayerForm | None], stage: Stage) -> None:
-        self.graph, self.form, self.stage = graph, call.form, stage
+        self.graph, self.stage = graph, stage
         with _outside_inference_mode():
             self._inputs = {
                 name: x.new_zeros((len(x), stage.end) if name in call.growing else x.shape)
                 for name, x in call.tensors().items()
             }
             self.buffers = Buffers(forms, stage, call.inputs["input_ids"].device)
+        self._growing = [*call.growing]
+        #: Whether it has read a tensor that the next prompt may replace.
+        self.serves_one_call = False
         self._output_type: Any = None
         self._outputs: dict[str, Any] = {}
         #: A replay runs no Python, so it counts the calls of the other ops itself.
@@ -65,7 +69,7 @@ class StepGraph:
     def load(self, call: StepCall, length: int) -> None:
         with _outside_inference_mode():
             self.buffers.load(call.cache, length)
-        for name in call.growing:
+        for name in self._growing:
             self._inputs[name].zero_()
 
     def replay(self, call: StepCall, position: int) -> None:
@@ -74,35 +78,31 @@ class StepGraph:
         self.graph.replay()
 
     def accept(self, call: StepCall, position: int) -> Any:
-        """Gives the model's output. The loop copies its logits before the next replay overwrites them."""
+        """Gives the model's output, which the next replay does not overwrite."""
         self.buffers.show(position + 1)
         for counter, calls in self._counts:
             counter.calls += calls
-        fields = {name: x if name == "logits" else _copied(x) for name, x in self._outputs.items()}
+        fields = {name: _copied(x) for name, x in self._outputs.items()}
         return self._output_type(**fields, **{call.cache_name: call.cache})
 
-    def capture(
-        self, model: Any, call: StepCall, position: int, expected: Any, oldest: list[Pair | None]
-    ) -> None:
+    def capture(self, model: Any, call: StepCall, position: int, expected: Any, check: OpCheck) -> None:
         """The host has just run this step, and given ``expected``. Its cache has been loaded since.
 
         Raises ``WrongResult`` if graphs are at fault, and ``NotReplayed`` if the model is.
         """
-        check = OpCheck(expected.logits.device)
 
         def step() -> Any:
             inputs = {**call.inputs, **self._inputs, call.cache_name: self.buffers.for_model(call.cache)}
             with counts.paused() as self._counts, checked(check):
                 return model(**inputs)
 
-        self.buffers.restore(oldest, position)
-        self._feed(call, position)
         with _outside_inference_mode(), self.buffers.keeping(position):
-            with _blaming(NotReplayed, "on a cache of fixed size, its step"):
-                eager = self.graph.warm_up(step)
-            tolerance = max(_HOST_TOLERANCE * check.epsilon, _LEAST_HOST_TOLERANCE)
+            eager = self._warm_up(
+                step, call, position, takes_mask=MASK in inspect.signature(model.forward).parameters
+            )
             if _shapes(eager, call) != _shapes(expected, call):
                 raise NotReplayed("on a cache of fixed size, its step gives other outputs")
+            tolerance = max(_HOST_TOLERANCE * check.epsilon, _LEAST_HOST_TOLERANCE)
             if not _errors(eager.logits, expected.logits).mean() <= tolerance:
                 raise UnlikeHost("on a cache of fixed size, its step gives other logits")
             with _blaming(CaptureFailed, "capturing its step"):
@@ -111,8 +111,25 @@ class StepGraph:
             self._outputs = {name: x for name, x in output.items() if name != call.cache_name}
             tolerance = max(_REPLAY_TOLERANCE * check.epsilon, _LEAST_REPLAY_TOLERANCE)
             if not (error := float(_errors(self._replayed(), eager.logits).max())) <= tolerance:
+                if not torch.equal(self.graph.warm_up(step).logits, eager.logits):
+                    raise UnlikeHost("its step gives other logits each time")
                 raise WrongResult(f"a replay is off by {error:.1e}, where {tolerance:.1e} is allowed")
             self._check_masking(position, tolerance)
+        self.serves_one_call = check.has_read_watched
+
+    def _warm_up(self, step: Callable[[], Any], call: StepCall, position: int, takes_mask: bool) -> Any:
+        self._feed(call, position)
+        try:
+            with _blaming(NotReplayed, "on a cache of fixed size, its step"):
+                return self.graph.warm_up(step)
+        except NotReplayed:
+            if MASK in self._inputs or not takes_mask:
+                raise
+        # transformers drops a mask of ones. GPT-2 then looks for padding in its tokens, and OPT makes a mask.
+        tokens = self._inputs["input_ids"]
+        self._inputs[MASK] = tokens.new_zeros(len(tokens), self.stage.end)
+        self._growing.append(MASK)
+        return self._warm_up(step, call, position, takes_mask)
 
     def _check_masking(self, position: int, tolerance: float) -> None:
         """A model may rely on its cache to hold only what it should see, and ours holds more."""
@@ -139,7 +156,11 @@ class StepGraph:
 
     def _feed(self, call: StepCall, position: int) -> None:
         for name, fixed in self._inputs.items():
-            (fixed.narrow(1, 0, position + 1) if name in call.growing else fixed).copy_(call.inputs[name])
+            target = fixed.narrow(1, 0, position + 1) if name in self._growing else fixed
+            if (given := call.inputs.get(name)) is None:
+                target.fill_(1)
+            else:
+                target.copy_(given)
         self.buffers.move_to(position)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 from types import ModuleType
 from typing import Any
 
@@ -23,14 +24,14 @@ _OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted d
 class _ModelInLoop:
     """Only transformers' own loop gets this in the place of the model, so the model itself never changes."""
 
-    def __init__(self, model: Any, steps: Steps) -> None:
-        self._model, self._steps = model, steps
+    def __init__(self, model: Any, steps: Steps, patches: Patches) -> None:
+        self._model, self._steps, self._patches = model, steps, patches
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
     def __call__(self, **inputs: Any) -> Any:
-        return self._steps.run(inputs)
+        return self._steps.run(inputs, self._patches.active)
 
 
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
@@ -45,13 +46,15 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
 
 
 def _replaying(patches: Patches, original: Method) -> Method:
+    names = [*inspect.signature(original).parameters][1:]
+
     def sample(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not patches.active or torch.compiler.is_compiling() or "generation_config" not in kwargs:
+        if not patches.active or torch.compiler.is_compiling():
             return original(self, *args, **kwargs)
-        steps = Steps(self, args[0] if args else kwargs["input_ids"], kwargs)
+        steps = Steps(self, dict(zip(names, args, strict=False), **kwargs))
         with turns.generating():
             try:
-                return original(_ModelInLoop(self, steps), *args, **kwargs)
+                return original(_ModelInLoop(self, steps, patches), *args, **kwargs)
             finally:
                 steps.finish()
 

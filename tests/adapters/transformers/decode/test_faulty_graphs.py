@@ -80,3 +80,14 @@ def test_a_graph_whose_workspace_was_freed_is_captured_again(llama, device, grap
 
     assert replayed(compare(run)) == (8 if is_intact else 6)
     assert len(graphs) == (1 if is_intact else 2)
+
+
+def test_a_call_with_nan_logits_is_not_held_against_the_model(llama, device):
+    def run():
+        weight = llama.lm_head.weight.data
+        first, weight[0, 0] = float(weight[0, 0]), torch.nan
+        generate(llama, prompts(device))
+        weight[0, 0] = first
+        return generate(llama, prompts(device))
+
+    assert replayed(compare(run)) == NEW - 4

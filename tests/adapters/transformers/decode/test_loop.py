@@ -123,6 +123,8 @@ def test_a_callers_cache_is_right_after_every_step_and_may_be_edited(llama, devi
                 cache.layers[0].values[:, :, -2].mul_(3)
             if tokens.shape[1] == PROMPT + 6:
                 cache.layers[1].keys = cache.layers[1].keys.flip(2)
+            if tokens.shape[1] == PROMPT + 13:
+                cache.layers[1].values.data = cache.layers[1].values * 2
             return scores
 
         return generate(llama, prompts(device) | {CACHE: cache}, logits_processor=[meddle])
@@ -134,7 +136,7 @@ def test_a_callers_cache_is_right_after_every_step_and_may_be_edited(llama, devi
 def test_a_view_that_user_code_keeps_is_not_overwritten_by_a_later_call(llama, device):
     rocm_accel.enable(anywhere=True)
     cache, kept = transformers.DynamicCache(config=llama.config), []
-    keep = at_step(5, lambda: kept.extend([view := cache.layers[0].keys[:, :, :3], view.clone()]))
+    keep = at_step(5, lambda: kept.extend([view := cache.layers[0].keys.detach()[:, :, :3], view.clone()]))
     generate(llama, prompts(device) | {CACHE: cache}, logits_processor=keep)
     generate(llama, prompts(device, seed=2))
     assert torch.equal(*kept)
@@ -172,6 +174,32 @@ def test_a_short_call_captures_nothing(llama, device, graphs, monkeypatch):
     routes = compare(lambda: [generate(llama, prompts(device), max_new_tokens=8) for _ in range(4)][-1])
     assert (graphs, routes.calls("decode")) == ([], {"host": 28})
     assert "a short call makes no capture" in routes.reasons("decode")
+
+
+def test_calls_that_are_each_too_short_for_a_capture_share_one(llama, device, graphs, monkeypatch):
+    monkeypatch.setattr(steps, "CAPTURE_STEPS", 4)
+    routes = compare(lambda: [generate(llama, prompts(device), max_new_tokens=7) for _ in range(3)][-1])
+    assert (len(graphs), routes.calls("decode")) == (1, {"host": 6 + 5, "graph": 1 + 6})
+
+
+def test_a_subclass_may_keep_each_steps_logits(llama, device):
+    kept = []
+
+    class Keeping(type(llama)):
+        def _update_model_kwargs_for_generation(self, outputs, *args, **kwargs):
+            kept.append(outputs.logits[:, -1])
+            return super()._update_model_kwargs_for_generation(outputs, *args, **kwargs)
+
+    llama.__class__ = Keeping
+    assert replayed(compare(lambda: generate(llama, prompts(device)))) == REPLAYED
+    assert_near(kept[NEW:], kept[:NEW], 1e-4)
+
+
+def test_disabling_during_a_call(llama, device, graphs):
+    routes = compare(
+        lambda: generate(llama, prompts(device), logits_processor=at_step(4, rocm_accel.disable))
+    )
+    assert (routes.calls("decode"), [graph() for graph in graphs]) == ({"host": 2, "graph": 2}, [None])
 
 
 def test_threads_that_generate_at_once(llama, device, routes):

@@ -1,6 +1,7 @@
 """What graphs hold, and for how long."""
 
 import gc
+import weakref
 
 import pytest
 import torch
@@ -68,6 +69,21 @@ def test_graphs_go_with_the_model(device, graphs, end):
     else:
         rocm_accel.disable()
     assert living(graphs) == []
+
+
+def test_a_refused_capture_keeps_nothing_alive(device, graphs):
+    model = build("llama", device, attn_implementation="eager", attention_dropout=0.5).train()
+    rocm_accel.enable(anywhere=True)
+    generate(model, prompts(device), max_new_tokens=2)
+    gc.collect()
+    gc.disable()
+    try:
+        generate(model, prompts(device))
+        reference = weakref.ref(model)
+        del model
+        assert (len(graphs), living(graphs), reference()) == (1, [], None)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("allocations", [1, 3])

@@ -68,7 +68,7 @@ def test_a_mixture_of_experts(device):
 
 
 @needs_v5
-def test_a_multimodal_model_after_its_prompt(device):
+def test_a_multimodal_model_after_its_prompt(device, graphs):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
     config = transformers.Qwen2VLConfig(
@@ -85,7 +85,15 @@ def test_a_multimodal_model_after_its_prompt(device):
         "pixel_values": torch.randn(16, 24, device=device),
         "image_grid_thw": torch.tensor([[1, 4, 4]], device=device),
     }
-    assert replayed(compare(lambda: generate(model, inputs, suppress_tokens=[1, 2]))) == NEW - 4
+    routes = compare(lambda: [generate(model, inputs, suppress_tokens=[1, 2]) for _ in range(2)][1])
+    assert (replayed(routes), len(graphs)) == ((NEW - 4) + (NEW - 1), 2)
+
+
+@needs_v5
+@pytest.mark.parametrize("model_type", ["gpt2", "opt"])
+def test_a_model_that_reads_values_only_if_it_has_no_mask(model_type, device):
+    model = build(model_type, device).eval()
+    assert replayed(compare(lambda: generate(model, prompts(device, "plain")))) == NEW - 4
 
 
 def test_a_model_that_accelerate_has_prepared(llama, device):
@@ -138,6 +146,7 @@ def test_a_branch_on_the_length_keeps_the_hosts_loop(device):
     )
     assert replayed(routes) == 0
     assert "its step reads values from the GPU" in routes.reasons("decode")
+    assert "dynamic_frequency_update" in routes.reasons("decode")
 
 
 def test_dropout_keeps_the_hosts_loop_and_its_random_numbers(device):

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers.masking_utils
 from transformers.models.llama import modeling_llama
 
 import rocm_accel
@@ -58,13 +59,17 @@ def _set_attribute(model):
     model.model.layers[0].self_attn.scaling = 1.0
 
 
+def _change_class(model):
+    model.model.layers[0].mlp.act_fn.__class__ = torch.nn.Tanh
+
+
 def _add_hook(model):
     _up(model).register_forward_hook(lambda module, inputs, output: output * 2)
 
 
 CHANGES = [
     *(_scale_in_place, _replace_data, _replace_weight, _transpose_weight, _replace_buffer),
-    *(_swap_layers, _replace_layer, _set_attribute, _add_hook),
+    *(_swap_layers, _replace_layer, _set_attribute, _change_class, _add_hook),
 ]
 
 
@@ -95,6 +100,39 @@ def test_a_function_that_is_redefined_between_two_steps(llama, device):
             return generate(llama, prompts(device), logits_processor=change)
 
     assert replayed(compare(run)) == 2
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "change"),
+    [
+        (torch.nn.functional, "scaled_dot_product_attention", lambda f: lambda *x, **y: 2 * f(*x, **y)),
+        (transformers.masking_utils, "sliding_window_overlay", lambda f: lambda window: f(window - 2)),
+    ],
+)
+def test_a_patch_of_the_code_that_all_models_share(device, owner, name, change):
+    def run():
+        generate(model := build("mistral", device).eval(), prompts(device))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(owner, name, change(getattr(owner, name)))
+            return generate(model, prompts(device))
+
+    routes = compare(run)
+    assert replayed(routes) == NEW - 4
+    assert "code that is not stock" in routes.reasons("decode")
+
+
+def test_a_tensor_of_integers_that_the_step_reads_from_an_attribute(device, graphs):
+    def run():
+        model = build("llama", device, attn_implementation="eager").eval()
+        for scale in (1, 2):
+            # The old one lives on, so the new one has another address.
+            scales.append(torch.tensor(scale, device=device))
+            model.model.rotary_emb.attention_scaling = scales[-1]
+            output = generate(model, prompts(device), max_new_tokens=6)
+        return output
+
+    scales = []
+    assert (replayed(compare(run)), len(graphs)) == (6, 2)
 
 
 def test_autocast_sees_weights_that_are_updated_in_place(device):
