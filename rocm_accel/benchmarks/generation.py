@@ -18,7 +18,8 @@ from rocm_accel.routing import counts
 from rocm_accel.system.child_process import START_SECONDS, Child
 
 _PROMPT, _NEW_TOKENS = 512, 128
-#: Only this many of each step's logits are kept and compared, since all of them would take gigabytes.
+_NEW_TOKEN = 7
+#: Only this many of each step's logits are compared.
 _COMPARED = 1024
 _LLAMA = "llama-3.2-1b"
 
@@ -37,35 +38,29 @@ def cases(setup: Setup) -> Cases:
 
 
 class _Job:
-    """Random weights give near ties. So the tokens are fixed, and every step's logits can be compared."""
+    """Random weights give near ties. A bias fixes the new token, so every step's logits can be compared."""
 
     def __init__(self, setup: Setup, model: Any, rows: int, new_tokens: int) -> None:
         length, self.new_tokens = setup.length(_PROMPT), min(new_tokens, 4) if setup.small else new_tokens
-        tokens = torch.randint(model.config.vocab_size, (rows, length + self.new_tokens), device=setup.device)
-        self._prompts, self._script = tokens[:, :length], tokens[..., None].unbind(1)
+        self._prompts = torch.randint(model.config.vocab_size, (rows, length), device=setup.device)
         # The rows are padded on the left, up to half of their length.
         padding = torch.arange(rows, device=setup.device)[:, None] * length // (2 * rows)
         self._mask = (torch.arange(length, device=setup.device) >= padding).long()
 
     def run(self, model: Any, **options: Any) -> list[Tensor]:
-        logits = []
-
-        def follow_script(so_far: Tensor, scores: Tensor) -> Tensor:
-            logits.append(scores[:, :_COMPARED].clone())
-            return scores.scatter_(1, self._script[so_far.shape[1]], torch.inf)
-
-        model.eval().generate(
+        result = model.eval().generate(
             self._prompts,
             attention_mask=self._mask,
             max_new_tokens=self.new_tokens,
-            logits_processor=[follow_script],
+            sequence_bias=[[[_NEW_TOKEN], 1e4]],
             do_sample=False,
             pad_token_id=0,
-            # The loop still looks for the end of a text, and never finds it.
-            eos_token_id=model.config.vocab_size,
+            eos_token_id=_NEW_TOKEN + 1,
+            output_logits=True,
+            return_dict_in_generate=True,
             **options,
         )
-        return [torch.stack(logits)]
+        return [torch.stack([logits[:, :_COMPARED] for logits in result.logits])]
 
 
 def _comparison(setup: Setup, model: Any, rows: int = 1, new_tokens: int = _NEW_TOKENS) -> Comparison:

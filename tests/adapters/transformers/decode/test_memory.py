@@ -1,5 +1,6 @@
 """What graphs hold, and for how long."""
 
+import copy
 import gc
 import weakref
 
@@ -74,7 +75,9 @@ def test_graphs_go_with_the_model(device, graphs, end):
 def test_a_refused_capture_keeps_nothing_alive(device, graphs):
     model = build("llama", device, attn_implementation="eager", attention_dropout=0.5).train()
     rocm_accel.enable(anywhere=True)
-    generate(model, prompts(device), max_new_tokens=2)
+    # A first use imports and compiles, which leaves cycles of its own.
+    generate(copy.deepcopy(model), prompts(device))
+    graphs.clear()
     gc.collect()
     gc.disable()
     try:

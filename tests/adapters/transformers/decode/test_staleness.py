@@ -1,6 +1,8 @@
 """A graph holds addresses and options. No change of the model may leave it running on old ones."""
 
 import copy
+import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import transformers.masking_utils
 from transformers.models.llama import modeling_llama
 
 import rocm_accel
+from rocm_accel.adapters.transformers.decode.step_graph import StepGraph
 from tests.adapters.transformers.decode.support import (
     NEW,
     assert_same,
@@ -17,7 +20,7 @@ from tests.adapters.transformers.decode.support import (
     prompts,
     replayed,
 )
-from tests.adapters.transformers.models import build
+from tests.adapters.transformers.models import VOCABULARY, build
 
 
 def _up(model):
@@ -91,6 +94,46 @@ def test_a_change_between_two_steps(change, device):
         return generate(model, prompts(device), logits_processor=at_step(4, lambda: change(model)))
 
     assert replayed(compare(run)) >= (2 if change is _add_hook else 8)
+
+
+@pytest.mark.parametrize("where", ["streamer", "prefix_allowed_tokens_fn", "stopping_criteria", "subclass"])
+def test_a_change_from_any_other_code_in_the_loop(where, device):
+    def run():
+        model, calls = build("llama", device).eval(), itertools.count()
+
+        def change(result):
+            if next(calls) == 4:
+                _replace_weight(model)
+            return result
+
+        class Changing(type(model)):
+            def _update_model_kwargs_for_generation(self, *args, **kwargs):
+                return change(super()._update_model_kwargs_for_generation(*args, **kwargs))
+
+        options = {
+            "streamer": SimpleNamespace(put=change, end=lambda: None),
+            "prefix_allowed_tokens_fn": lambda row, tokens: change(list(range(VOCABULARY))),
+            "stopping_criteria": [lambda tokens, scores: change(tokens[:, 0] < 0)],
+        }
+        if where == "subclass":
+            model.__class__ = Changing
+        return generate(model, prompts(device, rows=1), **{x: y for x, y in options.items() if x == where})
+
+    assert replayed(compare(run)) >= 8
+
+
+def test_a_change_from_outside_the_loop_is_seen_within_eight_steps(llama, device, routes, monkeypatch):
+    accept = StepGraph.accept
+
+    def as_another_thread_might(self, call, position):
+        if replayed(routes) == 1:
+            _add_hook(llama)
+        return accept(self, call, position)
+
+    monkeypatch.setattr(StepGraph, "accept", as_another_thread_might)
+    rocm_accel.enable(anywhere=True)
+    generate(llama, prompts(device, length=2))
+    assert routes.calls("decode") == {"graph": 5, "host": NEW - 6}
 
 
 def test_a_function_that_is_redefined_between_two_steps(llama, device):
