@@ -171,7 +171,7 @@ def _blaming(kind: type[NotReplayed], what: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, NotReplayed) or is_out_of_memory(error):
             raise
-        raise kind(f"{what} raised {summary(error)}") from None
+        raise kind(f"{what} raised {summary(error.with_traceback(None))}") from None
 
 
 def _errors(actual: Tensor, expected: Tensor) -> Tensor:

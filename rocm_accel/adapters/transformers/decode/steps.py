@@ -134,6 +134,8 @@ class Steps:
             self._replayer.release(keep=False)
             if not isinstance(error, Exception):
                 raise
+            # From Python 3.12 this frame is in a cycle with the error, which would hold on to GPU memory.
+            error.__traceback__ = error.__context__ = None
             self._why_not = self._why_not or self._cause_of(error)
             if self._why_not is _NO_MEMORY:
                 shelf.clear()
