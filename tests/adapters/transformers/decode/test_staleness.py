@@ -22,6 +22,8 @@ from tests.adapters.transformers.decode.support import (
 )
 from tests.adapters.transformers.models import VOCABULARY, build
 
+pytestmark = pytest.mark.once
+
 
 def _up(model):
     return model.model.layers[1].mlp.up_proj
