@@ -5,7 +5,6 @@ The modules beside this one import torch, so each is loaded only once transforme
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from collections.abc import Collection
@@ -41,6 +40,10 @@ class TransformersAdapter(Adapter):
         "decode": "decode.wrappers",
     }
 
+    #: These modules were imported before ``modeling_utils``, and wait for it. A patcher that imported it
+    #: itself would be only half loaded when its turn came.
+    _before_core: list[ModuleType] | None = None
+
     def patchers(self, ops: Collection[str], settings: Settings) -> dict[str, str]:
         return {
             # Patches are undone in reverse, and instances follow their classes back.
@@ -52,21 +55,33 @@ class TransformersAdapter(Adapter):
         }
 
     def watch_modules(self, entry: ModuleType) -> None:
-        self.watch("transformers.modeling_utils", functools.partial(self.patch_ops, "patch_core"))
+        self._before_core = []
+        self.watch("transformers.modeling_utils", self._patch_core)
         for name in _QUANTISERS:
-            self.watch(name, functools.partial(self.patch_ops, "patch_model"))
+            self.watch(name, self._patch_model)
         for name in _contents(os.path.join(os.path.dirname(entry.__file__ or ""), "models")):
             if name.isidentifier() and not name.startswith("_"):
                 self.watch(f"transformers.models.{name}", self._watch_models, is_a_gate=True)
         if "transformers.modeling_utils" in sys.modules:
             self.patch_ops("patch_instances", entry)
 
+    def _patch_core(self, modeling_utils: ModuleType) -> None:
+        self.patch_ops("patch_core", modeling_utils)
+        waiting, self._before_core = self._before_core, None
+        for module in waiting or ():
+            self._patch_model(module)
+
+    def _patch_model(self, module: ModuleType) -> None:
+        if self._before_core is None:
+            self.patch_ops("patch_model", module)
+        else:
+            self._before_core.append(module)
+
     def _watch_models(self, package: ModuleType) -> None:
         """Listing each of the hundreds of folders at once would double the time of ``enable()``."""
-        patch = functools.partial(self.patch_ops, "patch_model")
         for file in (file for folder in getattr(package, "__path__", ()) for file in _contents(folder)):
             if file.startswith("modeling_") and file.endswith(".py"):
-                self.watch(f"{package.__name__}.{file.removesuffix('.py')}", patch)
+                self.watch(f"{package.__name__}.{file.removesuffix('.py')}", self._patch_model)
 
 
 def _contents(folder: str) -> list[str]:

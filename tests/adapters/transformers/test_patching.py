@@ -311,3 +311,14 @@ def test_the_signature_guard(monkeypatch):
     assert status()["state"] == "unsupported"
     assert "takes (module, qkv, attention_mask)" in status()["reason"]
     assert seams() == before
+
+
+def test_a_module_that_is_imported_before_the_core_costs_no_patch():
+    run_python("""
+        import rocm_accel
+        rocm_accel.enable(unpad=True)
+        import transformers.models.auto.modeling_auto, transformers.integrations.mxfp4
+        from transformers import Cache, GenerationMixin, LlamaModel
+        from rocm_accel.adapters.patching import is_in_force
+        assert is_in_force(GenerationMixin._sample) and is_in_force(Cache.update)
+    """)
