@@ -22,7 +22,8 @@ _OVERRIDES = "noticing kernels that are registered over torch's"
 _LAUNCH = "the quickest Triton launch"
 
 #: Each of our names has the place where torch keeps it, and its cost. A place that ends in ``!attribute``
-#: gives a function that reads this attribute from any object like the one at that place.
+#: gives a function that reads this attribute from any object like the one at that place. A name that
+#: torch has changed has two places, joined by ``or``.
 NAMES = {
     "are_functorch_transforms_active": ("torch._C:_are_functorch_transforms_active", _EVERY_OP),
     "forward_ad_level": ("torch.autograd.forward_ad:!_current_level", _EVERY_OP),
@@ -74,7 +75,10 @@ NAMES = {
     "current_device": ("torch._C:_cuda_getDevice", _LAUNCH),
     "storage_users": ("torch._C:_storage_Use_Count", "decode"),
     "storage_handle": ("torch:UntypedStorage!_cdata", "decode"),
-    "end_pool_allocation": ("torch._C:_cuda_endAllocateToPool", "freeing memory after a failed capture"),
+    "end_pool_allocation": (
+        "torch._C:_cuda_endAllocateToPool or torch._C:_cuda_endAllocateCurrentStreamToPool",
+        "freeing memory after a failed capture",
+    ),
     "gpu_sleep": ("torch.cuda:_sleep", "timing kernels in bench"),
 }
 #: A module keeps its hooks under these names, and ``torch.nn.modules.module`` keeps those for all modules.
@@ -90,7 +94,8 @@ _notes: dict[str, str] = {}
 def find(name: str) -> Any:
     """Returns None if this torch has neither the name nor a public equivalent."""
     where, feature = NAMES[name]
-    if (found := _resolve(where)) is None:
+    places = (_resolve(place) for place in where.split(" or "))
+    if (found := next((x for x in places if x is not None), None)) is None:
         found = _resolve(f"{_EQUIVALENTS}:{name}")
         dotted = where.replace(":!", ".").replace(":", ".").replace("!", ".")
         outcome = "this is off" if found is None else "a public equivalent keeps this on"
