@@ -1,5 +1,7 @@
 """The kinds of model whose steps are replayed, and those whose steps are not."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -16,7 +18,7 @@ from tests.adapters.transformers.decode.support import (
     replayed,
 )
 from tests.adapters.transformers.models import IS_V5, VOCABULARY, build
-from tests.support import assert_as_accurate
+from tests.support import ATTENTION, assert_as_accurate
 
 needs_v5 = pytest.mark.skipif(not IS_V5, reason="from transformers 5")
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -147,6 +149,32 @@ def test_a_branch_on_the_length_keeps_the_hosts_loop(device):
     assert replayed(routes) == 0
     assert "its step reads values from the GPU" in routes.reasons("decode")
     assert "dynamic_frequency_update" in routes.reasons("decode")
+
+
+@needs_v5
+def test_long_rope_keeps_the_hosts_loop(device):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 12}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0, **factors}
+    routes = compare(lambda: generate(build("llama", device, rope_parameters=rope).eval(), prompts(device)))
+    assert replayed(routes) == 0
+    # Earlier versions choose the frequencies in Python, and later ones write them to a buffer.
+    assert re.search("longrope_frequency_update|changes the model's own", routes.reasons("decode"))
+
+
+@needs_v5
+def test_flash_attention_with_sinks_keeps_the_hosts_loop(device, routes):
+    stock = generate(build("gpt_oss", device).eval(), prompts(device))
+    rocm_accel.enable(anywhere=True)
+    ours = generate(build("gpt_oss", device, attn_implementation="flash_attention_2").eval(), prompts(device))
+    torch.testing.assert_close(ours.logits, stock.logits, atol=1e-4, rtol=0)
+    assert replayed(routes) == 0
+    assert "flash attention with sinks" in routes.reasons("decode")
+
+
+def test_strict_keeps_the_hosts_loop_where_a_replay_would_need_the_hosts_attention(llama, device):
+    routes = compare(lambda: generate(llama, prompts(device)), strict=True, attention=ATTENTION)
+    assert (replayed(routes), routes.backends("attention")) == (0, {ATTENTION})
+    assert "rocm_accel is strict" in routes.reasons("decode")
 
 
 def test_dropout_keeps_the_hosts_loop_and_its_random_numbers(device):
