@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.patching import without_replacements
 from rocm_accel.adapters.probing.definitions import hooks_of, is_intercepted
 from rocm_accel.adapters.probing.reflection import package_of
-from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.head import framework_hooking
 from rocm_accel.adapters.transformers.known_model import is_hosts_hook
 from rocm_accel.ops.decode.call import NotReplayed
@@ -27,11 +24,6 @@ _WRAPPERS = {
     ("torch.amp.autocast_mode", "decorate_autocast"): "func",
     ("trl.trainer.utils", "_fused_forward"): "original_forward",
 }
-_CALLED_BY_THE_LOOP = (
-    "prepare_inputs_for_generation",
-    "_update_model_kwargs_for_generation",
-    "_has_unfinished_sequences",
-)
 
 
 def check_loop(model: Any, arguments: dict[str, Any]) -> None:
@@ -49,19 +41,6 @@ def check_loop(model: Any, arguments: dict[str, Any]) -> None:
         raise NotReplayed("it returns attention weights, whose shape changes with every step")
     if not arguments.get("use_cache"):
         raise NotReplayed("it generates without a cache", "pass use_cache=True")
-
-
-def runs_user_code(model: Any, arguments: dict[str, Any]) -> bool:
-    """Whether the sampling loop calls anything between its steps that might change the model."""
-    lists = arguments["logits_processor"], arguments["stopping_criteria"]
-    parts = [*lists, *chain.from_iterable(lists)]
-    methods = [getattr(owner, name) for owner in (model, type(model)) for name in _CALLED_BY_THE_LOOP]
-    return (
-        arguments.get("streamer") is not None
-        or any(owner_of(getattr(method, "__func__", method)) not in (HOST, "peft") for method in methods)
-        or any(package_of(part) != HOST or owner_of(type(part).__call__) != HOST for part in parts)
-        or any(callable(value) for part in parts for value in vars(part).values())
-    )
 
 
 def check_tensor(tensor: Tensor) -> None:

@@ -88,7 +88,7 @@ class Replayer:
         key, position = self._in_use.key, self._position
         return call.form == key.form and key.stage.serves(position) and call.is_at(position)
 
-    def replay(self, call: StepCall, checks_model: bool) -> Any:
+    def replay(self, call: StepCall) -> Any:
         """Replays first, and checks while the GPU works. Gives None if the graph was stale."""
         assert self._in_use
         (graph, key, fingerprint, route), position = self._in_use, self._position
@@ -99,7 +99,7 @@ class Replayer:
         if not (
             graph.buffers.is_shown_by(call.cache)
             and switches(self.device) == key.switches
-            and (not checks_model or self._current_state().fingerprint is fingerprint)
+            and self._current_state().fingerprint is fingerprint
         ):
             self.release()
             return None

@@ -21,9 +21,6 @@ from rocm_accel.system.errors import is_out_of_memory, summary
 #: A capture costs about this many of the host's steps. A call first runs as many, and must have as many left.
 CAPTURE_STEPS = 8
 _MOST_FORMS = 3
-#: With no user code in the loop, only another thread can change the model. That races with the steps in any
-#: case, and this many replays take about as long as one step of the host's.
-_UNCHECKED_STEPS = 8
 _NO_GRAPH = no_gain("steps before a capture run as usual, and a short call makes no capture")
 _NO_MEMORY = no_gain("there was too little GPU memory for a graph")
 #: These models and forms have had a call that ended too soon for a capture. For a second one, it pays.
@@ -42,7 +39,7 @@ class Steps:
         #: This many steps in a row have had the same form. A capture waits for more than ``_patience``.
         self._alike, self._patience = 0, CAPTURE_STEPS
         self._forms: list[Hashable] = []
-        self._was_too_short, self._runs_user_code = False, True
+        self._was_too_short = False
         # transformers 4.57 runs the prompt in the loop too.
         self._awaits_prompt = not (hasattr(model, "_prefill") or config.prefill_chunk_size)
 
@@ -84,7 +81,6 @@ class Steps:
         if not self._forms:
             self._replayer.route(vetted=False)
             obstacles.check_loop(self._model, self._arguments)
-            self._runs_user_code = obstacles.runs_user_code(self._model, self._arguments)
         call = StepCall.of(inputs)
         if call.form not in self._forms[-1:]:
             cache.check_kind(call.cache)
@@ -102,8 +98,7 @@ class Steps:
             is_waiting = self._patience > CAPTURE_STEPS and self._alike <= self._patience
             if is_waiting or not replayer.reuse(call):
                 return None
-        checks_model = self._runs_user_code or not self._alike % _UNCHECKED_STEPS
-        if (output := replayer.replay(call, checks_model)) is None:
+        if (output := replayer.replay(call)) is None:
             # What has changed once may change at every step.
             self._wait_longer()
         return output

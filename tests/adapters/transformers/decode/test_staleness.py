@@ -124,7 +124,7 @@ def test_a_change_from_any_other_code_in_the_loop(where, device):
     assert replayed(compare(run)) >= 8
 
 
-def test_a_change_from_outside_the_loop_is_seen_within_eight_steps(llama, device, routes, monkeypatch):
+def test_a_change_from_outside_the_loop_is_seen_at_the_next_step(llama, device, routes, monkeypatch):
     accept = StepGraph.accept
 
     def as_another_thread_might(self, call, position):
@@ -135,7 +135,7 @@ def test_a_change_from_outside_the_loop_is_seen_within_eight_steps(llama, device
     monkeypatch.setattr(StepGraph, "accept", as_another_thread_might)
     rocm_accel.enable(anywhere=True)
     generate(llama, prompts(device, length=2))
-    assert routes.calls("decode") == {"graph": 5, "host": NEW - 6}
+    assert routes.calls("decode") == {"graph": 1, "host": NEW - 2}
 
 
 def test_a_function_that_is_redefined_between_two_steps(llama, device):
