@@ -65,6 +65,11 @@ class OpCheck(TorchDispatchMode):  # type: ignore[misc]
             return _waiting_in(op)
         if torch.version.hip and packet.__name__ == "_grouped_mm":
             return _waiting_in(op)
+        # Scores have four axes, and a router's logits have fewer.
+        if packet is _aten.topk and args[0].ndim == 4:
+            return (
+                "its attention picks keys by rank, and a cache of another size would break ties otherwise",
+            )
         if torch.Tag.nondeterministic_seeded in tags and _draws(op, args, kwargs):
             return "its step draws random numbers, as dropout does", _NO_DROPOUT
         if (

@@ -177,6 +177,17 @@ def test_strict_keeps_the_hosts_loop_where_a_replay_would_need_the_hosts_attenti
     assert "rocm_accel is strict" in routes.reasons("decode")
 
 
+@needs_v5
+def test_attention_that_picks_keys_by_rank_keeps_the_hosts_loop(device):
+    """Repeated tokens tie, and which of them wins depends on the number of slots."""
+    model = build("doge", device, keep_window_size=8).eval()
+    for layer in model.model.layers:
+        layer.self_attn.A.data.normal_()
+    routes = compare(lambda: generate(model, prompts(device), suppress_tokens=[*range(6, VOCABULARY)]))
+    assert replayed(routes) == 0
+    assert "picks keys by rank" in routes.reasons("decode")
+
+
 def test_dropout_keeps_the_hosts_loop_and_its_random_numbers(device):
     model = build("llama", device, attn_implementation="eager", attention_dropout=0.3).train()
     routes = compare(lambda: generate(model, prompts(device)))
