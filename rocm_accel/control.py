@@ -66,7 +66,8 @@ def enable(
         _restore("ROCM_ACCEL is off")
         return report()
     ops = {"rope": rope, "attention": attention, "norm": norm, "glu": glu, "loss": loss, "experts": experts}
-    named = {op: order for op, order in (*ops.items(), ("decode", decode)) if order is not None}
+    ops["decode"] = decode
+    named = {op: order for op, order in ops.items() if order is not None}
     settings = resolve(hosts, anywhere=anywhere, strict=strict, unpad=unpad, **named, **other_ops)
     destination = report_destination()
     apply(settings)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from rocm_accel.adapters.base import Unsupported
@@ -38,6 +38,11 @@ class Signature:
             if name not in self._defaults or not is_default(bound[name], self._defaults[name]):
                 return f"{self._where} was given {name}, an argument that rocm_accel does not know"
         return bound
+
+
+def positional_names(method: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
 
 
 def is_default(value: object, default: object) -> bool:

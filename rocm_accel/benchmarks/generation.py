@@ -18,7 +18,7 @@ from rocm_accel.routing import counts
 from rocm_accel.system.child_process import START_SECONDS, Child
 
 _PROMPT, _NEW_TOKENS = 512, 128
-_NEW_TOKEN = 7
+_FORCED_TOKEN = 7
 #: Only this many of each step's logits are compared.
 _COMPARED = 1024
 _LLAMA = "llama-3.2-1b"
@@ -52,10 +52,10 @@ class _Job:
             self._prompts,
             attention_mask=self._mask,
             max_new_tokens=self.new_tokens,
-            sequence_bias=[[[_NEW_TOKEN], 1e4]],
+            sequence_bias=[[[_FORCED_TOKEN], 1e4]],
             do_sample=False,
             pad_token_id=0,
-            eos_token_id=_NEW_TOKEN + 1,
+            eos_token_id=_FORCED_TOKEN + 1,
             output_logits=True,
             return_dict_in_generate=True,
             **options,

@@ -81,7 +81,6 @@ def oldest_entries(cache: Any) -> list[Pair | None]:
 
 
 class _Layer(NamedTuple):
-    number: int
     form: LayerForm
     #: The buffers begin with the token at this position.
     first: int
@@ -123,7 +122,7 @@ class Buffers:
         for number, (host, form) in enumerate(zip(cache.layers, self._forms, strict=True)):
             if form is None:
                 continue
-            layer = self._layers[number] = self._layers.get(number) or self._allocate(number, form)
+            layer = self._layers[number] = self._layers.get(number) or self._allocate(form)
             views = layer.slots(length - (held := form.held(length)), held)
             for buffer, view, content in zip(layer.buffers, views, (host.keys, host.values), strict=True):
                 # A hidden slot has a weight of zero, which would not hide an earlier call's NaN.
@@ -132,18 +131,18 @@ class Buffers:
             host.keys, host.values = views
             self._shown.append(_shown(host))
 
-    def _allocate(self, number: int, form: LayerForm) -> _Layer:
+    def _allocate(self, form: LayerForm) -> _Layer:
         first = self._stage.first_slot(form.window)
         keys, values = (
             torch.empty(batch, heads, self._stage.end - first, channels, dtype=dtype, device=self._device)
             for batch, heads, channels, dtype in form.parts
         )
-        return _Layer(number, form, first, (keys, values))
+        return _Layer(form, first, (keys, values))
 
     def restore(self, oldest: Sequence[Pair | None], position: int) -> None:
         """Puts back what ``oldest_entries`` gave before the step at this position."""
-        for layer in self._layers.values():
-            if (pair := oldest[layer.number]) is not None:
+        for number, layer in self._layers.items():
+            if (pair := oldest[number]) is not None:
                 _copy(layer.slots(position - layer.form.held(position)), pair)
 
     def move_to(self, position: int) -> None:
@@ -194,13 +193,14 @@ class Buffers:
     def for_model(self, cache: Any) -> Cache:
         """Gives a cache for one run of the step, whose length is on the device."""
         fixed = copy.copy(cache)
-        fixed.layers = [copy.copy(layer) for layer in cache.layers]
-        for layer in self._layers.values():
-            slot = self._places.narrow(0, 1 + self._firsts.index(layer.first), 1)
-            fixed.layers[layer.number] = _FixedLayer(layer, slot, self._places[1], self._places[0])
-        for number, form in enumerate(self._forms):
-            if form is None:
-                fixed.layers[number].is_compileable = True
+        fixed.layers = []
+        for number, host in enumerate(cache.layers):
+            if layer := self._layers.get(number):
+                slot = self._places.narrow(0, 1 + self._firsts.index(layer.first), 1)
+                fixed.layers.append(_FixedLayer(layer, slot, self._places[1], self._places[0]))
+            else:
+                fixed.layers.append(empty := copy.copy(host))
+                empty.is_compileable = True
         return fixed
 
     def first_position_to_hide(self, position: int) -> int:
@@ -208,11 +208,9 @@ class Buffers:
         windows = (layer.form.window or 0 for layer in self._layers.values())
         return max([position, *filter(self._stage.serves, windows)])
 
-    @contextlib.contextmanager
-    def keeping(self, position: int) -> Iterator[None]:
+    def keeping(self, position: int) -> contextlib.AbstractContextManager[None]:
         """Undoes what steps at this position write."""
-        with _undoing([view for layer in self._layers.values() for view in layer.slots(position)]):
-            yield
+        return _undoing([view for layer in self._layers.values() for view in layer.slots(position)])
 
     @contextlib.contextmanager
     def poisoned(self, position: int) -> Iterator[None]:

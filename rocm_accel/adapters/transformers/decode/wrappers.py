@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import inspect
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 
 from rocm_accel.adapters.base import foreign_note, owner_of
 from rocm_accel.adapters.patching import Method, Patches, Slot
+from rocm_accel.adapters.signature import positional_names
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.decode.steps import Steps
 from rocm_accel.ops.decode import shelf
@@ -46,7 +46,7 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
 
 
 def _replaying(patches: Patches, original: Method) -> Method:
-    names = [*inspect.signature(original).parameters][1:]
+    names = positional_names(original)
 
     def sample(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not patches.active or torch.compiler.is_compiling():

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.probing.definitions import hooks_of, is_intercepted
-from rocm_accel.adapters.signature import Arguments
+from rocm_accel.adapters.signature import Arguments, positional_names
 from rocm_accel.adapters.transformers.head import FSDP, module_of
 from rocm_accel.adapters.transformers.known_model import CHECKPOINTS, is_hosts_hook
 from rocm_accel.adapters.transformers.unpad import packed_pass
@@ -52,7 +52,7 @@ def checked_tokens(model: nn.Module, arguments: Arguments) -> Tensor:
                 raise PaddingStays(f"its {name} is not a plain tensor with one entry for each token")
         elif name not in HEAD_OPTIONS and not packed_pass.is_plain_option(value):
             raise PaddingStays(f"it was given {name}, which cannot be packed")
-    if "position_ids" not in packed_pass.positional_names(type(packed_pass.backbone_of(model)).forward):
+    if "position_ids" not in positional_names(type(packed_pass.backbone_of(model)).forward):
         raise PaddingStays("it takes no position_ids")
     return tokens
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -47,11 +46,6 @@ def setting(variable: ContextVar[_T], value: _T) -> Iterator[None]:
 def backbone_of(model: nn.Module) -> nn.Module:
     inner = [child for child in model.children() if isinstance(child, PreTrainedModel)]
     return backbone_of(inner[0]) if len(inner) == 1 else model
-
-
-def positional_names(forward: Method) -> tuple[str, ...]:
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
-    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
 
 
 def run_model(model: nn.Module, forward: Method, arguments: Arguments, run_backbone: BackboneRunner) -> Any:

@@ -17,7 +17,7 @@ from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.guards import count_trace
 from rocm_accel.adapters.patching import Method, Patches, Slot
 from rocm_accel.adapters.probing.probe import Probe
-from rocm_accel.adapters.signature import Arguments
+from rocm_accel.adapters.signature import Arguments, positional_names
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.head import head_of, run_with_head, why_not_plain
 from rocm_accel.adapters.transformers.unpad import obstacles, packed_pass
@@ -47,7 +47,7 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
 
 
 def _unpadding(patches: Patches, original: Method) -> Method:
-    names = packed_pass.positional_names(original)
+    names = positional_names(original)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not patches.active:

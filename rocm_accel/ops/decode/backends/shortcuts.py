@@ -11,9 +11,9 @@ from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.row_layout import power_of_two
 from rocm_accel.libraries.triton_runtime import Launch, Target, launch
 from rocm_accel.ops.shared.precision import UP_TO_SINGLE
+from rocm_accel.running.interception import why_intercepted
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-_PLAIN = (Tensor, torch.nn.Parameter)
 #: In one turn of its loop, a program reads this many bytes of each row, and twice as many in all.
 _ROW_BYTES = 4096
 _WARPS = 4
@@ -34,7 +34,8 @@ def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             x.shape == (1, width)
             and x.stride(1) == matrix.stride(0) == 1
             and all(bias.shape == (rows,) and bias.is_contiguous() for bias in biases)
-            and all(type(t) in _PLAIN and (t.dtype, t.device) == (x.dtype, x.device) for t in args)
+            and all((t.dtype, t.device) == (x.dtype, x.device) for t in args)
+            and not why_intercepted(args)
             and matrix.numel()
             and can_run(x)
         ):
