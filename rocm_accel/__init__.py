@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rocm_accel.ops.attention.api import attention
     from rocm_accel.ops.experts.api import experts
     from rocm_accel.ops.glu.api import glu
+    from rocm_accel.ops.lora.api import lora_linear
     from rocm_accel.ops.loss.api import linear_cross_entropy
     from rocm_accel.ops.norm.api import rms_norm
     from rocm_accel.ops.rope.api import rope
@@ -28,6 +29,7 @@ __all__ = [
     "experts",
     "glu",
     "linear_cross_entropy",
+    "lora_linear",
     "report",
     "rms_norm",
     "rope",

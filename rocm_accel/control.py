@@ -27,12 +27,14 @@ def enable(
     anywhere: bool | None = None,
     strict: bool | None = None,
     unpad: bool | None = None,
+    low_memory: bool | None = None,
     rope: str | None = None,
     attention: str | None = None,
     norm: str | None = None,
     glu: str | None = None,
     loss: str | None = None,
     experts: str | None = None,
+    lora: str | None = None,
     decode: str | None = None,
     **other_ops: str | None,
 ) -> Report:
@@ -50,12 +52,15 @@ def enable(
         strict: Raise ``RuntimeError`` where no back end can serve a call. Default: run the host's code.
         unpad: Run a transformers model on the real tokens of a padded batch only. Outputs at padded
             positions are then not the host's. Default: off.
+        low_memory: Train a transformers model in less GPU memory, with the same results. Checkpointed inputs
+            wait in pinned host memory, and a step may take longer. Default: off.
         rope: The back ends for rotary position embeddings.
         attention: The back ends for attention.
         norm: The back ends for RMSNorm.
         glu: The back ends for the activation and product of a gated MLP.
         loss: The back ends for a language model's head with its cross-entropy.
         experts: The back ends for the experts of a mixture of experts.
+        lora: The back ends for the LoRA layers of PEFT.
         decode: ``"graph"`` replays the one-token steps of ``generate`` as a graph.
         **other_ops: The same for an op that an extension has added.
 
@@ -66,9 +71,11 @@ def enable(
         _restore("ROCM_ACCEL is off")
         return report()
     ops = {"rope": rope, "attention": attention, "norm": norm, "glu": glu, "loss": loss, "experts": experts}
-    ops["decode"] = decode
+    ops |= {"lora": lora, "decode": decode}
     named = {op: order for op, order in ops.items() if order is not None}
-    settings = resolve(hosts, anywhere=anywhere, strict=strict, unpad=unpad, **named, **other_ops)
+    settings = resolve(
+        hosts, anywhere=anywhere, strict=strict, unpad=unpad, low_memory=low_memory, **named, **other_ops
+    )
     destination = report_destination()
     apply(settings)
     at_exit("report", functools.partial(_report_at_exit, destination, os.getpid()) if destination else None)

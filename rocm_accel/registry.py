@@ -23,12 +23,14 @@ OPS = {
     "glu": "rocm_accel.ops.glu",
     "experts": "rocm_accel.ops.experts",
     "loss": "rocm_accel.ops.loss",
+    "lora": "rocm_accel.ops.lora",
 }
 #: These have back ends, a setting and checks too. They have no public function, and nothing to tune.
 STEP_OPS = {"decode": "rocm_accel.ops.decode"}
 #: By the name that users give it: the host's adapter.
 HOSTS = {
     "transformers": "rocm_accel.adapters.transformers:TransformersAdapter",
+    "peft": "rocm_accel.adapters.peft:PeftAdapter",
     "transformer_engine": "rocm_accel.adapters.transformer_engine:TransformerEngineAdapter",
     "apex": "rocm_accel.adapters.apex:ApexAdapter",
 }

@@ -40,6 +40,7 @@ class Settings(NamedTuple):
     #: ``verify`` turns this off, since it has to find out whether a stored failure still holds.
     heeds_verify: bool = True
     unpad: bool = False
+    low_memory: bool = False
 
     def leaves_alone(self, op: str) -> bool:
         return self.named.get(op) == (HOST_BACKEND,)
@@ -51,6 +52,7 @@ def resolve(
     anywhere: bool | None = None,
     strict: bool | None = None,
     unpad: bool | None = None,
+    low_memory: bool | None = None,
     **backends: str | None,
 ) -> Settings:
     """Return the settings that ``enable`` would put in force."""
@@ -64,6 +66,7 @@ def resolve(
     return _resolve_routing(anywhere, strict, backends)._replace(
         hosts=chosen,
         unpad=bool(_parse_switch(*_argument_or_variable("unpad", unpad))),
+        low_memory=bool(_parse_switch(*_argument_or_variable("low_memory", low_memory))),
         te_switch=read_switch(TE_SWITCH),
         apex_switch=read_switch(APEX_SWITCH) if "apex" in chosen else None,
     )

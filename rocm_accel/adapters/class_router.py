@@ -16,20 +16,18 @@ from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.probing.probe import Behaviour, NotTheOp, Probe, Require
 from rocm_accel.routing import router
 
-_SECOND_INPUT = NotTheOp("takes more than its hidden states, such as a gate or a residual")
 
-
-class ClassRouter(ABC, Generic[Behaviour]):
-    """Routes the instances of one class. Each is probed by itself, since attributes change what it does."""
+class ClassRouter(ABC):
+    """Routes the instances of one class."""
 
     op: ClassVar[str]
     #: A class with this in its name is one that a user would look for in the report.
     usual_name: ClassVar[str]
+    further_arguments = NotTheOp("takes more than its hidden states, such as a gate or a residual")
 
     def __init__(self, host: str, original: Callable[..., Any]) -> None:
         self.host, self.original = host, original
         self._input_name = [*inspect.signature(original).parameters, None, None][1]
-        self.probe: Probe[Behaviour] = Probe(self.recognise)
 
     @classmethod
     @abstractmethod
@@ -39,10 +37,6 @@ class ClassRouter(ABC, Generic[Behaviour]):
     @abstractmethod
     def run(self, module: nn.Module, x: Tensor) -> Tensor | None:
         """Return None, after counting why, where the host's ``forward`` has to run."""
-
-    @abstractmethod
-    def recognise(self, module: nn.Module, x: Tensor, usage: Any, require: Require) -> Behaviour:
-        """Find what the module computes, on the terms that ``Probe`` states."""
 
     @classmethod
     def patch(cls, host: str, modeling: ModuleType, patches: Patches) -> list[type]:
@@ -67,7 +61,7 @@ class ClassRouter(ABC, Generic[Behaviour]):
             if patches.active and not is_compiling(host, op):
                 x = args[0] if len(args) == 1 and not kwargs else self._sole_input(args, kwargs)
                 if not isinstance(x, Tensor):
-                    self.decline(module, _SECOND_INPUT)
+                    self.decline(module, self.further_arguments)
                 elif reason := router.why_unrouted(x.device):
                     router.leave(host, op, reason)
                 elif (result := run(module, x)) is not None:
@@ -82,3 +76,15 @@ class ClassRouter(ABC, Generic[Behaviour]):
     def decline(self, module: nn.Module, what: str) -> None:
         count: Any = router.leave if isinstance(what, NotTheOp) else router.leave_or_raise
         count(self.host, self.op, f"{type(module).__name__} {what}")
+
+
+class ProbingRouter(ClassRouter, Generic[Behaviour]):
+    """Each instance is probed by itself, since attributes change what it does."""
+
+    def __init__(self, host: str, original: Callable[..., Any]) -> None:
+        super().__init__(host, original)
+        self.probe: Probe[Behaviour] = Probe(self.recognise)
+
+    @abstractmethod
+    def recognise(self, module: nn.Module, x: Tensor, usage: Any, require: Require) -> Behaviour:
+        """Find what the module computes, on the terms that ``Probe`` states."""

@@ -110,6 +110,7 @@ def _run(parser: Parser) -> None:
     parser.add_argument("--anywhere", action="store_true", help="route NVIDIA and CPU tensors too")
     parser.add_argument("--strict", action="store_true", help="raise where no back end can serve a call")
     parser.add_argument("--unpad", action="store_true", help="do no work on the padding of a batch")
+    parser.add_argument("--low-memory", action="store_true", help="train in less GPU memory")
     parser.add_argument("--hosts", metavar="LIST", help="the libraries to patch, comma-separated")
     for op in registry.all_ops():
         parser.add_argument(f"--{op}", metavar="LIST", help=f"the {op} back ends to try, or host")

@@ -79,6 +79,11 @@ NAMES = {
         "torch._C:_cuda_endAllocateToPool or torch._C:_cuda_endAllocateCurrentStreamToPool",
         "freeing memory after a failed capture",
     ),
+    "empty_host_cache": ("torch._C:_host_emptyCache", "handing low_memory's host memory back to the system"),
+    "CheckpointWrapper": (
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:CheckpointWrapper",
+        "low_memory in the checkpoints of Trainer's FSDP options",
+    ),
     "gpu_sleep": ("torch.cuda:_sleep", "timing kernels in bench"),
 }
 #: A module keeps its hooks under these names, and ``torch.nn.modules.module`` keeps those for all modules.

@@ -12,7 +12,6 @@ import builtins
 import functools
 import inspect
 import math
-import operator
 import os
 import sys
 import weakref
@@ -29,10 +28,10 @@ from types import (
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from rocm_accel.adapters.checkpointing import checkpoints
+from rocm_accel.adapters.probing.hooks import CALL_PATH, must_be_called
 from rocm_accel.adapters.probing.reflection import (
     ABSENT,
     LOOK_UPS,
@@ -43,10 +42,8 @@ from rocm_accel.adapters.probing.reflection import (
 )
 from rocm_accel.running.interception import foreign_mode
 from rocm_accel.system.torch_internals import (
-    GLOBAL_MODULE_HOOKS,
     MODULE_BUFFERS,
     MODULE_CHILDREN,
-    MODULE_HOOKS,
     MODULE_PARAMETERS,
 )
 
@@ -60,25 +57,9 @@ _OPERATORS = (
     *("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__pow__", "__neg__", "__getitem__"),
     *("__radd__", "__rsub__", "__rmul__", "__iadd__", "__imul__"),
 )
-GLOBAL_HOOKS = [getattr(torch_module, name) for name in GLOBAL_MODULE_HOOKS]
-#: Calling a module goes through these.
-CALL_PATH = ("__call__", "_call_impl")
-_OWN_CALLS = frozenset(("forward", "_call_impl", "_compiled_call_impl"))
-_own_hooks = operator.itemgetter(*MODULE_HOOKS)
 
 
-def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
-    """Lists the hooks that a call of the module runs, the global ones included."""
-    return [hook for hooks in (*_own_hooks(module.__dict__), *GLOBAL_HOOKS) for hook in hooks.values()]
-
-
-def is_intercepted(module: nn.Module) -> bool:
-    """Says whether calling the module does more than run its class's ``forward``."""
-    state = module.__dict__
-    return any(map(state.get, _OWN_CALLS)) or any(_own_hooks(state)) or any(GLOBAL_HOOKS)
-
-
-class _ModuleState(NamedTuple):
+class ModuleState(NamedTuple):
     """The state holds modules weakly, so that a definition can be stored under its module as a weak key."""
 
     module: weakref.ref[nn.Module]
@@ -108,7 +89,7 @@ class _ModuleState(NamedTuple):
         for name, child in children:
             if state[MODULE_CHILDREN].get(name) is not child():
                 return False
-        return was_intercepted is None or is_intercepted(module) is was_intercepted
+        return was_intercepted is None or must_be_called(module) is was_intercepted
 
 
 class Definition:
@@ -130,7 +111,7 @@ class Definition:
         self._items: list[tuple[Any, str, Any]] = []
         self._attributes: list[tuple[Any, str, Any]] = []
         self._copies: list[tuple[Any, Any]] = []
-        self._modules: list[_ModuleState] = []
+        self._modules: list[ModuleState] = []
         self._seen: set[tuple[Any, ...]] = set()
         self._known, self._ignore = {*hosts, *_TRUSTED}, ignore
         #: A class that gains a member may hide what its instances or its bases hold.
@@ -293,10 +274,10 @@ class Definition:
         if any(tables) or any(isinstance(value, Tensor) for value in state.values()):
             self._note_obstacle(f"{type(module).__name__} has tensors or layers of its own")
 
-    def _add_module(self, module: nn.Module, entry: Callable[..., Any] | str | None = None) -> _ModuleState:
+    def _add_module(self, module: nn.Module, entry: Callable[..., Any] | str | None = None) -> ModuleState:
         """``entry`` is the method or the member that runs. With none, the module is called."""
         kind = type_before_parametrizations(module)
-        state = _ModuleState(weakref.ref(module), kind, None if entry else is_intercepted(module), [], [], {})
+        state = ModuleState(weakref.ref(module), kind, None if entry else must_be_called(module), [], [], {})
         self._modules.append(state)
         for base in kind.__mro__[:-1]:
             if base is not nn.Module and self._is_new("class", base):
@@ -317,7 +298,7 @@ class Definition:
         return state
 
     def _add_method(
-        self, state: _ModuleState, module: nn.Module, kind: type, name: str, function: Any = None
+        self, state: ModuleState, module: nn.Module, kind: type, name: str, function: Any = None
     ) -> None:
         if not self._is_new("method", id(module), kind, name):
             return
@@ -340,7 +321,7 @@ class Definition:
             elif used not in self._ignore and self._is_new("member", id(module), used):
                 self._add_member(state, module, used, names)
 
-    def _add_member(self, state: _ModuleState, module: nn.Module, name: str, names: list[str]) -> None:
+    def _add_member(self, state: ModuleState, module: nn.Module, name: str, names: list[str]) -> None:
         """Looks where Python would: at a property, the instance, the class, and then torch's tables."""
         value = vars(module).get(name, ABSENT)
         member = ABSENT if hasattr(nn.Module, name) else inspect.getattr_static(state.kind, name, ABSENT)

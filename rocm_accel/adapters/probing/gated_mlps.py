@@ -111,5 +111,6 @@ def recognise_activation(activation: Layer, dtype: torch.dtype, device: torch.de
     for key, function in ACTIVATIONS.items():
         if all(host.is_matched_by(function) for host in hosts) and hosts[1].results[0].dtype == dtype:
             return key
-    name = getattr(activation, "__name__", type(activation).__name__)
+    layer = activation.__self__ if inspect.ismethod(activation) else activation
+    name = getattr(layer, "__name__", type(layer).__name__)
     raise Unrecognized(f"has an activation, {name}, that is neither SiLU nor GELU in {dtype}")

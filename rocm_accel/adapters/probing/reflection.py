@@ -34,6 +34,10 @@ def names_in(code: CodeType) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def module_of(hook: Any) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+
+
 def package_of(value: Any) -> str:
     """Extends ``owner_of`` to any value. An instance is its class's, whatever ``__module__`` it was given."""
     if type(value) is FunctionType or type(value).__name__ == "cython_function_or_method":

@@ -50,6 +50,7 @@ class TransformersAdapter(Adapter):
             **({} if settings.disposable else {"accelerate's wrapping": "instance_forwards"}),
             'attn_implementation="rocm_accel"': "attention.loading",
             **super().patchers(ops, settings),
+            **({"low_memory": "low_memory.checkpoints"} if settings.low_memory else {}),
             # It comes last, so that its trial passes go through the ops.
             **({"unpad": "unpad.wrappers"} if settings.unpad else {}),
         }

@@ -15,23 +15,33 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rocm_accel.adapters.base import owner_of
-from rocm_accel.adapters.probing.definitions import hooks_of
+from rocm_accel.adapters.forwards import FSDP, framework_hooking, has_own_forward
+from rocm_accel.adapters.patching import is_in_force
+from rocm_accel.adapters.peft.layers import is_lora_linear
+from rocm_accel.adapters.probing.hooks import ZERO_3, hooks_of
+from rocm_accel.adapters.probing.reflection import module_of
 
-FSDP = "torch.distributed.fsdp."
-#: The report names these by the module that their hooks come from.
-_FRAMEWORKS = {
-    "deepspeed.runtime.zero.": "DeepSpeed ZeRO-3",
-    "accelerate.hooks": "accelerate's device_map",
-    "torch.distributed.tensor.": "tensor parallelism",
-}
 #: A handler gets the head's input, and returns the head's output or else None.
-Handler = Callable[[Tensor], Tensor | None]
+Handler = Callable[[Tensor], Any]
 #: A call that passes through any other code is somebody else's, as in a hook or a checkpoint.
-_MODELS_OWN = ("transformers.", "kernels.", "torch.nn.modules.", "contextlib", "rocm_accel.")
+_MODELS_OWN = (
+    *("transformers.", "kernels.", "torch.nn.modules.", "contextlib", "rocm_accel."),
+    *("peft.utils.other", "peft.tuners.lora.layer"),
+)
+
+
+class Head(NamedTuple):
+    #: The model calls this module, which may be a wrapper of PEFT's.
+    called: nn.Module
+    #: This one computes the logits.
+    layer: Any
+
+    def is_partitioned(self) -> bool:
+        return any(module_of(hook).startswith(ZERO_3) for hook in hooks_of(self.layer))
 
 
 class _Takeover(NamedTuple):
-    head: nn.Module
+    head: Head
     handler: Handler
     #: This is the id of the frame that called the model.
     entry: int
@@ -44,42 +54,70 @@ _passes = 0
 _linear_forward = nn.Linear.forward
 
 
-def head_of(model: Any) -> nn.Module | None:
+def head_of(model: Any) -> Head | None:
     try:
-        head = model.get_output_embeddings()
+        called = model.get_output_embeddings()
     except (AttributeError, NotImplementedError):
         return None
-    return head if isinstance(head, nn.Module) else None
+    return Head(called, _layer_in(called)) if isinstance(called, nn.Module) else None
 
 
-def why_not_plain(head: nn.Module) -> str | None:
-    if type(head).forward is not nn.Linear.forward or nn.utils.parametrize.is_parametrized(head):
-        return f"its head is {owner_of(type(head))}'s {type(head).__name__}, not a plain linear layer"
-    if _is_observed(head):
-        if framework := framework_hooking(head):
-            return f"{framework} hooks its head"
-        return "its head has a hook, or a forward of its own"
+def _layer_in(head: Any) -> nn.Module:
+    """A wrong guess does no harm, since a layer that is not called is not taken over."""
+    if (type(head).__module__, type(head).__name__) == ("peft.utils.other", "ModulesToSaveWrapper"):
+        names = [] if head.disable_adapters else head.active_adapters[:1]
+        return (
+            head.modules_to_save[names[0]]
+            if names and names[0] in head.modules_to_save
+            else head.original_module
+        )
+    if is_lora_linear(head):
+        is_active = not (head.disable_adapters or head.merged) and any(
+            map(head.lora_A.__contains__, head.active_adapters)
+        )
+        return head if is_active else head.base_layer
+    return head
+
+
+def why_not_plain(head: Head) -> str | None:
+    """Says why the head is neither a plain linear layer nor one with a LoRA adapter that we route."""
+    layer = head.layer
+    if is_lora_linear(layer):
+        if not is_in_force(type(layer).forward):
+            return "its head has a LoRA adapter, and lora is left to the host"
+        if _is_observed(layer, FSDP) or hooks_of(layer.base_layer):
+            return _why_observed(layer)
+        layer = layer.base_layer
+    if type(layer).forward is not nn.Linear.forward or nn.utils.parametrize.is_parametrized(layer):
+        return f"its head is {owner_of(type(layer))}'s {type(layer).__name__}, not a plain linear layer"
+    if _is_observed(layer, (FSDP, ZERO_3)):
+        return _why_observed(layer)
     is_torchs = nn.Linear.forward in (_linear_forward, _forward) and owner_of(_linear_forward) == "torch"
-    if not is_torchs or not isinstance(F.linear, BuiltinFunctionType):
+    # ZeRO-3's function computes the same, and only saves the weight in another way.
+    is_zeros = (module_of(F.linear), getattr(F.linear, "__name__", "")) == (
+        f"{ZERO_3}linear",
+        "zero3_linear_wrap",
+    )
+    if not is_torchs or not (isinstance(F.linear, BuiltinFunctionType) or is_zeros):
         return "torch's linear layer has been replaced"
     return None
 
 
-def framework_hooking(module: nn.Module) -> str | None:
-    sources = [module_of(hook) for hook in (*hooks_of(module), module.forward)]
-    return next(
-        (name for path, name in _FRAMEWORKS.items() if any(x.startswith(path) for x in sources)), None
-    )
+def _why_observed(layer: nn.Module) -> str:
+    framework = framework_hooking(layer)
+    if framework and (is_lora_linear(layer) or "ZeRO" not in framework):
+        return f"{framework} hooks its head"
+    return "its head has a hook, or a forward of its own"
 
 
-def handlers_of(head: nn.Module) -> list[Handler]:
-    return [takeover.handler for takeover in _takeovers.get() if takeover.head is head]
+def handlers_of(head: Head) -> list[Handler]:
+    return [takeover.handler for takeover in _takeovers.get() if takeover.head == head]
 
 
-def run_with_head(head: nn.Module, handler: Handler, run_model: Callable[[], Any]) -> Any:
+def run_with_head(head: Head, handler: Handler, run_model: Callable[[], Any]) -> Any:
     """The head must be plain."""
     # A removed accelerate hook leaves torch's own function bound to the head, where it would hide ours.
-    vars(head).pop("forward", None)
+    vars(head.layer).pop("forward", None)
     token = _takeovers.set((_Takeover(head, handler, id(inspect.currentframe())), *_takeovers.get()))
     _count_pass(1)
     try:
@@ -89,8 +127,16 @@ def run_with_head(head: nn.Module, handler: Handler, run_model: Callable[[], Any
         _takeovers.reset(token)
 
 
-def module_of(hook: Any) -> str:
-    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+def taken_over(layer: nn.Module, input: Tensor) -> Any:
+    """Returns what a handler makes of this call of a layer, or None if the layer has to compute it."""
+    for head, handler, entry in _takeovers.get():
+        if (
+            head.layer is layer
+            and _is_models_own_call(head, entry)
+            and (output := handler(input)) is not None
+        ):
+            return output
+    return None
 
 
 def _count_pass(change: int) -> None:
@@ -104,30 +150,25 @@ def _count_pass(change: int) -> None:
 
 @functools.wraps(_linear_forward)
 def _forward(self: nn.Linear, input: Tensor) -> Tensor:
-    if not torch.compiler.is_compiling():
-        for head, handler, entry in _takeovers.get():
-            if head is self and _is_models_own_call(entry) and (output := handler(input)) is not None:
-                return output
+    if not torch.compiler.is_compiling() and (output := taken_over(self, input)) is not None:
+        return output
     return _linear_forward(self, input)
 
 
-def _is_models_own_call(entry: int) -> bool:
+def _is_models_own_call(head: Head, entry: int) -> bool:
     frame = inspect.currentframe()
     while (frame := frame and frame.f_back) and id(frame) != entry:
         package = frame.f_globals.get("__name__", "")
         if not package.startswith(_MODELS_OWN):
             return False
         # A module around the head would show the result to its hooks.
-        if package == nn.Module.__module__ and _is_observed(frame.f_locals["self"]):
-            return False
+        if package == nn.Module.__module__:
+            module = frame.f_locals["self"]
+            if _is_observed(module, (FSDP, ZERO_3, "rocm_accel.") if module in head else FSDP):
+                return False
     return frame is not None
 
 
-def _is_observed(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    is_its_class_s = getattr(forward, "__self__", None) is module and (
-        getattr(forward, "__func__", None) in (type(module).forward, _linear_forward)
-    )
-    return not (forward is None or is_its_class_s) or not all(
-        module_of(hook).startswith(FSDP) for hook in hooks_of(module)
-    )
+def _is_observed(module: nn.Module, harmless: str | tuple[str, ...]) -> bool:
+    """Hooks from the ``harmless`` modules only gather weights."""
+    return not (has_own_forward(module) and all(module_of(x).startswith(harmless) for x in hooks_of(module)))

@@ -10,9 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from rocm_accel.adapters.base import owner_of
-from rocm_accel.adapters.probing.definitions import CALL_PATH, Definition
+from rocm_accel.adapters.forwards import is_four_bit
+from rocm_accel.adapters.probing.definitions import Definition
+from rocm_accel.adapters.probing.hooks import CALL_PATH
+from rocm_accel.adapters.probing.reflection import module_of
 from rocm_accel.adapters.transformers import HOST_PACKAGES
-from rocm_accel.adapters.transformers.head import module_of
 
 #: Modules keep their checkpoint functions under these names. torch's own function only runs a layer again.
 CHECKPOINTS = ("_gradient_checkpointing_func", "checkpoint_fn")
@@ -28,12 +30,6 @@ _REGISTRIES = (
 
 def is_hosts_hook(hook: Callable[..., Any]) -> bool:
     return getattr(hook, "__name__", "") in _HOST_HOOKS and owner_of(hook) in ("transformers", "peft")
-
-
-def is_four_bit(module: nn.Module) -> bool:
-    """Unlike most quantised layers, this one leaves its input as it is, so no token affects another."""
-    kinds = ((kind.__module__, kind.__name__) for kind in type(module).__mro__)
-    return ("bitsandbytes.nn.modules", "Linear4bit") in kinds
 
 
 def is_sharded(weight: Tensor) -> bool:

@@ -19,7 +19,7 @@ from rocm_accel.cli.run import supervisor
 from rocm_accel.reporting import gathering
 from rocm_accel.reporting.report import Report
 
-_OPTIONS = ("anywhere", "strict", "unpad", "hosts")
+_OPTIONS = ("anywhere", "strict", "unpad", "low_memory", "hosts")
 _NO_REPORT = (
     "no process left a report. Unless one has said why above, none ran a Python that has rocm_accel, "
     "on this machine, to its normal end."

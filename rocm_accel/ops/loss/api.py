@@ -63,7 +63,7 @@ def linear_cross_entropy(
         raise ValueError(f"softcap must be positive and finite, or None, not {softcap}")
 
     rows, flat_labels = hidden.reshape(labels.numel(), hidden.shape[-1]), labels.reshape(-1).long()
-    loss = _runner.result(rows, weight, bias, flat_labels, ignore_index, reduction, scale, softcap)
+    loss = _runner.result(rows, weight, bias, None, flat_labels, ignore_index, reduction, scale, softcap)
     return loss.view(labels.shape) if reduction == "none" else loss
 
 

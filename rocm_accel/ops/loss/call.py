@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 REDUCTIONS = ("mean", "sum", "none")
-#: The gradients of ``hidden``, ``weight`` and ``bias``.
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+#: The gradients of ``hidden``, ``weight``, ``bias`` and ``adapter``.
+Gradients = tuple[Tensor | None, ...]
+#: A call has this many tensors, which its options follow.
+TENSORS = 5
 
 
 class LossKind(NamedTuple):
@@ -29,6 +31,9 @@ class LossCall(NamedTuple):
     weight: Tensor
     #: [vocabulary], of the same dtype.
     bias: Tensor | None
+    #: [vocabulary, rank], of the same dtype. These are further columns of ``weight``, which ``hidden`` has
+    #: too. A low-rank adapter on the head is thus trained without a gradient for the whole weight.
+    adapter: Tensor | None
     #: [tokens], int64.
     labels: Tensor
     ignore_index: int = -100

@@ -30,25 +30,28 @@ class LossCase(Case):
     softcap: float | None = None
     #: The share of each sequence that is a prompt, which has no labels.
     prompt: float = 0.0
+    #: The rank of an adapter on the head.
+    rank: int = 0
 
     def sample(self, inputs: Inputs, tokens: int) -> Sample:
-        hidden = inputs.random(SAMPLE_BATCH * tokens, self.width)
+        hidden = inputs.random(SAMPLE_BATCH * tokens, self.width + self.rank)
         # Dividing by a power of two gives wider inputs the same values. It makes logits of about 1.
         weight = inputs.random(self.vocabulary, self.width) / 2 ** (self.width.bit_length() // 2)
         bias = inputs.random(self.vocabulary) if self.has_bias else None
+        adapter = inputs.random(self.vocabulary, self.rank) / 8 if self.rank else None
         labels = torch.randint(
             self.vocabulary, (SAMPLE_BATCH, tokens), generator=inputs.generator, device=inputs.device
         )
         labels[:, : int(self.prompt * tokens)] = -100
         labels[0, -1], labels[1, -1] = self.vocabulary - 1, -100
         call = LossCall(
-            hidden, weight, bias, labels.flatten(), -100, self.reduction, self.scale, self.softcap
+            hidden, weight, bias, adapter, labels.flatten(), -100, self.reduction, self.scale, self.softcap
         )
         # Training with fp16 scales the loss too, lest the gradients of unlikely words underflow.
         loss_scale = 256 * (tokens if self.reduction == "mean" else 1)
         return Sample.of(
             call,
-            ["input", "weight", "bias"],
+            ["input", "weight", "bias", "adapter"],
             lambda backend, call: loss_scale * runner.run(backend, call),
             lambda call: loss_scale * reference_loss(call),
             # The input's gradient is a sum over the vocabulary.
@@ -67,6 +70,7 @@ CASES = {
     "an odd vocabulary, and a bias": LossCase(vocabulary=1031, has_bias=True),
     "a scale": LossCase(scale=0.0625),
     "a soft cap": LossCase(softcap=_SOFTCAP),
+    "an adapter on the head": LossCase(rank=8),
     "a loss for each token": LossCase(reduction="none", has_bias=True, softcap=_SOFTCAP, prompt=0.25),
 }
 #: scripts/cross_compile.py compiles these. A loss for each token takes both variants of the kernel.

@@ -51,8 +51,8 @@ class _LossOp(CustomOp):
 
 
 def _of_all_tokens(gradients: Gradients, call: LossCall, rows: Tensor | None) -> Gradients:
-    hidden, weight, bias = gradients
-    return None if hidden is None else scatter_rows(hidden, rows, len(call.labels)), weight, bias
+    hidden, *others = gradients
+    return None if hidden is None else scatter_rows(hidden, rows, len(call.labels)), *others
 
 
 _OP = _LossOp("linear_cross_entropy", "loss", LossCall, reference_loss)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from rocm_accel.ops.loss.backends.base import LossBackend
-from rocm_accel.ops.loss.call import LossCall
+from rocm_accel.ops.loss.call import TENSORS, LossCall
 from rocm_accel.routing.op import Baseline
 from rocm_accel.running import binding
 from rocm_accel.system import devices
@@ -27,21 +27,21 @@ def baseline_of(call: LossCall) -> Baseline:
 
 def bind(backend: LossBackend, call: LossCall) -> binding.Run:
     """The function waits for the device once, to learn which tokens have labels."""
-    options = call[4:]
+    options = call[TENSORS:]
     # The loss's back ends bind nothing to the number of tokens.
     on_all_tokens = binding.bind(backend, call)
 
     def run(*tensors: Any) -> Tensor:
         whole = LossCall._make((*tensors, *options))
         rows = labelled_rows(whole)
-        loss = on_all_tokens(*select_rows(whole, rows)[:4])
+        loss = on_all_tokens(*select_rows(whole, rows)[:TENSORS])
         return scatter_rows(loss, rows, whole.labels.shape[0]) if loss.ndim else loss
 
     return run
 
 
 def run(backend: LossBackend, call: LossCall) -> Tensor:
-    return bind(backend, call)(*call[:4])
+    return bind(backend, call)(*call[:TENSORS])
 
 
 def select_rows(call: LossCall, rows: Tensor | None) -> LossCall:

@@ -31,7 +31,9 @@ class Products(TorchDispatchMode):
 def test_at_the_sizes_of_gemma_3_27b(monkeypatch, dtype):
     monkeypatch.setattr(TritonLoss, "cross_entropy", lambda *_: None)
     hidden, weight = (torch.empty(rows, 5376, dtype=dtype, device="meta") for rows in (32768, 262208))
-    call = LossCall(hidden, weight, None, hidden.new_empty(32768, dtype=torch.long), -100, "sum", 1.0, None)
+    call = LossCall(
+        hidden, weight, None, None, hidden.new_empty(32768, dtype=torch.long), -100, "sum", 1.0, None
+    )
     with Products() as products:
         TritonLoss().loss(call, (True, True, False))
     assert 0.9 * 2**31 < max(products.bytes) <= 2**31

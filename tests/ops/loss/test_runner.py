@@ -12,5 +12,7 @@ from rocm_accel.routing.op import Baseline
 )
 def test_off_the_cpu_small_calls_stay_with_the_host(tokens, vocabulary, baseline):
     with torch.device("meta"):
-        call = LossCall(torch.empty(tokens, 2048), torch.empty(vocabulary, 2048), None, torch.empty(tokens))
+        call = LossCall(
+            torch.empty(tokens, 2048), torch.empty(vocabulary, 2048), None, None, torch.empty(tokens)
+        )
     assert baseline_of(call) is baseline

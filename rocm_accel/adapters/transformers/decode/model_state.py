@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
-from rocm_accel.adapters.probing.definitions import GLOBAL_HOOKS
+from rocm_accel.adapters.probing.hooks import GLOBAL_HOOKS
 from rocm_accel.adapters.transformers.decode import obstacles
 from rocm_accel.adapters.transformers.decode.known_code import KnownCode
 from rocm_accel.system.torch_internals import (

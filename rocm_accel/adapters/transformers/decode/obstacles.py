@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,20 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rocm_accel.adapters.patching import without_replacements
-from rocm_accel.adapters.probing.definitions import hooks_of, is_intercepted
-from rocm_accel.adapters.probing.reflection import package_of
-from rocm_accel.adapters.transformers.head import framework_hooking
+from rocm_accel.adapters.forwards import framework_hooking, has_own_forward
+from rocm_accel.adapters.probing.hooks import hooks_of, is_intercepted
 from rocm_accel.adapters.transformers.known_model import is_hosts_hook
 from rocm_accel.ops.decode.call import NotReplayed
-
-#: Trainers put these around a model's forward, and they keep no state. Each has the variable that holds the
-#: function inside it.
-_WRAPPERS = {
-    ("accelerate.utils.operations", "forward"): "model_forward",
-    ("torch.amp.autocast_mode", "decorate_autocast"): "func",
-    ("trl.trainer.utils", "_fused_forward"): "original_forward",
-}
 
 
 def check_loop(model: Any, arguments: dict[str, Any]) -> None:
@@ -61,23 +50,10 @@ def check_model(modules: Sequence[nn.Module], tensors: Sequence[Tensor], device:
     if "__call__" in vars(modules[0]):
         raise NotReplayed("its __call__ has been replaced")
     for module in filter(is_intercepted, modules):
-        name, state = type(module).__name__, vars(module)
+        name = type(module).__name__
         if framework := framework_hooking(module):
             raise NotReplayed(f"{framework} hooks its layers")
         if not all(map(is_hosts_hook, hooks_of(module))):
             raise NotReplayed(f"a replay would skip a hook on {name}")
-        if state.get("_compiled_call_impl") or "_call_impl" in state or not _is_known(module.forward, module):
+        if vars(module).get("_compiled_call_impl") or not has_own_forward(module, may_be_wrapped=True):
             raise NotReplayed(f"a replay would skip the compiled or replaced forward of {name}")
-
-
-def _is_known(forward: Any, module: nn.Module) -> bool:
-    """Whether it is the class's own function, inside nothing but our replacements and known wrappers."""
-    if inspect.ismethod(forward):
-        return forward.__self__ is module and _is_known(forward.__func__, module)
-    if (package_of(forward), type(forward).__name__) == ("accelerate", "ConvertOutputsToFp32"):
-        return _is_known(forward.model_forward, module)
-    if not inspect.isfunction(forward := without_replacements(forward)):
-        return False
-    if inner := _WRAPPERS.get((forward.__globals__.get("__name__", ""), forward.__code__.co_name)):
-        return _is_known(inspect.getclosurevars(forward).nonlocals.get(inner), module)
-    return inspect.unwrap(type(module).forward, stop=lambda layer: layer is forward) is forward

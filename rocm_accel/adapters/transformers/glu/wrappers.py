@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dis
+import functools
 import importlib
 import re
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -12,17 +14,20 @@ import torch
 from torch import Tensor, nn
 
 from rocm_accel.adapters.base import code_of
-from rocm_accel.adapters.class_router import ClassRouter
+from rocm_accel.adapters.class_router import ProbingRouter
+from rocm_accel.adapters.forwards import framework_hooking
 from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.probing import gated_mlps
 from rocm_accel.adapters.probing.definitions import Definition
 from rocm_accel.adapters.probing.gated_mlps import Structure
 from rocm_accel.adapters.probing.probe import NotStock, Require
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
-from rocm_accel.adapters.transformers.head import framework_hooking
 from rocm_accel.adapters.transformers.hub_requests import keep_from_the_hub
+from rocm_accel.adapters.transformers.low_memory import mlps
 from rocm_accel.ops.glu.call import GluCall, GluForm
+from rocm_accel.ops.glu.reference import reference_glu
 from rocm_accel.ops.shared.rowwise import bind_rows
+from rocm_accel.routing import router
 from rocm_accel.running.interception import why_intercepted
 from rocm_accel.running.runner import Runner
 from rocm_accel.system import devices
@@ -39,7 +44,7 @@ class Behaviour(NamedTuple):
     device: torch.device
 
 
-class GluRouter(ClassRouter[Behaviour]):
+class GluRouter(ProbingRouter[Behaviour]):
     op = "glu"
     usual_name = "MLP"
 
@@ -59,22 +64,34 @@ class GluRouter(ClassRouter[Behaviour]):
         if isinstance(behaviour := self.probe.behaviour(module, x, x.ndim), str):
             self.decline(module, behaviour)
             return None
+        if not router.settings().low_memory:
+            return self._run(module, behaviour, x)
+        structure = behaviour.structure
+        layers = [getattr(module, name) for name in (*structure.projections, *structure.after)]
+        if (count := mlps.tile_count(module, layers, x)) > 1:
+            return mlps.run_in_tiles(functools.partial(self._run, module, behaviour), x, count)
+        return self._run(module, behaviour, x, layers[len(structure.projections) :])
+
+    def _run(self, module: nn.Module, behaviour: Behaviour, x: Tensor, sparing: Sequence[Any] = ()) -> Tensor:
+        """``sparing`` holds the layers after the activation, if they are not to keep its result."""
         structure = behaviour.structure
         first, second = getattr(module, structure.projections[0])(x), None
         if len(structure.projections) == 2:
             second = getattr(module, structure.projections[1])(x)
+        is_swapped = second is not None and structure.up_first
+        fields = (second, first, behaviour.form) if is_swapped else (first, second, behaviour.form)
         if reason := why_intercepted((first, second)) or _why_unfit(first, second, behaviour):
             self.decline(module, f"cannot be routed: {reason}")
             result = None
-        elif second is not None and structure.up_first:
-            result = _runner.run((second, first, behaviour.form))
         else:
-            result = _runner.run((first, second, behaviour.form))
+            result = _runner.run(fields)
         if result is None:
             # The projections have run, and must not run again.
             result = structure.gated(structure.activation_of(module), first, second)
+        elif sparing and result.requires_grad:
+            return mlps.run_without_keeping(sparing, result, functools.partial(_again, fields))
         # Without gradients, this frees them before the next layer allocates its result.
-        del first, second
+        del first, second, fields
         for name in structure.after:
             result = getattr(module, name)(result)
         return result
@@ -91,7 +108,8 @@ class GluRouter(ClassRouter[Behaviour]):
                 raise NotStock(f"is not fused, because {framework} hooks this layer") from None
             raise
         dtype = torch.get_autocast_dtype(x.device.type) if devices.is_autocasting(x.device) else x.dtype
-        activation = gated_mlps.recognise_activation(skipped, dtype, x.device)
+        # Calling a module would show the probe to ZeRO-3's hooks.
+        activation = gated_mlps.recognise_activation(getattr(skipped, "forward", skipped), dtype, x.device)
         is_halves = len(structure.projections) == 1
         return Behaviour(structure, GluForm(activation, is_halves and structure.up_first), dtype, x.device)
 
@@ -102,6 +120,12 @@ def patch_model(modeling: ModuleType, patches: Patches) -> None:
 
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
     keep_from_the_hub(vars(importlib.import_module("transformers.activations")).values(), patches)
+
+
+def _again(fields: tuple[Any, ...]) -> Tensor:
+    """The settings may have changed since the forward pass, and now leave the call to the host."""
+    with torch.no_grad():
+        return reference_glu(GluCall(*fields)) if (result := _runner.run(fields)) is None else result
 
 
 def _why_unfit(first: Tensor, second: Tensor | None, behaviour: Behaviour) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -13,13 +14,18 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 
 from rocm_accel.adapters import stand_in
 from rocm_accel.adapters.base import owner_of
-from rocm_accel.adapters.probing.definitions import WatchedFunction, hooks_of
+from rocm_accel.adapters.peft.layers import is_lora_linear, read_call
+from rocm_accel.adapters.probing.definitions import WatchedFunction
+from rocm_accel.adapters.probing.hooks import hooks_of
 from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.head import handlers_of, head_of, run_with_head, why_not_plain
+from rocm_accel.adapters.transformers.head import Head, handlers_of, head_of, run_with_head, why_not_plain
 from rocm_accel.adapters.transformers.loss import outputs
 from rocm_accel.adapters.transformers.loss.deferred_logits import DeferredLogits
 from rocm_accel.adapters.transformers.loss.head_call import HeadCall
 from rocm_accel.adapters.transformers.loss.label_preview import LabelPreview
+from rocm_accel.adapters.transformers.loss.nodes import Gathered
+from rocm_accel.ops.lora.call import LoraCall
+from rocm_accel.ops.lora.reference import reference_low
 from rocm_accel.ops.loss.call import LossCall
 from rocm_accel.ops.loss.runner import baseline_of
 from rocm_accel.ops.shared.precision import autocast
@@ -42,7 +48,8 @@ def run_deferred(
         return run_model()
     deferrer = _Deferrer(type(model).__name__, head, LabelPreview(labels))
     try:
-        output = run_with_head(head, deferrer, run_model)
+        with deferrer.after_hooks():
+            output = run_with_head(head, deferrer, run_model)
         is_fused = any(call.is_fused for call in deferrer.calls)
         if deferrer.calls:
             output = outputs.hand_over(output, is_fused)
@@ -55,7 +62,7 @@ def run_deferred(
 
 
 class _Deferrer:
-    def __init__(self, model_name: str, head: Any, labels: LabelPreview) -> None:
+    def __init__(self, model_name: str, head: Head, labels: LabelPreview) -> None:
         self._model_name, self._head, self._labels = model_name, head, labels
         self.calls: list[HeadCall] = []
         self._outcome = (
@@ -63,8 +70,9 @@ class _Deferrer:
             False,
         )
 
-    def __call__(self, input: Tensor) -> Tensor | None:
-        given, device = (input, self._head.weight, self._head.bias), input.device
+    def __call__(self, input: Tensor) -> Any:
+        layer, device = self._head.layer, input.device
+        given = input, layer.weight, layer.bias
         if unrouted := router.why_unrouted(device):
             self._outcome = str(unrouted), True
         elif reason := why_intercepted(given):
@@ -73,25 +81,66 @@ class _Deferrer:
             self._outcome = "a CUDA graph is being captured, and its replays have to fill the logits", False
         elif not _fit_together(*(operands := autocast(*given))):
             self._outcome = "its head's input is empty, or does not fit its weight and bias", True
+        elif isinstance(adapter := _adapter_of(layer, input), str):
+            self._outcome = f"its head's LoRA layer {adapter}", False
         else:
             hidden, weight, bias = operands
             # The labels are not known yet, and play no part in the route.
-            call = LossCall(hidden.flatten(0, -2), weight, bias, hidden)
+            call = LossCall(hidden.flatten(0, -2), weight, bias, None, hidden)
             route = router.find(HOST, "loss", (call,), baseline_of(call))
-            if route.backend is not None:
-                self.calls.append(HeadCall(self._model_name, self._labels, self._head, given, operands))
-                if hooks_of(self._head):
-                    # They are FSDP's, which may free the weight as soon as the head returns.
-                    self.calls[-1].copy_operands()
-                return DeferredLogits.of(self.calls[-1])
-            self._outcome = "; ".join(counts.as_texts(route.reasons)), True
+            if route.backend is None:
+                self._outcome = "; ".join(counts.as_texts(route.reasons)), True
+            elif self._head.is_partitioned():
+                return Gathered.apply(*(x for x in given if x is not None))
+            elif adapter is None:
+                return self._defer((*given, None), (*operands, None))
+            else:
+                return self._defer((*given, adapter.b), _with_adapter(hidden, weight, bias, adapter))
         return None
+
+    def _defer(self, given: tuple[Any, ...], operands: tuple[Any, ...]) -> Tensor:
+        layer = getattr(self._head.layer, "base_layer", self._head.layer)
+        self.calls.append(HeadCall(self._model_name, self._labels, layer, given, operands))
+        if hooks_of(self._head.layer) and not self._head.is_partitioned():
+            # They are FSDP's, which may free the weight as soon as the head returns.
+            self.calls[-1].copy_operands()
+        return DeferredLogits.of(self.calls[-1])
+
+    def after_hooks(self) -> contextlib.AbstractContextManager[Any]:
+        """Under ZeRO-3 the head returns its operands, which become logits once its hooks have seen them."""
+
+        def defer(module: nn.Module, inputs: Any, output: Any) -> Tensor | None:
+            if not isinstance(output, tuple):
+                return None
+            given = (*output, None, None)[:4]
+            return self._defer(given, autocast(*given))
+
+        if self._head.is_partitioned():
+            return self._head.called.register_forward_hook(defer)
+        return contextlib.nullcontext()
 
     def why_not_fused(self) -> tuple[str, bool]:
         """Return the reason, and whether the call is the host's by design."""
         if not self.calls:
             return self._outcome
         return self.calls[-1].obstacle or "its loss is not a cross-entropy of its head's output", False
+
+
+def _adapter_of(layer: nn.Module, input: Tensor) -> LoraCall | str | None:
+    if not is_lora_linear(layer):
+        return None
+    call = read_call(layer, input)
+    # Without a loss scale, the gradients of such an adapter would underflow in the head's dtype.
+    if not isinstance(call, str) and call.form.result is torch.float16 is not call.form.precision:
+        return "has a wider dtype than the head's fp16, with no autocast"
+    return call
+
+
+def _with_adapter(hidden: Tensor, weight: Tensor, bias: Tensor | None, adapter: LoraCall) -> tuple[Any, ...]:
+    low = adapter.scale * reference_low(adapter.with_mask())
+    if adapter.bias is not None:
+        bias = (adapter.scale * adapter.bias + (0 if bias is None else bias)).to(hidden.dtype)
+    return torch.cat((hidden, low.to(hidden.dtype)), -1), weight, bias, adapter.b.to(hidden.dtype)
 
 
 def _fit_together(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

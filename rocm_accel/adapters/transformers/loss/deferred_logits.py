@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rocm_accel.adapters.forwards import FSDP
+from rocm_accel.adapters.probing.reflection import module_of
 from rocm_accel.adapters.stand_in import StandIn
-from rocm_accel.adapters.transformers.head import FSDP, module_of
 from rocm_accel.adapters.transformers.loss.formula import Formula, as_selection, aten
 from rocm_accel.adapters.transformers.loss.head_call import HeadCall
 from rocm_accel.adapters.transformers.loss.nodes import Linear, Shell, Tanh
@@ -38,7 +39,7 @@ class DeferredLogits(StandIn):
 
     @classmethod
     def of(cls, head: HeadCall) -> Tensor:
-        hidden, weight, _ = head.operands
+        hidden, weight, *_ = head.operands
 
         def make_result() -> Tensor:
             shape = *hidden.shape[:-1], weight.shape[0]
@@ -127,7 +128,9 @@ class DeferredLogits(StandIn):
         if self.head.is_open:
             return func in _STEPS
         # DDP clones a model's outputs inside an autograd function, if it looks for unused parameters.
-        return func in _CASTS or (func is Tensor.clone and self.requires_grad and not torch.is_grad_enabled())
+        # ZeRO-3 detaches them there.
+        is_passed_on = func is Tensor.detach or (func is Tensor.clone and self.requires_grad)
+        return func in _CASTS or (is_passed_on and not torch.is_grad_enabled())
 
     @classmethod
     @torch.compiler.disable

@@ -19,6 +19,7 @@ from rocm_accel.adapters.transformers.loss.label_preview import LabelPreview
 from rocm_accel.adapters.transformers.loss.nodes import EitherWay, Readings, Shell
 from rocm_accel.ops.loss import runner
 from rocm_accel.ops.loss.call import REDUCTIONS, LossCall
+from rocm_accel.ops.loss.reference import head_product
 from rocm_accel.routing import counts, router
 from rocm_accel.running.binding import run_on
 from rocm_accel.running.interception import why_intercepted
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
     from rocm_accel.adapters.transformers.loss.deferred_logits import DeferredLogits
 
 _T = TypeVar("_T")
-Operands = tuple[Tensor, Tensor, Tensor | None]
+#: These are the first four fields of a ``LossCall``.
+Operands = tuple[Any, ...]
 #: Every other option of ``F.cross_entropy`` that we leave at its default has the default None.
 _DEFAULTS = {"label_smoothing": 0.0}
 
@@ -42,7 +44,7 @@ class HeadCall:
     ) -> None:
         """``operands`` are the ``given`` ones after autocast."""
         # As in torch's own product, a view keeps these values if the weight's ``.data`` is replaced.
-        self.operands: tuple[Any, ...] = operands[0], aten.alias(operands[1]), operands[2]
+        self.operands: Operands = operands[0], aten.alias(operands[1]), *operands[2:]
         self._labels, self._device = labels, operands[0].device
         #: Whether something else can change each operand.
         self._is_shared = [x is not None and x is cast for x, cast in zip(given, operands, strict=True)]
@@ -72,7 +74,7 @@ class HeadCall:
                 f"rocm_accel: the frozen head of {self.readings.model_name} has changed since the forward "
                 'pass, whose logits had not been computed yet. Read them first, or pass loss="host".'
             )
-        return aten.linear(*self.operands)
+        return head_product(*self.operands)
 
     def defer(self, compute: Callable[[], Tensor]) -> Recipe:
         recipe = Recipe(compute, self._device)
@@ -113,7 +115,7 @@ class HeadCall:
     def copy_operands(self) -> None:
         pairs = zip(self.operands, self._is_shared, strict=True)
         self.operands = tuple(x.clone() if is_shared else x for x, is_shared in pairs)
-        self._is_shared = [False] * 3
+        self._is_shared = [False] * len(self.operands)
 
     def close(self) -> None:
         """From here on an optimiser may change the weight, so we keep a copy of it or the logits themselves.
@@ -124,9 +126,9 @@ class HeadCall:
         if not any(reference() is not None for reference in self._recipes):
             return
         self.operands = tuple(None if x is None else x.detach() for x in self.operands)
-        hidden, weight, bias = self.operands
+        hidden, weight, *_ = self.operands
         may_borrow = self._may_borrow and self._is_shared[1]
-        kept = hidden.numel() + (0 if may_borrow else weight.numel()) + (0 if bias is None else len(bias))
+        kept = sum(x.numel() for x in self.operands if x is not None) - may_borrow * weight.numel()
         if hidden.shape[:-1].numel() * len(weight) <= kept:
             self.compute_all()
             return
@@ -152,13 +154,13 @@ class HeadCall:
         if not fits or not len(labels) or labels.dtype != torch.long or why_intercepted((labels,)):
             self.obstacle = "its cross-entropy does not have one label for each row of logits"
             return None
-        hidden, weight, bias = self.operands
+        hidden, *parameters = self.operands
         options = ignore_index, reduction, *formula.scale_and_softcap()
-        call = LossCall(apply_steps(formula.selections, hidden), weight, bias, labels, *options)
+        call = LossCall._make((apply_steps(formula.selections, hidden), *parameters, labels, *options))
         if (route := router.find(HOST, "loss", (call,))).backend is None:
             self.obstacle = "; ".join(counts.as_texts(route.reasons))
             return None
-        is_dense = self._labels.are_dense_and_valid(ignore_index, weight.shape[0])
+        is_dense = self._labels.are_dense_and_valid(ignore_index, len(call.weight))
         run = run_on if is_dense else runner.run
         loss, self.is_fused = run(route.count().backend, call), True
         if loss.requires_grad:

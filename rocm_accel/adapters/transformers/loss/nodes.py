@@ -17,7 +17,8 @@ from torch import Tensor
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.loss.fingerprint import has_changed
 from rocm_accel.adapters.transformers.loss.formula import Formula, apply_steps, aten
-from rocm_accel.ops.loss.call import LossCall
+from rocm_accel.ops.loss.call import TENSORS, LossCall
+from rocm_accel.ops.loss.reference import head_product
 from rocm_accel.ops.shared.precision import working_dtype
 from rocm_accel.routing import router
 
@@ -39,25 +40,47 @@ class Linear(torch.autograd.Function):
     """The node of a product whose result is made by ``make_result``."""
 
     @staticmethod
-    def forward(
-        ctx: Any, make_result: Callable[[], Tensor], hidden: Tensor, weight: Tensor, _: Any
-    ) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
+    def forward(ctx: Any, make_result: Callable[[], Tensor], *operands: Tensor | None) -> Tensor:
+        hidden, weight, _, adapter = operands
+        ctx.save_for_backward(hidden, weight, adapter)
         ctx.set_materialize_grads(False)
         return make_result()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return None, None, None, None
-        (hidden, weight), (_, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
-        rows = grad.reshape(-1, weight.shape[0])
+            return (None,) * 5
+        (hidden, weight, adapter), (_, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
+        rows, inputs = grad.reshape(-1, len(weight)), hidden.reshape(-1, hidden.shape[-1])
+        parts, width = [x for x in (weight, adapter) if x is not None], weight.shape[1]
         return (
             None,
-            (rows @ weight).view(hidden.shape) if wanted[0] else None,
-            rows.T @ hidden.reshape(-1, weight.shape[1]) if wanted[1] else None,
+            torch.cat([rows @ x for x in parts], 1).view(hidden.shape) if wanted[0] else None,
+            rows.T @ inputs[:, :width] if wanted[1] else None,
             rows.sum(0) if wanted[2] else None,
+            rows.T @ inputs[:, width:] if wanted[3] else None,
         )
+
+
+class Gathered(torch.autograd.Function):
+    """It hands a head's operands out in the place of its logits, with the memory that ZeRO-3 has gathered.
+
+    ZeRO-3 then hooks these, and not logits, for which it would make a gradient of zeros. It frees the weight
+    once the input has its gradient, so all the gradients must pass through one node.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *operands: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        aliases = tuple(x.detach() for x in operands)
+        ctx.mark_non_differentiable(
+            *[y for x, y in zip(operands, aliases, strict=True) if not x.requires_grad]
+        )
+        return aliases
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return grads
 
 
 class Tanh(torch.autograd.Function):
@@ -74,9 +97,9 @@ class Tanh(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is not None:
             hidden, *parameters = ctx.saved_tensors
-            logits = aten.linear(apply_steps(ctx.formula.selections, hidden), *parameters)
+            logits = head_product(apply_steps(ctx.formula.selections, hidden), *parameters)
             grad = aten.tanh_backward(grad, apply_steps(ctx.formula.pointwise, logits))
-        return grad, None, None, None, None
+        return grad, None, None, None, None, None
 
 
 class Shell(torch.autograd.Function):
@@ -109,9 +132,9 @@ class EitherWay(torch.autograd.Function):
         formulas: list[Formula],
         *shells: Tensor,
     ) -> Tensor:
-        ctx.save_for_backward(fingerprint, *call[:4])
+        ctx.save_for_backward(fingerprint, *call[:TENSORS])
         ctx.set_materialize_grads(False)
-        ctx.options, ctx.readings, ctx.formulas, ctx.shells = call[4:], readings, formulas, shells
+        ctx.options, ctx.readings, ctx.formulas, ctx.shells = call[TENSORS:], readings, formulas, shells
         ctx.address = call.weight.data_ptr()
         return loss.clone()
 
@@ -153,7 +176,7 @@ def _gradient_of(shell: Tensor, before: Formula, whole: Formula, call: LossCall,
         rows = apply_steps(whole.selections[len(before.selections) :], shell)
         tables = rows, call.hidden, call.labels, grad.expand(len(rows))
         for zeros, hidden, labels, grad_of_part in zip(*(x.chunk(_PARTS) for x in tables), strict=True):
-            logits = apply_steps(before.pointwise, aten.linear(hidden, call.weight, call.bias)).detach()
+            logits = apply_steps(before.pointwise, head_product(hidden, *call[1:4])).detach()
             logits = apply_steps(whole.pointwise[len(before.pointwise) :], logits + zeros)
             logits = logits.to(working_dtype(logits.dtype))
             losses = F.cross_entropy(logits, labels, ignore_index=call.ignore_index, reduction="none")

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rocm_accel.adapters.base import code_of
-from rocm_accel.adapters.class_router import ClassRouter
+from rocm_accel.adapters.class_router import ProbingRouter
 from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.probing import norms
 from rocm_accel.adapters.probing.definitions import Definition
@@ -25,7 +25,7 @@ from rocm_accel.system.torch_internals import MODULE_PARAMETERS
 _runner = Runner(HOST, "norm", NormCall, bind_rows)
 
 
-class NormRouter(ClassRouter[Behaviour]):
+class NormRouter(ProbingRouter[Behaviour]):
     op = "norm"
     usual_name = "RMSNorm"
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
 import traceback
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rocm_accel.adapters.base import owner_of
-from rocm_accel.adapters.probing.definitions import hooks_of, is_intercepted
+from rocm_accel.adapters.forwards import FSDP, FUSED_HEAD, has_own_forward, place_of
+from rocm_accel.adapters.probing.hooks import hooks_of, is_intercepted
+from rocm_accel.adapters.probing.reflection import module_of
 from rocm_accel.adapters.signature import Arguments, positional_names
-from rocm_accel.adapters.transformers.head import FSDP, module_of
 from rocm_accel.adapters.transformers.known_model import CHECKPOINTS, is_hosts_hook
 from rocm_accel.adapters.transformers.unpad import packed_pass
 from rocm_accel.adapters.transformers.unpad.packed_batch import PaddingStays
@@ -75,14 +76,30 @@ def _check_callers(model: nn.Module) -> None:
         if isinstance(caller := frame.f_locals.get("self"), PreTrainedModel):
             if code.co_name == "generate":
                 raise PaddingStays("it is generating")
-            if caller is not model:
+            if caller is not model and not _is_fused_head(frame):
                 raise PaddingStays(f"it is called by {type(caller).__name__}.forward, which is custom code")
 
 
+def _is_fused_head(frame: FrameType) -> bool:
+    """TRL's head reads the backbone's output only where the next token has a label."""
+    return place_of(frame.f_globals, frame.f_code) == FUSED_HEAD and bool(frame.f_locals.get("fused_lm_head"))
+
+
+def labels_of(arguments: Arguments, tokens: Tensor) -> list[Tensor | None]:
+    """Give the call's ``LABELS``, or those that TRL's head holds back while it calls the backbone."""
+    heads = (frame.f_locals for frame, _ in traceback.walk_stack(None) if _is_fused_head(frame))
+    labels = list(map(next(heads, arguments).get, LABELS))
+    if not all(x is None or _has_one_for_each_token("labels", x, tokens) for x in labels):
+        raise PaddingStays("its labels are not a plain tensor with one entry for each token")
+    return labels
+
+
 def is_output_dropped() -> bool:
-    """Tell whether the caller is ``Trainer``, which keeps only the loss, and nobody else sees the output."""
+    """Tell whether nobody sees the output but TRL's head, or ``Trainer``, which keeps only the loss."""
     for frame, _ in traceback.walk_stack(None):
         package = frame.f_globals.get("__name__", "")
+        if _is_fused_head(frame):
+            return True
         if (package, frame.f_code.co_name) == ("transformers.trainer", "compute_loss"):
             return not (frame.f_locals["return_outputs"] or frame.f_locals["self"].compute_loss_func)
         is_hooked = package == nn.Module.__module__ and _has_foreign_hook(frame.f_locals["self"])
@@ -111,7 +128,5 @@ def check_layers(layers: Sequence[nn.Module]) -> None:
         if _has_foreign_hook(layer):
             raise PaddingStays(f"a hook on {name} would see the packed shapes")
         # transformers 4.57 collects outputs by replacing a forward, and leaves the class's own behind.
-        method = layer.forward
-        own = inspect.ismethod(method) and method.__self__ is layer and inspect.unwrap(method.__func__)
-        if "_call_impl" in vars(layer) or own is not inspect.unwrap(type(layer).forward):
+        if not has_own_forward(layer):
             raise PaddingStays(f"the replaced forward of a {name} would see the packed shapes")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.patching import Method
 from rocm_accel.adapters.probing.probe import Require
 from rocm_accel.adapters.signature import Arguments
+from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.known_model import ModelDefinition
 from rocm_accel.adapters.transformers.unpad import packed_pass
 from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
@@ -74,6 +77,12 @@ def _without_values(name: str, value: Any) -> Any:
     return value
 
 
+def pools_last_token(forward: Method) -> bool:
+    """The classifier that most decoders share reads the last token in each row that is not the pad token."""
+    function = inspect.unwrap(forward)
+    return (owner_of(function), function.__qualname__) == (HOST, "GenericForSequenceClassification.forward")
+
+
 def run_trial(model: nn.Module, tokens: Tensor, usage: Usage, require: Require) -> Verdict:
     require(ModelDefinition(model, usage.forward))
     try:
@@ -95,6 +104,7 @@ class _Trial:
     def __init__(self, twin: Twin, usage: Usage, device: torch.device) -> None:
         self._twin, self._model, self._device = twin, twin.model, device
         self._forward = functools.partial(usage.forward, twin.model)
+        self._pools_last_token = pools_last_token(usage.forward)
         self._training = [module for module in twin.model.modules() if module.training]
         self._generator = torch.Generator().manual_seed(0)
         columns = np.arange(_LENGTH)
@@ -223,8 +233,8 @@ class _Trial:
             return output[self._computed].float()
         if output.shape[:1] == (self._real.numel(),):
             return output[self._computed.flatten()].float()
-        if output.ndim:
-            # Which position a classifier reads can depend on the tokens, so no trial can vouch for it.
+        if output.ndim and not self._pools_last_token:
+            # Which position another classifier reads can depend on the tokens, so no trial can vouch for it.
             raise PaddingStays("its head pools each row, and may read a padded position")
         return output.float()
 

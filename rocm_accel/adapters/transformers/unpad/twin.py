@@ -12,12 +12,20 @@ import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
-from rocm_accel.adapters.transformers.known_model import CHECKPOINTS, is_four_bit, is_hosts_hook, is_sharded
+from rocm_accel.adapters.forwards import is_four_bit
+from rocm_accel.adapters.transformers.known_model import CHECKPOINTS, is_hosts_hook, is_sharded
 from rocm_accel.adapters.transformers.unpad.packed_batch import PaddingStays
 from rocm_accel.system.torch_internals import MODULE_HOOKS, TorchDispatchMode
 
 #: Larger buffers are tables, and copying them all could exhaust the memory.
 _MAX_COPIED = 2**20
+
+
+class _Unpacked(nn.Linear):
+    """It stands for a 4-bit layer, which takes any dtype and returns it."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.to(self.weight.dtype)).to(input.dtype)
 
 
 class Twin(TorchDispatchMode):  # type: ignore[misc]
@@ -68,9 +76,8 @@ class Twin(TorchDispatchMode):  # type: ignore[misc]
 
     def _copy_module(self, module: Any) -> nn.Module:
         if is_four_bit(module):
-            twin = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
+            twin: Any = _Unpacked(module.in_features, module.out_features, bias=False, device="meta")
             twin.weight = nn.Parameter(self._random_like(twin.weight), requires_grad=False)
-            twin.register_forward_pre_hook(lambda layer, args: args[0].to(layer.weight.dtype))
             return self._copies.setdefault(id(module), twin)
         twin = self._copies[id(module)] = object.__new__(type(module))
         for name, value in vars(module).items():

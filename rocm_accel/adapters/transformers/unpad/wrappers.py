@@ -22,8 +22,8 @@ from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.head import head_of, run_with_head, why_not_plain
 from rocm_accel.adapters.transformers.unpad import obstacles, packed_pass
 from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
-from rocm_accel.adapters.transformers.unpad.packed_pass import LABELS, current_pass, pad_output
-from rocm_accel.adapters.transformers.unpad.trial import Usage, run_trial
+from rocm_accel.adapters.transformers.unpad.packed_pass import current_pass, pad_output
+from rocm_accel.adapters.transformers.unpad.trial import Usage, pools_last_token, run_trial
 from rocm_accel.ops.attention.readback import Readback
 from rocm_accel.routing import counts, router
 
@@ -78,7 +78,7 @@ def _report(model: nn.Module, reason: str, remedy: str = "") -> None:
     router.leave(HOST, "unpad", f"{type(model).__name__}: {reason}", remedy)
 
 
-def _plan(model: nn.Module, forward: Method, arguments: Arguments) -> PackedBatch:
+def _plan(model: Any, forward: Method, arguments: Arguments) -> PackedBatch:
     """Pack the batch, or raise ``PaddingStays``. Reading the mask waits for the device, so it comes last."""
     tokens, modules = obstacles.checked_tokens(model, arguments), list(model.modules())
     # The model's own hooks are outside its forward.
@@ -92,9 +92,10 @@ def _plan(model: nn.Module, forward: Method, arguments: Arguments) -> PackedBatc
         raise PaddingStays("it returns hidden states or router logits, whose gradients may be asked for")
 
     mask, ignored = arguments["attention_mask"], arguments.get("ignore_index", -100)
-    labels = [None if arguments.get(name) is None else arguments[name] != ignored for name in LABELS]
-    values: Any = Readback(mask != 0, arguments.get("position_ids"), *labels).values()
-    real, positions, scored, scored_unshifted = values
+    labels = [None if x is None else x != ignored for x in obstacles.labels_of(arguments, tokens)]
+    may_pool = tokens != model.config.get_text_config().pad_token_id if pools_last_token(forward) else None
+    values: Any = Readback(mask != 0, arguments.get("position_ids"), may_pool, *labels).values()
+    real, positions, poolable, scored, scored_unshifted = values
     if not (real := real.astype(bool)).any():
         raise PaddingStays("the batch has no real token")
     batch = PackedBatch(real, positions, mask.device, verdict.matches_before_rows)
@@ -111,11 +112,16 @@ def _plan(model: nn.Module, forward: Method, arguments: Arguments) -> PackedBatc
     if (is_read & ~batch.computed).any():
         remedy = "set the labels of the padding to -100, and that of a left-padded row's first token"
         raise PaddingStays("the labels include a prediction from a padded position", remedy)
+    if (
+        poolable is not None
+        and not real[np.arange(len(real)), (poolable * np.arange(real.shape[1])).argmax(1)].all()
+    ):
+        raise PaddingStays("its head pools a padded position", "pad with the config's pad_token_id")
     return batch
 
 
 def _run(model: nn.Module, forward: Method, given: Arguments, batch: PackedBatch) -> Any:
-    head: Any = head_of(model)
+    head = head_of(model)
     is_packed = False
 
     def run_backbone(forward: Method, arguments: Arguments) -> Any:
@@ -129,14 +135,16 @@ def _run(model: nn.Module, forward: Method, given: Arguments, batch: PackedBatch
         is_packed = True
         return output
 
-    def run_head(input: Tensor) -> Tensor | None:
+    def run_head(layer: nn.Linear, input: Tensor) -> Tensor | None:
         """Compute logits for the packed tokens only. The fused loss goes first where it applies."""
         if not is_packed or input.shape[:-1] != batch.shape or input.device != batch.documents.device:
             return None
-        return batch.pad(F.linear(batch.pack(input), head.weight, head.bias))
+        return batch.pad(F.linear(batch.pack(input), layer.weight, layer.bias))
 
     run_all = functools.partial(packed_pass.run_model, model, forward, given, run_backbone)
     # A tensor of positions may give the head the tokens in another order.
     if head is None or why_not_plain(head) or isinstance(given.get("logits_to_keep"), Tensor):
         return run_all()
-    return run_with_head(head, run_head, run_all)
+    if head.is_partitioned() or not isinstance(head.layer, nn.Linear):
+        return run_all()
+    return run_with_head(head, functools.partial(run_head, head.layer), run_all)

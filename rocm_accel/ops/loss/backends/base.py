@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.loss.call import Gradients, LossCall, LossKind
+from rocm_accel.ops.loss.call import TENSORS, Gradients, LossCall, LossKind
 from rocm_accel.ops.loss.reference import reference_loss
 from rocm_accel.ops.shared.precision import HALVES, working_dtype
 from rocm_accel.routing.backend import Backend, Backward, Forward, Wanted
@@ -21,7 +21,7 @@ _ROW_ALIGNMENT = 64
 #: On gfx950, hipBLASLt can lose what a product stores beyond this (ROCm/hipBLASLt#2299).
 _MOST_PRODUCT_BYTES = 2**31
 _WHOLE_TILE = 256
-NONE_WANTED = (False, False, False)
+NONE_WANTED = (False,) * 4
 
 
 class LossBackend(Backend[LossKind, LossCall]):
@@ -43,7 +43,7 @@ class LossBackend(Backend[LossKind, LossCall]):
         """Multiplies in place, without rounding the factor to the gradient's dtype."""
 
     def bind_forward(self, call: LossCall, wanted: Wanted) -> Forward:
-        options, is_early = call[4:], call.differentiates_in_forward()
+        options, is_early = call[TENSORS:], call.differentiates_in_forward()
 
         def forward(*tensors: Any) -> tuple[Tensor, list[Gradients]]:
             loss, gradients = self.loss(
@@ -54,7 +54,7 @@ class LossBackend(Backend[LossKind, LossCall]):
         return forward
 
     def bind_backward(self, call: LossCall, grads: Sequence[Any], wanted: Wanted) -> Backward:
-        options = call[4:]
+        options = call[TENSORS:]
 
         def backward(grad: Tensor, *given: Any) -> tuple[Tensor | None, ...]:
             *tensors, early = given
@@ -93,27 +93,38 @@ class LossBackend(Backend[LossKind, LossCall]):
         return min(max(steps * self.chunk_step, self.shortest_chunk), self.longest_chunk, tokens)
 
     def _run_chunks(self, call: LossCall, factors: Tensor | None, wanted: Wanted) -> tuple[Tensor, Gradients]:
-        hidden, weight, bias = call.hidden, call.weight, call.bias
+        hidden, weight, bias, adapter = call[:4]
+        width = weight.shape[1]
         tokens, vocabulary, wide = hidden.shape[0], weight.shape[0], working_dtype(hidden.dtype)
         losses = hidden.new_empty(tokens, dtype=wide)
         grad_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
         grad_weight = _WeightGradient(weight) if wanted[1] else None
         grad_bias = hidden.new_zeros(vocabulary, dtype=wide) if wanted[2] else None
+        grad_adapter = _WeightGradient(adapter) if adapter is not None and wanted[3] else None
         row_length = vocabulary + -vocabulary % _ROW_ALIGNMENT
         length = min(self.chunk_length(tokens), _most_rows(row_length * hidden.element_size()))
         buffer = hidden.new_empty(length, row_length)
         for start in range(0, tokens, length):
             rows = slice(start, start + length)
             inputs = hidden[rows]
+            if adapter is not None:
+                # Rows that an odd rank leaves unaligned would slow the large products down.
+                inputs, low = inputs[:, :width].contiguous(), inputs[:, width:]
             chunk = buffer[: inputs.shape[0], :vocabulary]
             if bias is None:
                 torch.mm(inputs, weight.T, out=chunk)
             else:
                 torch.addmm(bias, inputs, weight.T, out=chunk)
+            if adapter is not None:
+                chunk.addmm_(low, adapter.T)
             part = call._replace(hidden=inputs, labels=call.labels[rows])
             self.cross_entropy(part, chunk, losses[rows], None if factors is None else factors[rows])
-            if grad_hidden is not None:
+            if grad_hidden is not None and adapter is not None:
+                torch.cat((chunk @ weight, chunk @ adapter), 1, out=grad_hidden[rows])
+            elif grad_hidden is not None:
                 torch.mm(chunk, weight, out=grad_hidden[rows])
+            if grad_adapter is not None:
+                grad_adapter.add(chunk, low)
             if grad_weight is not None:
                 grad_weight.add(chunk, inputs)
             if grad_bias is not None:
@@ -122,6 +133,7 @@ class LossBackend(Backend[LossKind, LossCall]):
             grad_hidden,
             None if grad_weight is None else grad_weight.result(),
             None if grad_bias is None else grad_bias.to(hidden.dtype),
+            None if grad_adapter is None else grad_adapter.result(),
         )
 
 

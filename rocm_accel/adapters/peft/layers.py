@@ -1,0 +1,178 @@
+"""Reading one of PEFT's LoRA layers: which adapter a call runs, and whether all its parts are known code."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rocm_accel.adapters.forwards import framework_hooking, is_four_bit, is_only_aligned
+from rocm_accel.adapters.patching import without_replacements
+from rocm_accel.adapters.peft import HOST, LAYER_MODULES
+from rocm_accel.adapters.probing.definitions import Definition, ModuleState
+from rocm_accel.adapters.probing.hooks import must_be_called
+from rocm_accel.adapters.probing.observation import Observation, Unrecognized, Values, isolated
+from rocm_accel.adapters.probing.probe import NotStock, NotTheOp, Probe, Require
+from rocm_accel.ops.lora.call import LoraCall, LoraForm
+from rocm_accel.running.interception import why_intercepted
+from rocm_accel.system import devices
+from rocm_accel.system.torch_internals import MODULE_CHILDREN
+
+_PLAIN, _FOUR_BIT = zip(LAYER_MODULES, ("Linear", "Linear4bit"), strict=True)
+#: The ``forward`` calls these, and we do not.
+_HELPERS = ("_check_forward_args", "_cast_input_dtype")
+_WIDTH, _RANK, _SCALE = 32, 4, 0.75
+
+
+class _Parts(NamedTuple):
+    adapter: str
+    base: Any
+    a: Any
+    b: Any
+    dropout: Any
+
+
+def is_lora_linear(module: nn.Module) -> bool:
+    return (type(module).__module__, type(module).__name__) in (_PLAIN, _FOUR_BIT)
+
+
+def read_call(layer: Any, x: Tensor) -> LoraCall | str:
+    """Gives what the layer would add to its base layer's result, or else a reason that follows its name."""
+    if isinstance(parts := _parts_of(layer), str):
+        return parts
+    if isinstance(a := getattr(parts.a, "weight", None), Tensor) and a.ndim == 2:
+        usage = a.dtype, getattr(layer, "cast_input_dtype_enabled", True), *map(id, parts[1:])
+    else:
+        return _why_sharded(parts.a)
+    if isinstance(form := _probe.behaviour(layer, x, usage), str):
+        return form
+    b, bias, scale = parts.b.weight, parts.b.bias, layer.scaling[parts.adapter]
+    dropout = parts.dropout.p if parts.dropout.training and type(parts.dropout) is nn.Dropout else 0.0
+    if not isinstance(scale, (int, float)) or not math.isfinite(scale) or dropout == 1:
+        return "has a scaling that is not a finite number, or drops everything"
+    weight = None if is_four_bit(parts.base) else parts.base.weight
+    if reason := why_intercepted((x, a, b, bias, weight, parts.base.bias)):
+        return f"cannot be routed: {reason}"
+    if not _fit_together(x, a, b, bias, parts.base):
+        return "has weights that do not fit its input or each other, in shape, dtype or device"
+    return LoraCall(x, a, b, bias, None, float(scale), float(dropout), form)
+
+
+def _parts_of(layer: Any) -> _Parts | str:
+    if not is_lora_linear(layer):
+        return NotTheOp("is no linear layer on plain or 4-bit weights")
+    if layer.disable_adapters:
+        return NotTheOp("has its adapters disabled")
+    if layer.merged:
+        return NotTheOp("is merged")
+    # Looking a layer up as an attribute would take a microsecond.
+    children = vars(layer)[MODULE_CHILDREN]
+    names = [name for name in layer.active_adapters if name in children["lora_A"]]
+    if len(names) != 1:
+        return NotTheOp("has several active adapters" if names else "has no active adapter")
+    if variant := layer.lora_variant.get(name := names[0]):
+        return NotTheOp(f"runs a variant of LoRA, {type(variant).__name__}")
+    tables = children["lora_A"], children["lora_B"], children["lora_dropout"]
+    return _Parts(name, children["base_layer"], *(table[name] for table in tables))
+
+
+def _why_sharded(part: nn.Module) -> str:
+    if framework := framework_hooking(part):
+        return NotTheOp(f"is not fused, because {framework} hooks its layers")
+    return "has a lora_A that is no linear layer"
+
+
+def _fit_together(x: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, base: Any) -> bool:
+    if x.is_nested or not x.ndim or any(t.layout is not torch.strided for t in (x, a, b)):
+        return False
+    outputs = len(b) if is_four_bit(base) and base.out_features == len(b) else len(base.weight)
+    if a.shape[1] != x.shape[-1] or b.shape != (outputs, len(a)) or base.weight.device != x.device:
+        return False
+    has_fitting_bias = bias is None or bias.shape == (outputs,)
+    return has_fitting_bias and all(
+        t is None or (t.dtype, t.device) == (a.dtype, x.device) for t in (a, b, bias)
+    )
+
+
+class _LayerDefinition(Definition):
+    """The parts hold weights, which every call reads anew. The base layer is still called."""
+
+    def __init__(self, layer: nn.Module, forward: Callable[..., Any], parts: _Parts) -> None:
+        super().__init__((HOST,), forward)
+        self._add_attributes(type(layer), _HELPERS)
+        for name in _HELPERS:
+            if name in vars(layer):
+                self._note_obstacle(f"its {name} has been replaced")
+        for part in (parts.a, parts.b, parts.dropout):
+            self._add_module(part)
+        base = parts.base
+        self._modules.append(ModuleState(weakref.ref(base), type(base), must_be_called(base), [], [], {}))
+        self._watch_member(type(base), "forward")
+        if must_be_called(base) and not is_only_aligned(base):
+            self._note_obstacle("its base layer has a hook, or a forward of its own")
+
+
+def _recognise(layer: Any, x: Tensor, usage: Any, require: Require) -> LoraForm:
+    parts: Any = _parts_of(layer)
+    forward = without_replacements(type(layer).forward)
+    try:
+        require(_LayerDefinition(layer, forward, parts))
+    except NotStock:
+        if framework := framework_hooking(parts.a):
+            raise Unrecognized(f"is not fused, because {framework} hooks its layers") from None
+        raise
+    is_quantised = type(layer).__name__ == _FOUR_BIT[1]
+    if not (is_four_bit(parts.base) if is_quantised else type(parts.base) is nn.Linear):
+        raise Unrecognized(f"adapts a {type(parts.base).__name__}, not a plain or a 4-bit linear layer")
+    is_dropout = type(parts.dropout) is nn.Dropout and not parts.dropout.inplace
+    if not (is_dropout or type(parts.dropout) is nn.Identity) or parts.a.bias is not None:
+        raise Unrecognized("has another dropout than torch's, or a bias in lora_A")
+    if not type(parts.a) is type(parts.b) is nn.Linear:
+        raise Unrecognized("has a lora_A or a lora_B that is no plain linear layer")
+    return _observed_form(layer, forward, parts, x, is_quantised)
+
+
+def _observed_form(layer: Any, forward: Any, parts: _Parts, like: Tensor, is_quantised: bool) -> LoraForm:
+    """Runs PEFT's code on parts of our own, which also shows the dtypes that it gives them."""
+    values, dtype, seen = Values(like.device), parts.a.weight.dtype, {}
+    weight = values.normal(_WIDTH, _WIDTH).to(like.dtype)
+    a, b = values.normal(_RANK, _WIDTH).to(dtype), values.normal(_WIDTH, _RANK).to(dtype)
+
+    def base(x: Tensor) -> Tensor:
+        # bitsandbytes returns its input's dtype, also under autocast.
+        seen["result"] = result = F.linear(x, weight).to(x.dtype) if is_quantised else F.linear(x, weight)
+        return result
+
+    def dropout(x: Tensor) -> Tensor:
+        seen["dropped"] = x
+        return x.flip(-1)
+
+    def formula(x: Tensor) -> Tensor:
+        low = F.linear(x.to(seen["dropped"].dtype).flip(-1), a)
+        return (base(x) + _SCALE * F.linear(low, b)).to(seen["result"].dtype)
+
+    members: dict[str, Any] = {"lora_A": _linear(a), "lora_B": _linear(b), "lora_dropout": dropout}
+    members = {name: {parts.adapter: part} for name, part in (members | {"scaling": _SCALE}).items()}
+    run = functools.partial(isolated, forward, layer, members | {"base_layer": base})
+    is_cast = devices.is_autocasting(like.device) and dtype is not torch.float64
+    precision = torch.get_autocast_dtype(like.device.type) if is_cast else dtype
+    observation = Observation(run, values.normal(4, _WIDTH).to(like.dtype))
+    observation.eps = max(observation.eps, torch.finfo(precision).eps)
+    if "dropped" not in seen or not observation.is_matched_by(formula):
+        raise Unrecognized("does not compute LoRA as we know it, in these dtypes")
+    return LoraForm(precision, seen["result"].dtype, seen["dropped"].dtype)
+
+
+def _linear(weight: Tensor) -> Any:
+    call = staticmethod(functools.partial(F.linear, weight=weight))
+    return type("Linear", (SimpleNamespace,), {"__call__": call})(weight=weight)
+
+
+_probe = Probe(_recognise)

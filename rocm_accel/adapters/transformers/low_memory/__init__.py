@@ -1,0 +1,1 @@
+"""``low_memory``: training in less GPU memory, with the same results."""

@@ -1,0 +1,129 @@
+"""Our own kernels, which cast, mask, scale and add in registers, and so read each wide tensor once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_accel.libraries import row_layout, triton_runtime
+from rocm_accel.libraries.row_layout import power_of_two
+from rocm_accel.libraries.tile import Tile
+from rocm_accel.libraries.triton_runtime import Launch, Target, launch
+from rocm_accel.ops.lora import OP
+from rocm_accel.ops.lora.backends.base import LoraBackend
+from rocm_accel.ops.lora.call import LoraCall, LoraKind
+from rocm_accel.ops.shared.precision import UP_TO_SINGLE
+from rocm_accel.reporting.reasons import Reason, opt_in
+from rocm_accel.routing.backend import Limits
+from rocm_accel.routing.op import Baseline
+
+#: These are the tiles of ``narrow`` and of ``widen``. The first one's ``n`` and the second one's ``k`` are the
+#: most ranks that a product takes.
+_ON_NVIDIA = Tile(m=128, n=64, k=64, warps=4, stages=3), Tile(m=64, n=128, k=32, warps=4, stages=1)
+#: With these no register spills, on waves of 64 and on waves of 32.
+_ON_AMD = {
+    64: (Tile(m=64, n=32, k=64, warps=4, stages=1), Tile(m=64, n=64, k=32, warps=4, stages=1)),
+    32: (Tile(m=64, n=32, k=32, warps=8, stages=1), Tile(m=64, n=64, k=16, warps=8, stages=1)),
+}
+#: A sum is split until each compute unit has this many programs, or its parts have only this many terms.
+_PROGRAMS_PER_UNIT, _FEWEST_TERMS = 4, 256
+#: A value is the exact sum of this many bf16 values.
+_PIECES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
+
+
+class TritonLora(LoraBackend):
+    limits = Limits(UP_TO_SINGLE, OP.select("fp32 throughout"))
+
+    def refusals(self, kind: LoraKind, baseline: Baseline) -> list[Reason]:
+        dtypes = kind.dtype, kind.adapter_dtype, kind.precision, kind.result
+        slower = [opt_in("Triton's interpreter is slower than PyTorch")] * triton_runtime.is_interpreted()
+        return (triton_runtime.refusals(kind.device, dtypes) or self.limits.broken_by(kind)) + slower
+
+    def check_call(self, call: LoraCall) -> Reason | None:
+        return row_layout.why_too_large(call.x)
+
+    def narrow(
+        self, wide: Tensor, keep: Tensor | None, thin: Tensor, factor: float, precision: torch.dtype
+    ) -> Tensor:
+        (rows, terms), rank = wide.shape, thin.shape[1]
+        target = triton_runtime.target(wide.device)
+        tile, wanted = _tiles(target)[0], _PROGRAMS_PER_UNIT * target.compute_units
+        parts = max(min(wanted // _blocks(rows, tile.m), terms // _FEWEST_TERMS), 1)
+        span = _blocks(terms, parts * tile.k) * tile.k
+        # Atomic sums would differ from run to run.
+        out = wide.new_empty(_blocks(terms, span), rows, rank, dtype=torch.float32)
+        strides = wide.stride(), _strides(keep), thin.stride()
+        launch(_narrow, (wide, keep, thin, out), strides, span, factor, precision)
+        return out.sum(0)
+
+    def widen(
+        self,
+        base: Tensor,
+        low: Tensor,
+        thin: Tensor,
+        bias: Tensor | None,
+        keep: Tensor | None,
+        factor: float,
+        precision: torch.dtype,
+    ) -> Tensor:
+        rows, out = base.reshape(-1, base.shape[-1]), base.new_empty(base.shape)
+        pointers = rows, low.contiguous(), thin, bias if bias is None else bias.contiguous(), keep, out
+        launch(_widen, pointers, (rows.stride(), thin.stride(), _strides(keep)), factor, precision)
+        return out
+
+
+def _narrow(target: Target, wide: Tensor, keep: Any, thin: Tensor, out: Tensor, *options: Any) -> Launch:
+    (strides, span, factor, precision), (parts, rows, rank) = options, out.shape
+    tile = _tiles(target)[0]
+    names = ("wide_row", "wide_term", "keep_row", "keep_term", "thin_term", "thin_rank")
+    block_rank = _block_rank(rank, tile.n)
+    arguments = dict(zip(names, sum(strides, ()), strict=True)) | _product(wide, precision, pieces=3)
+    arguments |= {"rows": rows, "terms": wide.shape[1], "span": span, "factor": factor, "RANK": rank}
+    arguments |= {"BLOCK_ROWS": tile.m, "BLOCK_TERMS": tile.k, "BLOCK_RANK": block_rank}
+    programs = parts * _blocks(rows, tile.m) * _blocks(rank, block_rank)
+    return Launch("triton_kernels:narrow", programs, tile.warps, arguments, {"num_stages": tile.stages})
+
+
+def _widen(target: Target, base: Tensor, low: Tensor, *others: Any) -> Launch:
+    (strides, factor, precision), (rows, columns), rank = others[-3:], base.shape, low.shape[1]
+    tile = _tiles(target)[1]
+    names = ("base_row", "base_column", "thin_rank", "thin_column", "keep_row", "keep_column")
+    # The result is rounded to 16 bits wherever the precision is fp32, so two pieces are enough.
+    arguments = dict(zip(names, sum(strides, ()), strict=True)) | _product(low, precision, pieces=2)
+    arguments |= {"rows": rows, "columns": columns, "factor": factor, "RANK": rank}
+    arguments |= {
+        "BLOCK_ROWS": tile.m,
+        "BLOCK_COLUMNS": tile.n,
+        "BLOCK_RANK": _block_rank(rank, tile.k),
+    }
+    programs = _blocks(rows, tile.m) * _blocks(columns, tile.n)
+    return Launch("triton_kernels:widen", programs, tile.warps, arguments, {"num_stages": tile.stages})
+
+
+def _product(left: Tensor, precision: torch.dtype, pieces: int) -> dict[str, Any]:
+    # The interpreter gets bf16 wrong, and has no matrix instructions to gain from.
+    is_pieced = precision is torch.float32 and not triton_runtime.is_interpreted()
+    return {
+        "PRODUCT": "pieces" if is_pieced else str(precision).removeprefix("torch."),
+        "LEFT_PIECES": min(_PIECES[left.dtype], pieces),
+        "PIECES": pieces,
+    }
+
+
+def _tiles(target: Target) -> tuple[Tile, Tile]:
+    return _ON_AMD[target.wave_size] if target.is_amd else _ON_NVIDIA
+
+
+def _block_rank(rank: int, most: int) -> int:
+    """A matrix instruction takes at least 16."""
+    return min(max(power_of_two(rank), 16), most)
+
+
+def _blocks(length: int, block: int) -> int:
+    return -(-length // block)
+
+
+def _strides(keep: Tensor | None) -> tuple[int, ...]:
+    return (0, 0) if keep is None else keep.stride()

@@ -1,0 +1,96 @@
+"""The two Triton kernels of a low-rank adapter. Each product has a narrow side, so memory bounds it."""
+
+# fmt: off
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _piece(x: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
+    """Gives the bf16 value nearest to what ``NUMBER`` such values before it have left over."""
+    for _ in tl.static_range(NUMBER):
+        x = x.to(tl.float32) - x.to(tl.bfloat16).to(tl.float32)
+    return x.to(tl.bfloat16)
+
+
+@triton.jit
+def _add_product(
+    total: tl.tensor, left: tl.tensor, right: tl.tensor,
+    PRODUCT: tl.constexpr, LEFT_PIECES: tl.constexpr, PIECES: tl.constexpr,
+) -> tl.tensor:
+    if PRODUCT == "pieces":
+        # Products of bf16 pieces are exact, and many times faster than a product in fp32.
+        # Matrix instructions truncate their sums, so these start from zero, with the smallest pieces.
+        product = tl.zeros_like(total)
+        for skipped in tl.static_range(PIECES):
+            for n in tl.static_range(LEFT_PIECES):
+                if n + skipped < PIECES:
+                    product = tl.dot(_piece(left, n), _piece(right, PIECES - 1 - skipped - n), product)
+        total += product
+    elif PRODUCT == "bfloat16":
+        total = tl.dot(left.to(tl.bfloat16), right.to(tl.bfloat16), total)
+    elif PRODUCT == "float16":
+        total = tl.dot(left.to(tl.float16), right.to(tl.float16), total)
+    else:
+        total = tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def narrow(
+    wide: tl.tensor, keep: tl.tensor, thin: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, terms: tl.tensor, span: tl.tensor, factor: tl.tensor,
+    wide_row: tl.tensor, wide_term: tl.tensor, keep_row: tl.tensor, keep_term: tl.tensor,
+    thin_term: tl.tensor, thin_rank: tl.tensor,
+    RANK: tl.constexpr, PRODUCT: tl.constexpr, LEFT_PIECES: tl.constexpr, PIECES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_TERMS: tl.constexpr, BLOCK_RANK: tl.constexpr,
+) -> None:
+    """``out`` is a dense [parts, rows, rank] tensor. Each part sums ``span`` terms of the product."""
+    rank_blocks: tl.constexpr = (RANK + BLOCK_RANK - 1) // BLOCK_RANK
+    block, row_blocks = tl.program_id(0) // rank_blocks, tl.cdiv(rows, BLOCK_ROWS)
+    part = block // row_blocks
+    row = (block % row_blocks * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)[:, None]
+    rank = (tl.program_id(0) % rank_blocks * BLOCK_RANK + tl.arange(0, BLOCK_RANK)).to(tl.int64)[None, :]
+    total = tl.zeros((BLOCK_ROWS, BLOCK_RANK), tl.float32)
+    for step in range(tl.cdiv(tl.minimum(span, terms - part * span), BLOCK_TERMS)):
+        term = (part * span + step * BLOCK_TERMS + tl.arange(0, BLOCK_TERMS)).to(tl.int64)
+        inside = (row < rows) & (term < terms)[None, :]
+        left = tl.load(wide + row * wide_row + term[None, :] * wide_term, inside, 0.0)
+        if keep is not None:
+            kept = tl.load(keep + row * keep_row + term[None, :] * keep_term, inside, 0)
+            left = tl.where(kept, left, tl.zeros_like(left))
+        at = term[:, None] * thin_term + rank * thin_rank
+        right = tl.load(thin + at, (term < terms)[:, None] & (rank < RANK), 0.0)
+        total = _add_product(total, left, right, PRODUCT, LEFT_PIECES, PIECES)
+    at = (part.to(tl.int64) * rows + row) * RANK + rank
+    tl.store(out + at, total * factor, (row < rows) & (rank < RANK))
+
+
+@triton.jit
+def widen(
+    base: tl.tensor, low: tl.tensor, thin: tl.tensor, bias: tl.tensor, keep: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor, factor: tl.tensor,
+    base_row: tl.tensor, base_column: tl.tensor, thin_rank: tl.tensor, thin_column: tl.tensor,
+    keep_row: tl.tensor, keep_column: tl.tensor,
+    RANK: tl.constexpr, PRODUCT: tl.constexpr, LEFT_PIECES: tl.constexpr, PIECES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_RANK: tl.constexpr,
+) -> None:
+    """``low``, ``bias`` and ``out`` are dense."""
+    across = tl.cdiv(columns, BLOCK_COLUMNS)
+    row = (tl.program_id(0) // across * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)[:, None]
+    column = (tl.program_id(0) % across * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)).to(tl.int64)[None, :]
+    inside = (row < rows) & (column < columns)
+    start = tl.load(base + row * base_row + column * base_column, inside)
+    total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    for first in range(0, RANK, BLOCK_RANK):
+        rank = (first + tl.arange(0, BLOCK_RANK)).to(tl.int64)
+        left = tl.load(low + row * RANK + rank[None, :], (row < rows) & (rank < RANK)[None, :], 0.0)
+        at = rank[:, None] * thin_rank + column * thin_column
+        right = tl.load(thin + at, (rank < RANK)[:, None] & (column < columns), 0.0)
+        total = _add_product(total, left, right, PRODUCT, LEFT_PIECES, PIECES)
+    if bias is not None:
+        total += tl.load(bias + column, column < columns).to(tl.float32)
+    if keep is not None:
+        total = tl.where(tl.load(keep + row * keep_row + column * keep_column, inside), total, 0.0)
+    tl.store(out + row * columns + column, (start.to(tl.float32) + factor * total).to(start.dtype), inside)
