@@ -74,19 +74,22 @@ def both_passes(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad:
 def measure(case: Comparison, setup: Setup) -> dict[str, Any]:
     """Gives each contender's time and error, the back ends that it ran on, and a step's peak memory."""
     seen: dict[str, dict[str, Any]] = {c.name: {"peak_bytes": None, "routes": []} for c in case.contenders}
+    take_peak: Callable[[], int | None] = partial(session.take_peak_memory, setup.device)
 
     @contextlib.contextmanager
     def watching(contender: Contender) -> Iterator[None]:
+        nonlocal take_peak
         before, row = _calls(), seen[contender.name]
+        take_peak = contender.peak_elsewhere or partial(session.take_peak_memory, setup.device)
         with contender.within():
             yield
-            row["peak_bytes"] = session.peak_memory(setup.device) if case.clock == "step" else None
+            row["peak_bytes"] = take_peak() if case.clock == "step" else None
         row["routes"] = sorted({*row["routes"], *(_calls() - before)})
 
     def clock(work: Work) -> list[float]:
         if case.clock == "own":
             return [float(work()[0]) for _ in range(case.samples)]
-        session.reset_peak_memory(setup.device)
+        take_peak()
         if case.clock == "kernel" and setup.device.type == "cuda":
             return _device_seconds(work, setup.device)
         repeats = 200 if case.clock == "call" else case.queued

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import tokenizers
 import transformers
 
 from rocm_accel.benchmarks.comparison import Setup
@@ -11,6 +12,8 @@ from rocm_accel.measuring import session
 
 #: The small models have this vocabulary.
 VOCABULARY = 8192
+#: A padded batch has rows of these lengths. Half of it is padding.
+MIXED_LENGTHS = (2048, 1536, 1280, 1024, 768, 640, 512, 384)
 _SIZES = (
     *("hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size"),
@@ -55,6 +58,13 @@ def small(setup: Setup, model_type: str, sizes: tuple[int, ...], **options: int)
 
 def small_llama(setup: Setup) -> Any:
     return small(setup, "llama", (2048, 8192, 4, 32, 8, 64), max_position_embeddings=4096)
+
+
+def tokenizer() -> Any:
+    """Trainers and loaders ask for one, though the batches are random tokens."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"pad": 0, "a": 1, "end": 2, "b": 3}, "a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")
 
 
 def _build(setup: Setup, model_type: str, sizes: tuple[int, ...], **options: Any) -> Any:

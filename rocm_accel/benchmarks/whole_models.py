@@ -24,7 +24,7 @@ from rocm_accel.measuring.timing import Contender, Work, relative_error
 _IGNORED = -100
 #: The small Llama and gpt-oss have these batches.
 _LENGTH, _ROWS, _DOCUMENTS = 4096, 4, 16
-_PLAIN_LENGTHS, _MIXED_LENGTHS = (2048,) * 4, (2048, 1536, 1280, 1024, 768, 640, 512, 384)
+_PLAIN_LENGTHS = (2048,) * 4
 _FORMS = {
     "llama-3.2-1b": ("plain", "padded", "packed"),
     "gemma-3-1b": ("plain", "padded"),
@@ -129,7 +129,7 @@ def _gpt_oss_step(setup: Setup) -> Comparison:
 def _documents(setup: Setup, form: str, vocabulary: int) -> list[Document]:
     """Outside the plain batch, the first half of each is a prompt, which has no labels."""
     found = []
-    for length in map(setup.length, _PLAIN_LENGTHS if form == "plain" else _MIXED_LENGTHS):
+    for length in map(setup.length, _PLAIN_LENGTHS if form == "plain" else models.MIXED_LENGTHS):
         tokens = torch.randint(vocabulary, (length,), device=setup.device)
         prompt = torch.arange(length, device=setup.device) < (0 if form == "plain" else length // 2)
         found.append((tokens, tokens.masked_fill(prompt, _IGNORED)))
@@ -192,6 +192,8 @@ def _published_step(setup: Setup, name: str, form: str) -> Comparison:
     contenders.append(Contender(OURS, work, session.enabled))
     if form == "padded":
         contenders.append(Contender(f"{OURS}, unpad", work, partial(session.enabled, unpad=True)))
+    if (name, form) == ("llama-3.2-1b", "plain"):
+        contenders.append(Contender(f"{OURS}, low_memory", work, partial(session.enabled, low_memory=True)))
     exact = _by_document(model, documents, in_fp32=True)
     rounding_error = relative_error(_by_document(model, documents, in_fp32=False), exact)
     return Comparison(contenders, "step", exact, rounds=2, samples=3, rounding_error=rounding_error)

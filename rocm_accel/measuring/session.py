@@ -74,6 +74,13 @@ def peak_memory(device: torch.device) -> int | None:
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
 
 
+def take_peak_memory(device: torch.device) -> int | None:
+    """Gives the peak since this was last called."""
+    peak = peak_memory(device)
+    reset_peak_memory(device)
+    return peak
+
+
 def format_seconds(seconds: float) -> str:
     scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
     return f"{seconds * scale:.{2 if unit == 's' else 1}f} {unit}"

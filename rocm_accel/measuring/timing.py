@@ -28,6 +28,8 @@ class Contender(NamedTuple):
     checked: bool = True
     #: A baseline that is not timed still shows how much error rounding explains.
     timed: bool = True
+    #: If the work runs in another process, this gives that one's peak memory since it was last called.
+    peak_elsewhere: Callable[[], int | None] | None = None
 
 
 def measure(

@@ -1,5 +1,6 @@
 """Jobs of several processes."""
 
+import importlib.util
 import json
 import multiprocessing
 import socket
@@ -21,17 +22,21 @@ needs_fork = pytest.mark.skipif(torch.cuda.is_available(), reason="a process tha
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 
-def test_ddp_and_fsdp2_under_torchrun(tmp_path):
+def torchrun(module, **variables):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    options = (
-        f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m tests.integration.two_ranks"
-    )
-    job = run_python(
-        f"from torch.distributed.run import main; main({options.split()})",
-        GLOO_SOCKET_IFNAME="lo",
-        ROCM_ACCEL_REPORT=str(tmp_path / "report.json"),
-    )
+    options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m tests.integration.{module}"
+    code = f"from torch.distributed.run import main; main({options.split()})"
+    return run_python(code, GLOO_SOCKET_IFNAME="lo", **variables)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+def test_deepspeed_zero_3_keeps_the_loss_and_the_activation():
+    assert torchrun("zero_3", DS_ACCELERATOR="cpu").stdout.count("trained") == 2
+
+
+def test_ddp_and_fsdp2_under_torchrun(tmp_path):
+    job = torchrun("two_ranks", ROCM_ACCEL_REPORT=str(tmp_path / "report.json"))
     for rank, direct in enumerate(("torch", "host")):
         routes = json.loads((tmp_path / f"report.rank{rank}.json").read_text())["routes"]
         assert [(r["host"], r["op"], r["backend"], r["calls"]) for r in routes] == [

@@ -9,6 +9,7 @@ import transformers
 
 import rocm_accel
 from tests.adapters.transformers.models import VOCABULARY, build
+from tests.adapters.transformers.unpad import support as unpad
 from tests.support import assert_near
 
 trl = pytest.importorskip("trl")
@@ -117,3 +118,82 @@ def test_grpo_s_rollouts_are_replayed_and_follow_the_training(
     assert is_mixed or ours == stock
     assert routes.calls("decode") == {"host": 2, "graph": 19}, routes.reasons("decode")
     assert len(graphs) == 1
+
+
+def _words(length, offset):
+    return " ".join(f"w{3 + (7 * n + offset) % 50}" for n in range(length))
+
+
+def _rows(kind):
+    prompts = [_words(1 + length // 2, length) for length in LENGTHS]
+    good, bad = (
+        [" " + _words(length, offset) for length in order]
+        for offset, order in enumerate((LENGTHS, LENGTHS[::-1]))
+    )
+    return {
+        "SFT": {"prompt": prompts, "completion": good},
+        "KTO": {"prompt": prompts, "completion": good, "label": [n % 2 == 0 for n in range(len(good))]},
+        "GRPO": {"prompt": prompts},
+    }.get(kind, {"prompt": prompts, "chosen": good, "rejected": bad})
+
+
+def _train_any(folder, device, kind, lora):
+    settings = {
+        **{"max_steps": 2, "logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True},
+        **{"per_device_train_batch_size": 4, "use_cpu": device.type == "cpu", "bf16": False},
+        **{"optim": "sgd", "learning_rate": 0.5, "gradient_checkpointing": True},
+    }
+    more = {}
+    if kind == "GRPO":
+        settings |= {"num_generations": 2, "max_completion_length": 6, "beta": 0.1}
+        more["reward_funcs"] = lambda completion_ids, **_: [float(sum(row)) for row in completion_ids]
+    transformers.set_seed(0)
+    trainer = getattr(trl, f"{kind}Trainer")(
+        model=str(folder),
+        args=getattr(trl, f"{kind}Config")(folder / "run", **settings),
+        train_dataset=datasets.Dataset.from_dict(_rows(kind)),
+        processing_class=new_tokenizer(),
+        peft_config=lora
+        and peft.LoraConfig(target_modules="all-linear", task_type="SEQ_CLS" if kind == "Reward" else None),
+        **more,
+    )
+    weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+    before = [weight.detach().clone() for weight in weights]
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return [torch.tensor(losses), *(new.detach() - old for new, old in zip(weights, before, strict=True))]
+
+
+@pytest.mark.parametrize(
+    ("kind", "model_type", "lora"),
+    [
+        *[(kind, "llama", lora) for kind in ("SFT", "DPO", "KTO", "GRPO", "Reward") for lora in (None, True)],
+        ("SFT", "qwen3_moe", None),
+    ],
+)
+def test_every_trainer_skips_its_padding(tmp_path, device, routes, kind, model_type, lora):
+    experts = {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "output_router_logits": True,
+    }
+    build(model_type, **experts if model_type == "qwen3_moe" else {}).save_pretrained(tmp_path)
+    stock = _train_any(tmp_path, device, kind, lora)
+    assert max(float(change.abs().max()) for change in stock[1:]) > 1e-3
+    unpad.enable(decode="host")
+    assert_near(_train_any(tmp_path, device, kind, lora), stock, 1e-4)
+    assert routes.calls("unpad").get("packed", 0) >= 2, routes.reasons("unpad")
+    for reason in routes.reasons("unpad").splitlines():
+        assert reason.endswith(("it is generating", "no padding to remove", "no attention_mask"))
+    assert not lora or "torch" in routes.backends("lora")
+
+
+def test_a_label_that_trl_predicts_from_the_padding_keeps_it(routes):
+    trl.trainer.utils.add_fused_lm_head(model := build("llama"))
+    inputs = unpad.padded("right") | {"fused_lm_head": True}
+    inputs["labels"] = inputs["input_ids"]
+    stock = model(**inputs).log_probs
+    unpad.enable()
+    assert_near([model(**inputs).log_probs], [stock], 1e-5)
+    assert "a prediction from a padded position" in routes.reasons("unpad")

@@ -20,6 +20,7 @@ from rocm_accel.adapters.probing.definitions import Definition, ModuleState
 from rocm_accel.adapters.probing.hooks import must_be_called
 from rocm_accel.adapters.probing.observation import Observation, Unrecognized, Values, isolated
 from rocm_accel.adapters.probing.probe import NotStock, NotTheOp, Probe, Require
+from rocm_accel.adapters.probing.reflection import ABSENT
 from rocm_accel.ops.lora.call import LoraCall, LoraForm
 from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices
@@ -107,8 +108,12 @@ class _LayerDefinition(Definition):
     def __init__(self, layer: nn.Module, forward: Callable[..., Any], parts: _Parts) -> None:
         super().__init__((HOST,), forward)
         self._add_attributes(type(layer), _HELPERS)
+        own = ModuleState(weakref.ref(layer), type(layer), None, [], [], {})
+        self._modules.append(own)
         for name in _HELPERS:
-            if name in vars(layer):
+            value = vars(layer).get(name, ABSENT)
+            own.attributes.append((name, value if value is ABSENT else weakref.ref(value)))
+            if value is not ABSENT:
                 self._note_obstacle(f"its {name} has been replaced")
         for part in (parts.a, parts.b, parts.dropout):
             self._add_module(part)

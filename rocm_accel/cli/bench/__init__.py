@@ -22,7 +22,10 @@ from rocm_accel.reporting.text_table import format_table
 from rocm_accel.version import __version__
 
 _FORMAT_VERSION = 1
-_LIBRARIES = ("torch", "triton", "transformers", "transformer-engine", "liger-kernel", "amd-aiter")
+_LIBRARIES = (
+    *("torch", "triton", "transformers", "peft", "trl", "bitsandbytes", "transformer-engine"),
+    *("liger-kernel", "unsloth", "amd-aiter"),
+)
 
 
 def run(arguments: argparse.Namespace) -> int:

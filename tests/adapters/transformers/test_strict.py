@@ -72,11 +72,10 @@ def test_any_op_raises_though_no_back_end_is_named(op, change):
 
 @pytest.mark.parametrize(
     ("op", "reason"),
-    [("glu", "DeepSpeed ZeRO-3 hooks this layer"), ("loss", "DeepSpeed ZeRO-3 hooks its head")],
+    [("glu", "accelerate's device_map hooks this layer"), ("loss", "accelerate's device_map hooks its head")],
 )
 def test_the_error_names_the_framework_behind_a_hook(op, reason):
-    """ZeRO-3 hooks every module, with functions from this file of DeepSpeed's."""
-    hook = eval("lambda *_: None", {"__name__": "deepspeed.runtime.zero.parameter_offload"})
+    hook = eval("lambda *_: None", {"__name__": "accelerate.hooks"})
     model = build("llama")
     for module in model.modules():
         module.register_forward_pre_hook(hook)

@@ -19,18 +19,18 @@ from rocm_accel.reporting.reasons import Reason, opt_in
 from rocm_accel.routing.backend import Limits
 from rocm_accel.routing.op import Baseline
 
-#: These are the tiles of ``narrow`` and of ``widen``. The first one's ``n`` and the second one's ``k`` are the
-#: most ranks that a product takes.
+#: These are the tiles of ``narrow`` and of ``widen``. The first one's ``n`` and the second one's ``k`` are
+#: the most ranks that a product takes.
 _ON_NVIDIA = Tile(m=128, n=64, k=64, warps=4, stages=3), Tile(m=64, n=128, k=32, warps=4, stages=1)
 #: With these no register spills, on waves of 64 and on waves of 32.
 _ON_AMD = {
-    64: (Tile(m=64, n=32, k=64, warps=4, stages=1), Tile(m=64, n=64, k=32, warps=4, stages=1)),
+    64: (Tile(m=128, n=32, k=64, warps=2, stages=1), Tile(m=64, n=64, k=32, warps=4, stages=1)),
     32: (Tile(m=64, n=32, k=32, warps=8, stages=1), Tile(m=64, n=64, k=16, warps=8, stages=1)),
 }
 #: A sum is split until each compute unit has this many programs, or its parts have only this many terms.
 _PROGRAMS_PER_UNIT, _FEWEST_TERMS = 4, 256
-#: A value is the exact sum of this many bf16 values.
-_PIECES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
+#: Three bf16 pieces make up an fp32 value, and a block has a power of two of them.
+_PIECES = 4
 
 
 class TritonLora(LoraBackend):
@@ -54,6 +54,9 @@ class TritonLora(LoraBackend):
         span = _blocks(terms, parts * tile.k) * tile.k
         # Atomic sums would differ from run to run.
         out = wide.new_empty(_blocks(terms, span), rows, rank, dtype=torch.float32)
+        if _product(precision) == "pieces":
+            # Otherwise AMD's compiler would transpose the pieces element by element.
+            thin = thin.T.contiguous().T
         strides = wide.stride(), _strides(keep), thin.stride()
         launch(_narrow, (wide, keep, thin, out), strides, span, factor, precision)
         return out.sum(0)
@@ -78,8 +81,9 @@ def _narrow(target: Target, wide: Tensor, keep: Any, thin: Tensor, out: Tensor, 
     (strides, span, factor, precision), (parts, rows, rank) = options, out.shape
     tile = _tiles(target)[0]
     names = ("wide_row", "wide_term", "keep_row", "keep_term", "thin_term", "thin_rank")
-    block_rank = _block_rank(rank, tile.n)
-    arguments = dict(zip(names, sum(strides, ()), strict=True)) | _product(wide, precision, pieces=3)
+    pieces = _PIECES if (product := _product(precision)) == "pieces" else 1
+    block_rank = _block_rank(rank, tile.n // pieces)
+    arguments = dict(zip(names, sum(strides, ()), strict=True)) | {"PRODUCT": product, "PIECES": pieces}
     arguments |= {"rows": rows, "terms": wide.shape[1], "span": span, "factor": factor, "RANK": rank}
     arguments |= {"BLOCK_ROWS": tile.m, "BLOCK_TERMS": tile.k, "BLOCK_RANK": block_rank}
     programs = parts * _blocks(rows, tile.m) * _blocks(rank, block_rank)
@@ -90,8 +94,7 @@ def _widen(target: Target, base: Tensor, low: Tensor, *others: Any) -> Launch:
     (strides, factor, precision), (rows, columns), rank = others[-3:], base.shape, low.shape[1]
     tile = _tiles(target)[1]
     names = ("base_row", "base_column", "thin_rank", "thin_column", "keep_row", "keep_column")
-    # The result is rounded to 16 bits wherever the precision is fp32, so two pieces are enough.
-    arguments = dict(zip(names, sum(strides, ()), strict=True)) | _product(low, precision, pieces=2)
+    arguments = dict(zip(names, sum(strides, ()), strict=True)) | {"PRODUCT": _product(precision)}
     arguments |= {"rows": rows, "columns": columns, "factor": factor, "RANK": rank}
     arguments |= {
         "BLOCK_ROWS": tile.m,
@@ -102,14 +105,10 @@ def _widen(target: Target, base: Tensor, low: Tensor, *others: Any) -> Launch:
     return Launch("triton_kernels:widen", programs, tile.warps, arguments, {"num_stages": tile.stages})
 
 
-def _product(left: Tensor, precision: torch.dtype, pieces: int) -> dict[str, Any]:
+def _product(precision: torch.dtype) -> str:
     # The interpreter gets bf16 wrong, and has no matrix instructions to gain from.
     is_pieced = precision is torch.float32 and not triton_runtime.is_interpreted()
-    return {
-        "PRODUCT": "pieces" if is_pieced else str(precision).removeprefix("torch."),
-        "LEFT_PIECES": min(_PIECES[left.dtype], pieces),
-        "PIECES": pieces,
-    }
+    return "pieces" if is_pieced else str(precision).removeprefix("torch.")
 
 
 def _tiles(target: Target) -> tuple[Tile, Tile]:
@@ -118,7 +117,7 @@ def _tiles(target: Target) -> tuple[Tile, Tile]:
 
 def _block_rank(rank: int, most: int) -> int:
     """A matrix instruction takes at least 16."""
-    return min(max(power_of_two(rank), 16), most)
+    return max(min(power_of_two(rank), most), 16)
 
 
 def _blocks(length: int, block: int) -> int:

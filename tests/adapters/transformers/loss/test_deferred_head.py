@@ -150,8 +150,7 @@ def _with_a_loss_function(model):
     [
         (_hooked, "its head has a hook"),
         (_empty_outside_its_hooks, "its head has a hook"),
-        (lambda model: _lora(model, target_modules=["lm_head"]), "its head is peft's Linear"),
-        (lambda model: _lora(model, modules_to_save=["lm_head"]), "its head is peft's ModulesToSaveWrapper"),
+        (lambda model: _lora(model, target_modules=["lm_head"]), "its head has a LoRA adapter, and lora is"),
         (_with_a_loss_function, "its loss function is owned by tests"),
     ],
 )

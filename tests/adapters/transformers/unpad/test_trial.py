@@ -103,7 +103,13 @@ def test_a_host_that_gives_other_values_where_no_key_is_seen():
 def test_classifiers():
     config, inputs = build("llama").config, padded(labels=False)
     pooling = transformers.AutoModelForSequenceClassification.from_config(config)
-    compare(pooling, inputs, stays="pools each row", loss_of=lambda output: output.logits.square().sum())
+    scored = {"loss_of": lambda output: output.logits.square().sum()}
+    compare(pooling, inputs, **scored)
+    compare(pooling, padded("left", labels=False), **scored)
+    other_padding = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, 5)
+    compare(pooling, {**inputs, "input_ids": other_padding}, stays="pools a padded position", **scored)
+    own_code = transformers.AutoModelForSequenceClassification.from_config(build("gpt2").config).eval()
+    compare(own_code, inputs, stays="pools each row", **scored)
     compare(pooling, {**inputs, "labels": torch.tensor([0, 1, 1])}, stays="one entry for each token")
     tagging = transformers.AutoModelForTokenClassification.from_config(config).eval()
     compare(tagging, {**inputs, "labels": torch.where(inputs["attention_mask"] == 1, 1, -100)})
