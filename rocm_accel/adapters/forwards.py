@@ -14,7 +14,7 @@ from rocm_accel.adapters.probing.reflection import module_of, package_of
 
 FSDP = "torch.distributed.fsdp."
 #: The report names these by the module that their hooks come from.
-_FRAMEWORKS = {
+_FRAMEWORKS: dict[Any, str] = {
     ZERO_3: "DeepSpeed ZeRO-3",
     "accelerate.hooks": "accelerate's device_map",
     "torch.distributed.tensor.": "tensor parallelism",

@@ -4,12 +4,12 @@ from unittest import mock
 
 import deepspeed
 import peft
+import pytest
 import torch
 from deepspeed.utils import safe_get_full_fp32_param
 
 import rocm_accel
-from rocm_accel.adapters.transformers.loss.head_call import HeadCall
-from tests.adapters.transformers.loss.support import labelled, tiny
+from tests.adapters.transformers.loss.support import labelled, tiny, watch_products
 from tests.support import Products, Routes, assert_near
 
 CONFIG = {
@@ -49,11 +49,13 @@ def train(model):
     engine, *_ = deepspeed.initialize(model=model.train(), optimizer=optimizer, config=CONFIG)
     inputs, losses = {name: x[[deepspeed.comm.get_rank()]] for name, x in labelled().items()}, []
     inputs["labels"] = inputs["input_ids"]
-    with Products() as products, mock.patch.object(HeadCall, "product", side_effect=AssertionError):
+    computed.clear()
+    with Products() as products:
         for _ in range(6):
             engine.backward((output := engine(**inputs, use_cache=False)).loss)
             engine.step()
             losses.append(output.loss.detach())
+    assert not computed
     assert all(weight.numel() == 0 for weight in model.parameters())
     engine.eval()
     with torch.no_grad():
@@ -67,6 +69,7 @@ with mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None):
 # transformers loads a model inside this context, which replaces torch's linear function for good.
 with deepspeed.zero.Init(config_dict_or_path=CONFIG):
     torch.nn.Linear(2, 2)
+computed = watch_products(pytest.MonkeyPatch())
 for make in (tiny, checkpointed, with_a_copied_head, frozen_head):
     rocm_accel.disable()
     stock, stock_flops = train(make())

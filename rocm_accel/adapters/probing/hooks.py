@@ -12,7 +12,8 @@ from torch.nn.modules import module as torch_module
 from rocm_accel.adapters.probing.reflection import module_of
 from rocm_accel.system.torch_internals import GLOBAL_MODULE_HOOKS, MODULE_HOOKS
 
-ZERO_3 = "deepspeed.runtime.zero."
+#: Its hooks come from the first module, and some are wrapped by the second for profiling.
+ZERO_3 = ("deepspeed.runtime.zero.", "deepspeed.utils.nvtx")
 GLOBAL_HOOKS = [getattr(torch_module, name) for name in GLOBAL_MODULE_HOOKS]
 #: Calling a module goes through these.
 CALL_PATH = ("__call__", "_call_impl")

@@ -90,12 +90,12 @@ def why_not_plain(head: Head) -> str | None:
         layer = layer.base_layer
     if type(layer).forward is not nn.Linear.forward or nn.utils.parametrize.is_parametrized(layer):
         return f"its head is {owner_of(type(layer))}'s {type(layer).__name__}, not a plain linear layer"
-    if _is_observed(layer, (FSDP, ZERO_3)):
+    if _is_observed(layer, (FSDP, *ZERO_3)):
         return _why_observed(layer)
     is_torchs = nn.Linear.forward in (_linear_forward, _forward) and owner_of(_linear_forward) == "torch"
     # ZeRO-3's function computes the same, and only saves the weight in another way.
     is_zeros = (module_of(F.linear), getattr(F.linear, "__name__", "")) == (
-        f"{ZERO_3}linear",
+        "deepspeed.runtime.zero.linear",
         "zero3_linear_wrap",
     )
     if not is_torchs or not (isinstance(F.linear, BuiltinFunctionType) or is_zeros):
@@ -164,7 +164,7 @@ def _is_models_own_call(head: Head, entry: int) -> bool:
         # A module around the head would show the result to its hooks.
         if package == nn.Module.__module__:
             module = frame.f_locals["self"]
-            if _is_observed(module, (FSDP, ZERO_3, "rocm_accel.") if module in head else FSDP):
+            if _is_observed(module, (FSDP, *ZERO_3, "rocm_accel.") if module in head else FSDP):
                 return False
     return frame is not None
 
