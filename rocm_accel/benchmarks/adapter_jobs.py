@@ -6,6 +6,8 @@ this module imports no host until a model is loaded.
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import importlib
 import re
 from collections.abc import Callable
@@ -15,6 +17,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.measuring import session
+from rocm_accel.system.errors import is_out_of_memory
 
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _RANK = 16
@@ -88,10 +91,32 @@ def step(model: Any, tokens: Tensor, **options: Any) -> list[Tensor]:
 _loaded: list[Any] = []
 
 
-def keep(load: Callable[[], Any]) -> None:
+def keep(load: Callable[[], Any]) -> int:
+    """Gives the bytes that the model takes."""
     _loaded[:] = [load()]
+    return torch.cuda.memory_allocated()
 
 
 def step_on_kept(tokens: Any) -> list[Any]:
     """Takes and gives arrays, since a pickled tensor would need a connection of its own."""
     return [result.float().cpu().numpy() for result in step(_loaded[0], torch.as_tensor(tokens))]
+
+
+def peak_within(job: Job, cap: int, is_ours: bool, length: int) -> int | None:
+    """Gives None if a step on one row does not fit. The rest is filled, since Unsloth reads what is free."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    spare = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - cap
+    filling = torch.empty(max(spare, 0), dtype=torch.uint8, device=job.device)
+    session.reset_peak_memory(job.device)
+    try:
+        with session.enabled(low_memory=True) if is_ours else contextlib.nullcontext():
+            step(_loaded[0], torch.randint(job.vocabulary, (1, length)))
+        return torch.cuda.max_memory_allocated() - filling.nbytes
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            return None
+        raise
+    finally:
+        del filling
+        torch.cuda.empty_cache()

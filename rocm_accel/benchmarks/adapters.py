@@ -91,7 +91,7 @@ def _steps(setup: Setup, is_four_bit: bool, rows: int, length: int) -> Compariso
         Contender(f"{OURS}, low_memory", work, partial(session.enabled, low_memory=True)),
     ]
     if length <= _LENGTH:
-        return Comparison(contenders, "step", exact, rounds=2, samples=2)
+        return Comparison(contenders, "step", exact, rounds=2, samples=3)
     # Attention over a long row does not fit in fp32, so stock's results stand in, with a short row's error.
     expected = _by_row(model, tokens)
     return Comparison(contenders, "step", expected, rounds=1, samples=2, rounding_error=rounding_error)
@@ -108,7 +108,7 @@ def _unsloth(job: Job, tokens: Tensor, meanwhile: ThreadPoolExecutor) -> Contend
 
     weakref.finalize(make_work, child.stop)
     peak = partial(call, session.take_peak_memory, job.device)
-    return Contender("Unsloth", make_work, peak_elsewhere=peak)
+    return Contender("Unsloth", make_work, allowed_error=0.25, peak_elsewhere=peak)
 
 
 def _first_step(setup: Setup) -> Comparison:

@@ -28,6 +28,8 @@ class Contender(NamedTuple):
     checked: bool = True
     #: A baseline that is not timed still shows how much error rounding explains.
     timed: bool = True
+    #: A peer that rounds more often than the baseline may be this far off, and still do the same work.
+    allowed_error: float = 0.0
     #: If the work runs in another process, this gives that one's peak memory since it was last called.
     peak_elsewhere: Callable[[], int | None] | None = None
 
@@ -58,7 +60,9 @@ def measure(
                     if turn == 0 and contender.checked:
                         found = relative_error(work(), expected)
                         allowed = _allowed_error(dtype, rows[0]["error"] or baseline_error)
-                        if not found <= (math.inf if row is rows[0] else allowed):
+                        if not found <= (
+                            math.inf if row is rows[0] else max(allowed, contender.allowed_error)
+                        ):
                             row["problem"] = f"wrong: relative error {found:.1e}"
                             continue
                         row["error"] = found

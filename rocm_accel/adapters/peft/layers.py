@@ -24,7 +24,7 @@ from rocm_accel.adapters.probing.reflection import ABSENT
 from rocm_accel.ops.lora.call import LoraCall, LoraForm
 from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices
-from rocm_accel.system.torch_internals import MODULE_CHILDREN
+from rocm_accel.system.torch_internals import MODULE_CHILDREN, MODULE_PARAMETERS
 
 _PLAIN, _FOUR_BIT = zip(LAYER_MODULES, ("Linear", "Linear4bit"), strict=True)
 #: The ``forward`` calls these, and we do not.
@@ -48,22 +48,30 @@ def read_call(layer: Any, x: Tensor) -> LoraCall | str:
     """Gives what the layer would add to its base layer's result, or else a reason that follows its name."""
     if isinstance(parts := _parts_of(layer), str):
         return parts
-    if isinstance(a := getattr(parts.a, "weight", None), Tensor) and a.ndim == 2:
-        usage = a.dtype, getattr(layer, "cast_input_dtype_enabled", True), *map(id, parts[1:])
-    else:
-        return _why_sharded(parts.a)
+    _, base, lora_a, lora_b, dropper = parts
+    if not isinstance(a := _tensor_of(lora_a, "weight"), Tensor) or a.ndim != 2:
+        return _why_without_matrix(lora_a)
+    casts = vars(layer).get("cast_input_dtype_enabled")
+    usage = a.dtype, casts, id(base), id(lora_a), id(lora_b), id(dropper)
     if isinstance(form := _probe.behaviour(layer, x, usage), str):
         return form
-    b, bias, scale = parts.b.weight, parts.b.bias, layer.scaling[parts.adapter]
-    dropout = parts.dropout.p if parts.dropout.training and type(parts.dropout) is nn.Dropout else 0.0
+    b, bias, scale = _tensor_of(lora_b, "weight"), _tensor_of(lora_b, "bias"), layer.scaling[parts.adapter]
+    dropout = dropper.p if type(dropper) is nn.Dropout and dropper.training else 0.0
     if not isinstance(scale, (int, float)) or not math.isfinite(scale) or dropout == 1:
         return "has a scaling that is not a finite number, or drops everything"
-    weight = None if is_four_bit(parts.base) else parts.base.weight
-    if reason := why_intercepted((x, a, b, bias, weight, parts.base.bias)):
+    weight = _tensor_of(base, "weight") if type(base) is nn.Linear else None
+    if reason := why_intercepted((x, a, b, bias, weight, _tensor_of(base, "bias"))):
         return f"cannot be routed: {reason}"
-    if not _fit_together(x, a, b, bias, parts.base):
+    outputs = base.out_features if weight is None else weight.shape[0]
+    if not _fit_together(x, a, b, bias, outputs) or (weight is not None and weight.device != x.device):
         return "has weights that do not fit its input or each other, in shape, dtype or device"
     return LoraCall(x, a, b, bias, None, float(scale), float(dropout), form)
+
+
+def _tensor_of(module: nn.Module, name: str) -> Any:
+    """A step reads thousands of these, and a module is slow to look its parameters up."""
+    table = module.__dict__[MODULE_PARAMETERS]
+    return table[name] if name in table else getattr(module, name, None)
 
 
 def _parts_of(layer: Any) -> _Parts | str:
@@ -73,32 +81,34 @@ def _parts_of(layer: Any) -> _Parts | str:
         return NotTheOp("has its adapters disabled")
     if layer.merged:
         return NotTheOp("is merged")
-    # Looking a layer up as an attribute would take a microsecond.
     children = vars(layer)[MODULE_CHILDREN]
-    names = [name for name in layer.active_adapters if name in children["lora_A"]]
+    a, b, dropout = (vars(children[table])[MODULE_CHILDREN] for table in ("lora_A", "lora_B", "lora_dropout"))
+    names = [name for name in layer.active_adapters if name in a]
     if len(names) != 1:
         return NotTheOp("has several active adapters" if names else "has no active adapter")
     if variant := layer.lora_variant.get(name := names[0]):
         return NotTheOp(f"runs a variant of LoRA, {type(variant).__name__}")
-    tables = children["lora_A"], children["lora_B"], children["lora_dropout"]
-    return _Parts(name, children["base_layer"], *(table[name] for table in tables))
+    return _Parts(name, children["base_layer"], a[name], b[name], dropout[name])
 
 
-def _why_sharded(part: nn.Module) -> str:
+def _why_without_matrix(part: nn.Module) -> str:
     if framework := framework_hooking(part):
         return NotTheOp(f"is not fused, because {framework} hooks its layers")
     return "has a lora_A that is no linear layer"
 
 
-def _fit_together(x: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, base: Any) -> bool:
-    if x.is_nested or not x.ndim or any(t.layout is not torch.strided for t in (x, a, b)):
+def _fit_together(x: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, outputs: int) -> bool:
+    if x.is_nested or not x.layout is a.layout is b.layout is torch.strided:
         return False
-    outputs = len(b) if is_four_bit(base) and base.out_features == len(b) else len(base.weight)
-    if a.shape[1] != x.shape[-1] or b.shape != (outputs, len(a)) or base.weight.device != x.device:
+    (rank, inputs), device = a.shape, x.device
+    if bias is not None and (bias.shape, bias.dtype, bias.device) != ((outputs,), a.dtype, device):
         return False
-    has_fitting_bias = bias is None or bias.shape == (outputs,)
-    return has_fitting_bias and all(
-        t is None or (t.dtype, t.device) == (a.dtype, x.device) for t in (a, b, bias)
+    return (x.shape[-1:], a.device, b.shape, b.dtype, b.device) == (
+        (inputs,),
+        device,
+        (outputs, rank),
+        a.dtype,
+        device,
     )
 
 

@@ -22,8 +22,8 @@ from rocm_accel.adapters.transformers.low_memory.saving import Restore, has_hook
 from rocm_accel.routing import counts, router
 
 Layer = Callable[[Tensor], Tensor]
-#: Shorter tiles would slow the matrix products down.
-TILE_TOKENS = 4096
+#: With shorter tiles, Python and the unpacking of 4-bit weights would slow a step down.
+TILE_TOKENS = 8192
 #: Each tile rounds a 16-bit weight's gradient once more. With this many, the rest of a layer is the larger.
 _MOST_TILES = 8
 _TORCH_PARTS = (nn.Linear, nn.Identity, nn.Dropout, nn.ModuleDict, nn.ParameterDict)

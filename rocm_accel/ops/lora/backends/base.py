@@ -24,9 +24,18 @@ class LoraBackend(Backend[LoraKind, LoraCall]):
 
     @abstractmethod
     def narrow(
-        self, wide: Tensor, keep: Tensor | None, thin: Tensor, factor: float, precision: torch.dtype
+        self,
+        wide: Tensor,
+        keep: Tensor | None,
+        thin: Tensor,
+        factor: float,
+        precision: torch.dtype,
+        by_column: bool = False,
     ) -> Tensor:
-        """Gives ``factor * (wide * keep) @ thin``, in ``precision`` or better. All are matrices."""
+        """Gives ``factor * (wide * keep) @ thin``, in ``precision`` or better. All are matrices.
+
+        With ``by_column``, the result's columns lie contiguously in memory, and not its rows.
+        """
 
     @abstractmethod
     def widen(
@@ -76,11 +85,14 @@ class LoraBackend(Backend[LoraKind, LoraCall]):
                 grad_low = self.narrow(grad, None, b, factor, precision)
             if wanted[0]:
                 grad_x = self.widen(grad_x, grad_low, a, None, keep, 1.0, precision)
+            # A gradient that is laid out as its weight is taken over without a copy.
             if wanted[1]:
-                by_input = self.narrow(_rows(x).T, None if keep is None else keep.T, grad_low, 1.0, precision)
-                grad_a = by_input.T.to(a.dtype).contiguous()
+                mask = None if keep is None else keep.T
+                grad_a = self.narrow(_rows(x).T, mask, grad_low, 1.0, precision, a.is_contiguous()).T.to(
+                    a.dtype
+                )
             if wanted[2]:
-                grad_b = self.narrow(grad.T, None, low, scale, precision).to(b.dtype)
+                grad_b = self.narrow(grad.T, None, low, scale, precision, not b.is_contiguous()).to(b.dtype)
             if wanted[3]:
                 grad_bias = (scale * grad.sum(0, dtype=working_dtype(b.dtype))).to(b.dtype)
             return grad_x, grad_a, grad_b, grad_bias, None

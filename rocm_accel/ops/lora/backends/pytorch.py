@@ -21,10 +21,18 @@ class TorchLora(LoraBackend):
         return self.limits.broken_by(kind)
 
     def narrow(
-        self, wide: Tensor, keep: Tensor | None, thin: Tensor, factor: float, precision: torch.dtype
+        self,
+        wide: Tensor,
+        keep: Tensor | None,
+        thin: Tensor,
+        factor: float,
+        precision: torch.dtype,
+        by_column: bool = False,
     ) -> Tensor:
         wide, thin = (wide if keep is None else wide * keep).to(precision), thin.to(precision)
-        return wide @ thin if factor == 1 else torch.addmm(wide.new_zeros(()), wide, thin, alpha=factor)
+        pair = (thin.T, wide.T) if by_column else (wide, thin)
+        product = torch.mm(*pair) if factor == 1 else torch.addmm(wide.new_zeros(()), *pair, alpha=factor)
+        return product.T if by_column else product
 
     def widen(
         self,

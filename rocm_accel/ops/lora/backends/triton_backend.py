@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -21,14 +22,16 @@ from rocm_accel.routing.op import Baseline
 
 #: These are the tiles of ``narrow`` and of ``widen``. The first one's ``n`` and the second one's ``k`` are
 #: the most ranks that a product takes.
-_ON_NVIDIA = Tile(m=128, n=64, k=64, warps=4, stages=3), Tile(m=64, n=128, k=32, warps=4, stages=1)
+_ON_NVIDIA = Tile(m=64, n=64, k=128, warps=4, stages=3), Tile(m=64, n=64, k=32, warps=4, stages=1)
+#: Making pieces takes time, which more rows share.
+_PIECES_ON_NVIDIA = Tile(m=128, n=64, k=64, warps=4, stages=3)
 #: With these no register spills, on waves of 64 and on waves of 32.
 _ON_AMD = {
     64: (Tile(m=128, n=32, k=64, warps=2, stages=1), Tile(m=64, n=64, k=32, warps=4, stages=1)),
     32: (Tile(m=64, n=32, k=32, warps=8, stages=1), Tile(m=64, n=64, k=16, warps=8, stages=1)),
 }
 #: A sum is split until each compute unit has this many programs, or its parts have only this many terms.
-_PROGRAMS_PER_UNIT, _FEWEST_TERMS = 4, 256
+_PROGRAMS_PER_UNIT, _FEWEST_TERMS = 2, 256
 #: Three bf16 pieces make up an fp32 value, and a block has a power of two of them.
 _PIECES = 4
 
@@ -45,21 +48,27 @@ class TritonLora(LoraBackend):
         return row_layout.why_too_large(call.x)
 
     def narrow(
-        self, wide: Tensor, keep: Tensor | None, thin: Tensor, factor: float, precision: torch.dtype
+        self,
+        wide: Tensor,
+        keep: Tensor | None,
+        thin: Tensor,
+        factor: float,
+        precision: torch.dtype,
+        by_column: bool = False,
     ) -> Tensor:
         (rows, terms), rank = wide.shape, thin.shape[1]
         target = triton_runtime.target(wide.device)
-        tile, wanted = _tiles(target)[0], _PROGRAMS_PER_UNIT * target.compute_units
-        parts = max(min(wanted // _blocks(rows, tile.m), terms // _FEWEST_TERMS), 1)
-        span = _blocks(terms, parts * tile.k) * tile.k
-        # Atomic sums would differ from run to run.
-        out = wide.new_empty(_blocks(terms, span), rows, rank, dtype=torch.float32)
-        if _product(precision) == "pieces":
+        parts, span, product = _split(target, rows, terms, precision)
+        if product == "pieces":
             # Otherwise AMD's compiler would transpose the pieces element by element.
             thin = thin.T.contiguous().T
-        strides = wide.stride(), _strides(keep), thin.stride()
-        launch(_narrow, (wide, keep, thin, out), strides, span, factor, precision)
-        return out.sum(0)
+        # Atomic sums would differ from run to run.
+        shape = (rank, rows) if by_column else (rows, rank)
+        out = wide.new_empty((parts, *shape) if parts > 1 else shape, dtype=torch.float32)
+        strides = wide.stride(), _strides(keep), thin.stride(), (1, rows) if by_column else (rank, 1)
+        launch(_narrow, (wide, keep, thin, out), strides, span, factor, product)
+        out = out.sum(0) if parts > 1 else out
+        return out.T if by_column else out
 
     def widen(
         self,
@@ -77,16 +86,36 @@ class TritonLora(LoraBackend):
         return out
 
 
+@functools.lru_cache(256)
+def _split(target: Target, rows: int, terms: int, precision: torch.dtype) -> tuple[int, int, str]:
+    """Gives the number of parts of a long sum, the terms in each, and the kernel's kind of product."""
+    product = _product(precision)
+    tile = _narrow_tile(target, product)
+    programs = _PROGRAMS_PER_UNIT * target.compute_units * (2 if product == "pieces" else 1)
+    parts = max(min(programs // _blocks(rows, tile.m), terms // _FEWEST_TERMS), 1)
+    span = _blocks(terms, parts * tile.k) * tile.k
+    return _blocks(terms, span), span, product
+
+
 def _narrow(target: Target, wide: Tensor, keep: Any, thin: Tensor, out: Tensor, *options: Any) -> Launch:
-    (strides, span, factor, precision), (parts, rows, rank) = options, out.shape
-    tile = _tiles(target)[0]
-    names = ("wide_row", "wide_term", "keep_row", "keep_term", "thin_term", "thin_rank")
-    pieces = _PIECES if (product := _product(precision)) == "pieces" else 1
+    (strides, span, factor, product), (rows, terms), rank = options, wide.shape, thin.shape[1]
+    tile = _narrow_tile(target, product)
+    names = (
+        "wide_row",
+        "wide_term",
+        "keep_row",
+        "keep_term",
+        "thin_term",
+        "thin_rank",
+        "out_row",
+        "out_rank",
+    )
+    pieces = _PIECES if product == "pieces" else 1
     block_rank = _block_rank(rank, tile.n // pieces)
     arguments = dict(zip(names, sum(strides, ()), strict=True)) | {"PRODUCT": product, "PIECES": pieces}
-    arguments |= {"rows": rows, "terms": wide.shape[1], "span": span, "factor": factor, "RANK": rank}
+    arguments |= {"rows": rows, "terms": terms, "span": span, "factor": factor, "RANK": rank}
     arguments |= {"BLOCK_ROWS": tile.m, "BLOCK_TERMS": tile.k, "BLOCK_RANK": block_rank}
-    programs = parts * _blocks(rows, tile.m) * _blocks(rank, block_rank)
+    programs = _blocks(terms, span) * _blocks(rows, tile.m) * _blocks(rank, block_rank)
     return Launch("triton_kernels:narrow", programs, tile.warps, arguments, {"num_stages": tile.stages})
 
 
@@ -109,6 +138,10 @@ def _product(precision: torch.dtype) -> str:
     # The interpreter gets bf16 wrong, and has no matrix instructions to gain from.
     is_pieced = precision is torch.float32 and not triton_runtime.is_interpreted()
     return "pieces" if is_pieced else str(precision).removeprefix("torch.")
+
+
+def _narrow_tile(target: Target, product: str) -> Tile:
+    return _PIECES_ON_NVIDIA if product == "pieces" and not target.is_amd else _tiles(target)[0]
 
 
 def _tiles(target: Target) -> tuple[Tile, Tile]:

@@ -39,11 +39,11 @@ def narrow(
     wide: tl.tensor, keep: tl.tensor, thin: tl.tensor, out: tl.tensor,
     rows: tl.tensor, terms: tl.tensor, span: tl.tensor, factor: tl.tensor,
     wide_row: tl.tensor, wide_term: tl.tensor, keep_row: tl.tensor, keep_term: tl.tensor,
-    thin_term: tl.tensor, thin_rank: tl.tensor,
+    thin_term: tl.tensor, thin_rank: tl.tensor, out_row: tl.tensor, out_rank: tl.tensor,
     RANK: tl.constexpr, PRODUCT: tl.constexpr, PIECES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_TERMS: tl.constexpr, BLOCK_RANK: tl.constexpr,
 ) -> None:
-    """``out`` is a dense [parts, rows, rank] tensor. Each part sums ``span`` terms of the product.
+    """``out`` holds a dense matrix for each part, which sums ``span`` terms of the product.
 
     The ``PIECES`` pieces of ``thin`` lie side by side, so that one product takes them all.
     """
@@ -78,8 +78,8 @@ def narrow(
         total = tl.sum(total.reshape(BLOCK_ROWS, PIECES, BLOCK_RANK), 1)
     else:
         total *= factor
-    rank = first_rank + tl.arange(0, BLOCK_RANK)[None, :]
-    at = (part.to(tl.int64) * rows + row) * RANK + rank
+    rank = (first_rank + tl.arange(0, BLOCK_RANK)).to(tl.int64)[None, :]
+    at = part.to(tl.int64) * rows * RANK + row * out_row + rank * out_rank
     tl.store(out + at, total, (row < rows) & (rank < RANK))
 
 

@@ -77,9 +77,9 @@ def test_without_gradients_long_rows_are_tiled_too(device):
     assert compare(work).calls("low_memory") == {"tiled": 2}
 
 
-def test_short_rows_are_not_tiled(pages, monkeypatch):
+def test_short_rows_are_not_tiled(device, pages, monkeypatch):
     monkeypatch.setattr(mlps, "TILE_TOKENS", 22)
-    assert compare(lambda: step(checkpointed())).backends("low_memory") == {"offloaded"}
+    assert compare(lambda: step(checkpointed(device=device))).backends("low_memory") == {"offloaded"}
 
 
 def test_dropout_keeps_its_random_numbers(device, pages):
