@@ -36,6 +36,14 @@ def place_of(namespace: dict[str, Any], code: CodeType) -> tuple[str, str]:
     return namespace.get("__name__", ""), code.co_name
 
 
+def class_name(module: nn.Module) -> tuple[str, str]:
+    """Gives its class's module and name. FSDP2 derives a class of its own from each that it shards."""
+    kind = type(module)
+    if len(bases := kind.__bases__) == 2 and f"{bases[0].__module__}.".startswith(FSDP):
+        kind = bases[1]
+    return kind.__module__, kind.__name__
+
+
 def has_own_forward(module: nn.Module, may_be_wrapped: bool = False) -> bool:
     """Whether it runs its class's function, inside nothing but our replacements and trainers' wrappers."""
 

@@ -42,6 +42,11 @@ def frozen_head():
     return model
 
 
+def only_the_head():
+    (model := tiny("phi3")).model.requires_grad_(False)
+    return model
+
+
 def train(model):
     """Gives the losses, the logits of a step whose weights have moved since, and the final weights."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -80,4 +85,13 @@ for make in (tiny, checkpointed, with_a_copied_head, frozen_head):
     assert routes.calls("loss") == {"torch": 7}, routes.reasons("loss")
     assert routes.backends("glu") == routes.backends("norm") == {"torch"}, routes.reasons("glu")
     assert flops <= stock_flops, (make, flops, stock_flops)
+
+
+# ZeRO-3 raises or hangs unless all ranks call the same modules in the same order.
+for make in (tiny, checkpointed, only_the_head):
+    rocm_accel.disable()
+    stock, _ = train(make())
+    if deepspeed.comm.get_rank():
+        rocm_accel.enable(anywhere=True, rope="torch", attention="host")
+    assert_near(train(make())[0], stock, 1e-4)
 print("trained")

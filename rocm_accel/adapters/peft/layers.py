@@ -13,11 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rocm_accel.adapters.forwards import framework_hooking, is_four_bit, is_only_aligned
+from rocm_accel.adapters.forwards import class_name, framework_hooking, is_four_bit, is_only_aligned
 from rocm_accel.adapters.patching import without_replacements
 from rocm_accel.adapters.peft import HOST, LAYER_MODULES
-from rocm_accel.adapters.probing.definitions import Definition, ModuleState
-from rocm_accel.adapters.probing.hooks import must_be_called
+from rocm_accel.adapters.probing.definitions import Definition
 from rocm_accel.adapters.probing.observation import Observation, Unrecognized, Values, isolated
 from rocm_accel.adapters.probing.probe import NotStock, NotTheOp, Probe, Require
 from rocm_accel.adapters.probing.reflection import ABSENT
@@ -41,7 +40,7 @@ class _Parts(NamedTuple):
 
 
 def is_lora_linear(module: nn.Module) -> bool:
-    return (type(module).__module__, type(module).__name__) in (_PLAIN, _FOUR_BIT)
+    return class_name(module) in (_PLAIN, _FOUR_BIT)
 
 
 def read_call(layer: Any, x: Tensor) -> LoraCall | str:
@@ -58,7 +57,7 @@ def read_call(layer: Any, x: Tensor) -> LoraCall | str:
     b, bias, scale = _tensor_of(lora_b, "weight"), _tensor_of(lora_b, "bias"), layer.scaling[parts.adapter]
     dropout = dropper.p if type(dropper) is nn.Dropout and dropper.training else 0.0
     if not isinstance(scale, (int, float)) or not math.isfinite(scale) or dropout == 1:
-        return "has a scaling that is not a finite number, or drops everything"
+        return NotTheOp("has a tensor or an infinity as its scaling, or drops everything")
     weight = _tensor_of(base, "weight") if type(base) is nn.Linear else None
     if reason := why_intercepted((x, a, b, bias, weight, _tensor_of(base, "bias"))):
         return f"cannot be routed: {reason}"
@@ -118,8 +117,7 @@ class _LayerDefinition(Definition):
     def __init__(self, layer: nn.Module, forward: Callable[..., Any], parts: _Parts) -> None:
         super().__init__((HOST,), forward)
         self._add_attributes(type(layer), _HELPERS)
-        own = ModuleState(weakref.ref(layer), type(layer), None, [], [], {})
-        self._modules.append(own)
+        own = self._watch_module(layer, is_called=False)
         for name in _HELPERS:
             value = vars(layer).get(name, ABSENT)
             own.attributes.append((name, value if value is ABSENT else weakref.ref(value)))
@@ -128,9 +126,8 @@ class _LayerDefinition(Definition):
         for part in (parts.a, parts.b, parts.dropout):
             self._add_module(part)
         base = parts.base
-        self._modules.append(ModuleState(weakref.ref(base), type(base), must_be_called(base), [], [], {}))
         self._watch_member(type(base), "forward")
-        if must_be_called(base) and not is_only_aligned(base):
+        if self._watch_module(base, is_called=True).is_intercepted and not is_only_aligned(base):
             self._note_obstacle("its base layer has a hook, or a forward of its own")
 
 
@@ -143,7 +140,7 @@ def _recognise(layer: Any, x: Tensor, usage: Any, require: Require) -> LoraForm:
         if framework := framework_hooking(parts.a):
             raise Unrecognized(f"is not fused, because {framework} hooks its layers") from None
         raise
-    is_quantised = type(layer).__name__ == _FOUR_BIT[1]
+    is_quantised = class_name(layer) == _FOUR_BIT
     if not (is_four_bit(parts.base) if is_quantised else type(parts.base) is nn.Linear):
         raise Unrecognized(f"adapts a {type(parts.base).__name__}, not a plain or a 4-bit linear layer")
     is_dropout = type(parts.dropout) is nn.Dropout and not parts.dropout.inplace

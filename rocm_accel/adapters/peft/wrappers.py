@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from rocm_accel.adapters.class_router import ClassRouter
@@ -17,6 +18,7 @@ from rocm_accel.ops.lora import runner
 from rocm_accel.ops.lora.call import LoraCall
 from rocm_accel.running.runner import Runner
 
+_FROZEN_A = NotTheOp("has a frozen lora_A, as in LoRA-FA, for which PEFT does not keep the input")
 _runner = Runner(HOST, "lora", LoraCall, runner.bind)
 
 
@@ -34,6 +36,9 @@ class LoraRouter(ClassRouter):
             return logits
         if isinstance(call := read_call(module, x), str):
             self.decline(module, call)
+            return None
+        if torch.is_grad_enabled() and call.b.requires_grad and not call.a.requires_grad:
+            self.decline(module, _FROZEN_A)
             return None
         if (pending := _runner.run(call)) is None:
             return None

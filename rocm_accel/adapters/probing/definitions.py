@@ -31,7 +31,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from rocm_accel.adapters.checkpointing import checkpoints
-from rocm_accel.adapters.probing.hooks import CALL_PATH, must_be_called
+from rocm_accel.adapters.probing.hooks import CALL_PATH, is_intercepted
 from rocm_accel.adapters.probing.reflection import (
     ABSENT,
     LOOK_UPS,
@@ -59,7 +59,7 @@ _OPERATORS = (
 )
 
 
-class ModuleState(NamedTuple):
+class _ModuleState(NamedTuple):
     """The state holds modules weakly, so that a definition can be stored under its module as a weak key."""
 
     module: weakref.ref[nn.Module]
@@ -71,9 +71,10 @@ class ModuleState(NamedTuple):
     children: list[tuple[str, weakref.ref[nn.Module]]]
     #: This says of each name that the code reads whether it is parametrized.
     parametrized: dict[str, bool]
+    check: Callable[[nn.Module], bool]
 
     def holds(self) -> bool:
-        reference, kind, was_intercepted, attributes, children, parametrized = self
+        reference, kind, was_intercepted, attributes, children, parametrized, check = self
         module = reference()
         if module is None:
             return False
@@ -89,7 +90,7 @@ class ModuleState(NamedTuple):
         for name, child in children:
             if state[MODULE_CHILDREN].get(name) is not child():
                 return False
-        return was_intercepted is None or must_be_called(module) is was_intercepted
+        return was_intercepted is None or check(module) is was_intercepted
 
 
 class Definition:
@@ -98,6 +99,8 @@ class Definition:
     The parameters and buffers of ``module`` are not recorded: the caller reads them on every call. Nor are
     its attributes that are named in ``ignore``, such as layers that the caller still calls.
     """
+
+    _is_intercepted = staticmethod(is_intercepted)
 
     def __init__(
         self,
@@ -111,7 +114,7 @@ class Definition:
         self._items: list[tuple[Any, str, Any]] = []
         self._attributes: list[tuple[Any, str, Any]] = []
         self._copies: list[tuple[Any, Any]] = []
-        self._modules: list[ModuleState] = []
+        self._modules: list[_ModuleState] = []
         self._seen: set[tuple[Any, ...]] = set()
         self._known, self._ignore = {*hosts, *_TRUSTED}, ignore
         #: A class that gains a member may hide what its instances or its bases hold.
@@ -274,11 +277,18 @@ class Definition:
         if any(tables) or any(isinstance(value, Tensor) for value in state.values()):
             self._note_obstacle(f"{type(module).__name__} has tensors or layers of its own")
 
-    def _add_module(self, module: nn.Module, entry: Callable[..., Any] | str | None = None) -> ModuleState:
-        """``entry`` is the method or the member that runs. With none, the module is called."""
-        kind = type_before_parametrizations(module)
-        state = ModuleState(weakref.ref(module), kind, None if entry else must_be_called(module), [], [], {})
+    def _watch_module(self, module: nn.Module, is_called: bool) -> _ModuleState:
+        kind, check = type_before_parametrizations(module), self._is_intercepted
+        state = _ModuleState(
+            weakref.ref(module), kind, check(module) if is_called else None, [], [], {}, check
+        )
         self._modules.append(state)
+        return state
+
+    def _add_module(self, module: nn.Module, entry: Callable[..., Any] | str | None = None) -> _ModuleState:
+        """``entry`` is the method or the member that runs. With none, the module is called."""
+        state = self._watch_module(module, is_called=not entry)
+        kind = state.kind
         for base in kind.__mro__[:-1]:
             if base is not nn.Module and self._is_new("class", base):
                 self._sizes.append((vars(base), len(vars(base))))
@@ -298,7 +308,7 @@ class Definition:
         return state
 
     def _add_method(
-        self, state: ModuleState, module: nn.Module, kind: type, name: str, function: Any = None
+        self, state: _ModuleState, module: nn.Module, kind: type, name: str, function: Any = None
     ) -> None:
         if not self._is_new("method", id(module), kind, name):
             return
@@ -321,7 +331,7 @@ class Definition:
             elif used not in self._ignore and self._is_new("member", id(module), used):
                 self._add_member(state, module, used, names)
 
-    def _add_member(self, state: ModuleState, module: nn.Module, name: str, names: list[str]) -> None:
+    def _add_member(self, state: _ModuleState, module: nn.Module, name: str, names: list[str]) -> None:
         """Looks where Python would: at a property, the instance, the class, and then torch's tables."""
         value = vars(module).get(name, ABSENT)
         member = ABSENT if hasattr(nn.Module, name) else inspect.getattr_static(state.kind, name, ABSENT)

@@ -35,6 +35,8 @@ class Structure(NamedTuple):
     activation_is_attribute: bool
     #: Each of these layers takes the result of the one before.
     after: tuple[str, ...]
+    #: This many projections are called before an activation that is an attribute.
+    activation_turn: int = 0
 
     def activation_of(self, module: object) -> Layer:
         return (
@@ -97,9 +99,10 @@ def _candidates(calls: list[tuple[str, bool]]) -> Iterator[Structure]:
     later = tuple(name for name, takes_input in calls if not takes_input)
     if len(projections) not in (1, 2):
         return
+    turn = next((n for n, (_, takes_input) in enumerate(calls) if not takes_input), 0)
     for up_first in (False, True):
         if later:
-            yield Structure(projections, up_first, later[0], True, later[1:])
+            yield Structure(projections, up_first, later[0], True, later[1:], turn)
         for activation in ACTIVATIONS:
             yield Structure(projections, up_first, activation, False, later)
 

@@ -32,10 +32,8 @@ def is_intercepted(module: nn.Module) -> bool:
     return any(map(state.get, _OWN_CALLS)) or any(_own_hooks(state)) or any(GLOBAL_HOOKS)
 
 
-def must_be_called(module: nn.Module) -> bool:
-    """ZeRO-3 hooks every module, but has nothing to do for one without weights."""
+def is_intercepted_beside_zero_3(module: nn.Module) -> bool:
     if not is_intercepted(module):
         return False
-    if any(map(vars(module).get, _OWN_CALLS)) or next(module.parameters(), None) is not None:
-        return True
-    return not all(module_of(hook).startswith(ZERO_3) for hook in hooks_of(module))
+    is_only_hooked = not any(map(vars(module).get, _OWN_CALLS))
+    return not (is_only_hooked and all(module_of(hook).startswith(ZERO_3) for hook in hooks_of(module)))

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rocm_accel.adapters.base import owner_of
-from rocm_accel.adapters.forwards import FSDP, framework_hooking, has_own_forward
+from rocm_accel.adapters.forwards import FSDP, class_name, framework_hooking, has_own_forward
 from rocm_accel.adapters.patching import is_in_force
 from rocm_accel.adapters.peft.layers import is_lora_linear
 from rocm_accel.adapters.probing.hooks import ZERO_3, hooks_of
@@ -64,7 +64,7 @@ def head_of(model: Any) -> Head | None:
 
 def _layer_in(head: Any) -> nn.Module:
     """A wrong guess does no harm, since a layer that is not called is not taken over."""
-    if (type(head).__module__, type(head).__name__) == ("peft.utils.other", "ModulesToSaveWrapper"):
+    if class_name(head) == ("peft.utils.other", "ModulesToSaveWrapper"):
         names = [] if head.disable_adapters else head.active_adapters[:1]
         return (
             head.modules_to_save[names[0]]

@@ -113,6 +113,13 @@ def test_what_is_not_plain_lora_stays_peft_s_also_under_strict():
         assert reason in routes.reasons("lora")
 
 
+def test_a_frozen_a_stays_peft_s_which_then_keeps_no_input():
+    first_layer(model := adapted()).lora_A.requires_grad_(False)
+    routes = compare(lambda: step(model))
+    assert routes.calls("lora") == {"torch": LAYERS - 1, "host": 1}
+    assert "LoRA-FA" in routes.reasons("lora")
+
+
 def _doubling(module, inputs, output):
     return 2 * output
 

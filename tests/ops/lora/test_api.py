@@ -143,6 +143,13 @@ def test_a_checkpoint_does_not_compute_its_last_product_again():
     assert costs[1] - costs[0] == 2 * 150 * weight.numel()
 
 
+def test_a_base_layer_may_pass_no_gradient_back(monkeypatch):
+    x, weight, a, b = operands("cpu")
+    monkeypatch.setattr(F, "linear", lambda x, weight, bias: x.detach() @ weight.T)
+    ours = results_and_gradients(lambda x: rocm_accel.lora_linear(x, weight, a, b), [x])
+    assert_near(ours, results_and_gradients(lambda x: x.detach() @ weight.T + x @ a.T @ b.T, [x]), 1e-5)
+
+
 def test_second_derivatives(routes):
     tensors = [t.requires_grad_() for t in operands("cpu", torch.float64, None, (2,), 5, 3, 2)]
     assert torch.autograd.gradgradcheck(lambda *xs: rocm_accel.lora_linear(*xs, scale=0.5), tensors)

@@ -20,6 +20,7 @@ from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.probing import gated_mlps
 from rocm_accel.adapters.probing.definitions import Definition
 from rocm_accel.adapters.probing.gated_mlps import Structure
+from rocm_accel.adapters.probing.hooks import is_intercepted, is_intercepted_beside_zero_3
 from rocm_accel.adapters.probing.probe import NotStock, Require
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
 from rocm_accel.adapters.transformers.hub_requests import keep_from_the_hub
@@ -42,6 +43,10 @@ class Behaviour(NamedTuple):
     #: The activation was probed in this dtype and on this device, which the projections should give.
     dtype: torch.dtype
     device: torch.device
+
+
+class _MlpDefinition(Definition):
+    _is_intercepted = staticmethod(is_intercepted_beside_zero_3)
 
 
 class GluRouter(ProbingRouter[Behaviour]):
@@ -75,9 +80,7 @@ class GluRouter(ProbingRouter[Behaviour]):
     def _run(self, module: nn.Module, behaviour: Behaviour, x: Tensor, sparing: Sequence[Any] = ()) -> Tensor:
         """``sparing`` holds the layers after the activation, if they are not to keep its result."""
         structure = behaviour.structure
-        first, second = getattr(module, structure.projections[0])(x), None
-        if len(structure.projections) == 2:
-            second = getattr(module, structure.projections[1])(x)
+        first, second = _projected(module, structure, x)
         is_swapped = second is not None and structure.up_first
         fields = (second, first, behaviour.form) if is_swapped else (first, second, behaviour.form)
         if reason := why_intercepted((first, second)) or _why_unfit(first, second, behaviour):
@@ -87,7 +90,7 @@ class GluRouter(ProbingRouter[Behaviour]):
             result = _runner.run(fields)
         if result is None:
             # The projections have run, and must not run again.
-            result = structure.gated(structure.activation_of(module), first, second)
+            result = structure.gated(_bare(structure.activation_of(module)), first, second)
         elif sparing and result.requires_grad:
             return mlps.run_without_keeping(sparing, result, functools.partial(_again, fields))
         # Without gradients, this frees them before the next layer allocates its result.
@@ -102,14 +105,13 @@ class GluRouter(ProbingRouter[Behaviour]):
         # The layers are looked up and called each time, so they may be anybody's. The activation is skipped.
         called, skipped = (*structure.projections, *structure.after), structure.activation_of(module)
         try:
-            require(Definition(HOST_PACKAGES, self.original, module, called))
+            require(_MlpDefinition(HOST_PACKAGES, self.original, module, called))
         except NotStock:
             if isinstance(skipped, nn.Module) and (framework := framework_hooking(skipped)):
                 raise NotStock(f"is not fused, because {framework} hooks this layer") from None
             raise
         dtype = torch.get_autocast_dtype(x.device.type) if devices.is_autocasting(x.device) else x.dtype
-        # Calling a module would show the probe to ZeRO-3's hooks.
-        activation = gated_mlps.recognise_activation(getattr(skipped, "forward", skipped), dtype, x.device)
+        activation = gated_mlps.recognise_activation(_bare(skipped), dtype, x.device)
         is_halves = len(structure.projections) == 1
         return Behaviour(structure, GluForm(activation, is_halves and structure.up_first), dtype, x.device)
 
@@ -120,6 +122,33 @@ def patch_model(modeling: ModuleType, patches: Patches) -> None:
 
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
     keep_from_the_hub(vars(importlib.import_module("transformers.activations")).values(), patches)
+
+
+def _bare(activation: Any) -> Any:
+    return activation.forward if isinstance(activation, nn.Module) else activation
+
+
+def _projected(module: nn.Module, structure: Structure, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    results = []
+    for name in structure.projections:
+        results.append(getattr(module, name)(x))
+        if len(results) == structure.activation_turn:
+            gate = int(structure.up_first and len(results) == 2)
+            results[gate] = _shown_to_zero_3(structure.activation_of(module), results[gate])
+    return results[0], results[1] if len(results) == 2 else None
+
+
+def _shown_to_zero_3(activation: Any, gate: Tensor) -> Tensor:
+    """Every rank must call the same modules in the same order, in both passes, even if only some fuse."""
+    if not isinstance(activation, nn.Module) or not is_intercepted(activation):
+        return gate
+    if is_intercepted_beside_zero_3(activation):
+        return gate
+    vars(activation)["forward"] = lambda x: x
+    try:
+        return activation(gate)
+    finally:
+        del vars(activation)["forward"]
 
 
 def _again(fields: tuple[Any, ...]) -> Tensor:

@@ -65,6 +65,7 @@ class _Deferrer:
     def __init__(self, model_name: str, head: Head, labels: LabelPreview) -> None:
         self._model_name, self._head, self._labels = model_name, head, labels
         self.calls: list[HeadCall] = []
+        self._gathered: list[Tensor] = []
         self._outcome = (
             "it does not call its head itself, or a hook on a layer around the head would see the logits",
             False,
@@ -91,7 +92,8 @@ class _Deferrer:
             if route.backend is None:
                 self._outcome = "; ".join(counts.as_texts(route.reasons)), True
             elif self._head.is_partitioned():
-                return Gathered.apply(*(x for x in given if x is not None))
+                hooked, *self._gathered = Gathered.apply(*(x for x in given if x is not None))
+                return hooked
             elif adapter is None:
                 return self._defer((*given, None), (*operands, None))
             else:
@@ -101,18 +103,18 @@ class _Deferrer:
     def _defer(self, given: tuple[Any, ...], operands: tuple[Any, ...]) -> Tensor:
         layer = getattr(self._head.layer, "base_layer", self._head.layer)
         self.calls.append(HeadCall(self._model_name, self._labels, layer, given, operands))
-        if hooks_of(self._head.layer) and not self._head.is_partitioned():
+        if any(map(hooks_of, self._head)) and not self._head.is_partitioned():
             # They are FSDP's, which may free the weight as soon as the head returns.
             self.calls[-1].copy_operands()
         return DeferredLogits.of(self.calls[-1])
 
     def after_hooks(self) -> contextlib.AbstractContextManager[Any]:
-        """Under ZeRO-3 the head returns its operands, which become logits once its hooks have seen them."""
+        """Under ZeRO-3 the head returns its input, which becomes logits once the hooks have seen it."""
 
         def defer(module: nn.Module, inputs: Any, output: Any) -> Tensor | None:
-            if not isinstance(output, tuple):
+            if not self._gathered:
                 return None
-            given = (*output, None, None)[:4]
+            given, self._gathered = (output, *self._gathered, None, None)[:4], []
             return self._defer(given, autocast(*given))
 
         if self._head.is_partitioned():

@@ -63,10 +63,11 @@ class Linear(torch.autograd.Function):
 
 
 class Gathered(torch.autograd.Function):
-    """It hands a head's operands out in the place of its logits, with the memory that ZeRO-3 has gathered.
+    """It keeps a head's operands in the memory that ZeRO-3 has gathered. The first stands in for the logits.
 
-    ZeRO-3 then hooks these, and not logits, for which it would make a gradient of zeros. It frees the weight
-    once the input has its gradient, so all the gradients must pass through one node.
+    ZeRO-3 would make a gradient of zeros for the logits. It hooks the first operand instead, just once, so
+    its record of the step is the same as on a rank that does not fuse. All the gradients pass through this
+    one node, since ZeRO-3 has the weight only between that hook and the input's gradient.
     """
 
     @staticmethod
@@ -74,7 +75,7 @@ class Gathered(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         aliases = tuple(x.detach() for x in operands)
         ctx.mark_non_differentiable(
-            *[y for x, y in zip(operands, aliases, strict=True) if not x.requires_grad]
+            *[aliases[n] for n in range(1, len(aliases)) if not ctx.needs_input_grad[n]]
         )
         return aliases
 

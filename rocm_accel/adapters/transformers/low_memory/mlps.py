@@ -37,7 +37,7 @@ def tile_count(module: nn.Module, layers: list[Any], x: Tensor) -> int:
     parts = _parts_of(layers)
     if torch.is_grad_enabled() and not this_thread.is_in_checkpoint:
         # By the time of the backward pass, a caller may have switched adapters or swapped weights.
-        reason, remedy = "its layer is not checkpointed", "enable gradient checkpointing"
+        reason, remedy = "its layer is not checkpointed, or is compiled", ""
     elif any(isinstance(part, nn.Dropout) and part.training and part.p for part in parts):
         reason, remedy = "its dropout would draw other random numbers", "set lora_dropout=0"
     else:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rocm_accel.adapters.base import owner_of
-from rocm_accel.adapters.forwards import FSDP, FUSED_HEAD, has_own_forward, place_of
+from rocm_accel.adapters.forwards import FSDP, FUSED_HEAD, framework_hooking, has_own_forward, place_of
 from rocm_accel.adapters.probing.hooks import hooks_of, is_intercepted
 from rocm_accel.adapters.probing.reflection import module_of
 from rocm_accel.adapters.signature import Arguments, positional_names
@@ -126,6 +126,8 @@ def check_layers(layers: Sequence[nn.Module]) -> None:
         if not is_intercepted(layer):
             continue
         if _has_foreign_hook(layer):
+            if framework := framework_hooking(layer):
+                raise PaddingStays(f"{framework} hooks its layers")
             raise PaddingStays(f"a hook on {name} would see the packed shapes")
         # transformers 4.57 collects outputs by replacing a forward, and leaves the class's own behind.
         if not has_own_forward(layer):

@@ -80,6 +80,9 @@ def _report(model: nn.Module, reason: str, remedy: str = "") -> None:
 
 def _plan(model: Any, forward: Method, arguments: Arguments) -> PackedBatch:
     """Pack the batch, or raise ``PaddingStays``. Reading the mask waits for the device, so it comes last."""
+    if pools := pools_last_token(forward):
+        # Each belongs to a whole row.
+        arguments = {name: value for name, value in arguments.items() if name != "labels"}
     tokens, modules = obstacles.checked_tokens(model, arguments), list(model.modules())
     # The model's own hooks are outside its forward.
     obstacles.check_layers(modules[1:])
@@ -93,7 +96,7 @@ def _plan(model: Any, forward: Method, arguments: Arguments) -> PackedBatch:
 
     mask, ignored = arguments["attention_mask"], arguments.get("ignore_index", -100)
     labels = [None if x is None else x != ignored for x in obstacles.labels_of(arguments, tokens)]
-    may_pool = tokens != model.config.get_text_config().pad_token_id if pools_last_token(forward) else None
+    may_pool = tokens != model.config.get_text_config().pad_token_id if pools else None
     values: Any = Readback(mask != 0, arguments.get("position_ids"), may_pool, *labels).values()
     real, positions, poolable, scored, scored_unshifted = values
     if not (real := real.astype(bool)).any():

@@ -54,7 +54,7 @@ class LoraBackend(Backend[LoraKind, LoraCall]):
         """
 
     def recording(self, call: LoraCall, wanted: Wanted) -> Recording:
-        # Without a gradient for A, nothing reads the input's values.
+        # A second derivative of B's gradient reads the input too.
         unread = () if wanted[1] or wanted[2] else (0,)
         constant = (2,) if wanted[0] else (0, 2)
         return Recording(unread, constant, "" if unread else "lora")
@@ -74,6 +74,7 @@ class LoraBackend(Backend[LoraKind, LoraCall]):
 
     def bind_backward(self, call: LoraCall, grads: Sequence[Any], wanted: Wanted) -> Backward:
         scale, factor, precision = call.scale, call.scale / (1 - call.dropout), call.form.precision
+        shape, dtype = call.x.shape, call.x.dtype
 
         def backward(grad_x: Any, grad: Tensor | None, _: None, *saved: Any) -> tuple[Tensor | None, ...]:
             x, a, b, _, keep, low = saved
@@ -84,6 +85,8 @@ class LoraBackend(Backend[LoraKind, LoraCall]):
             if wanted[0] or wanted[1]:
                 grad_low = self.narrow(grad, None, b, factor, precision)
             if wanted[0]:
+                # A base layer may pass no gradient back.
+                grad_x = grad.new_zeros(shape, dtype=dtype) if grad_x is None else grad_x
                 grad_x = self.widen(grad_x, grad_low, a, None, keep, 1.0, precision)
             # A gradient that is laid out as its weight is taken over without a copy.
             if wanted[1]:

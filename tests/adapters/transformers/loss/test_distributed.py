@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rocm_accel
 from tests.adapters.transformers.loss.support import enable, labelled, tiny, watch_products
+from tests.adapters.transformers.loss.test_peft_heads import adapted
 from tests.support import Routes, assert_near
 
 
@@ -44,7 +45,9 @@ def _steps(model, rows, uses_logits):
         extra = outputs.logits.square().mean() if uses_logits else 0
         (outputs.loss + extra).backward()
     gradients = [
-        p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in model.parameters()
+        p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad
+        for p in model.parameters()
+        if p.requires_grad
     ]
     return outputs, gradients
 
@@ -66,6 +69,14 @@ def _rank(rank, store):
             assert_near(
                 [output.logits[0].detach(), *ours], [stock_output.logits[rank].detach(), *stock], 1e-5
             )
+    for head in ("LoRA", "a copy"):
+        rocm_accel.disable()
+        _, stock = _steps(adapted(head).get_base_model(), [0, 1], False)
+        enable(lora="torch")
+        for name in ("DDP", "FSDP2, the head in the root", "FSDP2 as accelerate makes it"):
+            routes.reset()
+            assert_near(_steps(WRAPPERS[name](adapted(head).get_base_model()), [rank], False)[1], stock, 1e-5)
+            assert routes.calls("loss") == {"torch": 2}, routes.reasons("loss")
     distributed.destroy_process_group()
 
 

@@ -110,7 +110,8 @@ def test_classifiers():
     compare(pooling, {**inputs, "input_ids": other_padding}, stays="pools a padded position", **scored)
     own_code = transformers.AutoModelForSequenceClassification.from_config(build("gpt2").config).eval()
     compare(own_code, inputs, stays="pools each row", **scored)
-    compare(pooling, {**inputs, "labels": torch.tensor([0, 1, 1])}, stays="one entry for each token")
+    compare(pooling, {**inputs, "labels": torch.tensor([0, 1, 1])})
+    compare(own_code, {**inputs, "labels": torch.tensor([0, 1, 1])}, stays="one entry for each token")
     tagging = transformers.AutoModelForTokenClassification.from_config(config).eval()
     compare(tagging, {**inputs, "labels": torch.where(inputs["attention_mask"] == 1, 1, -100)})
 
