@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Finds the longest row on which a QLoRA step of Llama 3.1 8B fits in a smaller GPU's memory.
 
-Stock, Unsloth (if it is installed) and rocm_accel with low_memory each get a process, which fills the rest of
-the GPU while it tries a whole step. Each answer is a length that ran, within 4% of one that would not fit.
+Stock, Unsloth (if it is installed) and rocm_accel with low_memory each get a process, whose allocator is
+capped while it tries whole steps. Each answer is a length that ran. A row 5% longer failed, or would need
+more than the cap if memory went on growing as it did between the last two steps.
 """
 
 from __future__ import annotations
@@ -22,24 +23,31 @@ from rocm_accel.benchmarks.comparison import OURS, Setup
 from rocm_accel.measuring import session
 from rocm_accel.system.child_process import START_SECONDS, Child
 
-_MARGIN, _STEP = 1.04, 256
+_MARGIN, _MOST_GROWTH, _STEP = 1.05, 4, 256
 #: Unsloth sets this for itself, so everyone gets it.
 _VARIABLES = {"PYTORCH_ALLOC_CONF": "expandable_segments:True", **adapter_jobs.UNSLOTH_VARIABLES}
 
 
-def longest(peak_at: Callable[[int], int | None], start: int, cap: int, fixed: int) -> int:
-    """Memory grows about in proportion to the length, from ``fixed`` bytes. A step that fits is slow."""
-    fits, fails, length = 0, sys.maxsize, start
-    while length > fits:
-        if (peak := peak_at(length)) is None:
-            fails, guess = length, length / _MARGIN
+def longest(peak_at: Callable[[int], int | None], peaks: dict[int, int], start: int, cap: int) -> int:
+    """``peaks`` holds the bytes of each length that has fitted. A long step is slow, so we try few."""
+    fails = sys.maxsize
+    while True:
+        length = start
+        if len(peaks) > 1:
+            (shorter, less), (fits, peak) = sorted(peaks.items())[-2:]
+            limit = fits + (cap - peak) * (fits - shorter) / max(peak - less, 1)
+            if min(limit, fails) <= _MARGIN * fits + _STEP:
+                return fits
+            length = int(min(limit / _MARGIN**0.5, fails / _MARGIN, _MOST_GROWTH * fits))
+        elif fails <= start:
+            length = fails // 2
+        length = length // _STEP * _STEP
+        if length in peaks:
+            return length
+        if (found := peak_at(length)) is None:
+            fails = length
         else:
-            fits, guess = length, length * (cap - fixed) / (peak - fixed)
-            if min(guess, fails) <= _MARGIN * fits + _STEP:
-                break
-            guess = min(guess / _MARGIN**0.5, fails / _MARGIN)
-        length = int(guess) // _STEP * _STEP
-    return fits
+            peaks[length] = found
 
 
 def _logged(peak_at: Callable[[int], int | None], length: int) -> int | None:
@@ -56,7 +64,7 @@ def main() -> None:
         parser.error("this needs a GPU")
     setup = Setup(device, session.best_dtype(device), small=False)
     job = adapters.job_on_8b(setup, is_four_bit=True, longest_row=2**18)
-    # Each has its loader, and a length that surely fits.
+    # Each has its loader, and a length to start from.
     contenders = {"stock": (job.load, 2048), OURS: (job.load, 32768)}
     contenders |= {"Unsloth": (job.load_in_unsloth, 16384)} if setup.has("unsloth") else {}
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
@@ -67,16 +75,13 @@ def main() -> None:
             name: threads.submit(calls[name], adapter_jobs.keep, x[0]) for name, x in contenders.items()
         }
         weights = {name: future.result() for name, future in loading.items()}
-        for name, (_, length) in contenders.items():
-            fixed, last_cap = weights[name], None
-            for cap in (int(gibibytes * 2**30) for gibibytes in caps):
-                if last_cap:
-                    length = int(length * (cap - fixed) / (last_cap - fixed)) // _STEP * _STEP
-                peak_at = partial(
-                    _logged, partial(calls[name], adapter_jobs.peak_within, job, cap, name == OURS)
-                )
-                length, last_cap = longest(peak_at, length, cap, fixed), cap
-                print(f"{name}, {cap / 2**30:g} GiB: {length} tokens", flush=True)
+        for name, (_, start) in contenders.items():
+            peaks = {0: weights[name]}
+            for gibibytes in caps:
+                cap = int(gibibytes * 2**30)
+                peak_at = partial(calls[name], adapter_jobs.peak_within, job, cap, name == OURS)
+                length = longest(partial(_logged, peak_at), peaks, start, cap)
+                print(f"{name}, {gibibytes:g} GiB: {length} tokens", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import importlib
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -103,20 +104,22 @@ def step_on_kept(tokens: Any) -> list[Any]:
 
 
 def peak_within(job: Job, cap: int, is_ours: bool, length: int) -> int | None:
-    """Gives None if a step on one row does not fit. The rest is filled, since Unsloth reads what is free."""
+    """Gives None if a step on one row does not fit in ``cap`` bytes."""
     gc.collect()
     torch.cuda.empty_cache()
-    spare = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - cap
-    filling = torch.empty(max(spare, 0), dtype=torch.uint8, device=job.device)
+    torch.cuda.set_per_process_memory_fraction(min(cap / torch.cuda.mem_get_info()[1], 1.0))
     session.reset_peak_memory(job.device)
+
+    def free_and_total(device: Any = None) -> tuple[int, int]:
+        return cap - torch.cuda.memory_reserved(device), cap
+
+    # Unsloth sizes its work by what is free, so it has to see the smaller GPU.
+    smaller = mock.patch("torch.cuda.mem_get_info", free_and_total)
     try:
-        with session.enabled(low_memory=True) if is_ours else contextlib.nullcontext():
+        with smaller, session.enabled(low_memory=True) if is_ours else contextlib.nullcontext():
             step(_loaded[0], torch.randint(job.vocabulary, (1, length)))
-        return torch.cuda.max_memory_allocated() - filling.nbytes
+        return torch.cuda.max_memory_allocated()
     except RuntimeError as error:
         if is_out_of_memory(error):
             return None
         raise
-    finally:
-        del filling
-        torch.cuda.empty_cache()

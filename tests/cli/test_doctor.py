@@ -58,7 +58,8 @@ def test_a_healthy_machine(doctor, rocm, driver_knows, capsys):
     assert "AITER_USE_SYSTEM_TRITON=1 pip install" in results["findings"]["no-aiter"]
     assert results["gpu"]["architecture"] == "gfx942"
     assert [results["versions"][name] for name in ("rocm", "hip", "aotriton")] == ["7.0.2", "7.0", "0.12.0"]
-    assert results["hosts"]["transformers"]["state"] == "usable"
+    assert results["hosts"]["transformers"]["state"] == results["hosts"]["peft"]["state"] == "usable"
+    assert results["hosts"]["peft"]["version"]
     assert results["backends"]["attention", "aotriton"]["state"] == "usable"
     assert "AITER is not installed" in results["backends"]["attention", "aiter"]["reason"]
     assert main(["doctor"]) == 0

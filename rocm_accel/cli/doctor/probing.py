@@ -28,7 +28,11 @@ from rocm_accel.system.errors import summary
 
 _SECONDS = 300.0
 #: Apex is judged by its files, because importing it can start a build.
-_ENTRIES = {"transformers": "transformers.modeling_utils", "transformer_engine": "transformer_engine.pytorch"}
+_ENTRIES = {
+    "transformers": "transformers.modeling_utils",
+    "peft": "peft",
+    "transformer_engine": "transformer_engine.pytorch",
+}
 _NOT_REACHED = "the settings leave this op alone, or the model uses an implementation that we do not route"
 
 
