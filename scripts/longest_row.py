@@ -65,23 +65,24 @@ def main() -> None:
     setup = Setup(device, session.best_dtype(device), small=False)
     job = adapters.job_on_8b(setup, is_four_bit=True, longest_row=2**18)
     # Each has its loader, and a length to start from.
-    contenders = {"stock": (job.load, 2048), OURS: (job.load, 32768)}
+    contenders = {"stock": (job.load, 2048)}
     contenders |= {"Unsloth": (job.load_in_unsloth, 16384)} if setup.has("unsloth") else {}
+    contenders |= {OURS: (job.load, 32768)}
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
-        calls = {
-            name: partial(stack.enter_context(Child(_VARIABLES)).call, START_SECONDS) for name in contenders
-        }
+        children = {name: stack.enter_context(Child(_VARIABLES)) for name in contenders}
         loading = {
-            name: threads.submit(calls[name], adapter_jobs.keep, x[0]) for name, x in contenders.items()
+            name: threads.submit(children[name].call, START_SECONDS, adapter_jobs.keep, load)
+            for name, (load, _) in contenders.items()
         }
-        weights = {name: future.result() for name, future in loading.items()}
-        for name, (_, start) in contenders.items():
-            peaks = {0: weights[name]}
+        for name, child in children.items():
+            peaks = {0: loading[name].result()}
             for gibibytes in caps:
                 cap = int(gibibytes * 2**30)
-                peak_at = partial(calls[name], adapter_jobs.peak_within, job, cap, name == OURS)
-                length = longest(partial(_logged, peak_at), peaks, start, cap)
+                peak_at = partial(child.call, START_SECONDS, adapter_jobs.peak_within, job, cap, name == OURS)
+                length = longest(partial(_logged, peak_at), peaks, contenders[name][1], cap)
                 print(f"{name}, {gibibytes:g} GiB: {length} tokens", flush=True)
+            # The next one needs the host memory that this one has pinned.
+            child.stop()
 
 
 if __name__ == "__main__":
