@@ -18,6 +18,7 @@ _FRAMEWORKS: dict[Any, str] = {
     ZERO_3: "DeepSpeed ZeRO-3",
     "accelerate.hooks": "accelerate's device_map",
     "torch.distributed.tensor.": "tensor parallelism",
+    "peft.tuners.lora.model": "PEFT",
 }
 #: With this one TRL's trainers call a model's backbone, and compute the head themselves.
 FUSED_HEAD = ("trl.trainer.utils", "_fused_forward")

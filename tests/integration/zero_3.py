@@ -78,7 +78,7 @@ computed = watch_products(pytest.MonkeyPatch())
 for make in (tiny, checkpointed, with_a_copied_head, frozen_head):
     rocm_accel.disable()
     stock, stock_flops = train(make())
-    rocm_accel.enable(anywhere=True, rope="torch", attention="host")
+    rocm_accel.enable(anywhere=True, rope="torch", loss="torch", attention="host")
     routes = Routes()
     ours, flops = train(make())
     assert_near(ours, stock, 1e-4)
@@ -88,10 +88,16 @@ for make in (tiny, checkpointed, with_a_copied_head, frozen_head):
 
 
 # ZeRO-3 raises or hangs unless all ranks call the same modules in the same order.
-for make in (tiny, checkpointed, only_the_head):
+for make in (tiny, checkpointed, only_the_head, with_a_copied_head):
     rocm_accel.disable()
     stock, _ = train(make())
     if deepspeed.comm.get_rank():
-        rocm_accel.enable(anywhere=True, rope="torch", attention="host")
+        rocm_accel.enable(anywhere=True, rope="torch", loss="torch", attention="host")
     assert_near(train(make())[0], stock, 1e-4)
+
+# Outside ZeRO-3's hooks, as while TRL generates, its linear function is still in place.
+rocm_accel.enable(hosts=["peft"], anywhere=True, strict=True)
+routes = Routes()
+with_a_copied_head()(labelled()["input_ids"])
+assert "DeepSpeed ZeRO-3 has replaced" in routes.reasons("lora")
 print("trained")

@@ -17,9 +17,10 @@ from rocm_accel.adapters.forwards import class_name, framework_hooking, is_four_
 from rocm_accel.adapters.patching import without_replacements
 from rocm_accel.adapters.peft import HOST, LAYER_MODULES
 from rocm_accel.adapters.probing.definitions import Definition
+from rocm_accel.adapters.probing.hooks import ZERO_3, is_intercepted
 from rocm_accel.adapters.probing.observation import Observation, Unrecognized, Values, isolated
 from rocm_accel.adapters.probing.probe import NotStock, NotTheOp, Probe, Require
-from rocm_accel.adapters.probing.reflection import ABSENT
+from rocm_accel.adapters.probing.reflection import ABSENT, module_of
 from rocm_accel.ops.lora.call import LoraCall, LoraForm
 from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices
@@ -48,8 +49,11 @@ def read_call(layer: Any, x: Tensor) -> LoraCall | str:
     if isinstance(parts := _parts_of(layer), str):
         return parts
     _, base, lora_a, lora_b, dropper = parts
+    # This comes before any weight is read, which under ZeRO-3 is a collective that other ranks may not make.
+    if is_intercepted(lora_a) and (framework := framework_hooking(lora_a)):
+        return NotTheOp(f"is not fused, because {framework} hooks its layers")
     if not isinstance(a := _tensor_of(lora_a, "weight"), Tensor) or a.ndim != 2:
-        return _why_without_matrix(lora_a)
+        return "has a lora_A that is no linear layer"
     casts = vars(layer).get("cast_input_dtype_enabled")
     usage = a.dtype, casts, id(base), id(lora_a), id(lora_b), id(dropper)
     if isinstance(form := _probe.behaviour(layer, x, usage), str):
@@ -88,12 +92,6 @@ def _parts_of(layer: Any) -> _Parts | str:
     if variant := layer.lora_variant.get(name := names[0]):
         return NotTheOp(f"runs a variant of LoRA, {type(variant).__name__}")
     return _Parts(name, children["base_layer"], a[name], b[name], dropout[name])
-
-
-def _why_without_matrix(part: nn.Module) -> str:
-    if framework := framework_hooking(part):
-        return NotTheOp(f"is not fused, because {framework} hooks its layers")
-    return "has a lora_A that is no linear layer"
 
 
 def _fit_together(x: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, outputs: int) -> bool:
@@ -137,8 +135,8 @@ def _recognise(layer: Any, x: Tensor, usage: Any, require: Require) -> LoraForm:
     try:
         require(_LayerDefinition(layer, forward, parts))
     except NotStock:
-        if framework := framework_hooking(parts.a):
-            raise Unrecognized(f"is not fused, because {framework} hooks its layers") from None
+        if module_of(F.linear).startswith(ZERO_3):
+            raise Unrecognized("is not fused, because DeepSpeed ZeRO-3 has replaced torch's linear") from None
         raise
     is_quantised = class_name(layer) == _FOUR_BIT
     if not (is_four_bit(parts.base) if is_quantised else type(parts.base) is nn.Linear):

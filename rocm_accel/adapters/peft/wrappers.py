@@ -25,7 +25,7 @@ _runner = Runner(HOST, "lora", LoraCall, runner.bind)
 class LoraRouter(ClassRouter):
     op = "lora"
     usual_name = "Linear"
-    further_arguments = NotTheOp("was given more than its input, as it is in a batch of mixed adapters")
+    further_arguments = NotTheOp("takes more than its input, as with mixed adapters or MultiheadAttention")
 
     @classmethod
     def is_candidate(cls, module_class: type[nn.Module]) -> bool:

@@ -17,7 +17,12 @@ from rocm_accel.adapters.guards import is_compiling
 from rocm_accel.adapters.patching import Method, Patches
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.known_model import CHECKPOINTS
-from rocm_accel.adapters.transformers.low_memory.saving import Restore, has_hooks, saving_with, unless_edited
+from rocm_accel.adapters.transformers.low_memory.saving import (
+    Restore,
+    can_add_hooks,
+    saving_with,
+    unless_edited,
+)
 from rocm_accel.libraries import host_memory
 from rocm_accel.libraries.host_memory import NoRoom, Parked, Pool
 from rocm_accel.routing import counts, router
@@ -90,8 +95,22 @@ class _Offloading:
         assert isinstance(hidden, Tensor)
         pool = _users[self._layer] = _pools.get(hidden.device) or Pool(hidden.device)
         _pools[hidden.device] = pool
-        with saving_with(functools.partial(_park, pool, hidden.data_ptr(), hidden.shape)):
-            return run()
+        place, is_saved = (hidden.data_ptr(), hidden.shape), False
+
+        def park_hidden(x: Tensor) -> Restore | None:
+            """Other arguments, such as masks, are shared by all layers and would stay on the GPU anyway."""
+            nonlocal is_saved
+            is_plain = type(x) is Tensor and x.layout is torch.strided and x.is_contiguous()
+            if not is_plain or (x.data_ptr(), x.shape) != place:
+                return None
+            is_saved = True
+            return _park(pool, x)
+
+        with saving_with(park_hidden):
+            result = run()
+        if not is_saved:
+            router.leave(HOST, OP, "the checkpoint keeps its inputs in its own way, as with offload=True")
+        return result
 
 
 class _Marked:
@@ -119,18 +138,14 @@ def _why_it_stays(hidden: Any) -> str | None:
         return "the device's memory is the host's own"
     if devices.is_capturing(hidden.device):
         return "a graph is being captured"
-    if has_hooks():
-        return "other saved-tensor hooks are in force, such as TRL's activation_offloading"
+    if not can_add_hooks():
+        return "saved-tensor hooks are disabled, or others are in force, such as TRL's activation_offloading"
     if hidden.is_nested or not hidden.is_contiguous():
         return "they are not contiguous"
     return "they are too small to gain" if hidden.nbytes < LEAST_BYTES else None
 
 
-def _park(pool: Pool, address: int, shape: torch.Size, tensor: Tensor) -> Restore | None:
-    """Other arguments, such as masks, are shared by all layers and would stay on the GPU in any case."""
-    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.is_contiguous()
-    if not is_plain or (tensor.data_ptr(), tensor.shape) != (address, shape):
-        return None
+def _park(pool: Pool, tensor: Tensor) -> Restore | None:
     # The layer before has had the time of its own forward pass for its copy.
     earlier = this_thread.latest
     if previous := earlier and earlier():

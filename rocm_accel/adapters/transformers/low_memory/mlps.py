@@ -18,7 +18,12 @@ from rocm_accel.adapters.peft.layers import is_lora_linear
 from rocm_accel.adapters.probing.hooks import is_intercepted
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.low_memory.checkpoints import OP, this_thread
-from rocm_accel.adapters.transformers.low_memory.saving import Restore, has_hooks, saving_with
+from rocm_accel.adapters.transformers.low_memory.saving import (
+    Restore,
+    are_hooks_allowed,
+    can_add_hooks,
+    saving_with,
+)
 from rocm_accel.routing import counts, router
 
 Layer = Callable[[Tensor], Tensor]
@@ -40,6 +45,8 @@ def tile_count(module: nn.Module, layers: list[Any], x: Tensor) -> int:
         reason, remedy = "its layer is not checkpointed, or is compiled", ""
     elif any(isinstance(part, nn.Dropout) and part.training and part.p for part in parts):
         reason, remedy = "its dropout would draw other random numbers", "set lora_dropout=0"
+    elif torch.is_grad_enabled() and not are_hooks_allowed():
+        reason, remedy = "saved-tensor hooks are disabled", ""
     else:
         reason, remedy = _why_unknown(parts), ""
     if reason:
@@ -91,14 +98,17 @@ class _Saved(torch.autograd.Function):
 def run_without_keeping(layers: Sequence[Any], gated: Tensor, compute: Callable[[], Tensor]) -> Tensor:
     """Runs the layers in turn on ``gated``, which their backward pass gets from ``compute``."""
     # A checkpoint, or anybody else's hooks, have their own way of keeping tensors.
-    may_drop = not has_hooks() and not _why_unknown(_parts_of(layers))
+    may_drop = can_add_hooks()
+    if may_drop and (reason := _why_unknown(_parts_of(layers))):
+        router.leave(HOST, OP, f"an MLP keeps its activation's result: {reason}")
+        may_drop = False
     recomputed = functools.partial(_recomputed, gated.untyped_storage().data_ptr(), compute)
     with saving_with(recomputed) if may_drop else contextlib.nullcontext():
         return functools.reduce(lambda x, layer: layer(x), layers, gated)
 
 
 def _recomputed(address: int, compute: Callable[[], Tensor], x: Tensor) -> Restore | None:
-    if type(x) is not Tensor or x.untyped_storage().data_ptr() != address:
+    if type(x) is not Tensor or x.layout is not torch.strided or x.untyped_storage().data_ptr() != address:
         return None
     layout = x.shape, x.stride(), x.storage_offset()
     counts.counter(HOST, OP, "recomputed", ()).calls += 1

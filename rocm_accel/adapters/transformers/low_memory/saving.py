@@ -14,13 +14,21 @@ from rocm_accel.running.edit_watch import CAN_WATCH, is_edited, watch
 Restore = Callable[[], Tensor]
 
 
-def has_hooks() -> bool:
-    """Whether saved-tensor hooks are in force. Ours would replace them, since only the innermost ones run."""
+def are_hooks_allowed() -> bool:
+    return _can_enter(saving_with(lambda _: None))
+
+
+def can_add_hooks() -> bool:
+    """Ours would replace any saved-tensor hooks that are in force, since only the innermost ones run."""
+    return _can_enter(torch.autograd.graph.disable_saved_tensors_hooks("")) and are_hooks_allowed()
+
+
+def _can_enter(context: Any) -> bool:
     try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
+        with context:
+            return True
     except RuntimeError:
-        return True
+        return False
 
 
 def saving_with(choose: Callable[[Tensor], Restore | None]) -> Any:

@@ -112,7 +112,31 @@ def test_somebody_else_s_hooks_keep_their_tensors(device, pages):
         with torch.autograd.graph.save_on_cpu():
             return step(model)
 
-    assert "other saved-tensor hooks" in compare(work).reasons("low_memory")
+    assert "others are in force" in compare(work).reasons("low_memory")
+    assert not pages
+
+
+def test_a_checkpoint_that_offloads_by_itself_is_reported(device, pages):
+    def offloading(*args):
+        with torch.autograd.graph.save_on_cpu():
+            return torch.utils.checkpoint.checkpoint(*args, use_reentrant=False)
+
+    model = checkpointed(device=device)
+    for layer in model.model.layers:
+        layer._gradient_checkpointing_func = offloading
+    assert "in its own way" in compare(lambda: step(model)).reasons("low_memory")
+    assert not pages
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_where_hooks_are_disabled_none_is_added(pages, is_checkpointed):
+    model = checkpointed(is_reentrant=True) if is_checkpointed else build("llama")
+
+    def work():
+        with torch.autograd.graph.disable_saved_tensors_hooks("none is allowed"):
+            return step(model)
+
+    assert compare(work).backends("low_memory") <= {"host", "tiled"}
     assert not pages
 
 

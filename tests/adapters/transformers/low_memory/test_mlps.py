@@ -96,7 +96,16 @@ def test_a_hook_sees_the_whole_batch_and_may_edit_it(pages, is_checkpointed):
         layer.mlp.down_proj.register_forward_pre_hook(
             lambda _, args: args[0].sub_(args[0].detach().mean(1, True))
         )
-    assert compare(lambda: step(model)).backends("low_memory") <= {"offloaded", "host"}
+    routes = compare(lambda: step(model))
+    assert routes.backends("low_memory") <= {"offloaded", "host"}
+    assert is_checkpointed or "keeps its activation's result" in routes.reasons("low_memory")
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_weight():
+    down = (model := build("llama")).model.layers[0].mlp.down_proj
+    down.weight = torch.nn.Parameter(down.weight.detach().to_sparse_csr(), requires_grad=False)
+    assert "recomputed" in compare(lambda: step(model)).backends("low_memory")
 
 
 def test_adapters_may_be_switched_off_between_the_passes():
