@@ -74,7 +74,8 @@ if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         print(*pool.apply(states))
 """)
-    assert run("python", tmp_path / "train.py", NVTE_USE_AITER_ROPE="1").stdout == "off waiting absent\n"
+    states = run("python", tmp_path / "train.py", NVTE_USE_AITER_ROPE="1").stdout
+    assert states == "off absent waiting absent\n"
 
 
 def test_the_start_up_hook_waits_for_a_requirement_in_a_later_folder(run, tmp_path):

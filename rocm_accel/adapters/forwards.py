@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from rocm_accel.adapters.patching import without_replacements
+from rocm_accel.adapters.peft import LAYER_MODULES
 from rocm_accel.adapters.probing.hooks import ZERO_3, hooks_of
 from rocm_accel.adapters.probing.reflection import module_of, package_of
 
@@ -30,6 +31,7 @@ _WRAPPERS = {
     FUSED_HEAD: "original_forward",
 }
 _CONVERTER = ("accelerate", "ConvertOutputsToFp32")
+_PLAIN_LORA, FOUR_BIT_LORA = zip(LAYER_MODULES, ("Linear", "Linear4bit"), strict=True)
 
 
 def place_of(namespace: dict[str, Any], code: CodeType) -> tuple[str, str]:
@@ -81,3 +83,7 @@ def is_four_bit(module: nn.Module) -> bool:
     """Unlike most quantised layers, this one leaves its input as it is, so no token affects another."""
     kinds = ((kind.__module__, kind.__name__) for kind in type(module).__mro__)
     return ("bitsandbytes.nn.modules", "Linear4bit") in kinds
+
+
+def is_lora_linear(module: nn.Module) -> bool:
+    return class_name(module) in (_PLAIN_LORA, FOUR_BIT_LORA)

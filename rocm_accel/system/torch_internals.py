@@ -37,7 +37,7 @@ NAMES = {
     "function_stack_at": ("torch._C:_get_function_stack_at", _FUNCTION_MODES),
     "TorchDispatchMode": (
         "torch.utils._python_dispatch:TorchDispatchMode",
-        "rope, norm, glu and experts in transformers, decode, unpad, warmup and --model",
+        "rope, norm, glu and experts in transformers, lora in PEFT, decode, unpad, warmup and --model",
     ),
     "native_sdpa": ("torch._C:_nn.scaled_dot_product_attention", "attention in transformers"),
     "version_of": (
@@ -79,7 +79,10 @@ NAMES = {
         "torch._C:_cuda_endAllocateToPool or torch._C:_cuda_endAllocateCurrentStreamToPool",
         "freeing memory after a failed capture",
     ),
-    "empty_host_cache": ("torch._C:_host_emptyCache", "handing low_memory's host memory back to the system"),
+    "empty_host_cache": (
+        "torch._C:_host_emptyCache or torch.accelerator:empty_host_cache",
+        "handing low_memory's host memory back to the system",
+    ),
     "CheckpointWrapper": (
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:CheckpointWrapper",
         "low_memory in the checkpoints of Trainer's FSDP options",

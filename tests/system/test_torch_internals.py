@@ -10,15 +10,15 @@ from rocm_accel.system import devices, public_equivalents, torch_internals
 from tests.adapters.transformers.models import IS_V5
 from tests.support import run_python
 
-ONLY_IN_GPU_BUILDS = ("end_pool_allocation", "current_raw_stream", "current_device")
-OPS = {"rope", "attention", "norm", "glu", "experts", "loss"}
+ONLY_IN_GPU_BUILDS = ("end_pool_allocation", "current_raw_stream", "current_device", "empty_host_cache")
+OPS = {"rope", "attention", "norm", "glu", "experts", "loss", "lora"}
 MASKS, STAND_INS = {"attention"}, {"attention", "loss"}
 #: These have a public equivalent, and cost the ops that are given here only if that is lost too.
 WITH_AN_EQUIVALENT = {
     "are_functorch_transforms_active": OPS,
     "forward_ad_level": OPS,
     "is_jit_tracing": OPS,
-    "TorchDispatchMode": {"rope", "norm", "glu", "experts"},
+    "TorchDispatchMode": {"rope", "norm", "glu", "experts", "lora"},
 }
 #: A padded training step loses these ops with each name. Any other name costs it none.
 COSTS = {
@@ -29,8 +29,8 @@ COSTS = {
     **dict.fromkeys(("make_wrapper_subclass", "forbid_data_pointer"), STAND_INS),
     **dict.fromkeys(("DisableTorchFunction", "tree_map_only"), STAND_INS),
 }
-#: A step on a CPU never asks for these.
-NOT_ASKED_FOR = {*ONLY_IN_GPU_BUILDS, "gpu_sleep", "default_store"}
+#: A step on a CPU, with the default settings, never asks for these.
+NOT_ASKED_FOR = {*ONLY_IN_GPU_BUILDS, "gpu_sleep", "default_store", "CheckpointWrapper"}
 if devices.torch_release() < (2, 8):
     # Attention is not routed under these compilers in any case.
     NOT_ASKED_FOR |= {
@@ -54,13 +54,15 @@ TRIALS = {
 def outcomes():
     """Each trial runs in a fork of one process, which has imported the model but patched nothing."""
     result = run_python(f"""
-        import json, os, torch, traceback
+        import json, os, peft, torch, traceback
         import rocm_accel
         from rocm_accel.system import public_equivalents, torch_internals
         from tests.adapters.transformers.models import batch, build
 
         sizes = dict(num_experts=2, num_experts_per_tok=2, moe_intermediate_size=16, mlp_only_layers=[0])
         model, inputs = build("qwen3_moe", **sizes), batch("left")
+        adapters = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        peft.inject_adapter_in_model(adapters, model).requires_grad_()
 
         def step():
             model.zero_grad()
@@ -113,7 +115,7 @@ def test_it_exists(name):
     assert not [note for note in torch_internals.notes() if "equivalent" in note]
 
 
-def test_with_every_name_all_six_ops_are_routed(outcomes):
+def test_with_every_name_all_ops_are_routed(outcomes):
     assert set(registry.OPS) == OPS
     assert set(outcomes["nothing"][0]) == (OPS if IS_V5 else OPS - {"experts"})
     assert lost_and_notes(outcomes, "nothing") == (set(), [])

@@ -13,9 +13,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rocm_accel.adapters.forwards import class_name, framework_hooking, is_four_bit, is_only_aligned
+from rocm_accel.adapters.forwards import (
+    FOUR_BIT_LORA,
+    class_name,
+    framework_hooking,
+    is_four_bit,
+    is_lora_linear,
+    is_only_aligned,
+)
 from rocm_accel.adapters.patching import without_replacements
-from rocm_accel.adapters.peft import HOST, LAYER_MODULES
+from rocm_accel.adapters.peft import HOST
 from rocm_accel.adapters.probing.definitions import Definition
 from rocm_accel.adapters.probing.hooks import ZERO_3, is_intercepted
 from rocm_accel.adapters.probing.observation import Observation, Unrecognized, Values, isolated
@@ -26,7 +33,6 @@ from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices
 from rocm_accel.system.torch_internals import MODULE_CHILDREN, MODULE_PARAMETERS
 
-_PLAIN, _FOUR_BIT = zip(LAYER_MODULES, ("Linear", "Linear4bit"), strict=True)
 #: The ``forward`` calls these, and we do not.
 _HELPERS = ("_check_forward_args", "_cast_input_dtype")
 _WIDTH, _RANK, _SCALE = 32, 4, 0.75
@@ -38,10 +44,6 @@ class _Parts(NamedTuple):
     a: Any
     b: Any
     dropout: Any
-
-
-def is_lora_linear(module: nn.Module) -> bool:
-    return class_name(module) in (_PLAIN, _FOUR_BIT)
 
 
 def read_call(layer: Any, x: Tensor) -> LoraCall | str:
@@ -138,7 +140,7 @@ def _recognise(layer: Any, x: Tensor, usage: Any, require: Require) -> LoraForm:
         if module_of(F.linear).startswith(ZERO_3):
             raise Unrecognized("is not fused, because DeepSpeed ZeRO-3 has replaced torch's linear") from None
         raise
-    is_quantised = class_name(layer) == _FOUR_BIT
+    is_quantised = class_name(layer) == FOUR_BIT_LORA
     if not (is_four_bit(parts.base) if is_quantised else type(parts.base) is nn.Linear):
         raise Unrecognized(f"adapts a {type(parts.base).__name__}, not a plain or a 4-bit linear layer")
     is_dropout = type(parts.dropout) is nn.Dropout and not parts.dropout.inplace

@@ -15,9 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rocm_accel.adapters.base import owner_of
-from rocm_accel.adapters.forwards import FSDP, class_name, framework_hooking, has_own_forward
+from rocm_accel.adapters.forwards import FSDP, class_name, framework_hooking, has_own_forward, is_lora_linear
 from rocm_accel.adapters.patching import is_in_force
-from rocm_accel.adapters.peft.layers import is_lora_linear
 from rocm_accel.adapters.probing.hooks import ZERO_3, hooks_of
 from rocm_accel.adapters.probing.reflection import module_of
 

@@ -14,7 +14,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 
 from rocm_accel.adapters import stand_in
 from rocm_accel.adapters.base import owner_of
-from rocm_accel.adapters.peft.layers import is_lora_linear, read_call
+from rocm_accel.adapters.forwards import is_lora_linear
 from rocm_accel.adapters.probing.definitions import WatchedFunction
 from rocm_accel.adapters.probing.hooks import hooks_of
 from rocm_accel.adapters.transformers import HOST
@@ -131,6 +131,11 @@ class _Deferrer:
 def _adapter_of(layer: nn.Module, input: Tensor) -> LoraCall | str | None:
     if not is_lora_linear(layer):
         return None
+    try:
+        # Reading an adapter needs private names of torch's that a plain head can do without.
+        from rocm_accel.adapters.peft.layers import read_call
+    except ImportError as error:
+        return f"cannot be read, because {error}"
     call = read_call(layer, input)
     # Without a loss scale, the gradients of such an adapter would underflow in the head's dtype.
     if not isinstance(call, str) and call.form.result is torch.float16 is not call.form.precision:

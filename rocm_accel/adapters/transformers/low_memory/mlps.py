@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rocm_accel.adapters.base import owner_of
-from rocm_accel.adapters.forwards import is_four_bit
+from rocm_accel.adapters.forwards import is_four_bit, is_lora_linear
 from rocm_accel.adapters.patching import without_replacements
-from rocm_accel.adapters.peft.layers import is_lora_linear
 from rocm_accel.adapters.probing.hooks import is_intercepted
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.low_memory.checkpoints import OP, this_thread
