@@ -28,7 +28,8 @@ def sums(count):
         )
 
 
-def loss_curve(folder, kind, steps, columns, dtype):
+def loss_curve(folder, kind, steps, columns):
+    dtype = torch.bfloat16
     four_bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
     loading = {"quantization_config": transformers.BitsAndBytesConfig(**four_bits)} if kind == "SFT" else {}
     transformers.set_seed(0)
@@ -36,7 +37,7 @@ def loss_curve(folder, kind, steps, columns, dtype):
         "max_steps": steps,
         "per_device_train_batch_size": 8,
         "logging_steps": 1,
-        "bf16": dtype is torch.bfloat16,
+        "bf16": True,
     }
     settings |= {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
     trainer = getattr(trl, f"{kind}Trainer")(
@@ -47,32 +48,26 @@ def loss_curve(folder, kind, steps, columns, dtype):
         ),
         peft_config=peft.LoraConfig(r=16, target_modules="all-linear"),
     )
-    # TRL casts a quantised model's adapters to bf16.
-    for weight in trainer.model.parameters() if dtype is torch.float32 else ():
-        weight.data = weight.data.float() if weight.requires_grad else weight.data
     trainer.train()
     return torch.tensor([entry["loss"] for entry in trainer.state.log_history[:-1]])
 
 
-def assert_follows(train, routes, **settings):
-    """Rounding moves stock's own curve too, and ours may be twice as far from the one in fp32."""
-    exact, stock = train(torch.float32), train(torch.bfloat16)
+def assert_follows(train, routes, mean_distance, **settings):
+    stock = train()
     rocm_accel.enable(anywhere=True, **settings)
-    ours = train(torch.bfloat16)
-    errors = [float((curve - exact).abs().mean()) for curve in (ours, stock)]
-    print("First and last losses", ours[[0, -1]], stock[[0, -1]], "and mean errors", errors)
+    ours = train()
     assert stock[-3:].mean() < 0.8 * stock[0]
-    assert errors[0] <= 2 * errors[1]
+    assert (ours - stock).abs().mean() < mean_distance
     assert routes.calls("lora")["triton"] == 2 * 210 * len(ours)
 
 
 def test_qlora_under_the_sft_trainer(tmp_path, routes):
     pytest.importorskip("bitsandbytes")
-    assert_follows(partial(loss_curve, tmp_path, "SFT", 50, ("prompt", "completion")), routes)
+    assert_follows(partial(loss_curve, tmp_path, "SFT", 50, ("prompt", "completion")), routes, 0.004)
 
 
 def test_lora_under_the_dpo_trainer_without_padding(tmp_path, routes):
-    assert_follows(
-        partial(loss_curve, tmp_path, "DPO", 20, ("prompt", "chosen", "rejected")), routes, unpad=True
-    )
+    train = partial(loss_curve, tmp_path, "DPO", 20, ("prompt", "chosen", "rejected"))
+    # This loss subtracts long sums of log-probabilities, so bf16 moves it more.
+    assert_follows(train, routes, 0.03, unpad=True)
     assert routes.calls("unpad") == {"packed": 2 * 20}
