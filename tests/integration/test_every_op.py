@@ -2,17 +2,24 @@
 
 import contextlib
 
+import peft
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 import rocm_accel
 from rocm_accel import registry
-from tests.adapters.transformers.models import IS_V5, batch, build
+from tests.adapters.transformers import models
+from tests.adapters.transformers.models import IS_V5, batch
 from tests.support import assert_near
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated")
 MODELS = ["llama", *["gpt_oss"] * IS_V5]
+
+
+def build(model_type, **options):
+    adapters = peft.LoraConfig(target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    return peft.inject_adapter_in_model(adapters, models.build(model_type, **options)).requires_grad_()
 
 
 def on():
