@@ -22,6 +22,9 @@ def pages(monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr(host_memory, "shares_host_memory", lambda device: False)
         pin = lambda: torch.empty(host_memory.PAGE_BYTES, dtype=torch.uint8)  # noqa: E731
+        # The CPU's stream in torch 2.6 lacks these. In 2.13 they do nothing (torch/cpu/__init__.py:147-151).
+        for name in {"record_event", "wait_event"} - {*dir(torch.cpu.Stream)}:
+            monkeypatch.setattr(torch.cpu.Stream, name, lambda *_: None, raising=False)
 
     def pin_and_note():
         made.append(weakref.ref(page := pin()))

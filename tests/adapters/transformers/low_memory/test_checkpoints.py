@@ -218,24 +218,31 @@ def _sharded_as_accelerate_does(model):
     return _sharded(model)
 
 
-def _gradients(model, forms):
-    for form in forms * 2:
-        model(**batch(form), use_cache=False).logits.square().mean().div(len(forms)).backward()
+def _gradients(model, form):
+    for _ in range(2):
+        model(**batch(form), use_cache=False).logits.square().mean().backward()
     return [x.grad.full_tensor() if hasattr(x.grad, "full_tensor") else x.grad for x in model.parameters()]
+
+
+def _compare_gradients(wrap, make, form):
+    """Stock is wrapped too, because FSDP2 on gloo sums the ranks' gradients in torch 2.6."""
+    rocm_accel.disable()
+    stock = _gradients(wrap(make()), form)
+    enable()
+    routes = Routes()
+    assert_near(_gradients(wrap(make()), form), stock, 2e-5)
+    return routes
 
 
 def _rank(rank, store):
     distributed.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), 2, rank)
-    forms = ["plain", "right"]
-    stock = _gradients(checkpointed(), forms)
-    enable()
+    form = ["plain", "right"][rank]
     for wrap in (DistributedDataParallel, _sharded, _sharded_as_accelerate_does):
-        routes = Routes()
-        assert_near(_gradients(wrap(checkpointed()), [forms[rank]]), stock, 2e-5)
+        routes = _compare_gradients(wrap, checkpointed, form)
         assert routes.backends("low_memory") == {"offloaded", "tiled"}, routes.reasons("low_memory")
-    for wrap in (DistributedDataParallel, _sharded):
-        routes = Routes()
-        assert_near(_gradients(wrap(build("llama")), [forms[rank]]), stock, 2e-5)
+    # With no checkpoint, torch 2.6's own FSDP2 raises on a CPU.
+    for wrap in (DistributedDataParallel, *[_sharded] * (torch.__version__ >= "2.7")):
+        routes = _compare_gradients(wrap, lambda: build("llama"), form)
         assert routes.calls("low_memory")["recomputed"] == 4
     distributed.destroy_process_group()
 
