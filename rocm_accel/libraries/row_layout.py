@@ -53,5 +53,9 @@ def describe_rows(**tensors: Tensor) -> dict[str, int]:
     }
 
 
+def block_count(size: int, block: int) -> int:
+    return -(-size // block)
+
+
 def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()

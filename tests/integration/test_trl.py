@@ -26,6 +26,14 @@ def new_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="w0", eos_token="w2")
 
 
+def losses_and_changes(trainer):
+    weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+    before = [weight.detach().clone() for weight in weights]
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return [torch.tensor(losses), *(new.detach() - old for new, old in zip(weights, before, strict=True))]
+
+
 def train(folder, attention, lora, **options):
     """The losses of two steps, and what they did to the weights."""
     generator = torch.Generator().manual_seed(0)
@@ -44,11 +52,7 @@ def train(folder, attention, lora, **options):
         processing_class=new_tokenizer(),
         peft_config=peft.LoraConfig(target_modules="all-linear") if lora else None,
     )
-    weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
-    before = [weight.detach().clone() for weight in weights]
-    trainer.train()
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return [torch.tensor(losses), *(new.detach() - old for new, old in zip(weights, before, strict=True))]
+    return losses_and_changes(trainer)
 
 
 @pytest.mark.parametrize(
@@ -157,11 +161,7 @@ def _train_any(folder, device, kind, lora):
         and peft.LoraConfig(target_modules="all-linear", task_type="SEQ_CLS" if kind == "Reward" else None),
         **more,
     )
-    weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
-    before = [weight.detach().clone() for weight in weights]
-    trainer.train()
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return [torch.tensor(losses), *(new.detach() - old for new, old in zip(weights, before, strict=True))]
+    return losses_and_changes(trainer)
 
 
 @pytest.mark.parametrize(

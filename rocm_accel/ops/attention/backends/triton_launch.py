@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from rocm_accel.libraries.row_layout import power_of_two
+from rocm_accel.libraries.row_layout import block_count, power_of_two
 from rocm_accel.libraries.tile import Tile
 from rocm_accel.libraries.triton_runtime import Launch, Target, launch
 from rocm_accel.ops.attention.call import Window
@@ -85,7 +85,7 @@ def key_gradient(
     (key_width, value_width), parts = (width for width, _ in shares), max(parts for _, parts in shares)
     arguments = _shared(target, tile, scoring, ranges, query=query, key=key, value=value, grad=grad)
     arguments |= {"KEY_WIDTH": key_width, "VALUE_WIDTH": value_width, "PARTS": parts}
-    programs = key.shape[:-3].numel() * key.shape[-2] * _blocks(key.shape[-3], tile.m) * parts
+    programs = key.shape[:-3].numel() * key.shape[-2] * block_count(key.shape[-3], tile.m) * parts
     return _tiled("triton_backward:key_gradient_kernel", programs, tile, arguments)
 
 
@@ -106,7 +106,7 @@ def sequences(target: Target, ranges: Tensor, query_bounds: Tensor, *others: Any
         **{"sequences": count, "levels": count.bit_length(), "queries": queries, "keys": length - queries},
         **{"left": left, "right": right, "top_left": int(top_left), "FORM": form, "BLOCK": block},
     }
-    return Launch("triton_sequences:sequences_kernel", rows * _blocks(length, block), 4, arguments)
+    return Launch("triton_sequences:sequences_kernel", rows * block_count(length, block), 4, arguments)
 
 
 def _shared(target: Target, tile: Tile, scoring: Scoring, ranges: Any, **tensors: Tensor) -> dict[str, Any]:
@@ -145,7 +145,7 @@ def _tiled(kernel: str, programs: int, tile: Tile, arguments: dict[str, Any]) ->
 def _share(tile: Tile, size: int) -> tuple[int, int]:
     """Gives how many of a result's channels a program sums, and how many programs that takes."""
     width = _block(size, tile.width or power_of_two(size))
-    return width, _blocks(size, width)
+    return width, block_count(size, width)
 
 
 def _block(size: int, most: int) -> int:
@@ -154,8 +154,4 @@ def _block(size: int, most: int) -> int:
 
 def _query_blocks(tile: Tile, query: Tensor, key: Tensor) -> int:
     rows = query.shape[-3] * (query.shape[-2] // key.shape[-2])
-    return key.shape[:-3].numel() * key.shape[-2] * _blocks(rows, tile.m)
-
-
-def _blocks(size: int, block: int) -> int:
-    return -(-size // block)
+    return key.shape[:-3].numel() * key.shape[-2] * block_count(rows, tile.m)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rocm_accel.libraries.row_layout import block_count
 from rocm_accel.libraries.tile import Tile, Tiles
 from rocm_accel.libraries.triton_runtime import Launch, Target
 from rocm_accel.ops.experts.activation import Activation
@@ -48,7 +49,7 @@ def matmul(
         **{"experts": experts, "N": n, "K": k},
         **{"TOP_K": order.shape[1], "GATHER": gather, "WHOLE_K": k % tile.k == 0},
     }
-    return _tiled("matmul_kernel", row_tiles * _blocks(n, tile.n), tile, arguments)
+    return _tiled("matmul_kernel", row_tiles * block_count(n, tile.n), tile, arguments)
 
 
 def weight_gradient(
@@ -56,35 +57,35 @@ def weight_gradient(
 ) -> Launch:
     experts, m, n = out.shape
     tile = triton_tiles.chosen(planned, target, triton_tiles.WEIGHT_GRADIENT, left.element_size())
-    programs = experts * _blocks(m, tile.m) * _blocks(n, tile.n)
+    programs = experts * block_count(m, tile.m) * block_count(n, tile.n)
     return _tiled("weight_gradient_kernel", programs, tile, {"M": m, "N": n})
 
 
 def activate(target: Target, projected: Tensor, hidden: Tensor, activation: Activation) -> Launch:
     slots, width = hidden.shape
     arguments = _activation_arguments(slots, width, activation)
-    programs = _blocks(slots, _ROWS) * _blocks(width, _CHANNELS)
+    programs = block_count(slots, _ROWS) * block_count(width, _CHANNELS)
     return Launch("triton_rows:activation_kernel", programs, _THREADS // target.wave_size, arguments)
 
 
 def activate_backward(target: Target, projected: Tensor, grad_hidden: Tensor, *others: Any) -> Launch:
     (slots, width), activation = grad_hidden.shape, others[-1]
     arguments = _activation_arguments(slots, width, activation)
-    programs = _blocks(slots, _ROWS)
+    programs = block_count(slots, _ROWS)
     return Launch("triton_rows:activation_backward_kernel", programs, _THREADS // target.wave_size, arguments)
 
 
 def gather(target: Target, tokens: Tensor, order: Tensor, out: Tensor) -> Launch:
     slots, width = out.shape
     arguments = {"slots": slots, "width": width, "TOP_K": order.shape[1], "ROWS": _ROWS, "BLOCK": _CHANNELS}
-    programs = _blocks(slots, _ROWS) * _blocks(width, _CHANNELS)
+    programs = block_count(slots, _ROWS) * block_count(width, _CHANNELS)
     return Launch("triton_rows:gather_kernel", programs, _THREADS // target.wave_size, arguments)
 
 
 def combine(target: Target, rows: Tensor, routing_weights: Tensor | None, out: Tensor, top_k: int) -> Launch:
     tokens, width = out.shape
     arguments = {"tokens": tokens, "width": width, "TOP_K": top_k, "ROWS": _ROWS, "BLOCK": _CHANNELS}
-    programs = _blocks(tokens, _ROWS) * _blocks(width, _CHANNELS)
+    programs = block_count(tokens, _ROWS) * block_count(width, _CHANNELS)
     return Launch("triton_rows:combine_kernel", programs, _THREADS // target.wave_size, arguments)
 
 
@@ -94,7 +95,7 @@ def bias_gradient(
     # Experts can be few, so narrow blocks are what gives every compute unit a program.
     (experts, width), block = out.shape, 64
     arguments = {"width": width, "ROWS": block, "BLOCK": block}
-    programs = experts * _blocks(width, block)
+    programs = experts * block_count(width, block)
     return Launch("triton_rows:bias_gradient_kernel", programs, _THREADS // target.wave_size, arguments)
 
 
@@ -114,7 +115,3 @@ def _tiled(kernel: str, programs: int, tile: Tile, arguments: dict[str, Any]) ->
 def _activation_arguments(slots: int, width: int, activation: Activation) -> dict[str, Any]:
     constants = {name.upper(): value for name, value in activation._asdict().items()}
     return {"slots": slots, "width": width, "ROWS": _ROWS, "BLOCK": _CHANNELS, **constants}
-
-
-def _blocks(size: int, block: int) -> int:
-    return -(-size // block)

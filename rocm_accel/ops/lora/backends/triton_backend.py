@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.libraries import row_layout, triton_runtime
-from rocm_accel.libraries.row_layout import power_of_two
+from rocm_accel.libraries.row_layout import block_count, power_of_two
 from rocm_accel.libraries.tile import Tile
 from rocm_accel.libraries.triton_runtime import Launch, Target, launch
 from rocm_accel.ops.lora import OP
@@ -92,9 +92,9 @@ def _split(target: Target, rows: int, terms: int, precision: torch.dtype) -> tup
     product = _product(precision)
     tile = _narrow_tile(target, product)
     programs = _PROGRAMS_PER_UNIT * target.compute_units * (2 if product == "pieces" else 1)
-    parts = max(min(programs // _blocks(rows, tile.m), terms // _FEWEST_TERMS), 1)
-    span = _blocks(terms, parts * tile.k) * tile.k
-    return _blocks(terms, span), span, product
+    parts = max(min(programs // block_count(rows, tile.m), terms // _FEWEST_TERMS), 1)
+    span = block_count(terms, parts * tile.k) * tile.k
+    return block_count(terms, span), span, product
 
 
 def _narrow(target: Target, wide: Tensor, keep: Any, thin: Tensor, out: Tensor, *options: Any) -> Launch:
@@ -115,7 +115,7 @@ def _narrow(target: Target, wide: Tensor, keep: Any, thin: Tensor, out: Tensor, 
     arguments = dict(zip(names, sum(strides, ()), strict=True)) | {"PRODUCT": product, "PIECES": pieces}
     arguments |= {"rows": rows, "terms": terms, "span": span, "factor": factor, "RANK": rank}
     arguments |= {"BLOCK_ROWS": tile.m, "BLOCK_TERMS": tile.k, "BLOCK_RANK": block_rank}
-    programs = _blocks(terms, span) * _blocks(rows, tile.m) * _blocks(rank, block_rank)
+    programs = block_count(terms, span) * block_count(rows, tile.m) * block_count(rank, block_rank)
     return Launch("triton_kernels:narrow", programs, tile.warps, arguments, {"num_stages": tile.stages})
 
 
@@ -130,7 +130,7 @@ def _widen(target: Target, base: Tensor, low: Tensor, *others: Any) -> Launch:
         "BLOCK_COLUMNS": tile.n,
         "BLOCK_RANK": _block_rank(rank, tile.k),
     }
-    programs = _blocks(rows, tile.m) * _blocks(columns, tile.n)
+    programs = block_count(rows, tile.m) * block_count(columns, tile.n)
     return Launch("triton_kernels:widen", programs, tile.warps, arguments, {"num_stages": tile.stages})
 
 
@@ -151,10 +151,6 @@ def _tiles(target: Target) -> tuple[Tile, Tile]:
 def _block_rank(rank: int, most: int) -> int:
     """A matrix instruction takes at least 16."""
     return max(min(power_of_two(rank), most), 16)
-
-
-def _blocks(length: int, block: int) -> int:
-    return -(-length // block)
 
 
 def _strides(keep: Tensor | None) -> tuple[int, ...]:
