@@ -120,7 +120,9 @@ def test_each_launch_is_on_its_tensors_gpu(aiter_triton_rows, device, monkeypatc
 
     monkeypatch.setattr(KernelInterface, "__getitem__", watched)
     cases, backend = registry.cases(op).CASES, registry.backend(op, "aiter-triton")
-    sample = cases[case or next(iter(cases))].shrunk().sample(samples.Inputs(device, torch.float16), 2)
+    # With two tokens, a head's gradient comes from one rounded number, whose error can look like a bias.
+    inputs = samples.Inputs(device, torch.float16, seed=0)
+    sample = cases[case or next(iter(cases))].shrunk().sample(inputs, 8)
     backend.prepare(sample.calls[0].kind())
     with current_gpu.watch():
         samples.check(sample, backend, samples.exact_results(sample))

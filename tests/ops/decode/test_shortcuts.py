@@ -70,7 +70,7 @@ def test_a_token_is_written_to_its_slot_alone(device, launches, sizes):
 
 def test_the_sample_step_is_replayed_on_both_kernels(device, graphs, launches):
     case = CASES["one row, odd width"] if device.type == "cuda" else DecodeCase(1, 36)
-    sample = case.sample(samples.Inputs(torch.empty(0, device=device).device, torch.float16), 8)
+    sample = case.sample(samples.Inputs(torch.empty(0, device=device).device, torch.float16, seed=0), 8)
     samples.check(sample, registry.backend("decode", "graph"), samples.exact_results(sample))
     # Once to warm up, and once to capture.
     assert launches == ["_product", "_append", "_product"] * 2

@@ -41,7 +41,7 @@ def test_at_the_sizes_of_gemma_3_27b(monkeypatch, dtype):
 
 def test_products_that_are_cut_up_give_the_same_results(monkeypatch, device):
     monkeypatch.setattr(base, "_MOST_PRODUCT_BYTES", 2**14)
-    sample = LossCase(1031, has_bias=True).sample(samples.Inputs(device, torch.float32), 37)
+    sample = LossCase(1031, has_bias=True).sample(samples.Inputs(device, torch.float32, seed=0), 37)
     exact = samples.exact_results(sample)
     with Products() as products:
         samples.check(sample, TorchLoss(), exact)
