@@ -16,7 +16,7 @@ from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.loss.fingerprint import fingerprint_of, has_changed
 from rocm_accel.adapters.transformers.loss.formula import Formula, apply_steps, aten
 from rocm_accel.adapters.transformers.loss.label_preview import LabelPreview
-from rocm_accel.adapters.transformers.loss.nodes import EitherWay, Readings, Shell
+from rocm_accel.adapters.transformers.loss.nodes import EitherWay, Readings, Shell, Watched
 from rocm_accel.ops.loss import runner
 from rocm_accel.ops.loss.call import REDUCTIONS, LossCall
 from rocm_accel.ops.loss.reference import head_product
@@ -43,11 +43,16 @@ class HeadCall:
         self, model_name: str, labels: LabelPreview, head: nn.Module, given: Operands, operands: Operands
     ) -> None:
         """``operands`` are the ``given`` ones after autocast."""
-        # As in torch's own product, a view keeps these values if the weight's ``.data`` is replaced.
-        self.operands: Operands = operands[0], aten.alias(operands[1]), *operands[2:]
-        self._labels, self._device = labels, operands[0].device
+        hidden, weight, bias, adapter = operands
+        # As in torch's own product, a view keeps these values if the weight's ``.data`` is replaced, and a
+        # later change to the bias does not reach the gradients.
+        self.operands: Operands = hidden, aten.alias(weight), bias if bias is None else bias.clone(), adapter
+        self._labels, self._device = labels, hidden.device
         #: Whether something else can change each operand.
         self._is_shared = [x is not None and x is cast for x, cast in zip(given, operands, strict=True)]
+        self._is_shared[2] = False
+        #: The host's backward pass would read the adapter's own weight, unless autocast made a copy of it.
+        self._adapter = given[3] if self._is_shared[3] or not devices.is_autocasting(self._device) else None
         # FSDP frees even a frozen weight.
         self._may_borrow = not given[1].requires_grad and not hasattr(head, "_is_fsdp_managed_module")
         #: The fingerprint of a weight that is kept without a copy.
@@ -115,7 +120,7 @@ class HeadCall:
     def copy_operands(self) -> None:
         pairs = zip(self.operands, self._is_shared, strict=True)
         self.operands = tuple(x.clone() if is_shared else x for x, is_shared in pairs)
-        self._is_shared = [False] * len(self.operands)
+        self._is_shared, self._adapter = [False] * len(self.operands), None
 
     def close(self) -> None:
         """From here on an optimiser may change the weight, so we keep a copy of it or the logits themselves.
@@ -175,5 +180,10 @@ class HeadCall:
                 formulas.append(logits.formula)
                 # This is a second shell, since the reader of the first may edit it.
                 shells.append(Shell.apply(logits.shell()))
-        fingerprint = self._fingerprint if self._is_shared[1] else None
-        return EitherWay.apply(loss, call, self.readings, fingerprint, formulas, *shells)
+        adapter = None if self._adapter is None else self._adapter.detach()
+        watched = Watched(
+            self._fingerprint if self._is_shared[1] else None,
+            adapter,
+            None if adapter is None else fingerprint_of(adapter),
+        )
+        return EitherWay.apply(loss, call, self.readings, watched, formulas, *shells)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -34,6 +34,18 @@ class Readings:
     formulas: list[Formula] = field(default_factory=list)
     #: These are in the model's output, and can be handed out later.
     offered: list[Formula] = field(default_factory=list)
+
+
+class Watched(NamedTuple):
+    """What the host's backward pass would read from the head, and so must not change before ours."""
+
+    weight_fingerprint: Tensor | None
+    #: This is the adapter's own weight. The loss may have been given a cast of it.
+    adapter: Tensor | None
+    adapter_fingerprint: Tensor | None
+
+    def pairs(self, weight: Tensor) -> tuple[tuple[Any, Tensor | None], ...]:
+        return (weight, self.weight_fingerprint), (self.adapter, self.adapter_fingerprint)
 
 
 class Linear(torch.autograd.Function):
@@ -129,24 +141,26 @@ class EitherWay(torch.autograd.Function):
         loss: Tensor,
         call: LossCall,
         readings: Readings,
-        fingerprint: Tensor | None,
+        watched: Watched,
         formulas: list[Formula],
         *shells: Tensor,
     ) -> Tensor:
-        ctx.save_for_backward(fingerprint, *call[:TENSORS])
+        ctx.save_for_backward(*call[:TENSORS], *watched)
         ctx.set_materialize_grads(False)
         ctx.options, ctx.readings, ctx.formulas, ctx.shells = call[TENSORS:], readings, formulas, shells
-        ctx.address = call.weight.data_ptr()
+        ctx.addresses = {x.data_ptr() for x, known in watched.pairs(call.weight) if known is not None}
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         grads: list[Tensor | None] = [None] * len(ctx.shells)
-        fingerprint, *tensors = ctx.saved_tensors
-        call, readings = LossCall(*tensors, *ctx.options), ctx.readings
-        # A saved-tensor hook may hand back a rounded copy.
-        is_shared = fingerprint is not None and call.weight.data_ptr() == ctx.address
-        if is_shared and has_changed(call.weight, fingerprint):
+        saved, readings = ctx.saved_tensors, ctx.readings
+        call, watched = LossCall(*saved[:TENSORS], *ctx.options), Watched(*saved[TENSORS:])
+        # A saved-tensor hook may hand back a rounded copy, at another address.
+        if any(
+            known is not None and x.data_ptr() in ctx.addresses and has_changed(x, known)
+            for x, known in watched.pairs(call.weight)
+        ):
             raise RuntimeError(
                 f"rocm_accel: the head of {readings.model_name} has changed since the forward pass, whose "
                 'logits the fused loss did not keep. Change it after backward(), or pass loss="host".'

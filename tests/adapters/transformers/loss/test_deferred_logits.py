@@ -151,6 +151,24 @@ def test_a_head_that_changes_before_the_backward_pass_raises(device, edit):
         loss.backward()
 
 
+@pytest.mark.parametrize("through_data", [False, True])
+@pytest.mark.parametrize(("dtype", "reads_logits"), [(torch.float32, True), (torch.float16, False)])
+def test_a_bias_may_change_before_the_backward_pass(device, routes, dtype, reads_logits, through_data):
+    """Stock's backward pass never reads the bias. In these two cases, ours computes the logits again."""
+
+    def work():
+        model = tiny("phi", device).to(dtype)
+        outputs, bias = model(**labelled(device)), model.lm_head.bias
+        loss = outputs.loss + (outputs.logits.mean() if reads_logits else 0)
+        (bias.data if through_data else bias.detach())[::2] += 3
+        loss.backward()
+        return gradients(model)
+
+    stock, ours = before_and_after(work)
+    assert_near(ours, stock, max(TOLERANCE, 2 * torch.finfo(dtype).eps))
+    assert routes.calls("loss")[BACKEND] == 1
+
+
 def test_threads_that_read_at_once_get_one_plain_tensor(model, device):
     enable()
     outputs = model(**labelled(device))

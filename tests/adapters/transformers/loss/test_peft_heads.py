@@ -6,6 +6,7 @@ import torch
 from tests.adapters.transformers.loss.support import (
     BACKEND,
     before_and_after,
+    enable,
     gradients,
     labelled,
     loss_and_gradients,
@@ -113,4 +114,25 @@ def test_the_frozen_head_gets_no_gradient(device, routes):
 
     compare(work)
     assert costs[1] <= costs[0]
+    assert routes.calls("loss") == {BACKEND: 1}
+
+
+def edited_between_the_passes(model, device, autocast=False):
+    with torch.autocast(device.type, torch.bfloat16, autocast):
+        loss = model(**labelled(device)).loss
+    model.lm_head.lora_B["default"].weight.data.mul_(2)
+    loss.backward()
+    return gradients(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_adapter_that_changes_before_the_backward_pass_raises(device, dtype):
+    model = adapted("LoRA", "llama", device, dtype)
+    enable(lora="torch")
+    with pytest.raises(RuntimeError, match="has changed since the forward pass"):
+        edited_between_the_passes(model, device)
+
+
+def test_under_autocast_such_a_change_is_harmless_as_in_stock(device, routes):
+    compare(lambda: edited_between_the_passes(adapted("LoRA", "llama", device), device, True), 3e-2)
     assert routes.calls("loss") == {BACKEND: 1}
