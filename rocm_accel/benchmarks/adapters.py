@@ -94,7 +94,7 @@ def _steps(setup: Setup, is_four_bit: bool, rows: int, length: int) -> Compariso
         return Comparison(contenders, "step", exact, rounds=2, samples=3)
     # Attention over a long row does not fit in fp32, so stock's results stand in, with a short row's error.
     expected = _by_row(model, tokens)
-    return Comparison(contenders, "step", expected, rounds=1, samples=2, rounding_error=rounding_error)
+    return Comparison(contenders, "step", expected, rounds=1, samples=3, rounding_error=rounding_error)
 
 
 def _unsloth(job: Job, tokens: Tensor, meanwhile: ThreadPoolExecutor) -> Contender:
