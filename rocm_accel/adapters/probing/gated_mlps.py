@@ -8,19 +8,36 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from rocm_accel.adapters.probing.observation import Observation, Unrecognized, Values, isolated
 from rocm_accel.ops.glu.reference import ACTIVATIONS
 from rocm_accel.system.torch_internals import MODULE_CHILDREN
 
 Layer = Callable[[Tensor], Tensor]
-_WIDTH = 96
+_WIDTH, _MOST_DROPOUTS = 96, 2
 #: The largest scale still fits into fp16.
 SCALES = (0.1, 1.0, 3.0, 10.0, 100.0, 1e4)
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """A call of torch's function that drops something. A layer for dropout is called like any other."""
+
+    p: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.p)
+
+
+#: A text names an attribute of the module.
+Step = str | Dropout
 
 
 class Structure(NamedTuple):
@@ -34,7 +51,7 @@ class Structure(NamedTuple):
     activation: str
     activation_is_attribute: bool
     #: Each of these layers takes the result of the one before.
-    after: tuple[str, ...]
+    after: tuple[Step, ...]
     #: This many projections are called before an activation that is an attribute.
     activation_turn: int = 0
 
@@ -43,11 +60,28 @@ class Structure(NamedTuple):
             getattr(module, self.activation) if self.activation_is_attribute else ACTIVATIONS[self.activation]
         )
 
+    def layers_after(self, module: object) -> list[Layer]:
+        return [getattr(module, step) if isinstance(step, str) else step for step in self.after]
+
     def gated(self, activation: Layer, first: Tensor, second: Tensor | None = None) -> Tensor:
         """Does what the host does between the projections and the layers after them."""
         if second is None:
             first, second = first.chunk(2, -1)
         return activation(second) * first if self.up_first else activation(first) * second
+
+
+class _InPlaceOfDropout(TorchFunctionMode):
+    """Runs a layer of the probe's where dropout would draw random numbers."""
+
+    def __init__(self, layer_for: Callable[[Step], Layer]) -> None:
+        super().__init__()
+        self._layer_for = layer_for
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.dropout and kwargs["training"] and kwargs["p"] and not kwargs["inplace"]:
+            return self._layer_for(Dropout(kwargs["p"]))(*args)
+        return func(*args, **kwargs)
 
 
 def callables_of(module: nn.Module) -> list[str]:
@@ -61,11 +95,14 @@ def callables_of(module: nn.Module) -> list[str]:
 
 def recognise_structure(forward: Callable[..., Any], module: nn.Module, like: Tensor) -> Structure:
     """No layer of the module is called, so its weights may be sharded, quantised or offloaded."""
-    values, calls = Values(like.device), list[tuple[str, Tensor]]()
+    values, calls = Values(like.device), list[tuple[Step, Tensor]]()
     x = values.rows(like.ndim, _WIDTH, SCALES)
+    # They are drawn now, since no random number may be drawn while the host's code runs.
+    spare_factors = iter(values.normal(len(callables_of(module)) + _MOST_DROPOUTS, _WIDTH))
 
-    def stand_in(name: str) -> Layer:
-        factors = values.normal(_WIDTH).sigmoid() + 0.5
+    @functools.cache
+    def stand_in(name: Step) -> Layer:
+        factors = next(spare_factors).sigmoid() + 0.5
 
         def layer(t: Tensor) -> Tensor:
             calls.append((name, t))
@@ -79,11 +116,14 @@ def recognise_structure(forward: Callable[..., Any], module: nn.Module, like: Te
         activation = (layers if structure.activation_is_attribute else ACTIVATIONS)[structure.activation]
         result = structure.gated(activation, *halves)
         for name in structure.after:
-            result = layers[name](result)
+            result = stand_in(name)(result)
         return result
 
+    def run(x: Tensor) -> Tensor:
+        with _InPlaceOfDropout(stand_in):
+            return isolated(forward, module, layers, x)
+
     layers = {name: stand_in(name) for name in callables_of(module)}
-    run = functools.partial(isolated, forward, module, layers)
     exact = Observation(run, x)
     order = [(name, t.is_leaf and t.requires_grad) for name, t in calls]
     as_called = Observation(run, x.to(like.dtype))
@@ -94,14 +134,14 @@ def recognise_structure(forward: Callable[..., Any], module: nn.Module, like: Te
     raise Unrecognized("is no gated MLP that we know: it may clamp or scale its gate")
 
 
-def _candidates(calls: list[tuple[str, bool]]) -> Iterator[Structure]:
-    projections = tuple(name for name, takes_input in calls if takes_input)
+def _candidates(calls: list[tuple[Step, bool]]) -> Iterator[Structure]:
+    projections = tuple(name for name, takes_input in calls if takes_input and isinstance(name, str))
     later = tuple(name for name, takes_input in calls if not takes_input)
     if len(projections) not in (1, 2):
         return
     turn = next((n for n, (_, takes_input) in enumerate(calls) if not takes_input), 0)
     for up_first in (False, True):
-        if later:
+        if later and isinstance(later[0], str):
             yield Structure(projections, up_first, later[0], True, later[1:], turn)
         for activation in ACTIVATIONS:
             yield Structure(projections, up_first, activation, False, later)

@@ -32,6 +32,7 @@ DECODERS = {
     },
     "gpt_oss": {**_MIXED, "num_local_experts": 2, "num_experts_per_tok": 2},
 }
+MIMO = {**_MIXED, "head_dim": 24, "v_head_dim": 16, "mlp_layer_types": ["dense"] * 2}
 # In 4.57 no encoder builds its mask through the registry, except Gemma 3's with an overlay of its own.
 ENCODERS = {
     "modernbert": {

@@ -162,7 +162,6 @@ def test_a_gate_in_the_second_half(device, routes):
         ),
         ("llama.LlamaMLP", {"hidden_act": "gelu_10"}, "ClippedGELUActivation, that is neither SiLU nor GELU"),
         ("llama.LlamaMLP", {"hidden_act": "quick_gelu"}, "QuickGELUActivation, that is neither"),
-        ("seed_oss.SeedOssMLP", {"residual_dropout": 1e-4}, "SeedOssMLP draws random numbers"),
     ],
 )
 def test_other_mlps_stay_with_the_host_and_are_named(device, routes, path, options, reason):
@@ -170,6 +169,16 @@ def test_other_mlps_stay_with_the_host_and_are_named(device, routes, path, optio
     assert torch.equal(*assert_as_stock(module, x))
     assert routes.calls("glu") == {"host": 1}
     assert reason in routes.reasons("glu")
+
+
+def test_dropout_after_an_mlp_drops_stock_s_elements_and_follows_its_settings(device, routes):
+    module, x = mlp_of("seed_oss.SeedOssMLP", device), torch.randn(2, 50, 16, device=device)
+    for rate, is_training in ((0.5, True), (1e-4, True), (0.2, True), (0.2, False), (0.0, True), (0.5, True)):
+        module.train(is_training).residual_dropout = rate
+        ours, stock = assert_as_stock(module, x)
+        assert torch.equal(ours == 0, stock == 0)
+        assert float((ours == 0).float().mean()) == pytest.approx(rate * is_training, abs=0.05)
+    assert routes.calls("glu") == {"triton": 6}
 
 
 def test_other_norms_stay_with_the_host_and_are_named(device, routes):

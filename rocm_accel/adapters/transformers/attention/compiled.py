@@ -109,6 +109,8 @@ def run(
     way = _way(router.settings_token, query.device, query.dtype, *sizes, *flags)
     if way not in (_UNCUT, _CUT):
         return _leave(way)
+    if way == _CUT and eager and sinks is None and parts[1] is not None:
+        return _leave(translation.BLIND)
     tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     baseline, is_uncut = int(Baseline.UNFUSED if eager else Baseline.MASKED), way == _UNCUT
     if not is_lazy:

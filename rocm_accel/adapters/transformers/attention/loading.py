@@ -23,7 +23,7 @@ from rocm_accel.routing import router
 
 NAME = "rocm_accel"
 #: These model types have no SDPA. Their eager attention is plain attention with this one further option.
-EAGER_MODELS = {"gpt_oss": "s_aux", "gemma2": "softcap", "vaultgemma": "softcap"}
+EAGER_MODELS = {"gpt_oss": "s_aux", "mimo_v2_flash": "s_aux", "gemma2": "softcap", "vaultgemma": "softcap"}
 # This equals "eager" but is a distinct object, which tells a default from a user's explicit choice.
 # Copies of a config keep the object; assigning "eager", or a pickle, gives the ordinary string.
 _EAGER_BY_DEFAULT = "".join(("ea", "ger"))

@@ -45,6 +45,7 @@ _KNOWN_OPTIONS = {
 SINKS = "s_aux"
 #: It takes a call's route, its bound back end and ranges, and whether the host would run it unfused.
 Learn = Callable[[Route, Run | None, Tensor | None, bool], object]
+BLIND = "it has padding and no sinks, which in eager attention needs the triton back end and 16-bit tensors"
 _DENSE = "the mask is dense: a 4D attention_mask, or one that the model builds itself"
 _PASS_2D = "pass a 2D attention_mask; for packed documents, position_ids that restart and use_cache=False"
 
@@ -90,13 +91,14 @@ def run(
     whole = AttentionCall(*tensors, scale, dropout=dropout, softcap=softcap)
     baseline = Baseline.UNFUSED if eager else _sdpa_baseline(module, query, key, value, mask, dropout)
     # The dense mask of an unpadded batch would span all of its rows.
-    route, schedule = _choose(module, whole, masking, baseline, may_be_small=not is_unpadded)
+    is_padded = isinstance(masking, TensorMasking) and mask.keep is not None and not is_unpadded
+    may_be_blind = eager and sinks is None and is_padded
+    route, schedule = _choose(module, whole, masking, baseline, not is_unpadded, may_be_blind)
     if route.backend is None or schedule is None:
         return route
     bound, is_unfused = runner.bind(route.backend, whole, schedule), baseline is Baseline.UNFUSED
     ranges = masking.ranges() if schedule is masking.uncut() else None
-    is_padded = isinstance(masking, TensorMasking) and mask.keep is not None and not is_unpadded
-    if eager and sinks is None and is_padded:
+    if may_be_blind:
         bound = _with_blind_queries(bound, route, whole, masking)
     if learn:
         learn(route, bound, ranges, is_unfused)
@@ -104,13 +106,21 @@ def run(
 
 
 def _choose(
-    module: Any, whole: AttentionCall, masking: Masking, baseline: Baseline, may_be_small: bool
+    module: Any,
+    whole: AttentionCall,
+    masking: Masking,
+    baseline: Baseline,
+    may_be_small: bool,
+    may_be_blind: bool,
 ) -> tuple[Route, Schedule | None]:
     sizes = whole.query.shape[0], whole.query.shape[1], whole.key.shape[1], whole.query.device
     may_be_small &= baseline is Baseline.MASKED
     uncut, baseline = masking.uncut(), Baseline.SMALL if may_be_small and is_small(*sizes) else baseline
     if route := runner.find_uncut(HOST, whole, uncut, baseline):
         return route.count(), uncut
+    # A call with a soft cap goes on, so that the report has each back end's reason for refusing it.
+    if may_be_blind and not whole.softcap:
+        return decline(module, BLIND), None
     if may_be_small and uncut and is_small(*sizes, waits=True):
         if reason := why_no_gain(*sizes, waits=True):
             return router.leave(HOST, "attention", reason, is_stable=True), None
@@ -226,7 +236,8 @@ def _why_unknown(module: Any, options: dict[str, Any], eager: bool) -> str | Non
             return f"no back end takes the option {name!r}"
     if options.get("output_attentions", eager and module.config.output_attentions):
         return "output_attentions needs the weights, which no fused kernel keeps"
-    if eager and options.get(SINKS) is softcap is None:
+    # MiMo has sinks in only some of its layers.
+    if eager and options.get(SINKS) is softcap is None and getattr(module, "sinks", True) is not None:
         return (
             f"it passes neither sinks ({SINKS}) nor a soft cap, without which eager attention is not routed"
         )

@@ -72,10 +72,13 @@ class GluRouter(ProbingRouter[Behaviour]):
         if not router.settings().low_memory:
             return self._run(module, behaviour, x)
         structure = behaviour.structure
-        layers = [getattr(module, name) for name in (*structure.projections, *structure.after)]
-        if (count := mlps.tile_count(module, layers, x)) > 1:
+        projections, after = (
+            [getattr(module, name) for name in structure.projections],
+            structure.layers_after(module),
+        )
+        if (count := mlps.tile_count(module, [*projections, *after], x)) > 1:
             return mlps.run_in_tiles(functools.partial(self._run, module, behaviour), x, count)
-        return self._run(module, behaviour, x, layers[len(structure.projections) :])
+        return self._run(module, behaviour, x, after)
 
     def _run(self, module: nn.Module, behaviour: Behaviour, x: Tensor, sparing: Sequence[Any] = ()) -> Tensor:
         """``sparing`` holds the layers after the activation, if they are not to keep its result."""
@@ -95,15 +98,16 @@ class GluRouter(ProbingRouter[Behaviour]):
             return mlps.run_without_keeping(sparing, result, functools.partial(_again, fields))
         # Without gradients, this frees them before the next layer allocates its result.
         del first, second, fields
-        for name in structure.after:
-            result = getattr(module, name)(result)
+        for layer in structure.layers_after(module):
+            result = layer(result)
         return result
 
     def recognise(self, module: nn.Module, x: Tensor, usage: Any, require: Require) -> Behaviour:
         require(Definition(HOST_PACKAGES, self.original, module, gated_mlps.callables_of(module)))
         structure = gated_mlps.recognise_structure(self.original, module, x)
         # The layers are looked up and called each time, so they may be anybody's. The activation is skipped.
-        called, skipped = (*structure.projections, *structure.after), structure.activation_of(module)
+        called = [step for step in (*structure.projections, *structure.after) if isinstance(step, str)]
+        skipped = structure.activation_of(module)
         try:
             require(_MlpDefinition(HOST_PACKAGES, self.original, module, called))
         except NotStock:

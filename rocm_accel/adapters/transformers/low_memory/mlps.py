@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.forwards import is_four_bit, is_lora_linear
 from rocm_accel.adapters.patching import without_replacements
+from rocm_accel.adapters.probing.gated_mlps import Dropout
 from rocm_accel.adapters.probing.hooks import is_intercepted
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.low_memory.checkpoints import OP, this_thread
@@ -42,6 +43,8 @@ def tile_count(module: nn.Module, layers: list[Any], x: Tensor) -> int:
     if torch.is_grad_enabled() and not this_thread.is_in_checkpoint:
         # By the time of the backward pass, a caller may have switched adapters or swapped weights.
         reason, remedy = "its layer is not checkpointed, or is compiled", ""
+    elif any(isinstance(part, Dropout) for part in parts):
+        reason, remedy = "its dropout would draw other random numbers", "set that dropout to 0 in the config"
     elif any(isinstance(part, nn.Dropout) and part.training and part.p for part in parts):
         reason, remedy = "its dropout would draw other random numbers", "set lora_dropout=0"
     elif torch.is_grad_enabled() and not are_hooks_allowed():
@@ -121,6 +124,8 @@ def _parts_of(layers: Sequence[Any]) -> list[Any]:
 def _why_unknown(parts: list[Any]) -> str:
     """Only a known layer is sure to treat each token by itself, and to leave its input as it is."""
     for part in parts:
+        if isinstance(part, Dropout):
+            continue
         is_known = type(part) in _TORCH_PARTS or is_four_bit(part) or is_lora_linear(part)
         if not is_known or owner_of(_code_of(type(part).forward)) not in ("torch", "peft", "bitsandbytes"):
             return f"it calls a {type(part).__name__}, which is no plain, 4-bit or LoRA layer"

@@ -16,6 +16,7 @@ from rocm_accel.routing import vetting
 from tests.adapters.transformers.models import (
     DECODERS,
     LENGTH,
+    MIMO,
     VOCABULARY,
     WINDOW,
     batch,
@@ -35,6 +36,7 @@ OPTIONS = {
         **{"attention_chunk_size": 4, "no_rope_layers": [1, 0], "head_dim": 16},
         **{"intermediate_size_mlp": 32, "moe_layers": []},
     },
+    "mimo_v2_flash": MIMO,
     # Half precision would send some tokens to other experts.
     "gpt_oss": {"experts_implementation": "eager"},
 }
@@ -76,6 +78,8 @@ def assert_like_stock(run, model):
 
 
 def tiny(model_type, device, **options):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip("this version of transformers lacks the model")
     return build(model_type, device, **OPTIONS.get(model_type, {}), **options)
 
 
@@ -86,6 +90,7 @@ def tiny(model_type, device, **options):
         *(("gpt_oss", form) for form in ("plain", "left", "holes")),
         *(("gemma2", form) for form in ("plain", "left", "right", "packed")),
         ("llama4_text", "left"),
+        *(("mimo_v2_flash", form) for form in ("plain", "left", "holes")),
     ],
 )
 @pytest.mark.once
@@ -201,7 +206,9 @@ def test_flash_attention_by_name_keeps_the_soft_cap(device, trusted, routes, for
     assert error(ours, exact) <= 2 * error(stock, exact)
 
 
-@pytest.mark.parametrize(("model_type", "form"), [("mistral", "packed"), ("gemma2", "left")])
+@pytest.mark.parametrize(
+    ("model_type", "form"), [("mistral", "packed"), ("gemma2", "left"), ("mimo_v2_flash", "left")]
+)
 @pytest.mark.parametrize("by_layer", [False, True])
 @routes_when_compiled
 @pytest.mark.once

@@ -148,3 +148,13 @@ def test_a_weight_that_is_edited_between_the_passes_raises_as_in_stock():
         model.model.layers[0].mlp.down_proj.weight.detach().mul_(2)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             logits.sum().backward()
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+def test_an_mlp_that_ends_in_dropout_is_tiled_only_if_it_drops_nothing(pages, rate):
+    model = checkpointed("seed_oss", head_dim=16, attention_dropout=0.0, residual_dropout=rate)
+    routes = compare(lambda: step(model))
+    assert ("tiled" in routes.backends("low_memory")) == (not rate)
+    assert ("its dropout would draw other random numbers" in routes.reasons("low_memory")) == bool(rate)
+    model.gradient_checkpointing_disable()
+    assert compare(lambda: step(model)).calls("low_memory")["recomputed"] == 2
