@@ -35,7 +35,7 @@ class ClassRouter(ABC):
         """Whether it is worth a probe, or a line in the report. Only the probe decides what is routed."""
 
     @abstractmethod
-    def run(self, module: nn.Module, x: Tensor) -> Tensor | None:
+    def run(self, module: nn.Module, x: Tensor) -> Any:
         """Return None, after counting why, where the host's ``forward`` has to run."""
 
     @classmethod

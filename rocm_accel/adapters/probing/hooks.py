@@ -32,8 +32,16 @@ def is_intercepted(module: nn.Module) -> bool:
     return any(map(state.get, _OWN_CALLS)) or any(_own_hooks(state)) or any(GLOBAL_HOOKS)
 
 
-def is_intercepted_beside_zero_3(module: nn.Module) -> bool:
+def is_intercepted_beside(module: nn.Module, is_harmless: Callable[[Any], bool]) -> bool:
     if not is_intercepted(module):
         return False
     is_only_hooked = not any(map(vars(module).get, _OWN_CALLS))
-    return not (is_only_hooked and all(module_of(hook).startswith(ZERO_3) for hook in hooks_of(module)))
+    return not (is_only_hooked and all(map(is_harmless, hooks_of(module))))
+
+
+def is_intercepted_beside_zero_3(module: nn.Module) -> bool:
+    return is_intercepted(module) and is_intercepted_beside(module, _is_zero_3s)
+
+
+def _is_zero_3s(hook: Callable[..., Any]) -> bool:
+    return module_of(hook).startswith(ZERO_3)

@@ -37,7 +37,7 @@ def test_stock_models_train_and_generate(routes, model_type, has_lora):
         ("llama", {"attn_implementation": "eager"}, "attention"),
         ("roformer", {"is_decoder": True}, "attention"),
         ("roformer", {"is_decoder": True}, "rope"),
-        ("llama4_text", {**EXPERTS, "head_dim": 16, "intermediate_size_mlp": 32}, "experts"),
+        ("jetmoe", {**EXPERTS, "num_experts_per_tok": 2, "kv_channels": 16}, "experts"),
         ("cohere", {}, "norm"),
         ("bloom", {}, "glu"),
         ("mixtral", {**EXPERTS, "experts_implementation": "eager"}, "experts"),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.adapters import guards
-from rocm_accel.adapters.base import owner_of
+from rocm_accel.adapters.base import classes_of, owner_of
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.probing import gates
 from rocm_accel.adapters.probing.definitions import Definition
@@ -21,6 +21,7 @@ from rocm_accel.adapters.probing.observation import isolated
 from rocm_accel.adapters.probing.probe import Probe, Require
 from rocm_accel.adapters.probing.traced import TracedWatch
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES, unserved
+from rocm_accel.adapters.transformers.experts.dense_blocks import DenseBlockRouter
 from rocm_accel.ops.experts import compiled, runner
 from rocm_accel.ops.experts.activation import Activation
 from rocm_accel.ops.experts.call import ExpertsCall
@@ -55,7 +56,10 @@ def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:
-    unserved.count_in(module, "experts", patches)
+    if any(map(DenseBlockRouter.is_candidate, classes_of(module))):
+        DenseBlockRouter.patch(HOST, module, patches)
+    else:
+        unserved.count_in(module, "experts", patches)
 
 
 def _is_as_known(function: Any) -> bool:

@@ -22,10 +22,10 @@ class RemoteModel(transformers.PreTrainedModel):
 
 @pytest.mark.parametrize(
     ("model_type", "name"),
-    [("llama4_text", "Llama4TextExperts"), *([] if IS_V5 else [("mixtral", "MixtralSparseMoeBlock")])],
+    [("jetmoe", "JetMoeMoE"), *([] if IS_V5 else [("mixtral", "MixtralSparseMoeBlock")])],
 )
 def test_a_model_outside_the_registry_is_named(device, routes, model_type, name):
-    model = build(model_type, device, num_local_experts=2, head_dim=16, intermediate_size_mlp=32)
+    model = build(model_type, device, num_local_experts=2, kv_channels=16)
     stock = model(**batch("plain", device)).logits
     rocm_accel.enable(anywhere=True)
     torch.testing.assert_close(model(**batch("plain", device)).logits, stock, rtol=1e-4, atol=1e-4)
