@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 HOST_BACKEND = "host"
 #: The report lists calls of the public functions under this host.
 DIRECT = "direct"
+#: The report lists a host's slow delta rules and scans under this op, for which we have no back end.
+RECURRENCE = "recurrence"
 
 #: By the name in settings, reports and plans: the op's folder.
 OPS = {

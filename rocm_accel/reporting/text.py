@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rocm_accel.registry import HOST_BACKEND
+from rocm_accel.registry import HOST_BACKEND, RECURRENCE
 from rocm_accel.reporting.text_table import format_table
 
 _WIDTH = 100
@@ -15,21 +15,19 @@ Row = Mapping[str, Any]
 
 
 def format_report(data: Mapping[str, Any]) -> str:
-    routes, remedies = data["routes"], data["remedies"]
+    routes, remedies = [route for route in data["routes"] if route["op"] != RECURRENCE], data["remedies"]
+    slow = {reason: None for row in data["routes"] if row["op"] == RECURRENCE for reason in row["reasons"]}
     # Each reason is written once and numbered: first those with a remedy, and the host's calls before ours.
     by_urgency = sorted(routes, key=lambda route: route["backend"] != HOST_BACKEND)
     reasons = dict.fromkeys(reason for route in by_urgency for reason in route["reasons"])
     numbers = {reason: n for n, reason in enumerate(sorted(reasons, key=lambda r: r not in remedies), 1)}
-    advice, others = [], []
+    advice, others = list[str](), list[str]()
     for reason, number in numbers.items():
-        if remedy := remedies.get(reason):
-            cause = reason.removesuffix(remedy).rstrip(":; ")
-            advice += [_wrap(f"{number:3}. ", cause), _wrap("     -> ", remedy)]
-        else:
-            others.append(_wrap(f"{number:3}. ", reason))
+        (advice if reason in remedies else others).append(_explained(f"{number:3}. ", reason, remedies))
     hosts = data["hosts"].items()
     notes = [*(f"{name}: {note}" for name, host in hosts for note in host["notes"]), *data["notes"]]
     parts = [
+        _section("What makes your model slow", [_explained("   - ", reason, remedies) for reason in slow]),
         _wrap("", _summary(routes)),
         _section("What you can do", advice),
         _table(routes, numbers) if routes else "",
@@ -38,6 +36,12 @@ def format_report(data: Mapping[str, Any]) -> str:
         _section("Hosts", [_wrap("  ", _describe_host(name, host)) for name, host in hosts]),
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def _explained(label: str, reason: str, remedies: Mapping[str, str]) -> str:
+    if not (remedy := remedies.get(reason)):
+        return _wrap(label, reason)
+    return _wrap(label, reason.removesuffix(remedy).rstrip(":; ")) + "\n" + _wrap("     -> ", remedy)
 
 
 def _summary(routes: Iterable[Row]) -> str:

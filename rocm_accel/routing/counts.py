@@ -45,6 +45,10 @@ def remedies() -> dict[str, str]:
     return {as_texts((pair,))[0]: pair[1].remedy for reasons in met for pair in reasons if pair[1].remedy}
 
 
+def reasons_of(counters: list[Counter]) -> list[Reason]:
+    return [reason for key, count in _counters.copy().items() if count in counters for _, reason in key[-1]]
+
+
 @contextlib.contextmanager
 def paused() -> Iterator[list[tuple[Counter, int]]]:
     """The calls made meanwhile are a trial of ours, and no part of the user's report.

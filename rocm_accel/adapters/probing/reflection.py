@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
+
+from torch import nn
 
 from rocm_accel.adapters.base import owner_of
 
@@ -49,3 +53,14 @@ def package_of(value: Any) -> str:
     else:
         name = (value if isinstance(value, type) else type(value)).__module__
     return str(name).partition(".")[0]
+
+
+def function_of(value: object) -> Callable[..., Any] | None:
+    """Gives the value itself, or the function that the kernels library has turned into this layer object."""
+    if inspect.isfunction(value):
+        return value
+    if not (isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name")):
+        return None
+    forward = inspect.unwrap(type(value).forward)
+    cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
+    return cells["func"].cell_contents if "func" in cells else None

@@ -49,6 +49,7 @@ class TransformersAdapter(Adapter):
             # Patches are undone in reverse, and instances follow their classes back.
             **({} if settings.disposable else {"accelerate's wrapping": "instance_forwards"}),
             'attn_implementation="rocm_accel"': "attention.loading",
+            "the count of slow recurrences": "recurrences",
             **super().patchers(ops, settings),
             **({"low_memory": "low_memory.checkpoints"} if settings.low_memory else {}),
             # It comes last, so that its trial passes go through the ops.

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from rocm_accel import control, registry
 from rocm_accel.adapters.base import installed_version
-from rocm_accel.cli.doctor import diagnosis, display, system
+from rocm_accel.cli.doctor import diagnosis, display, fla_faults, system
 from rocm_accel.libraries.aiter import installation
 from rocm_accel.reporting.findings import Finding
 from rocm_accel.reporting.reasons import Reason
@@ -92,12 +92,15 @@ def _examine(
             results["model"] = model and probing.model_routes(child, model, settings)
         except ChildFailed as failure:
             yield diagnosis.about_kernel_failure(architecture, str(failure))
+        for slow in results["model"]["slow"] if results["model"] else ():
+            yield Finding("advice", diagnosis.SLOW_MODEL, slow["reason"], slow["remedy"])
         yield from diagnosis.about_the_gpu(torch, amd_gpus, settings.anywhere)
         yield from torch["findings"]
         yield from diagnosis.about_backends(results["backends"], torch["verify_failures"])
         yield from diagnosis.about_the_plan(settings, machine)
     architectures, versions = [*amd_gpus, results["gpu"]["architecture"]], results["versions"]
     yield from diagnosis.about_firmware(architectures, versions["rocm"], versions["torch"] or "")
+    yield from fla_faults.findings([name for name in architectures if name])
     if torch.get("build") == "rocm":
         # These are there, even where their versions cannot be read.
         versions |= {name: versions[name] or "unknown" for name in ("rocm", "aotriton")}

@@ -15,6 +15,7 @@ from rocm_accel.reporting.reasons import Code, Reason
 from rocm_accel.routing.tuning import why_foreign
 from rocm_accel.settings import Settings
 
+SLOW_MODEL = "slow-model"
 _GET_TORCH = "install the ROCm build of torch, from https://pytorch.org/get-started/locally/"
 _GET_AITER = (
     "AITER is optional, and often the fastest. Never pip install aiter: that is an unrelated package. "

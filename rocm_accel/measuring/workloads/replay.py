@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rocm_accel.adapters.probing.reflection import function_of
 from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.rope.translation import function_of
 from rocm_accel.measuring.timing import Work
 from rocm_accel.measuring.workloads import tracing
 from rocm_accel.measuring.workloads.description import BATCH, DOCUMENTS, Workload, with_backward

@@ -8,15 +8,19 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch import Tensor
 
+from rocm_accel.adapters.patching import Patches
+from rocm_accel.adapters.probing.reflection import function_of
 from rocm_accel.adapters.probing.rotations import Parameters
-from rocm_accel.adapters.transformers.rope.translation import function_of
 from rocm_accel.measuring import session
+from rocm_accel.reporting.reasons import Reason
+from rocm_accel.routing import counts
 from rocm_accel.routing.samples import ModelShape
 from rocm_accel.system.errors import summary
 from rocm_accel.system.torch_internals import TorchDispatchMode
@@ -58,6 +62,9 @@ class Trace(NamedTuple):
     attention: list[Recorded]
     #: This says why the forward pass ended early, if it did.
     failure: str | None
+    model: torch.nn.Module
+    #: These are the reasons, with their remedies, that a report would give for a slow recurrence.
+    slow: list[Reason]
 
     def shape(self) -> ModelShape:
         """A size that the model does not show is the default's."""
@@ -97,6 +104,8 @@ class _WithoutValues(TorchDispatchMode):  # type: ignore[misc]
 
 def describe(model: str) -> dict[str, Any]:
     """Says what tracing the model showed, in the words of ``doctor --model``."""
+    from rocm_accel.measuring.workloads.layer_kinds import unserved_in
+
     trace, notes = of(model), []
     if trace.failure:
         notes.append(
@@ -107,7 +116,13 @@ def describe(model: str) -> dict[str, Any]:
     if not trace.attention and not trace.failure:
         notes.append("no attention is routed: it does not use transformers' attention registry")
     attention = str(trace.config._attn_implementation)
-    return {"type": trace.config.model_type, "attention": attention, "notes": notes}
+    return {
+        "type": trace.config.model_type,
+        "attention": attention,
+        "notes": notes,
+        "slow": [{"reason": reason.text, "remedy": reason.remedy} for reason in trace.slow],
+        "unserved": unserved_in(trace.model),
+    }
 
 
 @functools.cache
@@ -126,15 +141,40 @@ def of(name: str | None) -> Trace:
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16, trust_remote_code=False)
     recorded: tuple[list[Recorded], list[Recorded]] = [], []
     tokens, failure = torch.zeros(TRACED_BATCH, TRACED_LENGTH, dtype=torch.long, device="meta"), None
+    slow: list[Reason] = []
     try:
-        with _recording(model.train(), *recorded), torch.no_grad(), _WithoutValues():
+        with (
+            _recording(model.train(), *recorded),
+            _noting_recurrences(model, slow),
+            torch.no_grad(),
+            _WithoutValues(),
+        ):
             model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
     except _Enough:
         pass
     except Exception as error:
         failure = summary(error)
     rope, attention = ([*{call.signature(): call for call in calls}.values()] for calls in recorded)
-    return Trace(model.config, dtype, rope, attention, failure)
+    return Trace(model.config, dtype, rope, attention, failure, model, slow)
+
+
+def _modeling_files(model: torch.nn.Module) -> set[ModuleType]:
+    return {sys.modules[name] for part in model.modules() if ".modeling_" in (name := type(part).__module__)}
+
+
+@contextlib.contextmanager
+def _noting_recurrences(model: torch.nn.Module, slow: list[Reason]) -> Iterator[None]:
+    from rocm_accel.adapters.transformers import recurrences
+
+    patches = Patches()
+    for modeling in _modeling_files(model):
+        recurrences.patch_model(modeling, patches)
+    try:
+        with counts.paused() as missed:
+            yield
+    finally:
+        patches.restore()
+        slow += counts.reasons_of([counter for counter, _ in missed])
 
 
 def _spy(find: Callable[[], Any], name: str, keep: Callable[[Recorded, Any], None]) -> Callable[..., Any]:
@@ -179,8 +219,8 @@ def _recording(model: torch.nn.Module, rope: list[Recorded], attention: list[Rec
         stack.enter_context(mock.patch.dict(registry._global_mapping, sdpa=sdpa))
         # Rotary tables switch autocast off for their device, and the meta device has none.
         stack.enter_context(mock.patch.object(torch, "autocast", return_value=contextlib.nullcontext()))
-        for module in {sys.modules[type(part).__module__] for part in model.modules()}:
-            for name in list(vars(module)) if ".modeling_" in module.__name__ else ():
+        for module in _modeling_files(model):
+            for name in list(vars(module)):
                 find = functools.partial(getattr, module, name)
                 if (function := function_of(find())) and (keep := keeper(name, function)):
                     stack.enter_context(mock.patch.object(module, name, _spy(find, name, keep)))

@@ -33,6 +33,14 @@ DECODERS = {
     "gpt_oss": {**_MIXED, "num_local_experts": 2, "num_experts_per_tok": 2},
 }
 MIMO = {**_MIXED, "head_dim": 24, "v_head_dim": 16, "mlp_layer_types": ["dense"] * 2}
+HYBRIDS = {
+    "qwen3_next": {
+        **{"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1], "head_dim": 16},
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+        **{"linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    },
+    "mamba2": {"num_hidden_layers": 1, "num_heads": 8, "head_dim": 16, "n_groups": 1, "chunk_size": 8},
+}
 # In 4.57 no encoder builds its mask through the registry, except Gemma 3's with an overlay of its own.
 ENCODERS = {
     "modernbert": {

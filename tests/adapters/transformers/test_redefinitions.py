@@ -12,7 +12,7 @@ from transformers.models.gpt_oss import modeling_gpt_oss
 from transformers.models.llama import modeling_llama
 
 import rocm_accel
-from rocm_accel.adapters.transformers.rope.translation import function_of
+from rocm_accel.adapters.probing.reflection import function_of
 from tests.adapters.transformers.models import batch, build, logits_and_gradients
 from tests.support import assert_near
 

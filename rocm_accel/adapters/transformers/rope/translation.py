@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -24,17 +23,6 @@ from rocm_accel.running.interception import why_intercepted
 from rocm_accel.running.runner import KnownCalls
 
 _OPTION_TYPES = (type(None), bool, int, str)
-
-
-def function_of(value: object) -> Callable[..., Any] | None:
-    """Gives the value itself, or the function that the kernels library has turned into this layer object."""
-    if inspect.isfunction(value):
-        return value
-    if not (isinstance(value, torch.nn.Module) and hasattr(value, "kernel_layer_name")):
-        return None
-    forward = inspect.unwrap(type(value).forward)
-    cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
-    return cells["func"].cell_contents if "func" in cells else None
 
 
 class Translator:

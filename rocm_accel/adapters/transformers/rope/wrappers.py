@@ -8,10 +8,11 @@ from types import ModuleType
 
 from rocm_accel.adapters.base import foreign_note, owner_of
 from rocm_accel.adapters.patching import Patches, Slot, without_replacements
+from rocm_accel.adapters.probing.reflection import function_of
 from rocm_accel.adapters.probing.rotations import Parameters
 from rocm_accel.adapters.transformers import HOST, unserved
 from rocm_accel.adapters.transformers.rope import complex_tables
-from rocm_accel.adapters.transformers.rope.translation import Translator, function_of
+from rocm_accel.adapters.transformers.rope.translation import Translator
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:

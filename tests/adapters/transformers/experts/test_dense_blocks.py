@@ -55,7 +55,7 @@ def test_only_the_chosen_experts_are_computed():
     step(block, torch.float32)
     with Products() as products:
         step(block, torch.float32)
-    # Each of the 18 tokens meets the router, the shared expert and one of the eight others, in three products.
+    # Each of the 18 tokens meets the router, the shared expert and one other. Gradients triple that.
     assert products.flops == 18 * 2 * (64 * 8 + 2 * (3 * 64 * 32)) * 3
 
 
