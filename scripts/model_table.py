@@ -28,7 +28,7 @@ MODELS = {
     "qwen2": "Qwen2 and 2.5",
     "qwen3": "Qwen3",
     "qwen3_moe": "Qwen3 MoE",
-    "qwen3_vl_text": "Qwen3-VL",
+    "qwen3_vl": "Qwen3-VL",
     "qwen3_5_text": "Qwen3.5",
     "gemma2": "Gemma 2",
     "gemma3_text": "Gemma 3",
@@ -57,21 +57,41 @@ SIZES = {
     16: "head_dim v_head_dim kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim",
     4: "num_attention_heads num_key_value_heads n_head num_experts num_local_experts n_routed_experts "
     "attention_chunk_size",
-    2: "num_hidden_layers n_layer num_experts_per_tok eos_token_id",
+    2: "num_hidden_layers n_layer depth num_experts_per_tok num_experts_per_token eos_token_id",
     1: "n_group topk_group first_k_dense_replace bos_token_id",
     0: "pad_token_id",
+}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+#: These models need more than those sizes, to have each of their kinds of layer among two.
+CHANGES: dict[str, dict[str, Any]] = {
+    "qwen3_5_text": _HYBRID,
+    "kimi_linear": {**_HYBRID, "mlp_layer_types": ["dense", "sparse"]},
+    "gemma4_text": {"vocab_size_per_layer_input": 64},
+    "deepseek_v4": {"partial_rotary_factor": 0.5, "o_groups": 2, "o_lora_rank": 16},
+    "glm_moe_dsa": {"mlp_layer_types": ["dense", "sparse"]},
 }
 PAGE = Path(__file__).parent.parent / "docs/models.md"
 #: The script replaces only the text between these two lines of the page.
 START, END = "<!-- scripts/model_table.py writes from here -->", "<!-- to here -->"
 
 
+def tiny(config: Any) -> dict[str, Any]:
+    fields = config.to_dict()
+    return {name: size for size, names in SIZES.items() for name in names.split() if name in fields}
+
+
 def build(model_type: str) -> Any:
-    fields = transformers.AutoConfig.for_model(model_type).to_dict()
-    tiny = {name: size for size, names in SIZES.items() for name in names.split() if name in fields}
+    default = transformers.AutoConfig.for_model(model_type)
+    parts = {
+        name: tiny(getattr(default, name))
+        for name in {"text_config", "vision_config"} & {*default.sub_configs}
+    }
+    config = transformers.AutoConfig.for_model(
+        model_type, **parts or tiny(default) | CHANGES.get(model_type, {})
+    )
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **tiny)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    auto = transformers.AutoModelForImageTextToText if parts else transformers.AutoModelForCausalLM
+    return auto.from_config(config).eval()
 
 
 def step(model: Any) -> list[torch.Tensor]:
@@ -118,7 +138,8 @@ def section(model_types: list[str]) -> str:
             places = {"host" if backend == "host" else "yes" for its_op, backend, _ in routes if its_op == op}
             cells.append("partly" if len(places) > 1 else next(iter(places), "-"))
         table.append(f"| {name} | {' | '.join(cells)} |")
-        causes += [f"- **{name}**, `{op}`. {reason}." for op, backend, reason in routes if backend == "host"]
+        left = [(op, reason) for op, backend, reason in routes if backend == "host" and op in OPS]
+        causes += [f"- **{name}**, `{op}`. {reason}." for op, reason in left]
     wrapped = (textwrap.fill(cause, 110, subsequent_indent="  ") for cause in causes)
     source = f"These results are from transformers {transformers.__version__}."
     return "\n".join((*table, "", *wrapped, "", source))

@@ -25,7 +25,8 @@ def test_both_kinds_of_layer_are_routed(device, routes, form):
 
 def test_generation(device, routes):
     compare(lambda model: generate(model, batch("plain", device))[1:], device)
-    assert routes.backends("attention") == {"torch"}
+    # Older releases pass a padding mask even without padding. That leaves one layer to the host.
+    assert routes.calls("attention") in ({"torch": 12}, {"torch": 6, "host": 6})
 
 
 def test_padding_that_sees_no_key_keeps_a_layer_without_sinks_from_other_back_ends(device, routes):
