@@ -26,6 +26,12 @@ def count_trace(host: str, op: str, reason: str) -> bool:
     return True
 
 
+@torch.compiler.assume_constant_result
+def count_while_tracing(host: str, op: str, text: str, remedy: str) -> bool:
+    router.leave(host, op, text, remedy)
+    return True
+
+
 def route_to_host(host: str, op: str, tensors: Sequence[object]) -> Route | None:
     """Return None if these arguments can go to a kernel. Otherwise count the call as the host's."""
     first = tensors[0]

@@ -1,8 +1,11 @@
 import pytest
+import torch
 
 from rocm_accel.cli.doctor import fla_faults
 from rocm_accel.cli.main import main
-from tests.adapters.transformers.models import HYBRIDS
+from rocm_accel.measuring.workloads import tracing
+from rocm_accel.measuring.workloads.layer_kinds import unserved_in
+from tests.adapters.transformers.models import HYBRIDS, build
 from tests.adapters.transformers.test_recurrences import pytestmark as without_kernels
 
 
@@ -35,6 +38,17 @@ def test_each_kind_of_layer_that_we_do_not_serve_is_named(
     model = command("doctor", "--model", config_folder(model_type, **changes))[1]["model"]
     assert {row["layer"]: row["count"] for row in model["unserved"]} == unserved
     assert model["slow"] == []
+
+
+def test_layers_of_one_class_are_judged_one_by_one():
+    model = build("llama", "meta", torch.bfloat16, num_hidden_layers=3)
+    model.model.layers[1].mlp.act_fn = torch.nn.ReLU()
+    assert [(row["layer"], row["count"]) for row in unserved_in(model)] == [("LlamaMLP", 1)]
+
+
+def test_rope_in_complex_numbers_is_not_called_unrouted(config_folder):
+    (note,) = tracing.describe(str(config_folder("llama4_text", num_local_experts=2)))["notes"]
+    assert "complex numbers is routed" in note
 
 
 @pytest.mark.parametrize(

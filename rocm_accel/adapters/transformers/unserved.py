@@ -19,10 +19,11 @@ import torch
 import transformers
 
 from rocm_accel.adapters.base import classes_of, code_of, owner_of
-from rocm_accel.adapters.guards import count_trace
+from rocm_accel.adapters.guards import count_trace, count_while_tracing
 from rocm_accel.adapters.patching import Method, Patches, Slot
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.attention.loading import EAGER_MODELS, NAME, stands_in
+from rocm_accel.registry import RECURRENCE
 from rocm_accel.routing import router
 
 SWITCH = f'model.set_attn_implementation("{NAME}") routes it'
@@ -45,10 +46,13 @@ Cause = str | Callable[[Any, dict[str, Any]], tuple[str, str]]
 
 def leave(op: str, text: str, remedy: str = "") -> None:
     """Count a call that is the host's by design, or a trace of it."""
-    if torch.compiler.is_compiling():
-        count_trace(HOST, op, text)
-    else:
+    if not torch.compiler.is_compiling():
         router.leave(HOST, op, text, remedy)
+    elif op == RECURRENCE:
+        # The compiler is not the cause, and the remedy holds under it too.
+        count_while_tracing(HOST, op, text, remedy)
+    else:
+        count_trace(HOST, op, text)
 
 
 def count_only(op: str, cause: Cause, patches: Patches, function: Method, name: str = "") -> Method:

@@ -16,6 +16,7 @@ from rocm_accel.adapters.base import code_of
 from rocm_accel.adapters.patching import without_replacements
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.experts.dense_blocks import DenseBlockRouter
+from rocm_accel.adapters.transformers.experts.wrappers import why_never_served
 from rocm_accel.adapters.transformers.glu.wrappers import GluRouter
 from rocm_accel.adapters.transformers.norm.wrappers import NormRouter
 
@@ -31,20 +32,17 @@ _WIDTH = 64
 
 def unserved_in(model: nn.Module) -> list[dict[str, Any]]:
     """Lists each kind of layer with its number and a reason. The norms are moved to the CPU."""
-    counts = Counter(_walk(model, {}))
+    counts = Counter(_walk(model))
     return [{"layer": name, "count": count, "reason": reason} for (name, reason), count in counts.items()]
 
 
-def _walk(module: nn.Module, reasons: dict[type, str]) -> Iterator[tuple[str, str]]:
-    if (kind := type(module)) not in reasons:
-        reasons[kind] = _why_unserved(module)
-    if reasons[kind]:
-        yield kind.__name__, reasons[kind]
-    if reasons[kind] or not DenseBlockRouter.is_candidate(kind):
-        for child in module.children():
-            yield from _walk(child, reasons)
-    else:
-        yield from _walk(module.get_submodule("shared_expert"), reasons)
+def _walk(module: nn.Module) -> Iterator[tuple[str, str]]:
+    """Each layer is asked, since two of one class may differ, as Gemma 3n's MLPs do."""
+    if reason := _why_unserved(module):
+        yield type(module).__name__, reason
+    has_served_parts = not reason and DenseBlockRouter.is_candidate(type(module))
+    for child in [module.get_submodule("shared_expert")] if has_served_parts else module.children():
+        yield from _walk(child)
 
 
 def _why_unserved(module: nn.Module) -> str:
@@ -53,7 +51,7 @@ def _why_unserved(module: nn.Module) -> str:
     if is_a_table or isinstance(module, _NOTHING_TO_GAIN) or kind.__module__ in _ACTIVATIONS:
         return ""
     if _uses_a_registry(module):
-        return ""
+        return (reason := why_never_served(module)) and f"experts: {reason}"
     for router in (NormRouter, GluRouter, DenseBlockRouter):
         if kind.__module__.startswith(f"{HOST}.") and router.is_candidate(kind):
             return _why_declined(router, module)

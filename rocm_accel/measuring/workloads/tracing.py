@@ -18,6 +18,7 @@ from torch import Tensor
 from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.probing.reflection import function_of
 from rocm_accel.adapters.probing.rotations import Parameters
+from rocm_accel.adapters.transformers.rope import complex_tables
 from rocm_accel.measuring import session
 from rocm_accel.reporting.reasons import Reason
 from rocm_accel.routing import counts
@@ -111,7 +112,10 @@ def describe(model: str) -> dict[str, Any]:
         notes.append(
             f"without weights its forward pass ended early, so calls may be missing: {trace.failure}"
         )
-    if not trace.rope and not trace.failure:
+    members = (value for modeling in _modeling_files(trace.model) for value in vars(modeling).values())
+    if any(map(complex_tables.is_candidate, members)):
+        notes.append("its RoPE in complex numbers is routed in a real run, and is not tried here")
+    elif not trace.rope and not trace.failure:
         notes.append("no RoPE is routed: it calls no function of its module that takes cos and sin")
     if not trace.attention and not trace.failure:
         notes.append("no attention is routed: it does not use transformers' attention registry")

@@ -53,7 +53,8 @@ def test_a_layer_still_compiles_whole(routes, fresh_compiler):
     stock = layer(x)
     rocm_accel.enable(anywhere=True)
     assert torch.equal(torch.compile(layer, backend="eager", fullgraph=True)(x), stock)
-    assert "its delta rule runs transformers' slow reference code" in routes.reasons("recurrence")
+    assert routes.reasons("recurrence").startswith("qwen3_next: its delta rule runs transformers' slow")
+    assert "pip install fla-core" in routes.reasons("recurrence")
 
 
 def test_the_text_begins_with_it_and_does_not_take_it_for_an_op():

@@ -19,17 +19,21 @@ from rocm_accel.adapters.probing import gates
 from rocm_accel.adapters.probing.definitions import Definition
 from rocm_accel.adapters.probing.hooks import is_intercepted_beside
 from rocm_accel.adapters.probing.observation import Observation, Unrecognized, Values, isolated
-from rocm_accel.adapters.probing.probe import Require
+from rocm_accel.adapters.probing.probe import NotTheOp, Require
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
 from rocm_accel.adapters.transformers.known_model import is_hosts_hook
 from rocm_accel.ops.experts import runner
 from rocm_accel.ops.experts.activation import Activation
 from rocm_accel.ops.experts.call import ExpertsCall
 from rocm_accel.ops.shared.precision import UP_TO_DOUBLE, autocast
+from rocm_accel.routing import router
 from rocm_accel.running.interception import why_intercepted
+from rocm_accel.system import devices
 
 _PARTS = ("router", "experts", "shared_expert")
 _WIDTH, _TOKENS = 16, 6
+_MALFORMED = "has weights that do not fit its input or its router, in shape, dtype or device"
+_CAPTURED = NotTheOp("runs all its experts in a graph, since the torch back end would wait for the GPU")
 
 
 class _BlockDefinition(Definition):
@@ -74,16 +78,17 @@ class DenseBlockRouter(ProbingRouter[Activation]):
         """The score scales an expert's input, so each choice becomes a row of its own, with a weight of 1."""
         chosen, index = scores.topk(module.router.top_k)
         rows, up, down = autocast((chosen[..., None] * x[:, None]).flatten(0, 1), *weights)
-        out: Tensor | str | None = "its weights differ from its input in dtype, or from its scores in number"
-        if (
-            rows.dtype == up.dtype in UP_TO_DOUBLE
-            and up.ndim == down.ndim == 3
-            and len(up) == scores.shape[1]
-        ):
-            choices = index.view(-1, 1), rows.new_ones(len(rows), 1)
-            out = runner.run(HOST, ExpertsCall(rows, *choices, up.mT, down.mT, None, None, activation))
-        if isinstance(out, str):
-            self.decline(module, f"cannot be routed: {out}")
+        fits = up.ndim == down.ndim == 3 and len(up) == scores.shape[1]
+        if not (fits and rows.dtype == up.dtype in UP_TO_DOUBLE):
+            self.decline(module, _MALFORMED)
+            return None
+        choices = index.view(-1, 1), rows.new_ones(len(rows), 1)
+        call = ExpertsCall(rows, *choices, up.mT, down.mT, None, None, activation)
+        if devices.is_capturing(x.device) and _would_wait(call):
+            self.decline(module, _CAPTURED)
+            return None
+        if isinstance(out := runner.run(HOST, call), str):
+            self.decline(module, _MALFORMED)
         return out.unflatten(0, index.shape).sum(1) if isinstance(out, Tensor) else None
 
     def recognise(self, module: Any, x: Tensor, usage: Any, require: Require) -> Activation:
@@ -95,10 +100,14 @@ class DenseBlockRouter(ProbingRouter[Activation]):
         def gate(rows: Tensor) -> Tensor:
             return function.forward(rows[..., :_WIDTH]) * rows[..., _WIDTH:]
 
-        if not (activation := gates.recognise(gate, True, x, 2 * _WIDTH)):
+        if not (activation := gates.recognise(gate, True, autocast(x.new_empty(0))[0], 2 * _WIDTH)):
             raise Unrecognized(f"has an activation, {type(function).__name__}, that our kernels lack")
         _expect_formula(self.original, module, x, activation)
         return activation
+
+
+def _would_wait(call: ExpertsCall) -> bool:
+    return not call.why_malformed() and router.find(HOST, "experts", (call,)).name == "torch"
 
 
 def _run_all(experts: Callable[[Tensor], Tensor], x: Tensor, scores: Tensor) -> Tensor:
@@ -122,13 +131,13 @@ def _expect_formula(forward: Callable[..., Any], block: Any, like: Tensor, activ
         return activation.apply(rows.view(count, -1, _WIDTH) @ up) @ down
 
     def formula(x: Tensor) -> tuple[Tensor, Tensor]:
-        scores, logits = router(x)
+        scores, logits = choose(x)
         return shared(x).add_(_run_all(products, x, scores)), logits
 
-    router = part(block.router, weight=scoring, bias=None)
+    choose = part(block.router, weight=scoring, bias=None)
     function = block.experts.act_fn.forward
     experts = part(block.experts, gate_up_proj=up, down_proj=down, hidden_size=_WIDTH, act_fn=function)
-    members = {"router": router, "experts": experts, "shared_expert": shared, "hidden_dim": _WIDTH}
+    members = {"router": choose, "experts": experts, "shared_expert": shared, "hidden_dim": _WIDTH}
     observation = Observation(functools.partial(isolated, forward, block, members), x)
-    if not observation.is_matched_by(formula) or router(x)[0].count_nonzero(-1).max() > block.router.top_k:
+    if not observation.is_matched_by(formula) or choose(x)[0].count_nonzero(-1).max() > block.router.top_k:
         raise Unrecognized("does not combine its experts as we know it")

@@ -167,10 +167,14 @@ def _serve(watched: TracedWatch, module: Any, inputs: tuple[Any, ...]) -> Tensor
     return out if out is None or out.dtype == dtype else out.to(dtype)
 
 
+def why_never_served(module: Any) -> str:
+    return "it normalises each expert's output" if module.__dict__.get("has_post_expert_norm") else ""
+
+
 def _translate(module: Any, inputs: tuple[Any, ...]) -> ExpertsCall | str:
     """Return the op's call, or why there is none."""
-    if module.__dict__.get("has_post_expert_norm"):
-        return "it normalises each expert's output"
+    if reason := why_never_served(module):
+        return reason
     # Reading a weight runs its parametrizations, which may draw numbers or keep state.
     for steps in (getattr(module, MODULE_CHILDREN).get("parametrizations") or {}).values():
         if not all(type(step).__module__.startswith("peft.") for step in steps):

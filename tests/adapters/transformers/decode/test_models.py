@@ -30,6 +30,15 @@ def test_dense_models(model_type, device):
     assert replayed(compare(lambda: generate(model, prompts(device), max_new_tokens=30))) == 25
 
 
+@pytest.mark.parametrize(("backend", "runs_on"), [("triton", {"triton"}), ("torch", {"torch", "host"})])
+@pytest.mark.once
+def test_llama_4_is_replayed_also_if_its_experts_back_end_would_wait(device, backend, runs_on):
+    sizes = {"num_local_experts": 4, "head_dim": 16, "intermediate_size_mlp": 32, "num_hidden_layers": 1}
+    model = build("llama4_text", device, **sizes).eval()
+    routes = compare(lambda: generate(model, prompts(device)), experts=backend)
+    assert (replayed(routes), routes.backends("experts")) == (NEW - 4, runs_on)
+
+
 @pytest.mark.parametrize("attention", ["eager", "flash_attention_2"])
 def test_other_implementations_of_attention(attention, device, routes):
     stock = generate(build("mistral", device).eval(), prompts(device))

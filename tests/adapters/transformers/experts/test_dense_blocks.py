@@ -70,6 +70,16 @@ def test_half_precision_is_as_accurate_as_stock(device, routes, dtype, autocast)
     assert routes.calls("experts") == {"torch": 1}
 
 
+def test_autocast_to_the_other_half_precision(device, routes):
+    block = block_of(llama4(device)).half().requires_grad_(False)
+    x = torch.randn(3, 64, device=device).half()
+    with torch.autocast(device.type, torch.bfloat16):
+        stock = block(x)
+        enable()
+        assert_near(block(x), stock, 2 * torch.finfo(torch.bfloat16).eps)
+    assert routes.calls("experts") == {"torch": 1}
+
+
 def test_generation(device, routes):
     model = llama4(device)
     tokens, logits = generate(model, batch("plain", device))
