@@ -168,6 +168,10 @@ def code_of(function: object) -> CodeType | None:
     return getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
 
 
+def names_used_by(function: object) -> tuple[str, ...]:
+    return code.co_names if (code := code_of(function)) else ()
+
+
 def classes_of(module: ModuleType) -> list[Any]:
     return [x for x in vars(module).values() if isinstance(x, type) and x.__module__ == module.__name__]
 

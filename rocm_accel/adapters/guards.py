@@ -22,8 +22,7 @@ def is_compiling(host: str, op: str) -> bool:
 @torch.compiler.assume_constant_result
 def count_trace(host: str, op: str, reason: str) -> bool:
     traced = "torch.compile traced the host's code (counted once for each trace)"
-    router.leave(host, op, f"{traced}: {reason}" if reason else traced)
-    return True
+    return count_while_tracing(host, op, f"{traced}: {reason}" if reason else traced, "")
 
 
 @torch.compiler.assume_constant_result

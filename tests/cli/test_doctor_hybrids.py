@@ -66,7 +66,7 @@ def test_rope_in_complex_numbers_is_not_called_unrouted(config_folder):
 )
 def test_the_faults_of_fla(monkeypatch, architecture, installed, switch, codes):
     monkeypatch.setattr(fla_faults, "installed_version", installed.get)
-    monkeypatch.setenv("FLA_TILELANG", switch) if switch else monkeypatch.delenv(
-        "FLA_TILELANG", raising=False
-    )
+    monkeypatch.delenv("FLA_TILELANG", raising=False)
+    if switch:
+        monkeypatch.setenv("FLA_TILELANG", switch)
     assert [finding.code for finding in fla_faults.findings([architecture])] == codes

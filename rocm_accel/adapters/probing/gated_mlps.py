@@ -21,7 +21,7 @@ from rocm_accel.ops.glu.reference import ACTIVATIONS
 from rocm_accel.system.torch_internals import MODULE_CHILDREN
 
 Layer = Callable[[Tensor], Tensor]
-_WIDTH, _MOST_DROPOUTS = 96, 2
+_WIDTH = 96
 #: The largest scale still fits into fp16.
 SCALES = (0.1, 1.0, 3.0, 10.0, 100.0, 1e4)
 
@@ -73,14 +73,14 @@ class Structure(NamedTuple):
 class _InPlaceOfDropout(TorchFunctionMode):
     """Runs a layer of the probe's where dropout would draw random numbers."""
 
-    def __init__(self, layer_for: Callable[[Step], Layer]) -> None:
+    def __init__(self, stand_in: Callable[[Step, Tensor], Tensor]) -> None:
         super().__init__()
-        self._layer_for = layer_for
+        self._stand_in = stand_in
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.dropout and kwargs["training"] and kwargs["p"] and not kwargs["inplace"]:
-            return self._layer_for(Dropout(kwargs["p"]))(*args)
+            return self._stand_in(Dropout(kwargs["p"]), *args)
         return func(*args, **kwargs)
 
 
@@ -97,33 +97,28 @@ def recognise_structure(forward: Callable[..., Any], module: nn.Module, like: Te
     """No layer of the module is called, so its weights may be sharded, quantised or offloaded."""
     values, calls = Values(like.device), list[tuple[Step, Tensor]]()
     x = values.rows(like.ndim, _WIDTH, SCALES)
-    # They are drawn now, since no random number may be drawn while the host's code runs.
-    spare_factors = iter(values.normal(len(callables_of(module)) + _MOST_DROPOUTS, _WIDTH))
+    names = callables_of(module)
+    factors = {name: values.normal(_WIDTH).sigmoid() + 0.5 for name in (*names, Dropout)}
 
-    @functools.cache
-    def stand_in(name: Step) -> Layer:
-        factors = next(spare_factors).sigmoid() + 0.5
-
-        def layer(t: Tensor) -> Tensor:
-            calls.append((name, t))
-            # The layer is not linear, so that no scale can pass through it and cancel against another.
-            return t * factors[: t.shape[-1]].to(t.dtype) + t.sin()
-
-        return layer
+    def stand_in(step: Step, t: Tensor) -> Tensor:
+        calls.append((step, t))
+        own_factors = factors[step if isinstance(step, str) else Dropout]
+        # The layer is not linear, so that no scale can pass through it and cancel against another.
+        return t * own_factors[: t.shape[-1]].to(t.dtype) + t.sin()
 
     def imitate(structure: Structure, x: Tensor) -> Tensor:
         halves = [layers[name](x) for name in structure.projections]
         activation = (layers if structure.activation_is_attribute else ACTIVATIONS)[structure.activation]
         result = structure.gated(activation, *halves)
-        for name in structure.after:
-            result = stand_in(name)(result)
+        for step in structure.after:
+            result = stand_in(step, result)
         return result
 
     def run(x: Tensor) -> Tensor:
         with _InPlaceOfDropout(stand_in):
             return isolated(forward, module, layers, x)
 
-    layers = {name: stand_in(name) for name in callables_of(module)}
+    layers = {name: functools.partial(stand_in, name) for name in names}
     exact = Observation(run, x)
     order = [(name, t.is_leaf and t.requires_grad) for name, t in calls]
     as_called = Observation(run, x.to(like.dtype))

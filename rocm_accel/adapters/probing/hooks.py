@@ -40,7 +40,7 @@ def is_intercepted_beside(module: nn.Module, is_harmless: Callable[[Any], bool])
 
 
 def is_intercepted_beside_zero_3(module: nn.Module) -> bool:
-    return is_intercepted(module) and is_intercepted_beside(module, _is_zero_3s)
+    return is_intercepted_beside(module, _is_zero_3s)
 
 
 def _is_zero_3s(hook: Callable[..., Any]) -> bool:

@@ -23,6 +23,10 @@ def contents_of(cell: CellType) -> Any:
         return ABSENT
 
 
+def cells_of(function: Any) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
 def function_in(member: Any) -> Any:
     return member.fget if isinstance(member, property) else getattr(member, "__func__", member)
 
@@ -61,6 +65,5 @@ def function_of(value: object) -> Callable[..., Any] | None:
         return value
     if not (isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name")):
         return None
-    forward = inspect.unwrap(type(value).forward)
-    cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
+    cells = cells_of(inspect.unwrap(type(value).forward))
     return cells["func"].cell_contents if "func" in cells else None

@@ -11,9 +11,9 @@ import re
 from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
-from rocm_accel.adapters.base import classes_of, code_of, owner_of
+from rocm_accel.adapters.base import classes_of, names_used_by, owner_of
 from rocm_accel.adapters.patching import Patches, Slot
-from rocm_accel.adapters.probing.reflection import function_of
+from rocm_accel.adapters.probing.reflection import cells_of, function_of
 from rocm_accel.adapters.transformers import HOST, unserved
 from rocm_accel.adapters.transformers.attention.loading import is_missing
 from rocm_accel.registry import RECURRENCE
@@ -55,7 +55,7 @@ def patch_model(modeling: ModuleType, patches: Patches) -> None:
                 count(Slot(cell, "cell_contents"), functools.partial(_always, kernels.cause()))
     # In older releases, a layer chooses for itself.
     for layer in classes_of(modeling):
-        if "recurrent_gated_delta_rule" in getattr(code_of(vars(layer).get("forward")), "co_names", ()):
+        if "recurrent_gated_delta_rule" in names_used_by(vars(layer).get("forward")):
             count(Slot(layer, "forward"), functools.partial(_if_chosen_by_layer, _FLA.cause()))
         elif re.search("(Mixer|MambaLayer)$", layer.__name__):
             for name in vars(layer).keys() & {"torch_forward", "slow_forward"}:
@@ -68,8 +68,7 @@ def _cell_with_the_reference(value: object) -> CellType | None:
     """transformers picks an implementation on import, and keeps it in a closure. A Hub kernel skips that."""
     if (function := function_of(value)) is None or owner_of(function) != HOST:
         return None
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    cell = cells.get("implementation")
+    cell = cells_of(function).get("implementation")
     return cell if cell and cell.cell_contents is inspect.unwrap(function) else None
 
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from rocm_accel.adapters.base import classes_of, code_of, owner_of
+from rocm_accel.adapters.base import classes_of, code_of, names_used_by, owner_of
 from rocm_accel.adapters.guards import count_trace, count_while_tracing
 from rocm_accel.adapters.patching import Method, Patches, Slot
 from rocm_accel.adapters.transformers import HOST
@@ -108,8 +108,7 @@ def _why_own_flash(layer: Any, options: dict[str, Any]) -> tuple[str, str]:
 
 
 def _calls_flash(layer: Any) -> bool:
-    names = getattr(code_of(layer.forward), "co_names", ())
-    return "_flash_attention_forward" in names and _attends_by_itself(layer)
+    return "_flash_attention_forward" in names_used_by(layer.forward) and _attends_by_itself(layer)
 
 
 def _attends_by_itself(layer: Any) -> bool:

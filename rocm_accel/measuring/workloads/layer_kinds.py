@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from rocm_accel.adapters.base import code_of
+from rocm_accel.adapters.base import code_of, names_used_by
 from rocm_accel.adapters.patching import without_replacements
 from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.experts.dense_blocks import DenseBlockRouter
@@ -72,7 +72,7 @@ def _why_declined(router: Any, module: nn.Module) -> str:
 
 def _uses_a_registry(module: nn.Module) -> bool:
     """The calls of such attention and experts have rows of their own."""
-    names = getattr(code_of(type(module).forward), "co_names", ())
+    names = names_used_by(type(module).forward)
     # The decorator that puts experts into their registry gives them this attribute.
     return "ALL_ATTENTION_FUNCTIONS" in names or hasattr(module, "is_transposed")
 

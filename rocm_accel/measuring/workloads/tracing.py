@@ -56,20 +56,19 @@ class Recorded(NamedTuple):
 
 
 class Trace(NamedTuple):
-    config: Any
+    model: Any
     #: The checkpoint was saved in this dtype.
     dtype: torch.dtype | None
     rope: list[Recorded]
     attention: list[Recorded]
     #: This says why the forward pass ended early, if it did.
     failure: str | None
-    model: torch.nn.Module
     #: These are the reasons, with their remedies, that a report would give for a slow recurrence.
     slow: list[Reason]
 
     def shape(self) -> ModelShape:
         """A size that the model does not show is the default's."""
-        config, default = self.config.get_text_config(), ModelShape()
+        config, default = self.model.config.get_text_config(), ModelShape()
 
         def size(fallback: int, *names: str) -> int:
             return next((n for name in names if type(n := getattr(config, name, None)) is int), fallback)
@@ -119,9 +118,9 @@ def describe(model: str) -> dict[str, Any]:
         notes.append("no RoPE is routed: it calls no function of its module that takes cos and sin")
     if not trace.attention and not trace.failure:
         notes.append("no attention is routed: it does not use transformers' attention registry")
-    attention = str(trace.config._attn_implementation)
+    attention = str(trace.model.config._attn_implementation)
     return {
-        "type": trace.config.model_type,
+        "type": trace.model.config.model_type,
         "attention": attention,
         "notes": notes,
         "slow": [{"reason": reason.text, "remedy": reason.remedy} for reason in trace.slow],
@@ -159,7 +158,7 @@ def of(name: str | None) -> Trace:
     except Exception as error:
         failure = summary(error)
     rope, attention = ([*{call.signature(): call for call in calls}.values()] for calls in recorded)
-    return Trace(model.config, dtype, rope, attention, failure, model, slow)
+    return Trace(model, dtype, rope, attention, failure, slow)
 
 
 def _modeling_files(model: torch.nn.Module) -> set[ModuleType]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rocm_accel.adapters.base import code_of, owner_of
+from rocm_accel.adapters.base import names_used_by, owner_of
 from rocm_accel.adapters.class_router import ProbingRouter
 from rocm_accel.adapters.patching import without_replacements
 from rocm_accel.adapters.probing import gates
@@ -53,8 +53,8 @@ class DenseBlockRouter(ProbingRouter[Activation]):
 
     @classmethod
     def is_candidate(cls, module_class: type[nn.Module]) -> bool:
-        code = code_of(getattr(module_class, "forward", None))
-        return code is not None and owner_of(module_class) == HOST and {*_PARTS, "repeat"} <= {*code.co_names}
+        names = names_used_by(getattr(module_class, "forward", None))
+        return owner_of(module_class) == HOST and {*_PARTS, "repeat"} <= {*names}
 
     def run(self, module: Any, x: Tensor) -> tuple[Tensor, Tensor] | None:
         experts = module.experts

@@ -72,10 +72,8 @@ class GluRouter(ProbingRouter[Behaviour]):
         if not router.settings().low_memory:
             return self._run(module, behaviour, x)
         structure = behaviour.structure
-        projections, after = (
-            [getattr(module, name) for name in structure.projections],
-            structure.layers_after(module),
-        )
+        projections = [getattr(module, name) for name in structure.projections]
+        after = structure.layers_after(module)
         if (count := mlps.tile_count(module, [*projections, *after], x)) > 1:
             return mlps.run_in_tiles(functools.partial(self._run, module, behaviour), x, count)
         return self._run(module, behaviour, x, after)

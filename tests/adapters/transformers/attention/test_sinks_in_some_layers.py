@@ -24,9 +24,17 @@ def test_both_kinds_of_layer_are_routed(device, routes, form):
 
 
 def test_generation(device, routes):
-    compare(lambda model: generate(model, batch("plain", device))[1:], device)
+    masks = []
+
+    def work(model):
+        model.register_forward_pre_hook(
+            lambda _, args, kwargs: masks.append(kwargs.get("attention_mask")), with_kwargs=True
+        )
+        return generate(model, batch("plain", device))[1:]
+
+    compare(work, device)
     # Older releases pass a padding mask even without padding. That leaves one layer to the host.
-    assert routes.calls("attention") in ({"torch": 12}, {"torch": 6, "host": 6})
+    assert routes.calls("attention") == ({"torch": 12} if masks[0] is None else {"torch": 6, "host": 6})
 
 
 def test_padding_that_sees_no_key_keeps_a_layer_without_sinks_from_other_back_ends(device, routes):
