@@ -14,6 +14,7 @@ from rocm_accel.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from rocm_accel.ops.attention.api import attention
+    from rocm_accel.ops.conv.api import causal_conv
     from rocm_accel.ops.experts.api import experts
     from rocm_accel.ops.glu.api import glu
     from rocm_accel.ops.lora.api import lora_linear
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Report",
     "attention",
+    "causal_conv",
     "disable",
     "enable",
     "experts",

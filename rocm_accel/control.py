@@ -35,6 +35,7 @@ def enable(
     loss: str | None = None,
     experts: str | None = None,
     lora: str | None = None,
+    conv: str | None = None,
     decode: str | None = None,
     **other_ops: str | None,
 ) -> Report:
@@ -61,6 +62,7 @@ def enable(
         loss: The back ends for a language model's head with its cross-entropy.
         experts: The back ends for the experts of a mixture of experts.
         lora: The back ends for the LoRA layers of PEFT.
+        conv: The back ends for the causal convolution of hybrid models, such as Qwen3.5.
         decode: ``"graph"`` replays the one-token steps of ``generate`` as a graph.
         **other_ops: The same for an op that an extension has added.
 
@@ -71,7 +73,7 @@ def enable(
         _restore("ROCM_ACCEL is off")
         return report()
     ops = {"rope": rope, "attention": attention, "norm": norm, "glu": glu, "loss": loss, "experts": experts}
-    ops |= {"lora": lora, "decode": decode}
+    ops |= {"lora": lora, "conv": conv, "decode": decode}
     named = {op: order for op, order in ops.items() if order is not None}
     settings = resolve(
         hosts, anywhere=anywhere, strict=strict, unpad=unpad, low_memory=low_memory, **named, **other_ops

@@ -26,6 +26,7 @@ OPS = {
     "experts": "rocm_accel.ops.experts",
     "loss": "rocm_accel.ops.loss",
     "lora": "rocm_accel.ops.lora",
+    "conv": "rocm_accel.ops.conv",
 }
 #: These have back ends, a setting and checks too. They have no public function, and nothing to tune.
 STEP_OPS = {"decode": "rocm_accel.ops.decode"}

@@ -37,6 +37,7 @@ class TransformersAdapter(Adapter):
         "glu": "glu.wrappers",
         "experts": "experts.wrappers",
         "loss": "loss.wrappers",
+        "conv": "conv.wrappers",
         "decode": "decode.wrappers",
     }
 

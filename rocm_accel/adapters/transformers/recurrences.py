@@ -12,10 +12,11 @@ from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
 from rocm_accel.adapters.base import classes_of, names_used_by, owner_of
-from rocm_accel.adapters.patching import Patches, Slot
-from rocm_accel.adapters.probing.reflection import cells_of, function_of
+from rocm_accel.adapters.patching import Patches, Slot, without_replacements
+from rocm_accel.adapters.probing.reflection import function_of
 from rocm_accel.adapters.transformers import HOST, unserved
 from rocm_accel.adapters.transformers.attention.loading import is_missing
+from rocm_accel.adapters.transformers.functions import implementation_of
 from rocm_accel.registry import RECURRENCE
 
 
@@ -65,10 +66,10 @@ def patch_model(modeling: ModuleType, patches: Patches) -> None:
 
 
 def _cell_with_the_reference(value: object) -> CellType | None:
-    """transformers picks an implementation on import, and keeps it in a closure. A Hub kernel skips that."""
-    if (function := function_of(value)) is None or owner_of(function) != HOST:
+    """A Hub kernel skips the function, and so its cell."""
+    if (function := without_replacements(function_of(value))) is None or owner_of(function) != HOST:
         return None
-    cell = cells_of(function).get("implementation")
+    cell = implementation_of(function)
     return cell if cell and cell.cell_contents is inspect.unwrap(function) else None
 
 

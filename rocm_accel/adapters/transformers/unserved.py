@@ -34,6 +34,8 @@ _OWN_EXPERTS = (
     if transformers.__version__.startswith("4.")
     else "it runs its experts itself, and does not use the registry of expert functions"
 )
+_OWN_CONVOLUTION = "it does not call transformers' causal_conv1d_fn, which we route from transformers 5.17 on"
+_CONVOLVING_LAYER = r"(Mixer|MambaLayer|GatedDeltaNet|ShortConv|RecurrentBlock)\.forward$"
 _ATTENTION_LAYER = r"(Attention|Attn|MHA)\w*\.forward$"
 _EXPERT_LAYER = r"((?<!Shared)Experts|Mo[eE](Block|Layer)?|SparseMLP)\.forward$"
 _ATTENDING = {
@@ -116,6 +118,10 @@ def _attends_by_itself(layer: Any) -> bool:
     return bool(names & _ATTENDING) and "ALL_ATTENTION_FUNCTIONS" not in names
 
 
+def _convolves_by_itself(layer: Any) -> bool:
+    return "Conv1d" in names_used_by(vars(layer).get("__init__"))
+
+
 def _has_own_experts(layer: Any) -> bool:
     return not hasattr(sys.modules.get(layer.__module__), "use_experts_implementation")
 
@@ -143,6 +149,7 @@ _PATTERNS = (
     _Pattern("attention", r"^\w*eager_attention_forward$", functools.partial(why_not_sdpa, "eager")),
     _Pattern("attention", _ATTENTION_LAYER, _why_own_flash, _calls_flash),
     _Pattern("attention", _ATTENTION_LAYER, _OWN_ATTENTION, _attends_by_itself),
+    _Pattern("conv", _CONVOLVING_LAYER, _OWN_CONVOLUTION, _convolves_by_itself),
     _Pattern("experts", _EXPERT_LAYER, _OWN_EXPERTS, _has_own_experts),
 )
 

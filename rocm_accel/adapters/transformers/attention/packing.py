@@ -30,6 +30,11 @@ _MESSAGE = (
     "documents attend to each other, with or without rocm_accel. transformers separates them only when it "
     "is given position_ids that restart, no attention_mask, and use_cache=False."
 )
+_HYBRID_MESSAGE = (
+    "rocm_accel: this batch is packed (by its position_ids), but only attention reads those. The model's "
+    "convolutions and recurrent layers carry each document into the next, with or without rocm_accel. Pass "
+    "seq_idx too, as DataCollatorWithFlattening(return_seq_idx=True) does."
+)
 #: The options of an attention function that can tell where documents begin.
 _STATEMENTS = ("position_ids", "seq_idx", "cu_seq_lens_q")
 
@@ -38,6 +43,8 @@ class _Unread(threading.local):
     def __init__(self) -> None:
         #: For each statement of packing: its values, the batch's shape, and which tokens see the one before.
         self.checks: list[tuple[str, tuple[int, int], Readback]] = []
+        #: This is the shape of the batch for which the last mask was built, if that mask has documents.
+        self.packed_shape: torch.Size | None = None
 
 
 class LeakCheck:
@@ -57,6 +64,7 @@ class LeakCheck:
                 result = original(*args, **kwargs)
                 if patches.active and not self.warned and not torch.compiler.is_compiling():
                     is_ready_made, padding, documents = result[:3]
+                    self._unread.packed_shape = getattr(documents, "shape", None)
                     if not is_ready_made and documents is None and unpadded_mask.get() is None:
                         self._in_mask(dict(zip(names, args, strict=False), **kwargs), padding)
                 return result
@@ -73,6 +81,12 @@ class LeakCheck:
                 self._ask_in_attention(name, values, query, key, mask)
         if self._unread.checks:
             self._warn_if_leaking()
+
+    def in_convolution(self, x: Tensor) -> None:
+        """It is given the [batch, channels, length] input of a convolution that knows of no documents."""
+        if self._unread.packed_shape == x.shape[::2] and not self.warned:
+            self.warned = True
+            warnings.warn(_HYBRID_MESSAGE, RuntimeWarning, stacklevel=2)
 
     @unseen
     def _ask_in_attention(self, name: str, values: Tensor, query: Tensor, key: Tensor, mask: Any) -> None:

@@ -45,26 +45,13 @@ class Translator:
             if not is_dynamo_compiling() and routed_rope.__defaults__:
                 # Whoever set these on the module's function meant the original.
                 original.__defaults__, routed_rope.__defaults__ = routed_rope.__defaults__, None
-            result = self._run(args, kwargs)
-            return original(*args, **kwargs) if result is None else result
+            return self.around(original, args, kwargs)
 
         return routed_rope
 
-    def wrap_layer(self, layer: object) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-        """Wraps a function that the kernels library has turned into a module.
-
-        That module is pickled by name, so we wrap its class's ``forward`` and do not replace it. This puts us
-        ahead of its choice between the function and a Hub kernel, which 5.27 loads unasked.
-        """
-
-        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-            def routed_forward(instance: object, *args: Any, **kwargs: Any) -> Any:
-                result = self._run(args, kwargs) if instance is layer else None
-                return original(instance, *args, **kwargs) if result is None else result
-
-            return routed_forward
-
-        return wrap
+    def around(self, host: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self._run(args, kwargs)
+        return host(*args, **kwargs) if result is None else result
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | Sequence[Tensor] | None:
         if not self._patches.active or (torch.compiler.is_compiling() and is_compiling(HOST, "rope")):

@@ -6,11 +6,11 @@ import functools
 import sys
 from types import ModuleType
 
-from rocm_accel.adapters.base import foreign_note, owner_of
 from rocm_accel.adapters.patching import Patches, Slot, without_replacements
 from rocm_accel.adapters.probing.reflection import function_of
 from rocm_accel.adapters.probing.rotations import Parameters
-from rocm_accel.adapters.transformers import HOST, unserved
+from rocm_accel.adapters.transformers import unserved
+from rocm_accel.adapters.transformers.functions import hosts_function, wrap_function
 from rocm_accel.adapters.transformers.rope import complex_tables
 from rocm_accel.adapters.transformers.rope.translation import Translator
 
@@ -25,12 +25,9 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
             if not complex_tables.is_candidate(function):
                 continue
             translator, parameters = complex_tables.ComplexTranslator, complex_tables.PARAMETERS
-        slot = Slot(module, name)
-        if "rocm_accel" in (owner_of(function), owner_of(getattr(value, "forward", None))):
+        if hosts_function(slot := Slot(module, name), patches) is None:
             continue
-        if owner_of(function) != HOST:
-            patches.note(foreign_note(slot.describe(), function))
-        elif value is function:
+        if value is function:
             patches.wrap(slot, translator(function, parameters, patches).wrap_function)
             for path, held in _holders(name, patches):
                 # A replacement from before the last disable() routes nothing either.
@@ -38,10 +35,7 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
                     note = f"{path} imported {slot.describe()} before enable(), and its calls are not routed"
                     patches.note(note)
         else:
-            patches.wrap(
-                Slot(type(value), "forward"), translator(function, parameters, patches).wrap_layer(value)
-            )
-            patches.rely_on(slot)
+            wrap_function(slot, translator(function, parameters, patches).around, patches)
     unserved.count_in(module, "rope", patches)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rocm_accel.adapters.transformers.attention.lazy_mask import LazyMask
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskRule
+from rocm_accel.adapters.transformers.conv.documents import Documents
 from rocm_accel.ops.attention.mask import Mask, TensorMasking
 from rocm_accel.ops.attention.pieces import Span
 from rocm_accel.ops.attention.schedules import packed_schedule
@@ -34,7 +35,12 @@ class PackedBatch:
     """
 
     def __init__(
-        self, real: NDArray[np.bool_], positions: NDArray[Any] | None, device: torch.device, before_rows: bool
+        self,
+        real: NDArray[np.bool_],
+        positions: NDArray[Any] | None,
+        device: torch.device,
+        before_rows: bool,
+        is_hybrid: bool = False,
     ) -> None:
         self.shape = batch, length = real.shape
         if (np.diff(real, prepend=False, append=False).sum(1) > 2).any():
@@ -47,7 +53,7 @@ class PackedBatch:
         # Each padded position repeats the nearest token of its row.
         last = np.cumsum(self.computed).reshape(real.shape) - 1
         sources = np.minimum(last + (np.cumsum(self.computed, 1) == 0), len(tokens) - 1)
-        ends = accumulate(counts := self.computed.sum(1).tolist())
+        ends = [*accumulate(counts := self.computed.sum(1).tolist())]
         self._spans = [
             Span(range(end - count, end), range(end - keys, end), keys - count)
             for end, count, keys in zip(ends, counts, real.sum(1).tolist(), strict=True)
@@ -69,6 +75,20 @@ class PackedBatch:
         self.sources, self.is_padding = by_place
         self.position_ids, self._keep = positions_row[None], keep[None].bool()
         self.masks: list[LazyMask] = []
+        self._for_hybrid: Documents | None = None
+        if is_hybrid:
+            last_tokens = np.maximum(np.array(ends) - 1, 0)
+            self._for_hybrid = Documents(self.documents[None].int(), documents[None], last_tokens)
+
+    def describe(self, mask_dtype: torch.dtype) -> dict[str, Tensor]:
+        """Give the backbone's arguments that say where the rows lie."""
+        if self._for_hybrid is None:
+            # Without a mask, the host would read the positions from the device to look for documents.
+            mask = torch.ones_like(self.position_ids, dtype=mask_dtype)
+            return {"position_ids": self.position_ids, "attention_mask": mask}
+        # A hybrid's layers blank the position before a row by this mask, as they do in the padded batch.
+        mask, numbers = self._keep.to(mask_dtype), self._for_hybrid.stated()
+        return {"position_ids": self.position_ids, "attention_mask": mask, "seq_idx": numbers}
 
     def pack(self, padded: Tensor) -> Tensor:
         """Turn [batch or 1, length, ...] into [1, tokens, ...]."""

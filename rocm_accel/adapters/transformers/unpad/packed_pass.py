@@ -67,9 +67,7 @@ def run_packed(batch: PackedBatch, given: Arguments, forward: Method, arguments:
             packed[name] = batch.pack(value)
         elif name not in HEAD_OPTIONS and not is_plain_option(value):
             raise PaddingStays(f"it passes {name} to its base model, and that cannot be packed")
-    packed["position_ids"] = batch.position_ids
-    # Without a mask, the host would read the positions from the device to look for documents.
-    packed["attention_mask"] = torch.ones_like(batch.position_ids, dtype=given["attention_mask"].dtype)
+    packed |= batch.describe(given["attention_mask"].dtype)
     with setting(_current_batch, batch), setting(unpadded_mask, batch.make_mask):
         return forward(**packed)
 
@@ -124,3 +122,18 @@ def keeping_padded_shapes(original: Method) -> Method:
         return tuple(states)
 
     return update
+
+
+def keeping_each_rows_inputs(original: Method) -> Method:
+    """Wrap ``Cache.update_conv_state`` in the same way. The host's convolutions get zeros for the padding."""
+
+    def update_conv_state(self: Cache, conv_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or (batch := _current_batch.get()) is None:
+            return original(self, conv_states, *args, **kwargs)
+        if conv_states.ndim != 3 or conv_states.shape[::2] != (1, batch.length):
+            raise PaddingStays("it caches something other than a convolution's input for each token")
+        padded = batch.pad(conv_states.mT).masked_fill(batch.is_padding[..., None].bool(), 0)
+        original(self, padded.mT, *args, **kwargs)
+        return conv_states
+
+    return update_conv_state

@@ -18,11 +18,13 @@ from rocm_accel.adapters.patching import Method
 from rocm_accel.adapters.probing.probe import Require
 from rocm_accel.adapters.signature import Arguments
 from rocm_accel.adapters.transformers import HOST
+from rocm_accel.adapters.transformers.conv import mixers
+from rocm_accel.adapters.transformers.conv.wrappers import has_convolution
 from rocm_accel.adapters.transformers.known_model import ModelDefinition
 from rocm_accel.adapters.transformers.unpad import packed_pass
 from rocm_accel.adapters.transformers.unpad.packed_batch import PackedBatch, PaddingStays
 from rocm_accel.adapters.transformers.unpad.packed_pass import LABELS, BackboneRunner, pad_output
-from rocm_accel.adapters.transformers.unpad.token_flow import TokenFlow
+from rocm_accel.adapters.transformers.unpad.token_flow import TokenFlow, running_layer
 from rocm_accel.adapters.transformers.unpad.twin import Twin
 from rocm_accel.routing import counts, router
 from rocm_accel.system import devices
@@ -31,9 +33,11 @@ from rocm_accel.system.torch_internals import MODULE_BUFFERS, MODULE_PARAMETERS
 
 #: The rows are padded on the left, on both sides and on the right. They pack into 43, an unusual width.
 _LENGTH, _ROWS = 21, ((9, 21), (3, 14), (0, 18))
+_RIGHT_PADDED_ROWS = ((0, 13), (0, 12), (0, 17))
 _CLEAN_ROW = 1
 #: One token's error may be this many tolerances, since rounding sends the odd token to another expert.
 _OUTLIER = 8
+_BIAS = 0.25
 
 
 class Verdict(NamedTuple):
@@ -44,6 +48,10 @@ class Verdict(NamedTuple):
     matches_before_rows: bool = False
     #: This is true if the backbone returns tensors from inner layers, such as hidden states.
     returns_inner: bool = False
+    #: This is true if the model has convolutions or recurrences that have to be told where the rows begin.
+    is_hybrid: bool = False
+    #: This is a reason if the host lets padding on the left change the tokens after it.
+    against_left_padding: str = ""
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,11 @@ def run_trial(model: nn.Module, tokens: Tensor, usage: Usage, require: Require) 
             torch.set_grad_enabled(usage.is_grad_enabled),
         ):
             warnings.simplefilter("ignore")
-            return _Trial(Twin(model, tokens.device), usage, tokens.device).verdict()
+            twin = Twin(model, tokens.device)
+            trial = _Trial(twin, usage, tokens.device, _ROWS)
+            if reason := trial.why_left_padding_counts():
+                trial = _Trial(twin, usage, tokens.device, _RIGHT_PADDED_ROWS)
+            return trial.verdict()._replace(against_left_padding=reason)
     except PaddingStays as reason:
         return Verdict(reason.args)
     except Exception as error:
@@ -101,20 +113,41 @@ def run_trial(model: nn.Module, tokens: Tensor, usage: Usage, require: Require) 
 
 
 class _Trial:
-    def __init__(self, twin: Twin, usage: Usage, device: torch.device) -> None:
+    def __init__(
+        self, twin: Twin, usage: Usage, device: torch.device, rows: Sequence[tuple[int, int]]
+    ) -> None:
         self._twin, self._model, self._device = twin, twin.model, device
         self._forward = functools.partial(usage.forward, twin.model)
         self._pools_last_token = pools_last_token(usage.forward)
         self._training = [module for module in twin.model.modules() if module.training]
         self._generator = torch.Generator().manual_seed(0)
         columns = np.arange(_LENGTH)
-        real = np.stack([(start <= columns) & (columns < stop) for start, stop in _ROWS])
-        self._batch = PackedBatch(real, None, self._device, before_rows=True)
+        real = np.stack([(start <= columns) & (columns < stop) for start, stop in rows])
+        self._hybrid_layers = [*filter(has_convolution, twin.model.modules())]
+        self._batch = PackedBatch(real, None, self._device, True, is_hybrid=bool(self._hybrid_layers))
         self._real = torch.from_numpy(real).to(self._device)
         self._computed = torch.from_numpy(self._batch.computed).to(self._device)
         self._arguments = {name: self._small(name, value) for name, value in usage.options.items()}
         self._arguments["attention_mask"] = self._real.long()
         self._obstacle: str | None = None
+
+    def why_left_padding_counts(self) -> str:
+        """A row that follows padding starts from a blank state only if the padding feeds exact zeros."""
+        if not self._hybrid_layers:
+            return ""
+        # A bias that is zero today may not be after the next step.
+        for module in (module for layer in self._hybrid_layers for module in layer.modules()):
+            if isinstance(bias := getattr(module, "bias", None), nn.Parameter):
+                module.bias = nn.Parameter(torch.full_like(bias, _BIAS), bias.requires_grad)
+        is_before, fed = self._real.cumsum(1) == 0, []
+
+        def observe(x: Tensor) -> None:
+            if x.shape[:2] != is_before.shape or x[is_before].any():
+                fed.append(running_layer())
+
+        with mixers.observed(observe):
+            self._backbone_output(lambda forward, arguments: forward(**arguments), evaluate=True)
+        return f"{fed[0]} carries padding on the left into the tokens after it" if fed else ""
 
     def verdict(self) -> Verdict:
         # Dropout is off wherever two passes are compared.
@@ -129,7 +162,7 @@ class _Trial:
             raise PaddingStays("a trial batch gave other results without its padding")
         self._check_head(packed)
         matches_before_rows = bool((errors[self._computed & ~self._real] <= 1).all())
-        return Verdict((), matches_before_rows, returns_inner=len(list(_tensors(packed))) > 1)
+        return Verdict((), matches_before_rows, len(list(_tensors(packed))) > 1, bool(self._hybrid_layers))
 
     def _small(self, name: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -170,7 +203,7 @@ class _Trial:
         return outputs[0]
 
     def _run_packed(self, is_poisoned: Tensor | None, forward: Method, arguments: Arguments) -> Any:
-        flow = TokenFlow(self._model, self._batch.length, is_poisoned)
+        flow = self._flow = TokenFlow(self._model, self._batch.length, is_poisoned)
 
         def watched(**packed: Any) -> Any:
             if packed.get("inputs_embeds") is not None:
@@ -195,7 +228,7 @@ class _Trial:
         output = self._backbone_output(functools.partial(self._run_packed, is_poisoned), evaluate=False)
         is_finite = next(_tensors(output)).reshape(self._batch.length, -1).isfinite().all(1)
         if not torch.equal(is_finite, ~is_poisoned):
-            raise PaddingStays("it mixes tokens outside attention")
+            raise PaddingStays(f"{self._flow.leaking_layer()} mixes tokens outside attention")
 
     def _errors(self, stock: Any, ours: Any) -> Tensor:
         """Return the first output's error for each position, as a multiple of what rounding explains."""

@@ -32,6 +32,8 @@ _probe = Probe(run_trial)
 
 def patch_core(modeling_utils: ModuleType, patches: Patches) -> None:
     patches.wrap(Slot(Cache, "update"), packed_pass.keeping_padded_shapes)
+    if (slot := Slot(Cache, "update_conv_state")).get():
+        patches.wrap(slot, packed_pass.keeping_each_rows_inputs)
 
 
 def patch_model(module: ModuleType, patches: Patches) -> None:
@@ -101,7 +103,9 @@ def _plan(model: Any, forward: Method, arguments: Arguments) -> PackedBatch:
     real, positions, poolable, scored, scored_unshifted = values
     if not (real := real.astype(bool)).any():
         raise PaddingStays("the batch has no real token")
-    batch = PackedBatch(real, positions, mask.device, verdict.matches_before_rows)
+    if verdict.against_left_padding and (real[:, 1:] > real[:, :-1]).any():
+        raise PaddingStays(verdict.against_left_padding, "pad on the right")
+    batch = PackedBatch(real, positions, mask.device, verdict.matches_before_rows, verdict.is_hybrid)
     if batch.length >= real.size:
         raise PaddingStays("the batch has no padding to remove")
 

@@ -1,0 +1,145 @@
+"""From a call's shapes and strides to launches of the convolution's kernels."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rocm_accel.libraries import triton_runtime
+from rocm_accel.libraries.row_layout import block_count, power_of_two
+from rocm_accel.libraries.triton_runtime import Target
+from rocm_accel.ops.conv.backends.triton_kernel import conv_backward, conv_forward, conv_step
+from rocm_accel.ops.conv.call import ConvCall
+from rocm_accel.routing.backend import Backward, Forward, Wanted
+
+
+class _Walk(NamedTuple):
+    """How a pass shares out its tokens. It counts elements and threads, so it carries over to waves of 64."""
+
+    channels_per_thread: int
+    threads: int
+    #: Runs are as long as they can be while each compute unit gets this many threads.
+    threads_per_unit: int
+    unroll: int
+
+
+_FORWARD, _BACKWARD = _Walk(8, 64, 1024, 4), _Walk(8, 64, 384, 2)
+#: A shorter run would spend most of its steps on its neighbours' tokens.
+_SHORTEST_RUN = 16
+_STEP_TILE, _STEP_THREADS = 512, 128
+#: Eight 16-bit elements fill the widest memory access.
+_VECTOR = 8
+
+
+def bind_forward(call: ConvCall) -> Forward:
+    if call.state is not None:
+        return _bind_step(call, call.state)
+    layout = _channels_last(call.x)
+    programs, warps, _, arguments = _describe(call, _FORWARD)
+    example = *call[:4], call.x.new_empty_strided(*layout)
+    launcher = triton_runtime.bind(conv_forward, programs, warps, example, arguments)
+
+    def forward(x: Tensor, weight: Tensor, bias: Any, documents: Any, state: None) -> tuple[Tensor]:
+        out = x.new_empty_strided(*layout)
+        launcher((x, weight, bias, documents, out))
+        return (out,)
+
+    return forward
+
+
+def bind_backward(call: ConvCall, grad: Tensor, wanted: Wanted) -> Backward:
+    layout, (channels, taps) = _channels_last(call.x), call.weight.shape
+    programs, warps, runs, arguments = _describe(call, _BACKWARD, grad=grad)
+    shape, has_sums = (runs, taps + (call.bias is not None), channels), any(wanted[1:3])
+
+    def results(x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return x.new_empty_strided(*layout), x.new_empty(shape, dtype=torch.float32) if has_sums else None
+
+    example = *call[:4], grad, *results(call.x)
+    launcher = triton_runtime.bind(conv_backward, programs, warps, example, arguments)
+
+    def backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Any, documents: Any, state: None) -> Any:
+        out, sums = results(x)
+        launcher((x, weight, bias, documents, grad, out, sums))
+        if sums is None:
+            return out, None, None, None, None
+        # Unlike atomics, this sums in a fixed order. Autograd casts each result to its tensor's dtype.
+        totals = sums.sum(0)
+        return out, totals[:taps].t(), None if bias is None else totals[taps], None, None
+
+    return backward
+
+
+def _bind_step(call: ConvCall, state: Tensor) -> Forward:
+    x, layout, window = call.x, _channels_last(call.x), power_of_two(state.shape[2] + 1)
+    block = min(max(_STEP_TILE // window, 1), power_of_two(x.shape[1]))
+    arguments = {
+        **_describe_filter(call),
+        **dict(zip(("x_batch", "x_channel"), x.stride(), strict=False)),
+        **dict(zip(("state_batch", "state_channel", "state_token"), state.stride(), strict=True)),
+        **{"STATE_LENGTH": state.shape[2], "BLOCK": block, "WINDOW": window},
+    }
+    programs = x.shape[0] * block_count(x.shape[1], block)
+    warps = _STEP_THREADS // triton_runtime.target(x.device).wave_size
+    example = *call[:3], state, x.new_empty_strided(*layout)
+    launcher = triton_runtime.bind(conv_step, programs, warps, example, arguments)
+
+    def step(x: Tensor, weight: Tensor, bias: Any, documents: None, state: Tensor) -> tuple[Tensor]:
+        out = x.new_empty_strided(*layout)
+        launcher((x, weight, bias, state, out))
+        # Autograd may hold the state for an earlier pass, and must notice that it has changed.
+        torch.autograd.graph.increment_version(state)
+        return (out,)
+
+    return step
+
+
+def _channels_last(x: Tensor) -> tuple[torch.Size, tuple[int, ...]]:
+    """Results get a projection's layout, which the layers after the convolution read."""
+    _, channels, length = x.shape
+    return x.shape, (length * channels, 1, channels)
+
+
+def _describe_filter(call: ConvCall) -> dict[str, Any]:
+    weight, bias = call.weight, call.bias
+    return {
+        **{"weight_channel": weight.stride(0), "weight_tap": weight.stride(1)},
+        "bias_channel": 0 if bias is None else bias.stride(0),
+        **{"CHANNELS": weight.shape[0], "TAPS": weight.shape[1], "SILU": call.form.activation == "silu"},
+    }
+
+
+def _describe(call: ConvCall, walk: _Walk, **others: Tensor) -> tuple[int, int, int, dict[str, Any]]:
+    """Gives the numbers of programs, warps and runs, and the arguments that both directions share."""
+    (batch, channels, length), dilation = call.x.shape, call.form.dilation
+    target, tensors = triton_runtime.target(call.x.device), {"x": call.x, **others}
+    block = min(walk.threads * walk.channels_per_thread, power_of_two(channels))
+    blocks, steps = block_count(channels, block), block_count(length, dilation)
+    run_length = _run_length(walk, target, batch * dilation * blocks, steps)
+    runs = block_count(steps, run_length)
+    # Strides are passed divided by their common alignment, which lets the compiler widen accesses.
+    strides = {
+        f"{name}_{label}": tensor.stride(axis) * (tensor.shape[axis] > 1)
+        for name, tensor in tensors.items()
+        for label, axis in (("batch", 0), ("token", 2))
+    }
+    align = math.gcd(_VECTOR, *strides.values())
+    documents_batch, documents_token = (0, 0) if call.documents is None else call.documents.stride()
+    arguments = {
+        **_describe_filter(call),
+        **{name: stride // align for name, stride in strides.items()},
+        **{f"{name}_channel": tensor.stride(1) for name, tensor in tensors.items()},
+        **{"documents_batch": documents_batch, "documents_token": documents_token},
+        **{"length": length, "runs": runs, "run_length": run_length},
+        **{"DILATION": dilation, "ALIGN": align, "BLOCK": block, "UNROLL": walk.unroll},
+    }
+    runs *= batch * dilation
+    return runs * blocks, max(walk.threads // target.wave_size, 1), runs, arguments
+
+
+def _run_length(walk: _Walk, target: Target, sequences: int, steps: int) -> int:
+    programs = target.compute_units * walk.threads_per_unit // walk.threads
+    return max(block_count(steps, max(programs // sequences, 1)), _SHORTEST_RUN)
