@@ -15,6 +15,7 @@ import math
 import os
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
 from types import (
     BuiltinFunctionType,
@@ -188,7 +189,10 @@ class Definition:
                 self._add_value(value.__func__, names)
                 self._add_inside([owner])
         elif isinstance(value, (tuple, list, set, dict)):
-            if not isinstance(value, tuple):
+            if isinstance(value, OrderedDict):
+                # Its own copy would look each key up, for which ``ACT2FN`` makes a new module.
+                self._copies.append((value, OrderedDict(value.items())))
+            elif not isinstance(value, tuple):
                 self._copies.append((value, value.copy()))
             for item in value.values() if isinstance(value, dict) else value:
                 self._add_value(item, names)

@@ -33,7 +33,8 @@ _MESSAGE = (
 _HYBRID_MESSAGE = (
     "rocm_accel: this batch is packed (by its position_ids), but only attention reads those. The model's "
     "convolutions and recurrent layers carry each document into the next, with or without rocm_accel. Pass "
-    "seq_idx too, as DataCollatorWithFlattening(return_seq_idx=True) does."
+    "seq_idx too, as DataCollatorWithFlattening(return_seq_idx=True) does. If you have, this model does not "
+    "hand it on to them, and needs padding instead."
 )
 #: The options of an attention function that can tell where documents begin.
 _STATEMENTS = ("position_ids", "seq_idx", "cu_seq_lens_q")

@@ -123,7 +123,8 @@ class _Trial:
         self._generator = torch.Generator().manual_seed(0)
         columns = np.arange(_LENGTH)
         real = np.stack([(start <= columns) & (columns < stop) for start, stop in rows])
-        self._hybrid_layers = [*filter(has_convolution, twin.model.modules())]
+        is_told = not router.settings().leaves_alone("conv")
+        self._hybrid_layers = [*filter(has_convolution, twin.model.modules())] if is_told else []
         self._batch = PackedBatch(real, None, self._device, True, is_hybrid=bool(self._hybrid_layers))
         self._real = torch.from_numpy(real).to(self._device)
         self._computed = torch.from_numpy(self._batch.computed).to(self._device)

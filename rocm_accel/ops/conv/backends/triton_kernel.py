@@ -85,16 +85,15 @@ def conv_backward(
     row, last = batch * documents_batch, end + _HALO * DILATION
     readable = tl.minimum(last, length)
 
-    token = first - _HALO * DILATION
+    # The first two steps only start the loads.
+    token = first - (_HALO + 2) * DILATION
     x1 = tl.zeros((BLOCK,), tl.float32)
     x2, x3 = x1, x1
     # These are the input's gradients so far, and the sums for the taps and the bias.
     d1, d2, d3 = x1, x1, x1
     s0, s1, s2, s3, bias_sum = x1, x1, x1, x1, x1
-    xa = _load(x, token, x_token, readable, is_channel, ALIGN)
-    xb = _load(x, token + DILATION, x_token, readable, is_channel, ALIGN)
-    ga = tl.zeros((BLOCK,), grad.dtype.element_ty)
-    gb = ga
+    xa, ga = x1.to(x.dtype.element_ty), x1.to(grad.dtype.element_ty)
+    xb, gb = xa, ga
     previous = _load_document(documents, row, token, documents_token, readable)
     document, steps_in = previous, token * 0
     while token < last:
@@ -195,7 +194,8 @@ def _load_document(
 ) -> tl.tensor:
     number = token
     if documents is not None:
-        number = tl.load(documents + row + token.to(tl.int64) * stride, (token >= 0) & (token < end), 0)
+        # A mask would become a branch, below which AMD's compiler moves the loads that should run ahead.
+        number = tl.load(documents + row + tl.maximum(tl.minimum(token, end - 1), 0).to(tl.int64) * stride)
     return number
 
 

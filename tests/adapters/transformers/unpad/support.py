@@ -44,7 +44,7 @@ def step(model, inputs, loss_of=lambda output: output.loss, **options):
     return output, [loss.detach(), logits, *(p.grad.clone() for p in model.parameters() if p.requires_grad)]
 
 
-def compare(model, inputs, stays=None, settings=None, **options):
+def compare(model, inputs, stays=None, settings=None, tolerance=5e-5, **options):
     """Stock's output and ours. The padding must go, or else stay for this reason."""
     rocm_accel.disable()
     stock_output, stock = step(model, inputs, **options)
@@ -54,7 +54,7 @@ def compare(model, inputs, stays=None, settings=None, **options):
     assert routes.calls("unpad") == {"host" if stays else "packed": 1}, routes.reasons("unpad")
     assert (stays or "") in routes.reasons("unpad"), routes.reasons("unpad")
     assert output.logits.shape == stock_output.logits.shape
-    assert_near(ours, stock, 5e-5)
+    assert_near(ours, stock, tolerance)
     return stock_output, output
 
 

@@ -1,0 +1,93 @@
+"""Packed batches of hybrids, against stock on each document by itself."""
+
+import warnings
+
+import pytest
+import torch
+
+from rocm_accel.adapters.transformers.attention.packing import leak_check
+from rocm_accel.adapters.transformers.conv.wrappers import has_convolution
+from tests.adapters.transformers.hybrids import OURS, TOLERANCE, hybrid
+from tests.adapters.transformers.models import batch, logits_and_gradients
+from tests.adapters.transformers.unpad.support import enable
+from tests.support import assert_near
+
+
+def numbers_of(inputs):
+    return (inputs["position_ids"] == 0).flatten().cumsum(0).view_as(inputs["position_ids"]).int()
+
+
+def bounds_of(inputs):
+    """TRL ends them with empty sequences."""
+    numbers = numbers_of(inputs).flatten()
+    return torch.searchsorted(numbers, torch.arange(1, 12, device=numbers.device)).int()
+
+
+def one_by_one(model, inputs):
+    model.zero_grad()
+    tokens = inputs["input_ids"]
+    documents = tokens.flatten().split(numbers_of(inputs).flatten().bincount()[1:].tolist())
+    logits = torch.cat([model(x[None], use_cache=False).logits[0] for x in documents]).view(*tokens.shape, -1)
+    logits.backward(torch.randn(logits.shape, generator=torch.Generator().manual_seed(2)).to(logits))
+    return [logits.detach(), *(p.grad.clone() for p in model.parameters() if p.grad is not None)]
+
+
+@pytest.mark.parametrize(
+    "model_type", ["qwen3_5_text", "kimi_linear", "olmo_hybrid", "lfm2", "bamba", "falcon_h1", "zamba"]
+)
+def test_no_state_crosses_between_documents(device, routes, model_type):
+    model, inputs = hybrid(model_type, device).train(), batch("packed", device)
+    exact = one_by_one(model, inputs)
+    model.gradient_checkpointing_enable()
+    enable(unpad=False)
+    assert_near(logits_and_gradients(model, inputs, seq_idx=numbers_of(inputs)), exact, TOLERANCE)
+    assert routes.calls("conv") == {OURS: 2 * sum(map(has_convolution, model.modules()))}
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "kimi_linear", "bamba"])
+def test_the_bounds_for_flash_attention_do_as_well(device, model_type):
+    model = hybrid(model_type, device).train()
+    inputs = {name: x.view(1, -1) for name, x in batch("packed", device).items()}
+    exact = one_by_one(model, inputs)
+    enable(unpad=False)
+    assert_near(logits_and_gradients(model, inputs, cu_seq_lens_q=bounds_of(inputs)), exact, TOLERANCE)
+
+
+def test_a_convolution_that_stays_with_the_host_restarts_too(device, routes):
+    model, inputs = hybrid("qwen3_next", device, hidden_act="gelu"), batch("packed", device)
+    exact = one_by_one(model, inputs)
+    enable(unpad=False)
+    assert_near(logits_and_gradients(model, inputs, seq_idx=numbers_of(inputs)), exact, TOLERANCE)
+    assert routes.calls("conv") == {"host": 1}
+
+
+def test_an_edited_statement_is_read_again(device):
+    model, inputs = hybrid("qwen3_next", device), batch("packed", device)
+    exact, numbers = one_by_one(model, inputs), torch.zeros_like(inputs["input_ids"])
+    enable(unpad=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model(**inputs, seq_idx=numbers, use_cache=False)
+    numbers.copy_(numbers_of(inputs))
+    assert_near(logits_and_gradients(model, inputs, seq_idx=numbers), exact, TOLERANCE)
+
+
+def test_a_compiled_model_keeps_them_apart_too(device):
+    model, inputs = hybrid("qwen3_next", device), batch("packed", device)
+    exact = one_by_one(model, inputs)
+    enable(unpad=False)
+    model.model.layers[0].compile(backend="eager")
+    assert_near(logits_and_gradients(model, inputs, seq_idx=numbers_of(inputs)), exact, TOLERANCE)
+
+
+def test_positions_alone_give_stock_s_results_and_a_warning(device, monkeypatch):
+    monkeypatch.setattr(leak_check, "warned", False)
+    model, inputs = hybrid("lfm2", device), batch("packed", device)
+    stock = logits_and_gradients(model, inputs)
+    enable(unpad=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model(**inputs, seq_idx=numbers_of(inputs), use_cache=False)
+        model(**batch("plain", device), use_cache=False)
+    with pytest.warns(RuntimeWarning, match="carry each document into the next"):
+        assert_near(logits_and_gradients(model, inputs), stock, 5e-5)
