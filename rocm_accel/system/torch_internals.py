@@ -75,6 +75,7 @@ NAMES = {
     "current_device": ("torch._C:_cuda_getDevice", _LAUNCH),
     "storage_users": ("torch._C:_storage_Use_Count", "decode"),
     "storage_handle": ("torch:UntypedStorage!_cdata", "decode"),
+    "copy_each": ("torch:_foreach_copy_", "decode"),
     "end_pool_allocation": (
         "torch._C:_cuda_endAllocateToPool or torch._C:_cuda_endAllocateCurrentStreamToPool",
         "freeing memory after a failed capture",

@@ -10,15 +10,18 @@ import contextlib
 import copy
 from collections.abc import Iterator, Sequence
 from itertools import product
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import cache_utils
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.patching import without_replacements
 from rocm_accel.adapters.transformers import HOST
+from rocm_accel.adapters.transformers.decode import states
 from rocm_accel.ops.decode.backends import shortcuts
 from rocm_accel.ops.decode.call import NotReplayed
 from rocm_accel.ops.decode.stages import Stage
@@ -27,6 +30,13 @@ from rocm_accel.system.torch_internals import storage_handle, storage_users
 Pair = tuple[Tensor, Tensor]
 #: This is large enough to show in the logits, and small enough for fp16.
 _POISON = 256.0
+#: A ``DummyLayer`` holds nothing, and only later versions have it.
+_KINDS = {DynamicLayer, DynamicSlidingWindowLayer, getattr(cache_utils, "DummyLayer", None), *states.KINDS}
+#: A step may call these methods of the cache and its layers, and a replay skips them.
+_METHODS = (
+    *("update", "update_conv_state", "update_recurrent_state"),
+    *("get_conv_state", "get_recurrent_state", "increase_count"),
+)
 
 
 class LayerForm(NamedTuple):
@@ -44,21 +54,34 @@ def check_kind(cache: Any) -> None:
         raise NotReplayed(f"its cache is a {type(cache).__name__}, and only a DynamicCache is replayed")
     if cache.offloading:
         raise NotReplayed("its cache is offloaded")
-    for kind in {type(layer) for layer in cache.layers} - {DynamicLayer, DynamicSlidingWindowLayer}:
-        raise NotReplayed(f"its cache has a {kind.__name__}, which holds more than keys and values")
-    updates = [owner.update for owner in (cache, *cache.layers)]
-    if any(owner_of(without_replacements(getattr(x, "__func__", x))) != HOST for x in updates):
-        raise NotReplayed("its cache's update has been replaced")
+    for kind in {type(layer) for layer in cache.layers} - _KINDS:
+        raise NotReplayed(f"its cache has a {kind.__name__}, which is not replayed")
+    if any(getattr(layer, "record_past", False) for layer in cache.layers):
+        raise NotReplayed("its cache records its past, so that it can be cropped")
+    for owner, name in product((cache, *cache.layers), _METHODS):
+        method = getattr(owner, name, None)
+        if method and owner_of(without_replacements(getattr(method, "__func__", method))) != HOST:
+            raise NotReplayed(f"its cache's {name} has been replaced")
     if any(isinstance(value, Tensor | dict | tuple) for value in vars(cache).values()):
         raise NotReplayed("it keeps more than keys and values in its cache")
 
 
+def _has_keys(layer: Any) -> bool:
+    return isinstance(layer, DynamicLayer) and layer.is_initialized
+
+
+def length_of(cache: Any) -> int | None:
+    """A cache that is only recurrent has none, since such layers count their tokens on the GPU, if at all."""
+    otherwise = None if any(isinstance(layer, states.KINDS) for layer in cache.layers) else 0
+    return next((layer.get_seq_length() for layer in cache.layers if _has_keys(layer)), otherwise)
+
+
 def forms_of(cache: Any, length: int, device: torch.device) -> tuple[LayerForm | None, ...]:
-    """A layer that shares another's keys holds none, and has no form."""
+    """A layer that is only recurrent, or shares another's keys, holds none and has no form."""
     check_kind(cache)
     forms: list[LayerForm | None] = []
     for layer in cache.layers:
-        if not layer.is_initialized:
+        if not _has_keys(layer):
             forms.append(None)
             continue
         pair = layer.keys, layer.values
@@ -66,8 +89,7 @@ def forms_of(cache: Any, length: int, device: torch.device) -> tuple[LayerForm |
             raise NotReplayed("its cache does not hold plain keys and values on one device")
         window = layer.sliding_window if layer.is_sliding else None
         forms.append(form := LayerForm(window, tuple((*x.shape[:2], x.shape[3], x.dtype) for x in pair)))
-        is_usual = layer.get_seq_length() == length and not getattr(layer, "record_past", False)
-        if not is_usual or any(x.shape[2] != form.held(length) for x in pair):
+        if layer.get_seq_length() != length or any(x.shape[2] != form.held(length) for x in pair):
             raise NotReplayed("the layers of its cache hold different tokens")
     return tuple(forms)
 
@@ -75,7 +97,7 @@ def forms_of(cache: Any, length: int, device: torch.device) -> tuple[LayerForm |
 def oldest_entries(cache: Any) -> list[Pair | None]:
     """Copies what the host's next step may push out of a sliding window."""
     return [
-        (x.keys[:, :, :1].clone(), x.values[:, :, :1].clone()) if x.is_sliding and x.is_initialized else None
+        (x.keys[:, :, :1].clone(), x.values[:, :, :1].clone()) if _has_keys(x) and x.is_sliding else None
         for x in cache.layers
     ]
 
@@ -176,7 +198,7 @@ class Buffers:
         self._layers = self._layers if keep else {}
         for host, name in product(hosts, ("keys", "values")):
             if (
-                type(getattr(host, name)) is Tensor
+                type(getattr(host, name, None)) is Tensor
                 and getattr(host, name).untyped_storage().data_ptr() in owned
             ):
                 setattr(host, name, getattr(host, name).clone(memory_format=torch.contiguous_format))
@@ -197,10 +219,12 @@ class Buffers:
         for number, host in enumerate(cache.layers):
             if layer := self._layers.get(number):
                 slot = self._places.narrow(0, 1 + self._firsts.index(layer.first), 1)
-                fixed.layers.append(_FixedLayer(layer, slot, self._places[1], self._places[0]))
+                kind = _FIXED_KINDS.get(type(host), _FixedLayer)
+                fixed.layers.append(kind(host, layer, slot, self._places[1], self._places[0]))
             else:
-                fixed.layers.append(empty := copy.copy(host))
-                empty.is_compileable = True
+                fixed.layers.append(keyless := copy.copy(host))
+                if not keyless.is_compileable:
+                    keyless.is_compileable = True
         return fixed
 
     def first_position_to_hide(self, position: int) -> int:
@@ -243,23 +267,34 @@ class _FixedLayer(DynamicLayer):  # type: ignore[misc]
     #: With this the host builds a mask without looking at any value.
     is_compileable = True
 
-    def __init__(self, layer: _Layer, slot: Tensor, length: Tensor, next_length: Tensor) -> None:
-        super().__init__()
+    def __init__(self, host: Any, layer: _Layer, slot: Tensor, length: Tensor, next_length: Tensor) -> None:
+        DynamicLayer.__init__(self)
+        self.__dict__.update(states.attributes_of(host))
         self.keys, self.values = layer.buffers
         self.is_initialized, self.is_sliding = True, layer.form.window is not None
         self.sliding_window = layer.form.window
-        self._first, self._slot, self._length, self._next_length = layer.first, slot, length, next_length
+        self._first = layer.first
+        #: A tensor among the layer's own attributes would be taken for a recurrent state.
+        self._step = SimpleNamespace(slot=slot, length=length, next_length=next_length)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self._length is self._next_length:
+        if self._step.length is self._step.next_length:
             raise NotReplayed("its step writes twice to one layer of its cache")
-        self._length = self._next_length
+        self._step.length = self._step.next_length
         new = key_states.to(self.keys.dtype), value_states.to(self.values.dtype)
-        shortcuts.append((self.keys, self.values), new, self._slot)
+        shortcuts.append((self.keys, self.values), new, self._step.slot)
         return self.keys, self.values
 
     def get_seq_length(self) -> Any:
-        return self._length
+        return self._step.length
 
     def get_mask_sizes(self, *queries: Any, **named: Any) -> tuple[int, int]:
         return self.keys.shape[2], self._first
+
+
+#: A layer that has a recurrent state beside its keys keeps the host's methods for that state.
+_FIXED_KINDS = {
+    kind: type(f"Fixed{kind.__name__}", (_FixedLayer, kind), {})
+    for kind in states.KINDS
+    if issubclass(kind, DynamicLayer)
+}

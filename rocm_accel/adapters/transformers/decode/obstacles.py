@@ -14,6 +14,9 @@ from rocm_accel.adapters.probing.hooks import hooks_of, is_intercepted
 from rocm_accel.adapters.transformers.known_model import is_hosts_hook
 from rocm_accel.ops.decode.call import NotReplayed
 
+#: These take no position from the length of their keys either, though transformers does not say so.
+_READ_BY_US = ("falcon_h1", "falcon_mamba", "mamba", "zamba", "zamba2")
+
 
 def check_loop(model: Any, arguments: dict[str, Any]) -> None:
     """``arguments`` are those of the sampling loop."""
@@ -39,13 +42,17 @@ def check_tensor(tensor: Tensor) -> None:
         raise NotReplayed("it holds a sparse tensor")
 
 
+def _takes_fixed_cache(model: Any) -> bool:
+    """With either flag transformers declares that the model takes no position from the length of its keys."""
+    is_declared = model._can_compile_fullgraph or model._supports_attention_backend
+    return is_declared or model.config.model_type in _READ_BY_US
+
+
 def check_model(modules: Sequence[nn.Module], tensors: Sequence[Tensor], device: torch.device) -> None:
     """The first of ``modules`` is the model."""
     if any(tensor.device != device for tensor in tensors):
         raise NotReplayed("its tensors are on several devices")
-    # With either flag transformers declares that the model takes no position from the length of its keys.
-    models = [module for module in modules if isinstance(module, PreTrainedModel)]
-    if not any(model._can_compile_fullgraph or model._supports_attention_backend for model in models):
+    if not any(_takes_fixed_cache(module) for module in modules if isinstance(module, PreTrainedModel)):
         raise NotReplayed("transformers does not say that it can use a cache of fixed size")
     if "__call__" in vars(modules[0]):
         raise NotReplayed("its __call__ has been replaced")

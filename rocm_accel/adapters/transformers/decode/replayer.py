@@ -6,9 +6,10 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from rocm_accel.adapters.transformers import HOST
-from rocm_accel.adapters.transformers.decode import cache
+from rocm_accel.adapters.transformers.decode import cache, states
 from rocm_accel.adapters.transformers.decode.model_state import ModelState
 from rocm_accel.adapters.transformers.decode.step_call import StepCall, Switches, switches
 from rocm_accel.adapters.transformers.decode.step_graph import CaptureFailed, StepGraph, UnlikeHost
@@ -39,6 +40,7 @@ class _Key(NamedTuple):
     form: Hashable
     switches: Switches
     layers: tuple[cache.LayerForm | None, ...]
+    states: Hashable
     stage: Stage
 
 
@@ -57,6 +59,7 @@ class Capture(NamedTuple):
     state: ModelState
     versions: list[int]
     oldest: list[cache.Pair | None]
+    states: list[Tensor]
 
     @property
     def attempt(self) -> Hashable:
@@ -98,6 +101,7 @@ class Replayer:
         graph.replay(call, position)
         if not (
             graph.buffers.is_shown_by(call.cache)
+            and graph.states.are_held_by(call.cache)
             and switches(self.device) == key.switches
             and self._current_state().fingerprint is fingerprint
         ):
@@ -122,7 +126,8 @@ class Replayer:
 
     def prepare_capture(self, call: StepCall) -> Capture:
         key, state = self._key_for(call), self._current_state()
-        capture = Capture(call, key, state, state.versions(), cache.oldest_entries(call.cache))
+        earlier = cache.oldest_entries(call.cache), states.copies_of(call.cache)
+        capture = Capture(call, key, state, state.versions(), *earlier)
         tries, why = state.code.failures.get(capture.attempt, (0, ()))
         if tries >= _MOST_TRIES:
             raise NotReplayed(*why)
@@ -158,6 +163,7 @@ class Replayer:
         if self._in_use is None:
             return
         (graph, key, fingerprint, _), self._in_use = self._in_use, None
+        graph.states.unload()
         size, is_outdated = (
             graph.size,
             graph.serves_one_call or key.switches.settings != router.settings_token,
@@ -172,27 +178,32 @@ class Replayer:
             shelf.put(key, fingerprint, graph, self.device, size, (self._model, self._state.storages[0]))
 
     def _make_graph(self, capture: Capture, expected: Any, route: Route) -> None:
-        (call, key, state, versions, oldest), position = capture, self._position
+        (call, key, state, versions, oldest, earlier_states), position = capture, self._position
         # The step is about to run several times more.
         if not state.holds() or state.versions() != versions:
             raise UnlikeHost("its step changes the model's own attributes or buffers")
-        if cache.forms_of(call.cache, position + 1, self.device) != key.layers:
+        if self._forms_of(call, position + 1) != (key.layers, key.states):
             raise NotReplayed("its step changes the form of its cache")
         graph = StepGraph(route.backend.new_graph(self.device), call, key.layers, key.stage)
         self._in_use = _InUse(graph, key, state.fingerprint, route)
         graph.load(call, position + 1)
         graph.buffers.restore(oldest, position)
-        graph.capture(self._model, call, position, expected, OpCheck(self.device, state.loose_addresses))
+        with graph.states.filled_from(earlier_states):
+            graph.capture(self._model, call, position, expected, OpCheck(self.device, state.loose_addresses))
         graph.buffers.count_own_users()
         shelf.count_capture(self.device, graph.graph.size)
         self._position += 1
 
     def _key_for(self, call: StepCall) -> _Key:
-        self._position = position = call.cache.get_seq_length()
+        length = cache.length_of(call.cache)
+        self._position = position = call.position() if length is None else length
         call.check(self.device, position)
-        layers = cache.forms_of(call.cache, position, self.device)
+        forms = self._forms_of(call, position)
         stage = stage_of(position, len(call.inputs["input_ids"]))
-        return _Key(id(self._model), call.form, switches(self.device), layers, stage)
+        return _Key(id(self._model), call.form, switches(self.device), *forms, stage)
+
+    def _forms_of(self, call: StepCall, length: int) -> tuple[tuple[cache.LayerForm | None, ...], Hashable]:
+        return cache.forms_of(call.cache, length, self.device), states.form_of(call.cache, self.device)
 
     def _current_state(self) -> ModelState:
         if not (self._state and self._state.holds()):

@@ -57,6 +57,10 @@ class StepCall(NamedTuple):
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.inputs.items() if type(value) is Tensor}
 
+    def position(self) -> int:
+        """This is for a cache without a length. If no input grows either, all positions are alike."""
+        return next((self.inputs[name].shape[1] - 1 for name in self.growing), 0)
+
     def is_at(self, position: int) -> bool:
         return all(self.inputs[name].shape[1] == position + 1 for name in self.growing)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.adapters.transformers.decode.cache import Buffers, LayerForm
+from rocm_accel.adapters.transformers.decode.states import States
 from rocm_accel.adapters.transformers.decode.step_call import MASK, StepCall
 from rocm_accel.libraries.graphs import Graph
 from rocm_accel.ops.decode.call import NotReplayed
@@ -54,6 +55,7 @@ class StepGraph:
                 for name, x in call.tensors().items()
             }
             self.buffers = Buffers(forms, stage, call.inputs["input_ids"].device)
+            self.states = States(call.cache)
         self._growing = [*call.growing]
         #: Whether it has read a tensor that the next prompt may replace.
         self.serves_one_call = False
@@ -64,11 +66,12 @@ class StepGraph:
 
     @property
     def size(self) -> int:
-        return self.graph.size + self.buffers.size
+        return self.graph.size + self.buffers.size + self.states.size
 
     def load(self, call: StepCall, length: int) -> None:
         with _outside_inference_mode():
             self.buffers.load(call.cache, length)
+        self.states.load(call.cache)
         for name in self._growing:
             self._inputs[name].zero_()
 
@@ -79,10 +82,12 @@ class StepGraph:
 
     def accept(self, call: StepCall, position: int) -> Any:
         """Gives the model's output, which the next replay does not overwrite."""
+        # The host would run the step again if memory ran out here, so its cache changes last.
+        fields = {name: _copied(x) for name, x in self._outputs.items()}
+        self.states.show()
         self.buffers.show(position + 1)
         for counter, calls in self._counts:
             counter.calls += calls
-        fields = {name: _copied(x) for name, x in self._outputs.items()}
         return self._output_type(**fields, **{call.cache_name: call.cache})
 
     def capture(self, model: Any, call: StepCall, position: int, expected: Any, check: OpCheck) -> None:
@@ -92,9 +97,9 @@ class StepGraph:
         """
 
         def step() -> Any:
-            inputs = {**call.inputs, **self._inputs, call.cache_name: self.buffers.for_model(call.cache)}
-            with counts.paused() as self._counts, checked(check):
-                return model(**inputs)
+            fixed = self.buffers.for_model(call.cache)
+            with self.states.lent_to(fixed), counts.paused() as self._counts, checked(check):
+                return model(**{**call.inputs, **self._inputs, call.cache_name: fixed})
 
         with _outside_inference_mode(), self.buffers.keeping(position):
             eager = self._warm_up(
@@ -102,8 +107,8 @@ class StepGraph:
             )
             if _shapes(eager, call) != _shapes(expected, call):
                 raise NotReplayed("on a cache of fixed size, its step gives other outputs")
-            tolerance = max(_HOST_TOLERANCE * check.epsilon, _LEAST_HOST_TOLERANCE)
-            if not _errors(eager.logits, expected.logits).mean() <= tolerance:
+            host_tolerance = max(_HOST_TOLERANCE * check.epsilon, _LEAST_HOST_TOLERANCE)
+            if not _errors(eager.logits, expected.logits).mean() <= host_tolerance:
                 raise UnlikeHost("on a cache of fixed size, its step gives other logits")
             with _blaming(CaptureFailed, "capturing its step"):
                 output = self.graph.capture(step)
@@ -111,9 +116,11 @@ class StepGraph:
             self._outputs = {name: x for name, x in output.items() if name != call.cache_name}
             tolerance = max(_REPLAY_TOLERANCE * check.epsilon, _LEAST_REPLAY_TOLERANCE)
             if not (error := float(_errors(self._replayed(), eager.logits).max())) <= tolerance:
+                self.states.fill()
                 if not torch.equal(self.graph.warm_up(step).logits, eager.logits):
                     raise UnlikeHost("its step gives other logits each time")
                 raise WrongResult(f"a replay is off by {error:.1e}, where {tolerance:.1e} is allowed")
+            self._check_states(host_tolerance)
             self._check_masking(position, tolerance)
         self.serves_one_call = check.has_read_watched
 
@@ -130,6 +137,12 @@ class StepGraph:
         self._inputs[MASK] = tokens.new_zeros(len(tokens), self.stage.end)
         self._growing.append(MASK)
         return self._warm_up(step, call, position, takes_mask)
+
+    def _check_states(self, tolerance: float) -> None:
+        """The logits do not show what a replay leaves for the next step."""
+        for own, hosts in self.states.with_hosts():
+            if not (_errors(own, hosts).mean() <= tolerance if own.ndim > 1 else torch.equal(own, hosts)):
+                raise UnlikeHost("a replay of its step leaves another recurrent state")
 
     def _check_masking(self, position: int, tolerance: float) -> None:
         """A model may rely on its cache to hold only what it should see, and ours holds more."""
@@ -151,6 +164,7 @@ class StepGraph:
     def _replayed(self) -> Tensor:
         # A replay that writes nothing must not pass.
         logits = self._outputs["logits"].fill_(torch.nan)
+        self.states.fill()
         self.graph.replay()
         return logits.clone()
 
@@ -162,6 +176,7 @@ class StepGraph:
             else:
                 target.copy_(given)
         self.buffers.move_to(position)
+        self.states.fill()
 
 
 @contextlib.contextmanager

@@ -40,9 +40,27 @@ def assert_same(ours, stock, tolerance=1e-4):
     assert type(cache_of(ours)) is type(cache_of(stock))
     for layer, wanted in zip(cache_of(ours).layers, cache_of(stock).layers, strict=True):
         assert (type(layer), vars(layer).keys()) == (type(wanted), vars(wanted).keys())
-        assert layer.get_seq_length() == wanted.get_seq_length()
-        # The first row has no padding, whose keys depend on the kernel.
-        assert_near([layer.keys[0], layer.values[0]], [wanted.keys[0], wanted.values[0]], tolerance)
+        if hasattr(wanted, "get_seq_length"):
+            assert layer.get_seq_length() == wanted.get_seq_length()
+        if getattr(wanted, "keys", None) is not None:
+            # The first row has no padding, whose keys depend on the kernel.
+            assert_near([layer.keys[0], layer.values[0]], [wanted.keys[0], wanted.values[0]], tolerance)
+        if hasattr(wanted, "conv_states"):
+            for name in vars(wanted).keys() - {"keys", "values"}:
+                _assert_same_state(getattr(layer, name), getattr(wanted, name), tolerance)
+
+
+def _assert_same_state(ours, stock, tolerance):
+    assert type(ours) is type(stock)
+    if isinstance(stock, dict):
+        assert ours.keys() == stock.keys()
+        for key in stock:
+            _assert_same_state(ours[key], stock[key], tolerance)
+    elif isinstance(stock, torch.Tensor) and stock.is_floating_point():
+        assert (ours.dtype, ours.stride()) == (stock.dtype, stock.stride())
+        assert_near([ours], [stock], tolerance)
+    else:
+        assert ours == stock
 
 
 def compare(run, tolerance=1e-4, **settings):

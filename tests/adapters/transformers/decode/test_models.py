@@ -17,7 +17,7 @@ from tests.adapters.transformers.decode.support import (
     prompts,
     replayed,
 )
-from tests.adapters.transformers.models import IS_V5, VOCABULARY, build
+from tests.adapters.transformers.models import HYBRIDS, IS_V5, VOCABULARY, build
 from tests.support import ATTENTION, assert_as_accurate
 
 needs_v5 = pytest.mark.skipif(not IS_V5, reason="from transformers 5")
@@ -242,3 +242,13 @@ def test_a_cache_of_the_users_own_stays_with_the_host(llama, device):
     routes = compare(lambda: generate(llama, prompts(device) | {CACHE: Doubling()}))
     assert replayed(routes) == 0
     assert "its cache is a Doubling" in routes.reasons("decode")
+
+
+@pytest.mark.skipif(IS_V5, reason="from transformers 5, hybrids have the usual cache")
+def test_a_hybrid_with_a_cache_of_its_own_stays_with_the_host(device, routes):
+    model = build("qwen3_next", device, **HYBRIDS["qwen3_next"]).eval()
+    stock = generate(model, prompts(device))
+    rocm_accel.enable(anywhere=True)
+    assert torch.equal(generate(model, prompts(device)).sequences, stock.sequences)
+    assert replayed(routes) == 0
+    assert "Qwen3NextDynamicCache" in routes.reasons("decode")
