@@ -29,7 +29,7 @@ def cases(setup: Setup) -> Cases:
     yield f"generate-{_LLAMA}-one-row", partial(_with_compiler, setup)
     yield f"generate-{_LLAMA}-padded", partial(_published, setup, _LLAMA, rows=16)
     yield "generate-llama-3.1-8b", partial(_with_copy, setup)
-    for name in filter(models.is_available, ("qwen3-30b-a3b", "gpt-oss-20b")):
+    for name in filter(models.is_available, ("qwen3.5-2b", "qwen3-30b-a3b", "gpt-oss-20b")):
         yield f"generate-{name}", partial(_published, setup, name)
     for count in (1, 2, 8):
         yield f"generate-short-{count}", partial(_short, setup, count)

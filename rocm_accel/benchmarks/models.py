@@ -25,6 +25,11 @@ _PUBLISHED: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "llama-3.1-8b": ("llama", (4096, 14336, 32, 32, 8, 128, 128256), {}),
     "gemma-3-1b": ("gemma3_text", (1152, 6912, 26, 4, 1, 256, 262144), {"sliding_window": 512}),
     "gemma-4": ("gemma4_text", (2560, 10240, 12, 8, 2, 256, 262144), {"final_logit_softcapping": 30.0}),
+    "qwen3.5-2b": (
+        "qwen3_5_text",
+        (2048, 6144, 24, 8, 2, 256, 248320),
+        {"linear_num_key_heads": 16, "linear_num_value_heads": 16, "tie_word_embeddings": True},
+    ),
     "qwen3-30b-a3b": (
         "qwen3_moe",
         (2048, 6144, 4, 32, 4, 128, 151936),
@@ -35,6 +40,14 @@ _PUBLISHED: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
         (2880, 2880, 4, 64, 8, 64, 201088),
         {"num_local_experts": 32, "num_experts_per_tok": 4},
     ),
+}
+#: At the small size, these need more than smaller numbers.
+_WHEN_SMALL: dict[str, dict[str, Any]] = {
+    "gemma-4": {"vocab_size_per_layer_input": 256},
+    "qwen3.5-2b": {
+        "layer_types": ["linear_attention", "full_attention"],
+        **{"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    },
 }
 
 
@@ -47,7 +60,7 @@ def published(setup: Setup, name: str) -> Any:
     if setup.small:
         sizes = (64, 64, 2, 4, 2, 16, 256)
         options = {key: min(n, 8) if type(n) is int else n for key, n in options.items()}
-        options |= {"vocab_size_per_layer_input": 256} if name == "gemma-4" else {}
+        options |= _WHEN_SMALL.get(name, {})
     return _build(setup, model_type, sizes, **options)
 
 
