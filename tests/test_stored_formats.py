@@ -101,6 +101,19 @@ def test_verify_s_failures_still_bar_each_op_s_back_end(routes, op):
     assert "torch: failed rocm-accel verify on this machine" in routes.reasons(op)
 
 
+def test_a_norm_with_a_gate_or_groups_is_stored_under_the_words_of_a_plain_one(monkeypatch, routes):
+    """They share their kernels, so a failure that was stored before there were gates bars them too."""
+    x, weight = torch.ones(2, 16, 64), torch.ones(64)
+    monkeypatch.setenv("ROCM_ACCEL_PLAN", str(SIX_OPS / "plan.json"))
+    rocm_accel.rms_norm(x, weight, gate=x, group_size=32)
+    assert routes.reasons("norm") == "plan: torch was the fastest at about this size"
+    restore_failures(SIX_OPS)
+    rocm_accel.enable(hosts=[], norm="torch")
+    with pytest.warns(RuntimeWarning, match="failed rocm-accel verify on this machine"):
+        rocm_accel.rms_norm(x, weight, gate=x)
+    assert routes.calls("norm") == {"torch": 1, "host": 1}
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the failures are a CPU's")
 def test_a_verify_that_passes_clears_every_stored_failure(monkeypatch, tmp_path, routes):
     restore_failures(SIX_OPS)

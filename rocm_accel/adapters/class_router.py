@@ -38,6 +38,10 @@ class ClassRouter(ABC):
     def run(self, module: nn.Module, x: Tensor) -> Any:
         """Return None, after counting why, where the host's ``forward`` has to run."""
 
+    def run_with_more(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Stands in for ``run`` where the arguments are not one tensor. Their device is not checked yet."""
+        self.decline(module, self.further_arguments)
+
     @classmethod
     def patch(cls, host: str, modeling: ModuleType, patches: Patches) -> list[type]:
         """Route the candidates among a Python module's classes, and return them."""
@@ -61,7 +65,8 @@ class ClassRouter(ABC):
             if patches.active and not is_compiling(host, op):
                 x = args[0] if len(args) == 1 and not kwargs else self._sole_input(args, kwargs)
                 if not isinstance(x, Tensor):
-                    self.decline(module, self.further_arguments)
+                    if (result := self.run_with_more(module, args, kwargs)) is not None:
+                        return result
                 elif reason := router.why_unrouted(x.device):
                     router.leave(host, op, reason)
                 elif (result := run(module, x)) is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from rocm_accel.ops.glu.reference import ACTIVATIONS
 _EPS = 1e-6
 _LIGER_GLU = {"silu": ("swiglu", "LigerSiLUMulFunction"), "gelu_tanh": ("geglu", "LigerGELUMulFunction")}
 #: Both passes move as much memory as this many copies of an input. A norm reads three tensors and writes
-#: two, and a gated activation reads five and writes three.
+#: two. With a gate it reads five and writes three, as a gated activation does.
 _NORM_COPIES, _GLU_COPIES = 2.5, 4
 _Kernel = Callable[..., Tensor]
 
@@ -30,6 +31,9 @@ def cases(setup: Setup) -> Cases:
     yield "norm-heads", partial(_norm, setup, 16384, 32, 128)
     yield "norm-gemma", partial(_norm, setup, 8192, 1152, is_gemma=True)
     yield "norm-one-token", partial(_norm, setup, 8, 1, 2048, copies=0)
+    yield "norm-gated-heads", partial(_gated_norm, setup, 8192 * 16, 128)
+    yield "norm-gated-groups", partial(_gated_norm, setup, 8192, 8192, mamba_groups=8)
+    yield "norm-gated-one-token", partial(_gated_norm, setup, 8 * 16, 128, copies=0)
 
 
 def _glu(setup: Setup, tokens: int, width: int, activation: str, copies: float = _GLU_COPIES) -> Comparison:
@@ -48,7 +52,7 @@ def _glu(setup: Setup, tokens: int, width: int, activation: str, copies: float =
 def _norm(
     setup: Setup, tokens: int, *row: int, is_gemma: bool = False, copies: float = _NORM_COPIES
 ) -> Comparison:
-    options = {"zero_centered" if is_gemma else "cast_first": True}
+    options: dict[str, Any] = {"zero_centered" if is_gemma else "cast_first": True}
 
     def stock(x: Tensor, weight: Tensor) -> Tensor:
         wide = x.float()
@@ -68,8 +72,41 @@ def _norm(
     return _compare(setup, functions, liger, inputs, copies)
 
 
+def _gated_norm(
+    setup: Setup, rows: int, width: int, mamba_groups: int = 0, copies: float = _GLU_COPIES
+) -> Comparison:
+    """It is Qwen3.5's norm, which the gate follows, or with groups Mamba 2's, which follows the gate."""
+    is_first, size = mamba_groups > 0, width // max(mamba_groups, 1)
+
+    def stock(x: Tensor, weight: Tensor, gate: Tensor) -> Tensor:
+        factor = torch.nn.functional.silu(gate.float())
+        wide = (x.float() * factor if is_first else x.float()).view(len(x), -1, size)
+        normed = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + _EPS)
+        weighted = weight * normed.view(x.shape).to(x.dtype)
+        return weighted if is_first else (weighted * factor).to(x.dtype)
+
+    def ours(x: Tensor, weight: Tensor, gate: Tensor) -> Tensor:
+        return rms_norm(x, weight, _EPS, cast_first=True, gate=gate, gate_first=is_first, group_size=size)
+
+    def fla(x: Tensor, weight: Tensor, gate: Tensor) -> Tensor:
+        function = import_module("fla.modules.fused_norm_gate").rms_norm_gated
+        return function(x, gate, weight, None, "swish", eps=_EPS)
+
+    functions: dict[str, _Kernel] = {"stock": stock, OURS: ours}
+    if not is_first and setup.has("fla"):
+        functions["fla"] = fla
+    shape = 2 if setup.small else rows, width
+    return _compare(
+        setup, functions, None, (setup.random(*shape), setup.random(width), setup.random(*shape)), copies
+    )
+
+
 def _compare(
-    setup: Setup, functions: dict[str, _Kernel], liger: _Kernel, inputs: Sequence[Tensor], copies: float
+    setup: Setup,
+    functions: dict[str, _Kernel],
+    liger: _Kernel | None,
+    inputs: Sequence[Tensor],
+    copies: float,
 ) -> Comparison:
     """Times both passes beside so many copies of the first input, or with none a small forward call."""
     grad = torch.randn_like(inputs[0])
@@ -85,7 +122,7 @@ def _compare(
         source = grad.new_empty(int(grad.numel() * copies))
         return lambda: [source.clone()]
 
-    if setup.has("liger_kernel"):
+    if liger and setup.has("liger_kernel"):
         functions["Liger"] = liger
     if setup.device.type == "cuda":
         functions["torch.compile"] = torch.compile(functions["stock"], dynamic=False)

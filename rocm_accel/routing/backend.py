@@ -31,8 +31,10 @@ class Recording(NamedTuple):
     unread: tuple[int, ...] = ()
     #: These results depend on no input that takes a gradient.
     constant: tuple[int, ...] = ()
-    #: Where the host would save a copy of the first input, an edit of it raises an error that names this op.
+    #: Where the host would save a copy of an input, an edit of it raises an error that names this op.
     watched_op: str = ""
+    #: These are such inputs. They have the shape of the first.
+    watched: tuple[int, ...] = (0,)
 
 
 class Limits(NamedTuple):

@@ -110,13 +110,15 @@ class _Kernels(torch.autograd.Function):
         wanted = ctx.needs_input_grad
         passes = binding.known_passes.get(wanted) or binding.passes(arguments[:-1], wanted)
         result, *kept = passes.forward(*tensors)
-        (unread, constant, watched_op), edits = passes.recording, None
+        unread, constant, watched_op, watched = passes.recording
+        edits: tuple[Any, ...] = ()
         for n in unread:
             tensors[n] = None
-        if watched_op and (tensors[0].is_inference() or not CAN_WATCH):
-            tensors[0] = tensors[0].clone()
-        elif watched_op and saving_hooks(True):
-            edits = watch(tensors[0])
+        for n in watched if watched_op else ():
+            if tensors[n].is_inference() or not CAN_WATCH:
+                tensors[n] = tensors[n].clone()
+            elif saving_hooks(True):
+                edits += ((n, *watch(tensors[n])),)
         if constant:
             ctx.mark_non_differentiable(*[result[n] for n in constant])
         held = (kept.pop(),) if kept and not isinstance(kept[-1], Tensor) else ()
@@ -141,8 +143,9 @@ class _Kernels(torch.autograd.Function):
                 raise edit_error(passes.recording.watched_op) from error
             raise
         # Autograd does not check what hooks hand back. It may be an intact copy, or an edited recomputation.
-        if edits and is_edited(*edits) and is_edited(saved[0], edits[1]):
-            raise edit_error(passes.recording.watched_op)
+        for n, counter, edits_before in edits:
+            if is_edited(counter, edits_before) and is_edited(saved[n], edits_before):
+                raise edit_error(passes.recording.watched_op)
         if needs_plain_backward(grads, binding.backend.is_aten):
             return *passes.plain_backward(binding, grads, saved[:count], saved[count:] + held), None
         return *passes.backward(binding, grads, saved[:count], saved[count:] + held), None

@@ -117,7 +117,9 @@ def without_surprises() -> Iterator[None]:
         raise Unrecognized("does not run on a small test input, so its formula is unknown") from error
 
 
-def isolated(method: Callable[..., Any], module: nn.Module, members: Mapping[str, Any], x: Tensor) -> Any:
+def isolated(
+    method: Callable[..., Any], module: nn.Module, members: Mapping[str, Any], *inputs: Tensor
+) -> Any:
     """Runs ``method`` on a copy of the module that has these members, and no other tensor or layer."""
     state = {name: value.copy() if type(value) is dict else value for name, value in vars(module).items()}
     tensors = (name for name, value in vars(module).items() if isinstance(value, Tensor))
@@ -128,7 +130,7 @@ def isolated(method: Callable[..., Any], module: nn.Module, members: Mapping[str
     state |= members
     copy: nn.Module = object.__new__(type_before_parametrizations(module))
     vars(copy).update(state)
-    result = method(copy, x)
+    result = method(copy, *inputs)
     if vars(copy).keys() != state.keys() or any(vars(copy)[name] is not state[name] for name in state):
         raise Unrecognized("changes its own attributes as it runs")
     return result

@@ -19,7 +19,7 @@ from rocm_accel.routing import router
 
 _ROPE_LAYER = "rotary_pos_emb"
 #: We fuse these. torch runs each of the activations as one kernel, so a model that we leave loses nothing.
-_OUR_LAYERS = ("RMSNorm", "MLP", "SiLU", "GeLU", "GeluTanh")
+_OUR_LAYERS = ("RMSNorm", "RMSNormGated", "MLP", "SiLU", "GeLU", "GeluTanh")
 
 
 def is_ours(op: str) -> bool:

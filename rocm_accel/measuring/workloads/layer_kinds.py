@@ -18,7 +18,7 @@ from rocm_accel.adapters.transformers import HOST
 from rocm_accel.adapters.transformers.experts.dense_blocks import DenseBlockRouter
 from rocm_accel.adapters.transformers.experts.wrappers import why_never_served
 from rocm_accel.adapters.transformers.glu.wrappers import GluRouter
-from rocm_accel.adapters.transformers.norm.wrappers import NormRouter
+from rocm_accel.adapters.transformers.norm.wrappers import GatedNormRouter, NormRouter
 
 #: Plain products and look-ups leave nothing to fuse, and the rest only hold other layers.
 _NOTHING_TO_GAIN = (
@@ -52,7 +52,7 @@ def _why_unserved(module: nn.Module) -> str:
         return ""
     if _uses_a_registry(module):
         return (reason := why_never_served(module)) and f"experts: {reason}"
-    for router in (NormRouter, GluRouter, DenseBlockRouter):
+    for router in (NormRouter, GatedNormRouter, GluRouter, DenseBlockRouter):
         if kind.__module__.startswith(f"{HOST}.") and router.is_candidate(kind):
             return _why_declined(router, module)
     return "" if any(map(_is_a_main_part, [*module.modules()][1:])) else _NO_OP
@@ -60,13 +60,15 @@ def _why_unserved(module: nn.Module) -> str:
 
 def _why_declined(router: Any, module: nn.Module) -> str:
     forward = without_replacements(type(module).forward)
-    if getattr(code_of(forward), "co_argcount", 2) > 2:
+    if getattr(code_of(forward), "co_argcount", 2) > 2 and router is not GatedNormRouter:
         return f"{router.op}: it {router.further_arguments}"
-    if router is NormRouter:
+    if issubclass(router, NormRouter):
         module.to_empty(device="cpu", recurse=False)
     shape = getattr(getattr(module, "weight", None), "shape", ()) or (_WIDTH,)
-    x = torch.zeros(1, 1, *shape, dtype=torch.bfloat16)
-    found = router(HOST, forward).probe.behaviour(module, x, None)
+    x, asked = torch.zeros(1, 2, *shape, dtype=torch.bfloat16), router(HOST, forward)
+    found = (
+        asked.behaviour(module, x, x) if router is GatedNormRouter else asked.probe.behaviour(module, x, None)
+    )
     return f"{router.op}: it {found}" if isinstance(found, str) else ""
 
 

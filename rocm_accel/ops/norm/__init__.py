@@ -1,4 +1,4 @@
-"""RMSNorm. A plan's size is the number of elements in the input."""
+"""RMSNorm, with or without a gate. A plan's size is the number of elements in the input."""
 
 from __future__ import annotations
 
@@ -25,5 +25,7 @@ OP = Op(
         "mixed dtypes": Feature(lambda kind: {kind.weight_dtype, kind.out_dtype} - {None, kind.dtype}),
         "unaligned": Feature(lambda kind: kind.width % 8, "rows of {kind.width}, which is no multiple of 8"),
         "too wide": Feature(lambda kind: kind.width > 2**16, "rows of {kind.width} (at most 65536)", False),
+        "gate": Feature(lambda kind: kind.gating, "a norm with a gate", False),
+        "groups": Feature(lambda kind: kind.groups > 1, "rows in {kind.groups} groups", False),
     },
 )

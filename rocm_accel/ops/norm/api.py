@@ -7,13 +7,14 @@ import math
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.norm.call import NormCall, NormForm
+from rocm_accel.ops.norm.call import GATE_ACTIVATIONS, GatedNormCall, Gating, NormCall, NormForm
 from rocm_accel.ops.norm.reference import reference_norm
-from rocm_accel.ops.shared.arguments import as_flag, as_number, check_floats
+from rocm_accel.ops.shared.arguments import as_flag, as_integer, as_number, check_choice, check_floats
 from rocm_accel.ops.shared.rowwise import bind_rows
 from rocm_accel.running.runner import PublicRunner
 
 _runner = PublicRunner("norm", NormCall, reference_norm, bind=bind_rows)
+_gated_runner = PublicRunner("norm", GatedNormCall, reference_norm, bind=bind_rows)
 
 
 def rms_norm(
@@ -23,6 +24,10 @@ def rms_norm(
     *,
     zero_centered: bool = False,
     cast_first: bool = False,
+    gate: Tensor | None = None,
+    gate_activation: str = "silu",
+    gate_first: bool = False,
+    group_size: int | None = None,
 ) -> Tensor:
     """RMSNorm over the last axis: ``weight * x / sqrt(mean(x^2) + eps)``, computed in fp32 or better.
 
@@ -32,7 +37,11 @@ def rms_norm(
         eps: Added to the mean square.
         zero_centered: Multiply by ``1 + weight``, as Gemma does.
         cast_first: Round to ``x``'s dtype before the weight is applied, as Llama does. The result then has
-            the dtype of ``weight * x``.
+            the dtype of ``weight * x``, unless a gate follows, as in Qwen3.5.
+        gate: A tensor of ``x``'s shape, in any float dtype and strides. Its activation multiplies the result.
+        gate_activation: ``"silu"``, or ``"sigmoid"`` as in Kimi Linear.
+        gate_first: Multiply ``x`` by the activated gate before the norm instead, as Mamba 2 does.
+        group_size: Take the mean over each run of this many channels. The weight still spans the whole axis.
 
     Returns:
         A new tensor of ``x``'s shape and, unless ``cast_first`` says otherwise, of its dtype.
@@ -55,4 +64,27 @@ def rms_norm(
             round_to = x.dtype if x.element_size() == 2 else None
     elif zero_centered:
         raise ValueError("zero_centered needs a weight")
-    return _runner.result(x, weight, NormForm(eps, out_dtype, zero_centered, round_to))
+    groups = 1 if group_size is None else _count_groups(x.shape[-1], group_size)
+    # A small call would show the time of checking the defaults.
+    if gate_activation != "silu" or gate_first is not False:
+        check_choice("gate_activation", gate_activation, GATE_ACTIVATIONS)
+        gate_first = as_flag("gate_first", gate_first)
+    if gate is None:
+        return _runner.result(x, weight, NormForm(eps, out_dtype, zero_centered, round_to, groups))
+    check_floats("gate", gate, x.device)
+    if gate.shape != x.shape:
+        raise ValueError(f"gate has shape {tuple(gate.shape)}, but x has shape {tuple(x.shape)}")
+    if gate_first:
+        gating = Gating(gate_activation, True, None)
+    else:
+        # What would have been the result meets the gate, so it is rounded as that result would be.
+        gating = Gating(gate_activation, False, round_to if out_dtype == x.dtype else None)
+        out_dtype = x.dtype
+    form = NormForm(eps, out_dtype, zero_centered, round_to, groups, gating)
+    return _gated_runner.result(x, weight, gate, form)
+
+
+def _count_groups(width: int, group_size: int) -> int:
+    if width % (group_size := as_integer("group_size", group_size, 1)):
+        raise ValueError(f"group_size is {group_size}, which does not divide x's rows of {width} elements")
+    return max(width // group_size, 1)

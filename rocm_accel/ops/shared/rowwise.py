@@ -1,4 +1,4 @@
-"""What norms and gated activations share. They take one or two tensors, and treat each row by itself."""
+"""What norms and gated activations share. They treat each row by itself."""
 
 from __future__ import annotations
 

@@ -184,10 +184,11 @@ def test_dropout_after_an_mlp_drops_stock_s_elements_and_follows_its_settings(de
 def test_other_norms_stay_with_the_host_and_are_named(device, routes):
     x = torch.randn(2, 5, 48, device=device)
     assert torch.equal(*assert_as_stock(norm_of("cohere.CohereLayerNorm", device), x))
-    norm_of("qwen3_next.Qwen3NextRMSNormGated", device)(x, x)
+    with pytest.raises(TypeError, match="positional arguments"):
+        norm_of("llama.LlamaRMSNorm", device)(x, x)
     assert routes.calls("norm") == {"host": 2}
     assert "CohereLayerNorm computes no RMSNorm that we know" in routes.reasons("norm")
-    assert "Qwen3NextRMSNormGated takes more than its hidden states" in routes.reasons("norm")
+    assert "LlamaRMSNorm takes more than its hidden states" in routes.reasons("norm")
 
 
 def test_a_norm_is_probed_again_only_once_it_changes(device, routes, monkeypatch):

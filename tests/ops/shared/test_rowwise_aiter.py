@@ -64,6 +64,17 @@ def test_what_the_hip_kernels_would_get_wrong_is_refused(aiter, routes):
     )
 
 
+@pytest.mark.parametrize("name", ["aiter", "aiter-triton"])
+def test_gates_and_groups_are_refused(aiter, routes, name):
+    aiter(prebuilt=ROUNDS)
+    rocm_accel.enable(hosts=[], norm=name)
+    x, weight = torch.ones(7, 64).half(), torch.ones(64).half()
+    rms_norm(x, weight, gate=x)
+    rms_norm(x, weight, group_size=32)
+    assert routes.calls("norm") == {"host": 2}
+    assert all(text in routes.reasons("norm") for text in ("a norm with a gate", "rows in 2 groups"))
+
+
 @pytest.mark.parametrize("op", ["norm", "glu"])
 def test_a_build_that_truncates_bf16_fails_vetting(aiter, routes, op):
     aiter(prebuilt=TRUNCATES)

@@ -23,7 +23,7 @@ def _sigmoid(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Gives the activation and its derivative. Each is ``x`` times a curve that rises from 0 to 1."""
+    """Gives the activation and its derivative. All but a sigmoid are ``x`` times a curve from 0 to 1."""
     if ACTIVATION == "gelu":
         curve = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         slope = tl.exp(-0.5 * x * x) * 0.3989422804014327
@@ -33,7 +33,9 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tens
         slope *= 1.5957691216057308 * (1.0 + 3 * 0.044715 * x * x)
     else:
         curve, slope = _sigmoid(x)
-    return x * curve, curve + x * slope
+    if ACTIVATION != "sigmoid":
+        curve, slope = x * curve, curve + x * slope
+    return curve, slope
 
 
 @triton.jit

@@ -19,7 +19,7 @@ from rocm_accel.ops.shared.rowwise_aiter import AiterHipBackend, AiterTritonBack
 from rocm_accel.routing.backend import Backward, Forward, Limits, Wanted
 
 #: The HIP kernel writes past a row of odd width, and the Triton one takes rows to be aligned.
-_LACKS = ("no weight", "1 + weight", "mixed dtypes", "unaligned")
+_LACKS = ("no weight", "1 + weight", "mixed dtypes", "unaligned", "gate", "groups")
 #: From 0.1.10, AITER has a kernel that takes several narrow rows at once.
 _TILED, _PREFERS_TILED = "_rmsnorm_forward_large_m_small_n", "_should_use_large_m_small_n"
 _ROWS_IN_TRAINING = 2**20

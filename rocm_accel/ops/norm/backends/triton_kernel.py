@@ -2,6 +2,9 @@
 
 The backward pass works each row's scale out again. That costs no memory traffic, and saves the forward
 pass an allocation.
+
+A row has ``GROUPS`` parts of ``WIDTH`` elements, which are normalised apart. A program keeps to one of them,
+so that it needs only that part of the weight. Whatever is given as None is compiled out.
 """
 
 # fmt: off
@@ -10,57 +13,86 @@ import triton
 import triton.language as tl
 
 from rocm_accel.libraries.triton_rows import offsets, varying
+from rocm_accel.ops.glu.backends.triton_kernel import activate
 
 
-@triton.jit(do_not_specialize=varying("x", "out"))
+@triton.jit(do_not_specialize=varying("x", "gate", "out"))
 def norm_forward(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, gate: tl.tensor, out: tl.tensor,
     rows: tl.tensor, middle: tl.tensor, inner: tl.tensor,
     x_outer: tl.tensor, x_middle: tl.tensor, x_inner: tl.tensor, x_column: tl.tensor,
+    gate_outer: tl.tensor, gate_middle: tl.tensor, gate_inner: tl.tensor, gate_column: tl.tensor,
     out_outer: tl.tensor, out_middle: tl.tensor, out_inner: tl.tensor, out_column: tl.tensor,
     weight_column: tl.tensor, eps: tl.tensor,
-    OFFSET: tl.constexpr, ROUND_TO: tl.constexpr, WIDTH: tl.constexpr, FLAT: tl.constexpr,
+    OFFSET: tl.constexpr, ROUND_TO: tl.constexpr, GATE_ROUND_TO: tl.constexpr, ACTIVATION: tl.constexpr,
+    GATE_FIRST: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr, FLAT: tl.constexpr,
     ALIGN: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    column = tl.arange(0, BLOCK_COLUMNS)
-    mask = (row < rows)[:, None] & (column < WIDTH)[None, :]
+    row = tl.program_id(0) // GROUPS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    column, in_group = _columns(WIDTH, GROUPS, BLOCK_COLUMNS)
+    mask = (row < rows)[:, None] & in_group[None, :]
     at = offsets(row, column, middle, inner, x_outer, x_middle, x_inner, x_column, FLAT, ALIGN)
     values = tl.load(x + at, mask, other=0.0).to(tl.float32)
     if weight is not None:
-        gain = _load_gain(weight, weight_column, column, OFFSET, WIDTH)
+        gain = _load_gain(weight, weight_column, column, in_group, OFFSET)
+    if gate is not None:
+        at = offsets(row, column, middle, inner, gate_outer, gate_middle, gate_inner, gate_column,
+                     FLAT, ALIGN)
+        factor, _ = activate(tl.load(gate + at, mask, other=0.0).to(tl.float32), ACTIVATION)
+        if GATE_FIRST:
+            values *= factor
     values *= tl.rsqrt(tl.sum(values * values, 1) * (1.0 / WIDTH) + eps)[:, None]
     if weight is not None:
         values = values.to(ROUND_TO).to(tl.float32) * gain
+    if gate is not None:  # noqa: SIM102
+        if not GATE_FIRST:
+            values = values.to(GATE_ROUND_TO).to(tl.float32) * factor
     at = offsets(row, column, middle, inner, out_outer, out_middle, out_inner, out_column, FLAT, ALIGN)
     tl.store(out + at, values.to(out.dtype.element_ty), mask)
 
 
-@triton.jit(do_not_specialize=varying("x", "grad", "out"))
+@triton.jit(do_not_specialize=varying("x", "gate", "grad", "out"))
 def norm_backward(
-    x: tl.tensor, weight: tl.tensor, grad: tl.tensor, out: tl.tensor, partial_sums: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, gate: tl.tensor, grad: tl.tensor,
+    out: tl.tensor, grad_gate: tl.tensor, partial_sums: tl.tensor,
     rows: tl.tensor, middle: tl.tensor, inner: tl.tensor,
     x_outer: tl.tensor, x_middle: tl.tensor, x_inner: tl.tensor, x_column: tl.tensor,
+    gate_outer: tl.tensor, gate_middle: tl.tensor, gate_inner: tl.tensor, gate_column: tl.tensor,
     grad_outer: tl.tensor, grad_middle: tl.tensor, grad_inner: tl.tensor, grad_column: tl.tensor,
     out_outer: tl.tensor, out_middle: tl.tensor, out_inner: tl.tensor, out_column: tl.tensor,
     weight_column: tl.tensor, eps: tl.tensor,
-    OFFSET: tl.constexpr, WIDTH: tl.constexpr, FLAT: tl.constexpr,
+    OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, GATE_FIRST: tl.constexpr,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, FLAT: tl.constexpr,
     ALIGN: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    """``out`` gets the input's gradient, and ``partial_sums`` this program's share of the weight's."""
-    column = tl.arange(0, BLOCK_COLUMNS)
+    """``out`` gets the input's gradient, and ``partial_sums`` this program's share of the weight's.
+
+    ``grad_gate`` has the strides of ``out``.
+    """
+    column, in_group = _columns(WIDTH, GROUPS, BLOCK_COLUMNS)
     if weight is not None:
-        gain = _load_gain(weight, weight_column, column, OFFSET, WIDTH)
+        gain = _load_gain(weight, weight_column, column, in_group, OFFSET)
     grad_weight = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
-    first_row = tl.program_id(0) * BLOCK_ROWS
+    first_row = tl.program_id(0) // GROUPS * BLOCK_ROWS
     while first_row < rows:
         row = first_row + tl.arange(0, BLOCK_ROWS)
-        mask = (row < rows)[:, None] & (column < WIDTH)[None, :]
+        mask = (row < rows)[:, None] & in_group[None, :]
         at = offsets(row, column, middle, inner, x_outer, x_middle, x_inner, x_column, FLAT, ALIGN)
         values = tl.load(x + at, mask, other=0.0).to(tl.float32)
         at = offsets(row, column, middle, inner, grad_outer, grad_middle, grad_inner, grad_column,
                      FLAT, ALIGN)
         grads = tl.load(grad + at, mask, other=0.0).to(tl.float32)
+        if gate is not None:
+            at = offsets(row, column, middle, inner, gate_outer, gate_middle, gate_inner, gate_column,
+                         FLAT, ALIGN)
+            factor, slope = activate(tl.load(gate + at, mask, other=0.0).to(tl.float32), ACTIVATION)
+            # The slope gathers the factors of the gate's gradient as they become known.
+            if GATE_FIRST:
+                slope *= values
+                values *= factor
+            else:
+                slope *= grads
+                grads *= factor
         scale = tl.rsqrt(tl.sum(values * values, 1) * (1.0 / WIDTH) + eps)
         # With eps = 0, a row past the end would put NaN into the weight's gradient.
         scale = tl.where(row < rows, scale, 0.0)[:, None]
@@ -70,10 +102,21 @@ def norm_backward(
             grads *= gain
         grads = (grads - values * (tl.sum(grads * values, 1) * (1.0 / WIDTH))[:, None]) * scale
         at = offsets(row, column, middle, inner, out_outer, out_middle, out_inner, out_column, FLAT, ALIGN)
+        if gate is not None:
+            if GATE_FIRST:
+                slope *= grads
+                grads *= factor
+            else:
+                slope *= values
+                if weight is not None:
+                    slope *= gain
+            if grad_gate is not None:
+                tl.store(grad_gate + at, slope.to(grad_gate.dtype.element_ty), mask)
         tl.store(out + at, grads.to(out.dtype.element_ty), mask)
-        first_row += tl.num_programs(0) * BLOCK_ROWS
+        first_row += tl.num_programs(0) // GROUPS * BLOCK_ROWS
     if partial_sums is not None:
-        tl.store(partial_sums + tl.program_id(0) * WIDTH + column, tl.sum(grad_weight, 0), column < WIDTH)
+        place = tl.program_id(0) // GROUPS * (GROUPS * WIDTH) + column
+        tl.store(partial_sums + place, tl.sum(grad_weight, 0), in_group)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -94,8 +137,20 @@ def sum_rows(
 
 
 @triton.jit
+def _columns(
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Gives a block of columns from the start of this program's group, and which of them lie in it."""
+    column = tl.arange(0, BLOCK_COLUMNS)
+    in_group = column < WIDTH
+    if GROUPS > 1:
+        column += tl.program_id(0) % GROUPS * WIDTH
+    return column, in_group
+
+
+@triton.jit
 def _load_gain(
-    weight: tl.tensor, stride: tl.tensor, column: tl.tensor, OFFSET: tl.constexpr, WIDTH: tl.constexpr
+    weight: tl.tensor, stride: tl.tensor, column: tl.tensor, in_group: tl.tensor, OFFSET: tl.constexpr
 ) -> tl.tensor:
-    column = column[None, :]
-    return tl.load(weight + column.to(tl.int64) * stride, column < WIDTH, other=0.0).to(tl.float32) + OFFSET
+    at = column[None, :].to(tl.int64) * stride
+    return tl.load(weight + at, in_group[None, :], other=0.0).to(tl.float32) + OFFSET
