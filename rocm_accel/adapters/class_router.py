@@ -1,4 +1,4 @@
-"""Replacing the ``forward`` of a host's layers that take one tensor."""
+"""Replacing the ``forward`` of a host's layers that take one tensor, or say what to do with more."""
 
 from __future__ import annotations
 

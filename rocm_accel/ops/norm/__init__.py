@@ -25,6 +25,7 @@ OP = Op(
         "mixed dtypes": Feature(lambda kind: {kind.weight_dtype, kind.out_dtype} - {None, kind.dtype}),
         "unaligned": Feature(lambda kind: kind.width % 8, "rows of {kind.width}, which is no multiple of 8"),
         "too wide": Feature(lambda kind: kind.width > 2**16, "rows of {kind.width} (at most 65536)", False),
+        # These came after the op's release, so what is stored for a plain norm covers them too.
         "gate": Feature(lambda kind: kind.gating, "a norm with a gate", False),
         "groups": Feature(lambda kind: kind.groups > 1, "rows in {kind.groups} groups", False),
     },

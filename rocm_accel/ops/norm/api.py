@@ -51,7 +51,12 @@ def rms_norm(
         raise ValueError("x must have an axis to normalise, but it is a scalar")
     if not 0 <= (eps := as_number("eps", eps)) < math.inf:
         raise ValueError(f"eps must be finite and not negative, not {eps}")
-    zero_centered, cast_first = as_flag("zero_centered", zero_centered), as_flag("cast_first", cast_first)
+    # The usual values skip their checks, which would show in the time of a small call.
+    if not (type(zero_centered) is type(cast_first) is type(gate_first) is bool):
+        zero_centered, cast_first = as_flag("zero_centered", zero_centered), as_flag("cast_first", cast_first)
+        gate_first = as_flag("gate_first", gate_first)
+    if gate_activation != "silu":
+        check_choice("gate_activation", gate_activation, GATE_ACTIVATIONS)
     out_dtype, round_to = x.dtype, None
     if weight is not None:
         check_floats("weight", weight, x.device)
@@ -65,10 +70,6 @@ def rms_norm(
     elif zero_centered:
         raise ValueError("zero_centered needs a weight")
     groups = 1 if group_size is None else _count_groups(x.shape[-1], group_size)
-    # A small call would show the time of checking the defaults.
-    if gate_activation != "silu" or gate_first is not False:
-        check_choice("gate_activation", gate_activation, GATE_ACTIVATIONS)
-        gate_first = as_flag("gate_first", gate_first)
     if gate is None:
         return _runner.result(x, weight, NormForm(eps, out_dtype, zero_centered, round_to, groups))
     check_floats("gate", gate, x.device)

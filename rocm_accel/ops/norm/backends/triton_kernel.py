@@ -34,7 +34,9 @@ def norm_forward(
     at = offsets(row, column, middle, inner, x_outer, x_middle, x_inner, x_column, FLAT, ALIGN)
     values = tl.load(x + at, mask, other=0.0).to(tl.float32)
     if weight is not None:
-        gain = _load_gain(weight, weight_column, column, in_group, OFFSET)
+        # Given one row of weights between two roundings, Triton moves the whole tile through shared memory.
+        gain_mask = in_group[None, :] if gate is None else mask
+        gain = _load_gain(weight, weight_column, column, gain_mask, OFFSET)
     if gate is not None:
         at = offsets(row, column, middle, inner, gate_outer, gate_middle, gate_inner, gate_column,
                      FLAT, ALIGN)
@@ -71,7 +73,7 @@ def norm_backward(
     """
     column, in_group = _columns(WIDTH, GROUPS, BLOCK_COLUMNS)
     if weight is not None:
-        gain = _load_gain(weight, weight_column, column, in_group, OFFSET)
+        gain = _load_gain(weight, weight_column, column, in_group[None, :], OFFSET)
     grad_weight = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
     first_row = tl.program_id(0) // GROUPS * BLOCK_ROWS
     while first_row < rows:
@@ -150,7 +152,7 @@ def _columns(
 
 @triton.jit
 def _load_gain(
-    weight: tl.tensor, stride: tl.tensor, column: tl.tensor, in_group: tl.tensor, OFFSET: tl.constexpr
+    weight: tl.tensor, stride: tl.tensor, column: tl.tensor, mask: tl.tensor, OFFSET: tl.constexpr
 ) -> tl.tensor:
-    at = column[None, :].to(tl.int64) * stride
-    return tl.load(weight + at, in_group[None, :], other=0.0).to(tl.float32) + OFFSET
+    at, mask = tl.broadcast(column[None, :].to(tl.int64) * stride, mask)
+    return tl.load(weight + at, mask, other=0.0).to(tl.float32) + OFFSET

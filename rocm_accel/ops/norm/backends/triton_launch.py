@@ -61,12 +61,11 @@ def bind_backward(call: AnyNormCall, grad: Tensor, wanted: Wanted) -> Backward:
     arguments = _describe(call, least_tile, grad=grad, out=out)
     # Each group gets this many programs.
     programs = math.ceil(arguments["rows"] / arguments["BLOCK_ROWS"])
-    sums, add_up = None, None
+    sums = None
     if weight is not None and wanted[1]:
         in_flight = target.compute_units * max(per_unit // _tile(arguments), 1)
         programs = min(programs, max(in_flight // groups, 1))
         sums = torch.empty((programs, x.shape[-1]), dtype=torch.float32, device=device)
-        add_up = _bind_sum(sums, torch.empty_like(weight), target)
     shape, count = (programs, x.shape[-1]), len(wanted)
     gate_dtype = gate.dtype if gate is not None and wanted[2] else None
 
@@ -84,6 +83,7 @@ def bind_backward(call: AnyNormCall, grad: Tensor, wanted: Wanted) -> Backward:
     grad_gate = None if gate_dtype is None else torch.empty_like(x, dtype=gate_dtype)
     example, warps = (x, weight, gate, grad, out, grad_gate, sums), _warps(arguments, target, per_thread)
     launcher = triton_runtime.bind(norm_backward, programs * groups, warps, example, arguments)
+    add_up = None if sums is None or weight is None else _bind_sum(sums, torch.empty_like(weight), target)
     return backward
 
 
