@@ -106,12 +106,13 @@ def test_a_norm_with_a_gate_or_groups_is_stored_under_the_words_of_a_plain_one(m
     x, weight = torch.ones(2, 16, 64), torch.ones(64)
     monkeypatch.setenv("ROCM_ACCEL_PLAN", str(SIX_OPS / "plan.json"))
     rocm_accel.rms_norm(x, weight, gate=x, group_size=32)
-    assert routes.reasons("norm") == "plan: torch was the fastest at about this size"
+    assert routes.reasons("norm") == "plan: host was the fastest at about this size"
+    routes.reset()
     restore_failures(SIX_OPS)
     rocm_accel.enable(hosts=[], norm="torch")
     with pytest.warns(RuntimeWarning, match="failed rocm-accel verify on this machine"):
         rocm_accel.rms_norm(x, weight, gate=x)
-    assert routes.calls("norm") == {"torch": 1, "host": 1}
+    assert routes.calls("norm") == {"host": 1}
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the failures are a CPU's")
