@@ -1,4 +1,4 @@
-"""RMSNorm and gated activations alone, as transformers calls them. Memory bounds their speed."""
+"""RMSNorm, gated activations and convolutions alone, as transformers calls them. Memory bounds their speed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_accel import glu, rms_norm
+from rocm_accel import causal_conv, glu, rms_norm
 from rocm_accel.benchmarks.comparison import OURS, Cases, Comparison, Setup, both_passes
 from rocm_accel.measuring.timing import Contender, Work
 from rocm_accel.ops.glu.reference import ACTIVATIONS
@@ -34,6 +34,7 @@ def cases(setup: Setup) -> Cases:
     yield "norm-gated-heads", partial(_gated_norm, setup, 8192 * 16, 128)
     yield "norm-gated-groups", partial(_gated_norm, setup, 8192, 8192, mamba_groups=8)
     yield "norm-gated-one-token", partial(_gated_norm, setup, 8 * 16, 128, copies=0)
+    yield "conv", partial(_conv, setup, 4, 2048, 6144)
 
 
 def _glu(setup: Setup, tokens: int, width: int, activation: str, copies: float = _GLU_COPIES) -> Comparison:
@@ -99,6 +100,29 @@ def _gated_norm(
     return _compare(
         setup, functions, None, (setup.random(*shape), setup.random(width), setup.random(*shape)), copies
     )
+
+
+def _conv(setup: Setup, rows: int, length: int, channels: int) -> Comparison:
+    """It is Qwen3.5's, from one projection's layout to that of the next layer. It moves as much as a norm."""
+
+    def stock(x: Tensor, weight: Tensor) -> Tensor:
+        out = torch.nn.functional.conv1d(x.mT, weight[:, None], padding=3, groups=channels)
+        return torch.nn.functional.silu(out[..., : x.shape[1]]).mT.contiguous()
+
+    def fla(x: Tensor, weight: Tensor) -> Tensor:
+        return import_module("fla.modules.conv").causal_conv1d(x, weight, activation="silu")[0]
+
+    functions: dict[str, _Kernel] = {
+        "stock": stock,
+        OURS: lambda x, weight: causal_conv(x.mT, weight, activation="silu").mT,
+    }
+    if setup.has("fla"):
+        functions["fla"] = fla
+    inputs = (
+        setup.random(rows, setup.length(length), channels := setup.length(channels)),
+        setup.random(channels, 4),
+    )
+    return _compare(setup, functions, None, inputs, _NORM_COPIES)
 
 
 def _compare(

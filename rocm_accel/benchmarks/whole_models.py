@@ -29,12 +29,13 @@ _FORMS = {
     "llama-3.2-1b": ("plain", "padded", "packed"),
     "gemma-3-1b": ("plain", "padded"),
     "gemma-4": ("plain",),
+    "qwen3.5-2b": ("plain", "padded"),
     "qwen3-30b-a3b": ("plain", "padded"),
     "gpt-oss-20b": ("plain",),
 }
 #: These name the weights whose gradients are checked. The first layer's has come through every op.
 _PROJECTIONS = r"self_attn.*proj\.weight"
-_FIRST_AND_LAST = r"(layers\.0\.self_attn\.v_proj|^model\.norm)\.weight"
+_FIRST_AND_LAST = r"(layers\.0\.(self_attn\.v_proj|linear_attn\.conv1d)|^model\.norm)\.weight"
 _ALL_BUT_ATTENTION: dict[str, Any] = {op: registry.HOST_BACKEND for op in registry.OPS if op != "attention"}
 #: A document is its tokens and its labels.
 Document = tuple[Tensor, Tensor]
@@ -162,7 +163,7 @@ def _by_document(model: Any, documents: list[Document], in_fp32: bool) -> list[T
 
 def _published_step(setup: Setup, name: str, form: str) -> Comparison:
     model = models.published(setup, name)
-    if name == "gemma-4":
+    if name in ("gemma-4", "qwen3.5-2b"):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     documents = _documents(setup, form, model.config.vocab_size)
     batch = _batch(documents, form)

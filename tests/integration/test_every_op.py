@@ -10,16 +10,23 @@ from torch.overrides import TorchFunctionMode
 import rocm_accel
 from rocm_accel import registry
 from tests.adapters.transformers import models
+from tests.adapters.transformers.hybrids import SIZES, has_functions
 from tests.adapters.transformers.models import IS_V5, batch
 from tests.support import assert_near
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated")
-MODELS = ["llama", *["gpt_oss"] * IS_V5]
+#: Each model comes with the ops that it has no use for.
+MODELS = {"llama": {"experts", "conv"}}
+if IS_V5:
+    MODELS["gpt_oss"] = {"glu", "conv"}
+if has_functions():
+    MODELS["qwen3_5_text"] = {"experts"}
 
 
 def build(model_type, **options):
     adapters = peft.LoraConfig(target_modules=["q_proj", "o_proj"], init_lora_weights=False)
-    return peft.inject_adapter_in_model(adapters, models.build(model_type, **options)).requires_grad_()
+    model = models.build(model_type, **options | SIZES.get(model_type, {}))
+    return peft.inject_adapter_in_model(adapters, model).requires_grad_()
 
 
 def on():
@@ -52,7 +59,7 @@ def test_a_switch_between_the_passes(routes, model_type):
     assert_near(step(checkpointed(model_type), between=on), stock, 1e-4)
     assert not routed(routes)
     assert_near(step(checkpointed(model_type), between=rocm_accel.disable), stock, 1e-4)
-    assert routed(routes) == set(registry.OPS) - {"experts" if model_type == "llama" else "glu"}
+    assert routed(routes) == set(registry.OPS) - MODELS[model_type]
 
 
 @contextlib.contextmanager
@@ -89,7 +96,8 @@ def edit_input(module, args):
 @pytest.mark.parametrize("model_type", MODELS)
 @pytest.mark.parametrize("hook", [edit_input, edit_output])
 def test_each_edit_in_place_that_stock_allows(routes, model_type, hook):
-    model = build(model_type, num_hidden_layers=1, layer_types=["full_attention"])
+    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    model = build(model_type, **{} if model_type in SIZES else one_layer)
 
     def run(module):
         with hooked([module], hook, before=hook is edit_input), contextlib.suppress(RuntimeError):
@@ -104,7 +112,7 @@ def test_each_edit_in_place_that_stock_allows(routes, model_type, hook):
     assert [name for name in allowed if not ours[name]] == []
     for name in allowed:
         assert_near(ours[name], stock[name], 1e-4)
-    assert len(routed(routes)) == len(registry.OPS) - 1
+    assert routed(routes) == set(registry.OPS) - MODELS[model_type]
 
 
 class Redefining(TorchFunctionMode):

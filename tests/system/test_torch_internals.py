@@ -11,6 +11,7 @@ from tests.adapters.transformers.models import IS_V5
 from tests.support import run_python
 
 ONLY_IN_GPU_BUILDS = ("end_pool_allocation", "current_raw_stream", "current_device", "empty_host_cache")
+#: The model below is no hybrid, and so has no convolution.
 OPS = {"rope", "attention", "norm", "glu", "experts", "loss", "lora"}
 MASKS, STAND_INS = {"attention"}, {"attention", "loss"}
 #: These have a public equivalent, and cost the ops that are given here only if that is lost too.
@@ -116,7 +117,7 @@ def test_it_exists(name):
 
 
 def test_with_every_name_all_ops_are_routed(outcomes):
-    assert set(registry.OPS) == OPS
+    assert set(registry.OPS) == {*OPS, "conv"}
     assert set(outcomes["nothing"][0]) == (OPS if IS_V5 else OPS - {"experts"})
     assert lost_and_notes(outcomes, "nothing") == (set(), [])
 

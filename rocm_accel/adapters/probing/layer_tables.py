@@ -13,9 +13,14 @@ from rocm_accel.adapters.probing.definitions import Definition
 class DefinitionWithTables(Definition):
     """It follows the entries that the code can name, each through a layer like those that the code makes."""
 
-    def __init__(self, hosts: Collection[str], target: Callable[..., Any], module: nn.Module) -> None:
+    def __init__(
+        self, hosts: Collection[str], target: Callable[..., Any], module: nn.Module | None, *arguments: object
+    ) -> None:
+        """``arguments`` are those of the call that may name an entry."""
         self._tables: dict[int, dict[Any, Any]] = {}
-        self._words: set[str] = set()
+        self._words: set[str] = {value for value in arguments if isinstance(value, str)}
+        #: A function whose argument for the name is None reads no entry.
+        self._must_read = module is not None
         #: A definition holds modules weakly, and nothing else holds these.
         self._layers: list[Any] = []
         super().__init__(hosts, target, module)
@@ -39,7 +44,7 @@ class DefinitionWithTables(Definition):
 
     def _add_table(self, table: dict[Any, Any]) -> None:
         self._add_attributes(type(table), ("__getitem__",))
-        if not (keys := sorted(self._words & table.keys())):
+        if not (keys := sorted(self._words & table.keys())) and self._must_read:
             self._note_obstacle(f"it reads an entry of a {type(table).__name__} that we cannot find")
         for key in keys:
             # An entry is a class, or a class with its arguments.

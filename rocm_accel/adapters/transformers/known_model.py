@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any
 
@@ -13,8 +14,9 @@ from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.forwards import is_four_bit
 from rocm_accel.adapters.probing.definitions import Definition
 from rocm_accel.adapters.probing.hooks import CALL_PATH
-from rocm_accel.adapters.probing.reflection import module_of
+from rocm_accel.adapters.probing.reflection import module_of, package_of
 from rocm_accel.adapters.transformers import HOST_PACKAGES
+from rocm_accel.adapters.transformers.functions import implementation_of
 
 #: Modules keep their checkpoint functions under these names. torch's own function only runs a layer again.
 CHECKPOINTS = ("_gradient_checkpointing_func", "checkpoint_fn")
@@ -26,6 +28,9 @@ _REGISTRIES = (
     ("transformers.masking_utils", "ALL_MASK_ATTENTION_FUNCTIONS", "_attn_implementation"),
     ("transformers.integrations.moe", "ALL_EXPERTS_FUNCTIONS", "_experts_implementation"),
 )
+_CHOOSER = "transformers.integrations.hub_kernels"
+#: That module takes a hybrid's kernels from these packages. Those functions only launch kernels.
+_KERNEL_PACKAGES = ("fla", "mamba_ssm", "causal_conv1d")
 
 
 def is_hosts_hook(hook: Callable[..., Any]) -> bool:
@@ -58,6 +63,17 @@ class ModelDefinition(Definition):
     def _entries(self, named: str | None) -> list[str]:
         return [named] if named else []
 
+    def _add_value(self, value: Any, names: Collection[str]) -> None:
+        """A package's kernel is known only in the closure where transformers keeps its own choice."""
+        is_shared = type(value) is FunctionType and value.__globals__.get("__name__") == _CHOOSER
+        if is_shared and (cell := implementation_of(value)):
+            chosen = self._add_attribute(cell, "cell_contents")
+            self._add_inside(x.cell_contents for x in value.__closure__ if x is not cell)
+            if not _is_kernel(chosen):
+                self._add_inside([chosen])
+        else:
+            super()._add_value(value, names)
+
     def _add_child(self, module: nn.Module, method: Callable[..., Any] | None = None) -> None:
         if not self._is_new("child", id(module), method):
             return
@@ -67,3 +83,9 @@ class ModelDefinition(Definition):
 
     def _is_followed(self, function: FunctionType) -> bool:
         return str(function.__globals__.get("__name__")).startswith(self.followed)
+
+
+def _is_kernel(function: Any) -> bool:
+    """fla's functions may lie beneath torch's decorators, but beneath nobody else's."""
+    inner = inspect.unwrap(function, stop=lambda outer: package_of(outer) != "torch")
+    return package_of(inner) in _KERNEL_PACKAGES

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from rocm_accel.adapters.base import code_of, names_used_by
 from rocm_accel.adapters.patching import without_replacements
 from rocm_accel.adapters.transformers import HOST
+from rocm_accel.adapters.transformers.conv.wrappers import has_convolution
 from rocm_accel.adapters.transformers.experts.dense_blocks import DenseBlockRouter
 from rocm_accel.adapters.transformers.experts.wrappers import why_never_served
 from rocm_accel.adapters.transformers.glu.wrappers import GluRouter
@@ -40,8 +41,12 @@ def _walk(module: nn.Module) -> Iterator[tuple[str, str]]:
     """Each layer is asked, since two of one class may differ, as Gemma 3n's MLPs do."""
     if reason := _why_unserved(module):
         yield type(module).__name__, reason
-    has_served_parts = not reason and DenseBlockRouter.is_candidate(type(module))
-    for child in [module.get_submodule("shared_expert")] if has_served_parts else module.children():
+    children = [*module.children()]
+    if not reason and DenseBlockRouter.is_candidate(type(module)):
+        children = [module.get_submodule("shared_expert")]
+    elif has_convolution(module):
+        children = [child for child in children if not isinstance(child, nn.Conv1d)]
+    for child in children:
         yield from _walk(child)
 
 
@@ -49,6 +54,9 @@ def _why_unserved(module: nn.Module) -> str:
     kind = type(module)
     is_a_table = "Rotary" in kind.__name__
     if is_a_table or isinstance(module, _NOTHING_TO_GAIN) or kind.__module__ in _ACTIVATIONS:
+        return ""
+    # Such a layer's convolution has rows of its own, and so has a recurrence that is slow.
+    if has_convolution(module):
         return ""
     if _uses_a_registry(module):
         return (reason := why_never_served(module)) and f"experts: {reason}"

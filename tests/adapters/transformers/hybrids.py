@@ -19,9 +19,9 @@ _DELTA = {
 }
 _ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
-QWEN3_5 = {**_DELTA, "linear_num_value_heads": 4, "rope_parameters": _ROPE}
+_QWEN3_5 = {**_DELTA, "linear_num_value_heads": 4, "rope_parameters": _ROPE}
 SIZES = {
-    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
     "qwen3_next": HYBRIDS["qwen3_next"] | _DELTA,
     "olmo_hybrid": _DELTA,
     "kimi_linear": {
@@ -41,20 +41,23 @@ SIZES = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid", "hybrid"], "num_hidden_layers": 3},
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"], "mamba_d_state": 8, "chunk_size": 8},
-    "zaya": {
-        **{"layer_types": ["hybrid_sliding", "hybrid"], "sliding_window": 4, "head_dim": 16},
-        **{"num_experts": 2, "moe_intermediate_size": 32, "router_hidden_size": 16},
-    },
-    "lfm2_moe": {
-        "layer_types": ["conv", "full_attention"],
-        "num_dense_layers": 1,
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 32,
-    },
     "mamba": {},
     "falcon_mamba": {},
     "mamba2": HYBRIDS["mamba2"],
+}
+_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32}
+MIXTURES = {
+    "qwen3_5_moe_text": {
+        **_QWEN3_5,
+        **_EXPERTS,
+        "num_experts_per_tok": 2,
+        "shared_expert_intermediate_size": 32,
+    },
+    # Each layer has keys and states, and one has a window too.
+    "zaya": {
+        **{"layer_types": ["hybrid_sliding", "hybrid"], "sliding_window": 4, "head_dim": 16},
+        **{**_EXPERTS, "router_hidden_size": 16},
+    },
 }
 
 
@@ -63,7 +66,7 @@ def has_functions():
 
 
 def hybrid(model_type, device, **changes):
-    return build(model_type, device, **SIZES[model_type] | changes).eval()
+    return build(model_type, device, **(SIZES | MIXTURES)[model_type] | changes).eval()
 
 
 def with_vision(device):

@@ -11,7 +11,7 @@ from torch import Tensor
 from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.guards import is_compiling, route_to_host
 from rocm_accel.adapters.patching import Method
-from rocm_accel.adapters.probing.definitions import Definition
+from rocm_accel.adapters.probing.layer_tables import DefinitionWithTables
 from rocm_accel.adapters.probing.observation import Unrecognized, Values, without_surprises
 from rocm_accel.adapters.probing.probe import Probe, Require
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
@@ -95,8 +95,8 @@ class Convolution:
 
     def _recognise(self, function: Method, x: Tensor, usage: _Usage, require: Require) -> ConvForm:
         """It runs on the CPU, since a GPU's library may take seconds to prepare for a new shape."""
-        require(Definition(HOST_PACKAGES, function))
         options, normal = dict(usage.options), Values(torch.device("cpu")).normal
+        require(DefinitionWithTables(HOST_PACKAGES, function, None, *options.values()))
         dilation, channels = options.get("dilation", 1), _PROBED_CHANNELS
         if type(dilation) is not int or dilation < 1:
             raise Unrecognized(f"was given a dilation of {dilation!r}")

@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import weakref
 from collections import deque
-from collections.abc import Collection, Sequence
-from types import FunctionType
-from typing import Any
+from collections.abc import Sequence
 
 from torch import nn
 
-from rocm_accel.adapters.probing.reflection import cells_of, package_of
 from rocm_accel.adapters.transformers.known_model import ModelDefinition
 from rocm_accel.ops.decode.call import NotReplayed
 from rocm_accel.system.bounded_cache import BoundedCache
 
 #: Each adapter that is switched on gives a model another definition.
 _MOST_DEFINITIONS = 8
-_CHOOSER = "transformers.integrations.hub_kernels"
-#: That module takes a hybrid's kernels from these packages. Their one-token functions only launch kernels.
-_KERNEL_PACKAGES = ("fla", "mamba_ssm", "causal_conv1d")
 
 
 class _StepDefinition(ModelDefinition):
@@ -37,27 +30,10 @@ class _StepDefinition(ModelDefinition):
         """A replayed step takes SDPA's functions in the place of flash attention's."""
         return [*super()._entries(named), *(["sdpa"] if "flash" in str(named) else [])]
 
-    def _add_value(self, value: Any, names: Collection[str]) -> None:
-        """A package's kernel is known only in the closure where transformers keeps its own choice."""
-        is_shared = type(value) is FunctionType and value.__globals__.get("__name__") == _CHOOSER
-        if is_shared and (cell := cells_of(value).get("implementation")):
-            chosen = self._add_attribute(cell, "cell_contents")
-            self._add_inside(x.cell_contents for x in value.__closure__ if x is not cell)
-            if not _is_kernel(chosen):
-                self._add_inside([chosen])
-        else:
-            super()._add_value(value, names)
-
     def without_modules(self) -> _StepDefinition:
         code = copy.copy(self)
         code._modules = []
         return code
-
-
-def _is_kernel(function: Any) -> bool:
-    """fla's functions may lie beneath torch's decorators, but beneath nobody else's."""
-    inner = inspect.unwrap(function, stop=lambda outer: package_of(outer) != "torch")
-    return package_of(inner) in _KERNEL_PACKAGES
 
 
 class KnownCode:

@@ -87,6 +87,15 @@ def test_a_redefined_activation_is_noticed(device, routes):
     assert routes.calls("conv") == {OURS: 1, "host": 1}
 
 
+def test_so_is_a_change_to_its_class(device, routes, monkeypatch):
+    model = hybrid("qwen3_next", device)
+    compare(model, device)
+    rocm_accel.disable()
+    monkeypatch.setattr(type(ACT2FN["silu"]), "forward", lambda self, x: x.tanh())
+    compare(model, device)
+    assert routes.calls("conv") == {OURS: 1, "host": 1}
+
+
 def test_an_installed_package_keeps_its_calls(device, routes, monkeypatch):
     model = hybrid("lfm2", device)
     function = function_of(modeling_of(model).causal_conv1d_fn)

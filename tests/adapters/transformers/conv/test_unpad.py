@@ -42,8 +42,3 @@ def test_left_padding_stays_where_a_bias_lets_it_count(device):
 
 def test_the_report_names_a_layer_that_is_not_told_the_boundaries(device):
     compare(hybrid("jamba", device), padded("right", device), stays="JambaMambaMixer mixes tokens outside")
-
-
-def test_the_report_names_a_convolution_that_is_left_to_the_host(device):
-    model, leaks = hybrid("lfm2", device), "Lfm2ShortConv mixes tokens outside attention"
-    compare(model, padded("right", device), stays=leaks, settings={"conv": "host"}, use_cache=False)

@@ -13,7 +13,6 @@ from rocm_accel.adapters.probing.reflection import cells_of, function_of
 from rocm_accel.adapters.transformers.attention.loading import is_missing
 from rocm_accel.adapters.transformers.decode import states, step_graph
 from rocm_accel.libraries import graphs as library
-from tests.adapters.transformers.decode.hybrids import MIXTURES, SIZES, hybrid, with_vision
 from tests.adapters.transformers.decode.support import (
     CACHE,
     NEW,
@@ -26,6 +25,7 @@ from tests.adapters.transformers.decode.support import (
     prompts,
     replayed,
 )
+from tests.adapters.transformers.hybrids import MIXTURES, SIZES, hybrid, with_vision
 from tests.adapters.transformers.models import IS_V5, VOCABULARY
 from tests.support import assert_as_accurate
 

@@ -20,10 +20,10 @@ HYBRIDS = {
 
 
 @pytest.mark.parametrize("model_type", HYBRIDS)
-def test_a_hybrids_rows_stay_apart(model_type):
+def test_a_hybrid_keeps_its_padding_where_conv_is_not_routed(model_type):
     model, inputs = build(model_type, **HYBRIDS[model_type]), padded("left")
-    # In 4.57, their cache is of a class that we do not know.
-    _, before = compare(model, inputs, stays="it mixes tokens outside attention", use_cache=IS_V5)
+    stays = f"{'Lfm2ShortConv' if model_type == 'lfm2' else 'GatedDeltaNet'} mixes tokens outside attention"
+    _, before = compare(model, inputs, stays, {"conv": "host"}, use_cache=False)
     inputs["input_ids"][0] = 5
     assert torch.equal(model(**inputs).logits[1], before.logits[1])
 
