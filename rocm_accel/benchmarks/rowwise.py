@@ -1,4 +1,4 @@
-"""RMSNorm, gated activations and convolutions alone, as transformers calls them. Memory bounds their speed."""
+"""Norms, gated activations and convolutions alone, as transformers calls them. Memory bounds their speed."""
 
 from __future__ import annotations
 
