@@ -50,7 +50,9 @@ def test_each_call_is_counted_also_under_strict_and_the_results_are_stock_s(
 def test_a_layer_still_compiles_whole(routes, fresh_compiler):
     layer = build("qwen3_next", **HYBRIDS["qwen3_next"]).model.layers[0].linear_attn
     x = torch.randn(1, 5, 64)
-    stock = layer(x)
+    # Under some compilers, the host's reference code takes other steps than it does by itself.
+    stock = torch.compile(layer, backend="eager", fullgraph=True)(x)
+    torch.compiler.reset()
     rocm_accel.enable(anywhere=True)
     assert torch.equal(torch.compile(layer, backend="eager", fullgraph=True)(x), stock)
     assert routes.reasons("recurrence").startswith("qwen3_next: its delta rule runs transformers' slow")

@@ -14,6 +14,8 @@ import triton.language as tl
 
 #: A run reads this many steps before its own, and the backward pass as many after them.
 _HALO = tl.constexpr(3)
+#: Loads run this many steps ahead of their use, since nothing else hides their latency.
+_AHEAD = tl.constexpr(4)
 _VARYING = ["length", "runs", "run_length", "x_batch", "x_token", "documents_batch", "documents_token"]
 
 
@@ -25,7 +27,7 @@ def conv_forward(
     documents_batch: tl.tensor, documents_token: tl.tensor,
     weight_channel: tl.tensor, weight_tap: tl.tensor, bias_channel: tl.tensor,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr, SILU: tl.constexpr,
-    ALIGN: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     _, batch, channel, first, end = _place(length, runs, run_length, CHANNELS, DILATION, BLOCK)
     is_channel = channel < CHANNELS
@@ -36,19 +38,14 @@ def conv_forward(
     row = batch * documents_batch
 
     token = first - _HALO * DILATION
-    x1 = tl.zeros((BLOCK,), tl.float32)
-    x2, x3 = x1, x1
-    # Loads run ahead of their use, since nothing else hides their latency.
-    xa = _load(x, token, x_token, end, is_channel, ALIGN)
-    xb = _load(x, token + DILATION, x_token, end, is_channel, ALIGN)
-    xc = _load(x, token + 2 * DILATION, x_token, end, is_channel, ALIGN)
-    xd = _load(x, token + 3 * DILATION, x_token, end, is_channel, ALIGN)
+    x1, x2, x3 = _zeros(BLOCK)
+    xa, xb, xc, xd = _load_four(x, token, x_token, 0, end, is_channel, DILATION, ALIGN)
     previous = _load_document(documents, row, token, documents_token, end)
     document = previous
     while token < end:
-        for _step in tl.static_range(UNROLL):
+        for _step in tl.static_range(_AHEAD):
             x0, xa, xb, xc = xa.to(tl.float32), xb, xc, xd
-            xd = _load(x, token + 4 * DILATION, x_token, end, is_channel, ALIGN)
+            xd = _load(x, token + _AHEAD * DILATION, x_token, 0, end, is_channel, ALIGN)
             if documents is not None:
                 x1, x2, x3 = _kept_if(document == previous, x1, x2, x3)
                 previous = document
@@ -72,7 +69,7 @@ def conv_backward(
     documents_batch: tl.tensor, documents_token: tl.tensor,
     weight_channel: tl.tensor, weight_tap: tl.tensor, bias_channel: tl.tensor,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr, SILU: tl.constexpr,
-    ALIGN: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """``out`` gets the input's gradient, and ``partial_sums`` this run's share of the weights'."""
     run, batch, channel, first, end = _place(length, runs, run_length, CHANNELS, DILATION, BLOCK)
@@ -85,23 +82,22 @@ def conv_backward(
     row, last = batch * documents_batch, end + _HALO * DILATION
     readable = tl.minimum(last, length)
 
-    # The first two steps only start the loads.
-    token = first - (_HALO + 2) * DILATION
-    x1 = tl.zeros((BLOCK,), tl.float32)
-    x2, x3 = x1, x1
+    token = first - _HALO * DILATION
+    x1, x2, x3 = _zeros(BLOCK)
     # These are the input's gradients so far, and the sums for the taps and the bias.
-    d1, d2, d3 = x1, x1, x1
-    s0, s1, s2, s3, bias_sum = x1, x1, x1, x1, x1
-    xa, ga = x1.to(x.dtype.element_ty), x1.to(grad.dtype.element_ty)
-    xb, gb = xa, ga
+    d1, d2, d3 = _zeros(BLOCK)
+    s1, s2, s3 = _zeros(BLOCK)
+    s0, bias_sum = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    xa, xb, xc, xd = _load_four(x, token, x_token, 0, readable, is_channel, DILATION, ALIGN)
+    ga, gb, gc, gd = _load_four(grad, token, grad_token, first, readable, is_channel, DILATION, ALIGN)
     previous = _load_document(documents, row, token, documents_token, readable)
     document, steps_in = previous, token * 0
     while token < last:
-        for _step in tl.static_range(UNROLL):
-            x0, xa, g0, ga = xa.to(tl.float32), xb, ga.to(tl.float32), gb
-            ahead = token + 2 * DILATION
-            xb = _load(x, ahead, x_token, readable, is_channel, ALIGN)
-            gb = _load(grad, ahead, grad_token, readable, is_channel & (ahead >= first), ALIGN)
+        for _step in tl.static_range(_AHEAD):
+            x0, xa, xb, xc = xa.to(tl.float32), xb, xc, xd
+            g0, ga, gb, gc = ga.to(tl.float32), gb, gc, gd
+            xd = _load(x, token + _AHEAD * DILATION, x_token, 0, readable, is_channel, ALIGN)
+            gd = _load(grad, token + _AHEAD * DILATION, grad_token, 0, readable, is_channel, ALIGN)
             if documents is not None:
                 x1, x2, x3 = _kept_if(document == previous, x1, x2, x3)
                 steps_in = tl.where(document == previous, steps_in + 1, 0)
@@ -182,10 +178,30 @@ def _place(
 
 @triton.jit
 def _load(
-    channels: tl.tensor, token: tl.tensor, stride: tl.tensor, end: tl.tensor, mask: tl.tensor,
-    ALIGN: tl.constexpr,
+    channels: tl.tensor, token: tl.tensor, stride: tl.tensor, start: tl.tensor, end: tl.tensor,
+    mask: tl.tensor, ALIGN: tl.constexpr,
 ) -> tl.tensor:
-    return tl.load(channels + token.to(tl.int64) * stride * ALIGN, mask & (token >= 0) & (token < end), 0.0)
+    mask &= (token >= start) & (token < end)
+    return tl.load(channels + token.to(tl.int64) * stride * ALIGN, mask, other=0.0)
+
+
+@triton.jit
+def _load_four(
+    channels: tl.tensor, token: tl.tensor, stride: tl.tensor, start: tl.tensor, end: tl.tensor,
+    mask: tl.tensor, DILATION: tl.constexpr, ALIGN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    return (
+        _load(channels, token, stride, start, end, mask, ALIGN),
+        _load(channels, token + DILATION, stride, start, end, mask, ALIGN),
+        _load(channels, token + 2 * DILATION, stride, start, end, mask, ALIGN),
+        _load(channels, token + 3 * DILATION, stride, start, end, mask, ALIGN),
+    )
+
+
+@triton.jit
+def _zeros(BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """They are three values. If a loop moves one value between names, Triton takes those for constants."""
+    return tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
 
 
 @triton.jit

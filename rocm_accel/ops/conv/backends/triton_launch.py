@@ -3,30 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.row_layout import block_count, power_of_two
-from rocm_accel.libraries.triton_runtime import Target
 from rocm_accel.ops.conv.backends.triton_kernel import conv_backward, conv_forward, conv_step
 from rocm_accel.ops.conv.call import ConvCall
 from rocm_accel.routing.backend import Backward, Forward, Wanted
 
-
-class _Walk(NamedTuple):
-    """How a pass shares out its tokens. It counts elements and threads, so it carries over to waves of 64."""
-
-    channels_per_thread: int
-    threads: int
-    #: Runs are as long as they can be while each compute unit gets this many threads.
-    threads_per_unit: int
-    unroll: int
-
-
-_FORWARD, _BACKWARD = _Walk(8, 64, 1024, 4), _Walk(8, 64, 384, 2)
+_THREADS = 64
+#: Runs are as long as they can be while each compute unit gets this many threads. It was timed on an H200.
+_FORWARD_THREADS_PER_UNIT, _BACKWARD_THREADS_PER_UNIT = 2048, 512
 #: A shorter run would spend most of its steps on its neighbours' tokens.
 _SHORTEST_RUN = 16
 _STEP_TILE, _STEP_THREADS = 512, 128
@@ -38,7 +28,7 @@ def bind_forward(call: ConvCall) -> Forward:
     if call.state is not None:
         return _bind_step(call, call.state)
     layout = _channels_last(call.x)
-    programs, warps, _, arguments = _describe(call, _FORWARD)
+    programs, warps, _, arguments = _describe(call, _FORWARD_THREADS_PER_UNIT)
     example = *call[:4], call.x.new_empty_strided(*layout)
     launcher = triton_runtime.bind(conv_forward, programs, warps, example, arguments)
 
@@ -52,7 +42,7 @@ def bind_forward(call: ConvCall) -> Forward:
 
 def bind_backward(call: ConvCall, grad: Tensor, wanted: Wanted) -> Backward:
     layout, (channels, taps) = _channels_last(call.x), call.weight.shape
-    programs, warps, runs, arguments = _describe(call, _BACKWARD, grad=grad)
+    programs, warps, runs, arguments = _describe(call, _BACKWARD_THREADS_PER_UNIT, grad=grad)
     shape, has_sums = (runs, taps + (call.bias is not None), channels), any(wanted[1:3])
 
     def results(x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -112,13 +102,17 @@ def _describe_filter(call: ConvCall) -> dict[str, Any]:
     }
 
 
-def _describe(call: ConvCall, walk: _Walk, **others: Tensor) -> tuple[int, int, int, dict[str, Any]]:
+def _describe(
+    call: ConvCall, threads_per_unit: int, **others: Tensor
+) -> tuple[int, int, int, dict[str, Any]]:
     """Gives the numbers of programs, warps and runs, and the arguments that both directions share."""
     (batch, channels, length), dilation = call.x.shape, call.form.dilation
     target, tensors = triton_runtime.target(call.x.device), {"x": call.x, **others}
-    block = min(walk.threads * walk.channels_per_thread, power_of_two(channels))
+    # AMD's GPUs want the widest accesses, and have twice the registers for them.
+    block = min(_THREADS * (_VECTOR if target.is_amd else _VECTOR // 2), power_of_two(channels))
     blocks, steps = block_count(channels, block), block_count(length, dilation)
-    run_length = _run_length(walk, target, batch * dilation * blocks, steps)
+    programs = target.compute_units * threads_per_unit // _THREADS
+    run_length = max(block_count(steps, max(programs // (batch * dilation * blocks), 1)), _SHORTEST_RUN)
     runs = block_count(steps, run_length)
     # Strides are passed divided by their common alignment, which lets the compiler widen accesses.
     strides = {
@@ -134,12 +128,7 @@ def _describe(call: ConvCall, walk: _Walk, **others: Tensor) -> tuple[int, int, 
         **{f"{name}_channel": tensor.stride(1) for name, tensor in tensors.items()},
         **{"documents_batch": documents_batch, "documents_token": documents_token},
         **{"length": length, "runs": runs, "run_length": run_length},
-        **{"DILATION": dilation, "ALIGN": align, "BLOCK": block, "UNROLL": walk.unroll},
+        **{"DILATION": dilation, "ALIGN": align, "BLOCK": block},
     }
     runs *= batch * dilation
-    return runs * blocks, max(walk.threads // target.wave_size, 1), runs, arguments
-
-
-def _run_length(walk: _Walk, target: Target, sequences: int, steps: int) -> int:
-    programs = target.compute_units * walk.threads_per_unit // walk.threads
-    return max(block_count(steps, max(programs // sequences, 1)), _SHORTEST_RUN)
+    return runs * blocks, _THREADS // target.wave_size, runs, arguments

@@ -27,7 +27,7 @@ _ELEMENTS_PER_THREAD = 32
 #: The backward keeps this much in flight on a compute unit. More programs would only add partial sums.
 _ELEMENTS_PER_UNIT = 16384
 #: A gate adds a tensor to read and two values to hold for each element, so a thread takes fewer.
-_GATED_TILE, _GATED_ELEMENTS_PER_THREAD, _GATED_ELEMENTS_PER_UNIT = 2048, 16, 8192
+_GATED_TILE, _GATED_ELEMENTS_PER_THREAD, _GATED_ELEMENTS_PER_UNIT = 2048, 8, 8192
 #: As None, these are compiled out and cost a plain norm's launch nothing to convert.
 _NO_GATE_STRIDES = dict.fromkeys(("gate_outer", "gate_middle", "gate_inner", "gate_column"))
 _SUM_ROWS, _SUM_COLUMNS, _SUM_THREADS = 256, 16, 256
