@@ -18,7 +18,7 @@ import transformers
 
 import rocm_accel
 
-OPS = ("attention", "rope", "norm", "glu", "experts", "loss")
+OPS = ("attention", "rope", "norm", "glu", "experts", "conv", "loss")
 #: The name that the table shows for each model type.
 MODELS = {
     "llama": "Llama 2 and 3",

@@ -22,6 +22,8 @@ from rocm_accel.system import devices
 STATEMENTS = ("seq_idx", "cu_seq_lens_q", "cu_seqlens")
 #: Every layer is given the same tensor, and reading it waits for the device.
 _known = WeakIdKeyDictionary()
+#: For each such tensor, this is the address of the first convolution's weight that came with it.
+_first_readers = WeakIdKeyDictionary()
 
 
 class Groups(NamedTuple):
@@ -94,6 +96,14 @@ class Documents:
 
 def is_stated(options: Mapping[str, Any]) -> bool:
     return any(options.get(name) is not None for name in STATEMENTS)
+
+
+def forget_at_new_pass(options: Mapping[str, Any], weight: Tensor) -> None:
+    """A collective can refill a tensor unnoticed, so it is read again once its first layer's turn is back."""
+    for given in (options[name] for name in STATEMENTS if isinstance(options.get(name), Tensor)):
+        is_first = _first_readers.setdefault(given, weight.data_ptr()) == weight.data_ptr()
+        if is_first and _known.get(given, (None,))[0]:
+            del _known[given]
 
 
 def documents_in(

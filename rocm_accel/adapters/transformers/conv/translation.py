@@ -17,11 +17,12 @@ from rocm_accel.adapters.probing.probe import Probe, Require
 from rocm_accel.adapters.transformers import HOST, HOST_PACKAGES
 from rocm_accel.adapters.transformers.attention.packing import leak_check
 from rocm_accel.adapters.transformers.conv import mixers
-from rocm_accel.adapters.transformers.conv.documents import is_stated
+from rocm_accel.adapters.transformers.conv.documents import forget_at_new_pass, is_stated
 from rocm_accel.adapters.transformers.functions import implementation_of
 from rocm_accel.ops.conv.call import ACTIVATIONS, ConvCall, ConvForm
 from rocm_accel.ops.conv.reference import reference_conv
 from rocm_accel.routing import router
+from rocm_accel.running.interception import why_intercepted
 from rocm_accel.running.runner import Runner
 
 _runner = Runner(HOST, "conv", ConvCall)
@@ -59,6 +60,9 @@ class Convolution:
 
     @torch.compiler.disable
     def _with_documents(self, host: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        weight = dict(zip(self._names, args, strict=False), **kwargs).get("weight")
+        if isinstance(weight, Tensor) and not why_intercepted((weight,)):
+            forget_at_new_pass(kwargs, weight)
         documents = mixers.layer.documents = self._mixer.documents_of(args, kwargs)
         if documents is None and kwargs.get("seq_idx") is not None:
             router.leave(HOST, "conv", f"{self._name} was given a seq_idx that we cannot match to its input")

@@ -61,14 +61,15 @@ def test_a_convolution_that_stays_with_the_host_restarts_too(device, routes):
     assert routes.calls("conv") == {"host": 1}
 
 
-def test_an_edited_statement_is_read_again(device):
+def test_a_refilled_statement_is_read_again(device):
     model, inputs = hybrid("qwen3_next", device), batch("packed", device)
     exact, numbers = one_by_one(model, inputs), torch.zeros_like(inputs["input_ids"])
     enable(unpad=False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model(**inputs, seq_idx=numbers, use_cache=False)
-    numbers.copy_(numbers_of(inputs))
+    # A collective leaves the count of edits as it is, too.
+    numbers.data.copy_(numbers_of(inputs))
     assert_near(logits_and_gradients(model, inputs, seq_idx=numbers), exact, TOLERANCE)
 
 
