@@ -83,7 +83,7 @@ COMPILED = {
     **{name: CASES[name] for name in ("Qwen3.5", "packed", "Mamba 2", "LFM2")},
     "extremely short, as in a step": CASES["a step"],
 }
-SMALL_TRAFFIC = r"_load_taps|_load_bias|_load_document"
+SMALL_TRAFFIC = r"_load_taps|_load_bias|_load_document|sum\(total"
 
 
 def timed(model: ModelShape) -> dict[str, ConvCase]:

@@ -12,6 +12,7 @@ from rocm_accel.libraries import triton_runtime
 from rocm_accel.libraries.row_layout import block_count, power_of_two
 from rocm_accel.ops.conv.backends.triton_kernel import conv_backward, conv_forward, conv_step
 from rocm_accel.ops.conv.call import ConvCall
+from rocm_accel.ops.norm.backends.triton_launch import bind_sum
 from rocm_accel.routing.backend import Backward, Forward, Wanted
 
 _THREADS = 64
@@ -19,6 +20,7 @@ _THREADS = 64
 _FORWARD_THREADS_PER_UNIT, _BACKWARD_THREADS_PER_UNIT = 2048, 512
 #: A shorter run would spend most of its steps on its neighbours' tokens.
 _SHORTEST_RUN = 16
+_SUM_COLUMNS = 64
 _STEP_TILE, _STEP_THREADS = 512, 128
 #: Eight 16-bit elements fill the widest memory access.
 _VECTOR = 8
@@ -43,21 +45,29 @@ def bind_forward(call: ConvCall) -> Forward:
 def bind_backward(call: ConvCall, grad: Tensor, wanted: Wanted) -> Backward:
     layout, (channels, taps) = _channels_last(call.x), call.weight.shape
     programs, warps, runs, arguments = _describe(call, _BACKWARD_THREADS_PER_UNIT, grad=grad)
-    shape, has_sums = (runs, taps + (call.bias is not None), channels), any(wanted[1:3])
+    shape, dtype = (taps + (call.bias is not None), channels), call.weight.dtype
+    if call.bias is not None and call.bias.dtype != dtype:
+        # Autograd casts each gradient to its tensor's dtype.
+        dtype = torch.float32
 
-    def results(x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return x.new_empty_strided(*layout), x.new_empty(shape, dtype=torch.float32) if has_sums else None
+    def results(x: Tensor) -> tuple[Tensor, Any, Any]:
+        if not any(wanted[1:3]):
+            return x.new_empty_strided(*layout), None, None
+        sums = x.new_empty((runs, math.prod(shape)), dtype=torch.float32)
+        return x.new_empty_strided(*layout), sums, x.new_empty(shape, dtype=dtype)
 
-    example = *call[:4], grad, *results(call.x)
-    launcher = triton_runtime.bind(conv_backward, programs, warps, example, arguments)
+    out, sums, totals = results(call.x)
+    launcher = triton_runtime.bind(conv_backward, programs, warps, (*call[:4], grad, out, sums), arguments)
+    add_up = (
+        None if sums is None else bind_sum(sums, totals, triton_runtime.target(grad.device), _SUM_COLUMNS)
+    )
 
     def backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Any, documents: Any, state: None) -> Any:
-        out, sums = results(x)
+        out, sums, totals = results(x)
         launcher((x, weight, bias, documents, grad, out, sums))
-        if sums is None:
+        if add_up is None:
             return out, None, None, None, None
-        # Unlike atomics, this sums in a fixed order. Autograd casts each result to its tensor's dtype.
-        totals = sums.sum(0)
+        add_up((sums, totals))
         return out, totals[:taps].t(), None if bias is None else totals[taps], None, None
 
     return backward

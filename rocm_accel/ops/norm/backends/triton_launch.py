@@ -30,7 +30,7 @@ _ELEMENTS_PER_UNIT = 16384
 _GATED_TILE, _GATED_ELEMENTS_PER_THREAD, _GATED_ELEMENTS_PER_UNIT = 2048, 8, 8192
 #: As None, these are compiled out and cost a plain norm's launch nothing to convert.
 _NO_GATE_STRIDES = dict.fromkeys(("gate_outer", "gate_middle", "gate_inner", "gate_column"))
-_SUM_ROWS, _SUM_COLUMNS, _SUM_THREADS = 256, 16, 256
+_SUM_TILE, _SUM_COLUMNS, _SUM_THREADS = 4096, 16, 256
 
 
 def bind_forward(call: AnyNormCall) -> Forward:
@@ -83,7 +83,7 @@ def bind_backward(call: AnyNormCall, grad: Tensor, wanted: Wanted) -> Backward:
     grad_gate = None if gate_dtype is None else torch.empty_like(x, dtype=gate_dtype)
     example, warps = (x, weight, gate, grad, out, grad_gate, sums), _warps(arguments, target, per_thread)
     launcher = triton_runtime.bind(norm_backward, programs * groups, warps, example, arguments)
-    add_up = None if sums is None or weight is None else _bind_sum(sums, torch.empty_like(weight), target)
+    add_up = None if sums is None or weight is None else bind_sum(sums, torch.empty_like(weight), target)
     return backward
 
 
@@ -97,10 +97,11 @@ def _backward_sizes(width: int, is_gated: bool) -> tuple[int, int, int]:
     return least_tile, _ELEMENTS_PER_THREAD // (2 if width <= WIDEST_HEAD else 1), _ELEMENTS_PER_UNIT
 
 
-def _bind_sum(sums: Tensor, out: Tensor, target: Target) -> Launcher:
+def bind_sum(sums: Tensor, out: Tensor, target: Target, columns: int = _SUM_COLUMNS) -> Launcher:
+    """Each program sums so many columns. More of them suit sums with few rows."""
     rows, width = sums.shape
-    arguments = {"rows": rows, "WIDTH": width, "BLOCK_ROWS": _SUM_ROWS, "BLOCK_COLUMNS": _SUM_COLUMNS}
-    programs = math.ceil(width / _SUM_COLUMNS)
+    arguments = {"rows": rows, "WIDTH": width, "BLOCK_ROWS": _SUM_TILE // columns, "BLOCK_COLUMNS": columns}
+    programs = math.ceil(width / columns)
     return triton_runtime.bind(sum_rows, programs, _SUM_THREADS // target.wave_size, (sums, out), arguments)
 
 
