@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.conv.call import ACTIVATIONS, ConvCall, ConvForm
+from rocm_accel.ops.conv.call import ACTIVATIONS, ConvCall, ConvForm, comparable
 from rocm_accel.ops.conv.reference import reference_conv
 from rocm_accel.ops.shared.arguments import as_integer, check_floats
 from rocm_accel.running.runner import PublicRunner
@@ -58,4 +58,4 @@ def causal_conv(
         raise ValueError(misfit)
     if state is not None and call.needs_gradients():
         raise ValueError("a call with a state has no gradients: make it under torch.no_grad()")
-    return _runner.result(*call)
+    return _runner.result(x, weight, bias, comparable(documents, form), state, form)

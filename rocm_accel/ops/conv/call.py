@@ -36,7 +36,7 @@ class ConvCall(NamedTuple):
     #: Its axes are [channels, taps]. The last tap meets the current token.
     weight: Tensor
     bias: Tensor | None
-    #: These [batch, length] integers change wherever a document begins.
+    #: These [batch, length] integers change wherever a document begins. See ``comparable``.
     documents: Tensor | None
     #: This [batch, channels, any] tensor holds the inputs before ``x``, and is moved on in place.
     #: A call with it has one token, no dilation, no documents and no gradients.
@@ -79,3 +79,10 @@ class ConvCall(NamedTuple):
 
     def needs_gradients(self) -> bool:
         return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in self[:5])
+
+
+def comparable(documents: Tensor | None, form: ConvForm) -> Tensor | None:
+    """Back ends compare numbers only at the taps, and between dilated taps one could change and return."""
+    if documents is None or form.dilation == 1:
+        return documents
+    return (documents != documents.roll(1, 1)).cumsum(1)

@@ -87,7 +87,7 @@ SMALL_TRAFFIC = r"_load_taps|_load_bias|_load_document|sum\(total"
 
 
 def timed(model: ModelShape) -> dict[str, ConvCase]:
-    return {"before a delta rule": ConvCase(2 * model.hidden)}
+    return {"twice the model's width": ConvCase(2 * model.hidden)}
 
 
 def trial(backend: Any, kind: ConvKind, inputs: Inputs) -> Iterator[Sample]:

@@ -89,6 +89,11 @@ def test_each_document_is_convolved_by_itself(backend, device, dilation):
     assert_near(results_and_gradients(ours, inputs), exact, 1e-5)
 
 
+def test_a_dilated_tap_does_not_jump_over_a_document(backend, device):
+    x, numbers = torch.tensor([[[1.0, 10, 100]]], device=device), torch.tensor([[0, 1, 0]], device=device)
+    assert torch.equal(causal_conv(x, x.new_ones(1, 2), dilation=2, documents=numbers), x)
+
+
 def test_nan_stays_in_its_document_in_both_passes(backend, device):
     x, weight, bias = tensors(device)
     numbers = (torch.arange(21, device=device) // 7).expand(2, -1)

@@ -44,8 +44,10 @@ class _Unread(threading.local):
     def __init__(self) -> None:
         #: For each statement of packing: its values, the batch's shape, and which tokens see the one before.
         self.checks: list[tuple[str, tuple[int, int], Readback]] = []
-        #: This is the shape of the batch for which the last mask was built, if that mask has documents.
-        self.packed_shape: torch.Size | None = None
+        #: If the last mask has documents, these are the package of its model and the shape of its batch.
+        self.packed: tuple[str, torch.Size] | None = None
+        #: If it has none and is for eager attention, which we may not see, this is that package.
+        self.unpacked: str | None = None
 
 
 class LeakCheck:
@@ -65,9 +67,14 @@ class LeakCheck:
                 result = original(*args, **kwargs)
                 if patches.active and not self.warned and not torch.compiler.is_compiling():
                     is_ready_made, padding, documents = result[:3]
-                    self._unread.packed_shape = getattr(documents, "shape", None)
+                    arguments = dict(zip(names, args, strict=False), **kwargs)
+                    folder = type(arguments.get("config")).__module__.rpartition(".")[0]
+                    self._unread.packed = None if documents is None else (folder, documents.shape)
+                    self._unread.unpacked = None
                     if not is_ready_made and documents is None and unpadded_mask.get() is None:
-                        self._in_mask(dict(zip(names, args, strict=False), **kwargs), padding)
+                        if getattr(arguments.get("config"), "_attn_implementation", None) == "eager":
+                            self._unread.unpacked = folder
+                        self._in_mask(arguments, padding)
                 return result
 
             return preprocess
@@ -83,11 +90,18 @@ class LeakCheck:
         if self._unread.checks:
             self._warn_if_leaking()
 
-    def in_convolution(self, x: Tensor) -> None:
-        """It is given the [batch, channels, length] input of a convolution that knows of no documents."""
-        if self._unread.packed_shape == x.shape[::2] and not self.warned:
+    def in_convolution(self, folder: str, x: Tensor) -> None:
+        """A convolution of the model in this package has no boundaries for its [batch, channels, length]."""
+        if self._unread.packed == (folder, x.shape[::2]) and not self.warned:
             self.warned = True
             warnings.warn(_HYBRID_MESSAGE, RuntimeWarning, stacklevel=2)
+
+    def in_packed_convolution(self, folder: str, numbers: Tensor) -> None:
+        """One that has them shows that the batch is packed, where stock may have raised an error."""
+        if self._unread.unpacked == folder and not self.warned:
+            self._unread.unpacked = None
+            self._ask("seq_idx", numbers, (numbers.shape[0], numbers.shape[1]), True)
+            self._warn_if_leaking()
 
     @unseen
     def _ask_in_attention(self, name: str, values: Tensor, query: Tensor, key: Tensor, mask: Any) -> None:

@@ -62,8 +62,8 @@ class Documents:
     @functools.cached_property
     @unseen
     def for_fla(self) -> dict[str, Tensor]:
-        bounds = torch.from_numpy(self.bounds)
-        return {"cu_seqlens": self._on_device(self.bounds), "cu_seqlens_cpu": bounds}
+        on_cpu = _tensor(self.bounds, torch.device("cpu"))
+        return {"cu_seqlens": self._on_device(self.bounds), "cu_seqlens_cpu": on_cpu}
 
     @functools.cached_property
     @unseen
@@ -89,9 +89,13 @@ class Documents:
         return np.searchsorted(self.bounds, self._ends, "right") - 1
 
     def _on_device(self, values: NDArray[Any]) -> Tensor:
-        # A pass with gradients may reuse what was made without them.
-        with torch.inference_mode(False):
-            return torch.from_numpy(values).to(self.numbers.device, non_blocking=True)
+        return _tensor(values, self.numbers.device)
+
+
+@torch.inference_mode(False)
+def _tensor(values: NDArray[Any], device: torch.device) -> Tensor:
+    """A pass with gradients may reuse what was made without them."""
+    return torch.from_numpy(values).to(device, non_blocking=True)
 
 
 def is_stated(options: Mapping[str, Any]) -> bool:
@@ -123,6 +127,7 @@ def documents_in(
 
 
 @unseen
+@torch.inference_mode(False)
 def _learn(name: str, given: Tensor, shape: tuple[int, int], device: torch.device) -> Documents | None:
     if why_intercepted((given,)) or given.is_meta or not given.numel() or devices.is_capturing(device):
         return None
@@ -135,7 +140,7 @@ def _learn(name: str, given: Tensor, shape: tuple[int, int], device: torch.devic
         if bounds.ndim != 1 or bounds[0] != 0 or bounds[-1] != tokens or (np.diff(bounds) < 0).any():
             return None
         values = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds)).reshape(shape)
-        documents = Documents(torch.from_numpy(values).to(device, non_blocking=True), values)
+        documents = Documents(_tensor(values, device), values)
     # An edit of an inference tensor cannot be noticed.
     if not given.is_inference():
         _known[given] = watch(given), documents

@@ -19,7 +19,7 @@ from rocm_accel.adapters.transformers.attention.packing import leak_check
 from rocm_accel.adapters.transformers.conv import mixers
 from rocm_accel.adapters.transformers.conv.documents import forget_at_new_pass, is_stated
 from rocm_accel.adapters.transformers.functions import implementation_of
-from rocm_accel.ops.conv.call import ACTIVATIONS, ConvCall, ConvForm
+from rocm_accel.ops.conv.call import ACTIVATIONS, ConvCall, ConvForm, comparable
 from rocm_accel.ops.conv.reference import reference_conv
 from rocm_accel.routing import router
 from rocm_accel.running.interception import why_intercepted
@@ -27,6 +27,7 @@ from rocm_accel.running.runner import Runner
 
 _runner = Runner(HOST, "conv", ConvCall)
 _TENSORS = ("hidden_states", "weight", "bias", "conv_state")
+_NOT_KEPT_APART = "was given boundaries that we cannot read or match to its input, so documents may mix"
 _PROBED_LENGTH, _PROBED_CHANNELS = 12, 3
 
 
@@ -48,6 +49,7 @@ class Convolution:
         self._names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._options = [name for name in self._names if name not in _TENSORS]
         self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+        self._folder = function.__module__.rpartition(".")[0]
         self._probe = Probe(self._recognise)
 
     def around(self, host: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -60,12 +62,13 @@ class Convolution:
 
     @torch.compiler.disable
     def _with_documents(self, host: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        weight = dict(zip(self._names, args, strict=False), **kwargs).get("weight")
-        if isinstance(weight, Tensor) and not why_intercepted((weight,)):
+        weight: Any = dict(zip(self._names, args, strict=False), **kwargs).get("weight")
+        is_routed = isinstance(weight, Tensor) and not router.why_unrouted(weight.device)
+        if is_routed and not why_intercepted((weight,)):
             forget_at_new_pass(kwargs, weight)
         documents = mixers.layer.documents = self._mixer.documents_of(args, kwargs)
-        if documents is None and kwargs.get("seq_idx") is not None:
-            router.leave(HOST, "conv", f"{self._name} was given a seq_idx that we cannot match to its input")
+        if is_routed and documents is None and is_stated(kwargs):
+            router.leave(HOST, "conv", f"{self._name} {_NOT_KEPT_APART}")
         elif (result := self._route(args, kwargs, documents and documents.numbers)) is not None:
             return result
         return self._mixer.run(documents, host, args, kwargs) if documents else host(*args, **kwargs)
@@ -84,9 +87,11 @@ class Convolution:
         call = ConvCall(x, weight, bias, documents, state, ConvForm())
         if call.misfit() or not _are_alike(call):
             return self._decline("was given tensors that differ in size, dtype or device")
-        if state is None and documents is None:
-            leak_check.in_convolution(x)
-        elif state is not None and (call.needs_gradients() or not _may_write(state)):
+        if documents is not None:
+            leak_check.in_packed_convolution(self._folder, documents)
+        elif state is None:
+            leak_check.in_convolution(self._folder, x)
+        elif call.needs_gradients() or not _may_write(state):
             router.leave(HOST, "conv", f"{self._name} updates its cache outside torch.no_grad()")
             return None
         options = tuple([(name, given[name]) for name in self._options if name in given])
@@ -95,7 +100,7 @@ class Convolution:
         usage = _Usage(weight.shape[1], bias is not None, 0 if state is None else state.shape[2], options)
         if isinstance(form := self._probe.behaviour(self._reference, x, usage), str):
             return self._decline(form)
-        return _runner.run((x, weight, bias, documents, state, form))
+        return _runner.run((x, weight, bias, comparable(documents, form), state, form))
 
     def _recognise(self, function: Method, x: Tensor, usage: _Usage, require: Require) -> ConvForm:
         """It runs on the CPU, since a GPU's library may take seconds to prepare for a new shape."""

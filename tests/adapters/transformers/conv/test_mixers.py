@@ -50,7 +50,17 @@ def test_the_bounds_for_flash_attention_do_as_well(device, model_type):
     inputs = {name: x.view(1, -1) for name, x in batch("packed", device).items()}
     exact = one_by_one(model, inputs)
     enable(unpad=False)
-    assert_near(logits_and_gradients(model, inputs, cu_seq_lens_q=bounds_of(inputs)), exact, TOLERANCE)
+    bounds = bounds_of(inputs)
+    with torch.inference_mode():
+        model(**inputs, cu_seq_lens_q=bounds, use_cache=False)
+    assert_near(logits_and_gradients(model, inputs, cu_seq_lens_q=bounds), exact, TOLERANCE)
+
+
+def test_bounds_that_do_not_fit_are_reported(device, routes):
+    model, tokens = hybrid("bamba", device), batch("plain", device)["input_ids"]
+    enable(unpad=False)
+    model(tokens, cu_seq_lens_q=torch.tensor([0, 2, 5], device=device), use_cache=False)
+    assert "documents may mix" in routes.reasons("conv")
 
 
 def test_a_convolution_that_stays_with_the_host_restarts_too(device, routes):
@@ -89,6 +99,18 @@ def test_positions_alone_give_stock_s_results_and_a_warning(device, monkeypatch)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         model(**inputs, seq_idx=numbers_of(inputs), use_cache=False)
+        hybrid("mamba2", device)(**batch("plain", device))
         model(**batch("plain", device), use_cache=False)
     with pytest.warns(RuntimeWarning, match="carry each document into the next"):
         assert_near(logits_and_gradients(model, inputs), stock, 5e-5)
+
+
+def test_numbers_alone_give_a_warning_about_eager_attention(device, monkeypatch):
+    monkeypatch.setattr(leak_check, "warned", False)
+    model, inputs = hybrid("lfm2", device, attn_implementation="eager"), batch("packed", device)
+    enable(unpad=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model(**inputs, seq_idx=numbers_of(inputs), use_cache=False)
+    with pytest.warns(RuntimeWarning, match="documents attend to each other"):
+        model(inputs["input_ids"], seq_idx=numbers_of(inputs), use_cache=False)
