@@ -219,12 +219,13 @@ def _load_document(
 def _load_taps(
     weight: tl.tensor, stride: tl.tensor, mask: tl.tensor, TAPS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """In the place of a missing tap it loads another, which is never used."""
     step = tl.full((), 0, tl.int64) + stride
     return (
         tl.load(weight + (TAPS - 1) * step, mask, other=0.0).to(tl.float32),
-        tl.load(weight + (TAPS - 2) * step, mask & (TAPS > 1), other=0.0).to(tl.float32),
-        tl.load(weight + (TAPS - 3) * step, mask & (TAPS > 2), other=0.0).to(tl.float32),
-        tl.load(weight + (TAPS - 4) * step, mask & (TAPS > 3), other=0.0).to(tl.float32),
+        tl.load(weight + (4 * TAPS - 2) % TAPS * step, mask, other=0.0).to(tl.float32),
+        tl.load(weight + (4 * TAPS - 3) % TAPS * step, mask, other=0.0).to(tl.float32),
+        tl.load(weight + (4 * TAPS - 4) % TAPS * step, mask, other=0.0).to(tl.float32),
     )
 
 
