@@ -120,6 +120,8 @@ def _describe(
     target, tensors = triton_runtime.target(call.x.device), {"x": call.x, **others}
     # AMD's GPUs want the widest accesses, and have twice the registers for them.
     block = min(_THREADS * (_VECTOR if target.is_amd else _VECTOR // 2), power_of_two(channels))
+    # Triton 3.2's interpreter writes out of bounds with a block of one.
+    block = max(block, 2)
     blocks, steps = block_count(channels, block), block_count(length, dilation)
     programs = target.compute_units * threads_per_unit // _THREADS
     run_length = max(block_count(steps, max(programs // (batch * dilation * blocks), 1)), _SHORTEST_RUN)
