@@ -5,6 +5,7 @@ from rocm_accel.cli.doctor import fla_faults
 from rocm_accel.cli.main import main
 from rocm_accel.measuring.workloads import tracing
 from rocm_accel.measuring.workloads.layer_kinds import unserved_in
+from tests.adapters.transformers.hybrids import has_functions
 from tests.adapters.transformers.models import HYBRIDS, build
 from tests.adapters.transformers.test_recurrences import pytestmark as without_kernels
 
@@ -18,7 +19,9 @@ def test_a_slow_model_comes_first_and_is_no_failure(in_process, config_folder, c
     assert "pip install fla-core" in text.split("\n\n")[0]
     assert text.endswith("The model will be slow: see the first lines.\n")
     assert "No problem found" not in text
-    assert ["Qwen3NextGatedDeltaNet", "1"] in [line.split()[:2] for line in text.splitlines()]
+    # Older releases run the layer's convolution by themselves.
+    is_unserved = ["Qwen3NextGatedDeltaNet", "1"] in [line.split()[:2] for line in text.splitlines()]
+    assert is_unserved != has_functions()
 
 
 @pytest.mark.parametrize(

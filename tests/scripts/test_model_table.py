@@ -13,7 +13,10 @@ def test_the_table_comes_from_what_ran():
     page = subprocess.check_output(
         [sys.executable, ROOT / "scripts/model_table.py", "gemma2", "bloom"], text=True
     )
-    rows = ["| Gemma 2 | yes | yes | yes | yes | - | yes |", "| BLOOM | host | - | - | host | - | yes |"]
+    rows = [
+        "| Gemma 2 | yes | yes | yes | yes | - | - | yes |",
+        "| BLOOM | host | - | - | host | - | - | yes |",
+    ]
     for text in (page, (ROOT / "docs/models.md").read_text()):
         assert set(rows) <= set(text.splitlines())
         assert "BloomAttention: it computes attention itself" in text

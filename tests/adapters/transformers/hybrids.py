@@ -66,7 +66,12 @@ def has_functions():
 
 
 def hybrid(model_type, device, **changes):
-    return build(model_type, device, **(SIZES | MIXTURES)[model_type] | changes).eval()
+    model = build(model_type, device, **(SIZES | MIXTURES)[model_type] | changes).eval()
+    # With the default decay, a state is forgotten at once, and stock's own gradients are noisy in fp32.
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data -= 3
+    return model
 
 
 def with_vision(device):

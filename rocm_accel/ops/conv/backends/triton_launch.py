@@ -17,7 +17,7 @@ from rocm_accel.routing.backend import Backward, Forward, Wanted
 
 _THREADS = 64
 #: Runs are as long as they can be while each compute unit gets this many threads. It was timed on an H200.
-_FORWARD_THREADS_PER_UNIT, _BACKWARD_THREADS_PER_UNIT = 2048, 512
+_FORWARD_THREADS_PER_UNIT, _BACKWARD_THREADS_PER_UNIT = 896, 512
 #: A shorter run would spend most of its steps on its neighbours' tokens.
 _SHORTEST_RUN = 16
 _SUM_COLUMNS = 64

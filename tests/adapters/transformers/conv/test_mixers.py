@@ -10,7 +10,7 @@ from rocm_accel.adapters.transformers.conv.wrappers import has_convolution
 from tests.adapters.transformers.hybrids import OURS, TOLERANCE, hybrid
 from tests.adapters.transformers.models import batch, logits_and_gradients
 from tests.adapters.transformers.unpad.support import enable
-from tests.support import assert_near
+from tests.support import assert_near, error
 
 
 def numbers_of(inputs):
@@ -36,8 +36,10 @@ def one_by_one(model, inputs):
     "model_type", ["qwen3_5_text", "kimi_linear", "olmo_hybrid", "lfm2", "bamba", "falcon_h1", "zamba"]
 )
 def test_no_state_crosses_between_documents(device, routes, model_type):
-    model, inputs = hybrid(model_type, device).train(), batch("packed", device)
+    # With larger weights, Zamba's and OLMo's own rounding errors come close to the tolerance.
+    model, inputs = hybrid(model_type, device, initializer_range=0.08).train(), batch("packed", device)
     exact = one_by_one(model, inputs)
+    assert error(logits_and_gradients(model, inputs)[0], exact[0]) > 0.05
     model.gradient_checkpointing_enable()
     enable(unpad=False)
     assert_near(logits_and_gradients(model, inputs, seq_idx=numbers_of(inputs)), exact, TOLERANCE)
