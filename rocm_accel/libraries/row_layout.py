@@ -14,7 +14,7 @@ _MAX_ROWS = 2**30
 #: HIP counts a launch's threads in 32 bits, and a thread takes at least 4 elements, with a tile's padding.
 _MAX_ELEMENTS = 2**34
 #: Eight 16-bit elements fill the widest memory access.
-_VECTOR = 8
+VECTOR = 8
 
 
 def why_too_large(tensor: Tensor) -> Reason | None:
@@ -45,7 +45,7 @@ def describe_rows(**tensors: Tensor) -> dict[str, int]:
         )
     }
     # Strides are passed divided by their common alignment, which lets the compiler widen accesses.
-    align = math.gcd(_VECTOR, shape[-1], *strides.values())
+    align = math.gcd(VECTOR, shape[-1], *strides.values())
     return {
         **{"rows": math.prod(shape[:-1]), "middle": middle, "inner": inner, "FLAT": is_flat, "ALIGN": align},
         **{name: stride // align for name, stride in strides.items()},

@@ -68,7 +68,7 @@ def observed(observer: Callable[[Tensor], None]) -> Iterator[None]:
 class Mixer:
     def __init__(self, function: Method, layout: Layout) -> None:
         self._function, self._layout = function, layout
-        self.names = tuple(inspect.signature(function).parameters)
+        self._names = tuple(inspect.signature(function).parameters)
         self._follows_convolution = function.__name__ == "mamba_selective_scan"
 
     def around(self, host: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -82,7 +82,7 @@ class Mixer:
         return self.run(documents, host, args, kwargs) if documents else host(*args, **kwargs)
 
     def documents_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Documents | None:
-        given = dict(zip(self.names, args, strict=False), **kwargs)
+        given = dict(zip(self._names, args, strict=False), **kwargs)
         name, axis = next(iter(self._layout.inputs.items()))
         if not isinstance(x := given.get(name), Tensor) or x.ndim <= axis or router.why_unrouted(x.device):
             return None
@@ -96,13 +96,13 @@ class Mixer:
         return documents_in(kwargs, shape, x.device)
 
     def run(self, documents: Documents, host: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        package = _package_behind(self._function) if documents.numbers.is_cuda else HOST
+        package = _package_behind(self._function, documents)
         if _is_served_as_it_is(package, documents, kwargs):
             return host(*args, **kwargs)
         options = {name: value for name, value in kwargs.items() if name not in STATEMENTS}
 
         def call(change: Callable[[Tensor], Tensor], **more: Any) -> tuple[Any, ...]:
-            """``change`` takes and gives an input as [batch, tokens, ...], and so is the result."""
+            """``change`` takes and gives an input as [batch, tokens, ...]."""
 
             def changed(name: str, value: Any) -> Any:
                 if value is None or (axis := self._layout.inputs.get(name)) is None:
@@ -110,7 +110,7 @@ class Mixer:
                 return change(value.movedim(axis, 1)).movedim(1, axis)
 
             keywords = {name: changed(name, value) for name, value in options.items()}
-            result = host(*map(changed, self.names, args), **keywords, **more)
+            result = host(*map(changed, self._names, args), **keywords, **more)
             return result if isinstance(result, tuple) else (result,)
 
         run = self._in_one_row if package == "fla" else self._in_groups
@@ -140,12 +140,13 @@ def _must_run_in_steps(function: Method, x: Any, kwargs: dict[str, Any]) -> bool
     if not isinstance(x, Tensor) or x.ndim != 3 or router.why_unrouted(x.device):
         return False
     documents = documents_in(kwargs, (x.shape[0], x.shape[1]), x.device)
-    package = _package_behind(function) if x.is_cuda else HOST
-    return documents is not None and not _is_served_as_it_is(package, documents, kwargs)
+    if documents is None:
+        return False
+    return not _is_served_as_it_is(_package_behind(function, documents), documents, kwargs)
 
 
-def _package_behind(function: Method) -> str:
-    cell = implementation_of(function)
+def _package_behind(function: Method, documents: Documents) -> str:
+    cell = implementation_of(function) if documents.numbers.is_cuda else None
     return owner_of(inspect.unwrap(cell.cell_contents)) if cell else HOST
 
 

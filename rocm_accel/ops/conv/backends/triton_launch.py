@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.libraries import triton_runtime
-from rocm_accel.libraries.row_layout import block_count, power_of_two
+from rocm_accel.libraries.row_layout import VECTOR, block_count, power_of_two
 from rocm_accel.ops.conv.backends.triton_kernel import conv_backward, conv_forward, conv_step
 from rocm_accel.ops.conv.call import ConvCall
 from rocm_accel.ops.norm.backends.triton_launch import bind_sum
@@ -22,8 +22,6 @@ _FORWARD_THREADS_PER_UNIT, _BACKWARD_THREADS_PER_UNIT = 896, 512
 _SHORTEST_RUN = 16
 _SUM_COLUMNS = 64
 _STEP_TILE, _STEP_THREADS = 512, 128
-#: Eight 16-bit elements fill the widest memory access.
-_VECTOR = 8
 
 
 def bind_forward(call: ConvCall) -> Forward:
@@ -119,7 +117,7 @@ def _describe(
     (batch, channels, length), dilation = call.x.shape, call.form.dilation
     target, tensors = triton_runtime.target(call.x.device), {"x": call.x, **others}
     # AMD's GPUs want the widest accesses, and have twice the registers for them.
-    block = min(_THREADS * (_VECTOR if target.is_amd else _VECTOR // 2), power_of_two(channels))
+    block = min(_THREADS * (VECTOR if target.is_amd else VECTOR // 2), power_of_two(channels))
     # Triton 3.2's interpreter writes out of bounds with a block of one.
     block = max(block, 2)
     blocks, steps = block_count(channels, block), block_count(length, dilation)
@@ -132,7 +130,7 @@ def _describe(
         for name, tensor in tensors.items()
         for label, axis in (("batch", 0), ("token", 2))
     }
-    align = math.gcd(_VECTOR, *strides.values())
+    align = math.gcd(VECTOR, *strides.values())
     documents_batch, documents_token = (0, 0) if call.documents is None else call.documents.stride()
     arguments = {
         **_describe_filter(call),

@@ -23,7 +23,8 @@ HYBRIDS = {
 def test_a_hybrid_keeps_its_padding_where_conv_is_not_routed(model_type):
     model, inputs = build(model_type, **HYBRIDS[model_type]), padded("left")
     stays = f"{'Lfm2ShortConv' if model_type == 'lfm2' else 'GatedDeltaNet'} mixes tokens outside attention"
-    _, before = compare(model, inputs, stays, {"conv": "host"}, use_cache=False)
+    # In 4.57, their cache is of a class that we do not know.
+    _, before = compare(model, inputs, stays, {"conv": "host"}, use_cache=IS_V5)
     inputs["input_ids"][0] = 5
     assert torch.equal(model(**inputs).logits[1], before.logits[1])
 
