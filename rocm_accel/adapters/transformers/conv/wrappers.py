@@ -12,7 +12,7 @@ from rocm_accel.adapters.base import owner_of
 from rocm_accel.adapters.patching import Patches, Slot
 from rocm_accel.adapters.probing.reflection import function_of
 from rocm_accel.adapters.transformers import unserved
-from rocm_accel.adapters.transformers.conv import mixers
+from rocm_accel.adapters.transformers.conv import cached_inputs, mixers
 from rocm_accel.adapters.transformers.conv.translation import Convolution
 from rocm_accel.adapters.transformers.functions import hosts_function, wrap_function
 
@@ -23,7 +23,7 @@ def patch_model(modeling: ModuleType, patches: Patches) -> None:
     if not defines_convolution(modeling):
         unserved.count_in(modeling, "conv", patches)
         return
-    for name in (*_CONVOLUTIONS, *mixers.RECURRENCES, mixers.WHOLE_LAYER):
+    for name in (*_CONVOLUTIONS, *mixers.RECURRENCES, mixers.WHOLE_LAYER, cached_inputs.FUNCTION):
         if (function := hosts_function(slot := Slot(modeling, name), patches)) is None:
             continue
         if name in _CONVOLUTIONS:
@@ -31,7 +31,8 @@ def patch_model(modeling: ModuleType, patches: Patches) -> None:
         elif name in mixers.RECURRENCES:
             wrap_function(slot, mixers.Mixer(function, mixers.RECURRENCES[name]).around, patches)
         else:
-            wrap_function(slot, functools.partial(mixers.around_whole_layer, function), patches)
+            around = mixers.around_whole_layer if name == mixers.WHOLE_LAYER else cached_inputs.around
+            wrap_function(slot, functools.partial(around, function), patches)
 
 
 def defines_convolution(modeling: ModuleType | None) -> bool:

@@ -1,5 +1,6 @@
 """Packed batches of hybrids, against stock on each document by itself."""
 
+import sys
 import warnings
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from rocm_accel.adapters.transformers.attention.packing import leak_check
 from rocm_accel.adapters.transformers.conv.wrappers import has_convolution
+from tests.adapters.transformers.decode.support import cache_of
 from tests.adapters.transformers.hybrids import OURS, TOLERANCE, hybrid
 from tests.adapters.transformers.models import batch, logits_and_gradients
 from tests.adapters.transformers.unpad.support import enable
@@ -116,3 +118,19 @@ def test_numbers_alone_give_a_warning_about_eager_attention(device, monkeypatch)
         model(**inputs, seq_idx=numbers_of(inputs), use_cache=False)
     with pytest.warns(RuntimeWarning, match="documents attend to each other"):
         model(inputs["input_ids"], seq_idx=numbers_of(inputs), use_cache=False)
+
+
+@torch.no_grad()
+def test_a_cache_goes_on_from_each_row_s_last_document(device):
+    model, tokens = hybrid("mamba2", device), batch("plain", device)["input_ids"]
+    if not hasattr(sys.modules[type(model).__module__], "causal_conv1d_forward"):
+        pytest.skip("in this release, Mamba 2 drops the boundaries")
+    # The last documents are shorter than the filter, or fill it.
+    starts, length = (12, 11, 5), tokens.shape[1] - 1
+    exact = torch.cat(
+        [model(row[None, start:]).logits[:, -1] for row, start in zip(tokens, starts, strict=True)]
+    )
+    numbers = (torch.arange(length) >= torch.tensor(starts)[:, None]).int().to(device)
+    enable(unpad=False)
+    cache = cache_of(model(tokens[:, :length], seq_idx=numbers, use_cache=True))
+    assert_near([model(tokens[:, length:], cache=cache).logits[:, -1]], [exact], TOLERANCE)
