@@ -19,6 +19,7 @@ _STAND_INS = f"loss, {_LAZY_MASKS}"
 _FUNCTION_MODES = f"routing inside torch's own function modes, and the experts and {_COMPILED}"
 _SELECTIVE = "keeping attention's output in a selective checkpoint"
 _OVERRIDES = "noticing kernels that are registered over torch's"
+_SDPA = "the host torch"
 _LAUNCH = "the quickest Triton launch"
 
 #: Each of our names has the place where torch keeps it, and its cost. A place that ends in ``!attribute``
@@ -40,6 +41,11 @@ NAMES = {
         "rope, norm, glu, experts and conv in transformers, lora in PEFT, decode, unpad, warmup and --model",
     ),
     "native_sdpa": ("torch._C:_nn.scaled_dot_product_attention", "attention in transformers"),
+    "math_sdpa": ("torch:ops.aten._scaled_dot_product_attention_math.default", _SDPA),
+    "sdpa_choice": ("torch:_fused_sdp_choice", _SDPA),
+    "sdpa_priorities": ("torch._C:_get_sdp_priority_order", _SDPA),
+    "jagged_ops": ("torch.nested._internal.ops", f"{_SDPA} with a named back end"),
+    "disable_compiler": ("torch:_disable_dynamo", _SDPA),
     "version_of": (
         "torch:Tensor!_version",
         f"sparing copies and recomputations, attention in Transformer Engine, and {_COMPILED}",
@@ -66,7 +72,7 @@ NAMES = {
     "no_torch_function": ("torch._C:_disabled_torch_function_impl", f"{_SELECTIVE}, {_LAZY_MASKS}"),
     "tracing_context": ("torch._guards:TracingContext.try_get", _LAZY_MASKS),
     "UnsupportedOperator": ("torch._subclasses.fake_tensor:UnsupportedOperatorException", _LAZY_MASKS),
-    "DispatchKey": ("torch._C:DispatchKey", _COMPILED),
+    "DispatchKey": ("torch._C:DispatchKey", f"{_COMPILED}, and {_SDPA}"),
     "ExcludeDispatchKeyGuard": ("torch._C:_SetExcludeDispatchKeyGuard", _COMPILED),
     "FunctionalTensor": ("torch._subclasses.functional_tensor:FunctionalTensor", _COMPILED),
     "has_data_mutation": ("torch._functorch._aot_autograd.functional_utils:has_data_mutation", _COMPILED),

@@ -109,7 +109,7 @@ def attention(
         v,
         q.shape[-1] ** -0.5 if scale is None else as_number("scale", scale),
         _window(window, as_flag("causal", causal)),
-        bias=None if bias is None else _expanded_bias(bias, q, k, has_sinks=sinks is not None),
+        bias=None if bias is None else expanded_bias(bias, q, k, has_sinks=sinks is not None),
         dropout=float(dropout),
         softcap=float(softcap or 0),
     )
@@ -187,7 +187,7 @@ def _window(window: tuple[int | None, int | None] | None, causal: bool) -> Windo
     return Window(left, 0 if causal else right)
 
 
-def _expanded_bias(bias: Tensor, q: Tensor, k: Tensor, has_sinks: bool) -> Tensor:
+def expanded_bias(bias: Tensor, q: Tensor, k: Tensor, has_sinks: bool) -> Tensor:
     check_floats("bias", bias, q.device)
     if q.ndim != 4:
         raise ValueError("bias cannot be given with packed or nested sequences")

@@ -12,16 +12,21 @@ from rocm_accel.system import devices
 _LARGEST_ROW_MAXIMUM = 3e4
 
 
+def distinct(tensor: Tensor) -> Tensor:
+    """Undoes ``expand``."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
 def why_degenerate(bias: Tensor, window: Window, top_left: bool) -> str | None:
     """The bias's last two axes are the queries and the keys. This waits for the device."""
     if devices.is_capturing(bias.device):
         return "a bias cannot be checked during graph capture"
     queries, keys = bias.shape[-2:]
-    distinct = bias.detach()[tuple(slice(None) if stride else slice(1) for stride in bias.stride())]
+    values = distinct(bias.detach())
     if window != FULL:
         positions = torch.arange(queries, device=bias.device) + (0 if top_left else keys - queries)
-        distinct = distinct.where(window.visible(positions, keys), -torch.inf)
-    highest = distinct.amax(-1)
+        values = values.where(window.visible(positions, keys), -torch.inf)
+    highest = values.amax(-1)
     if ((highest.abs() > _LARGEST_ROW_MAXIMUM) & highest.isfinite()).any():
         return "the bias hides all keys of a query with a large finite number; use -inf"
     return None
