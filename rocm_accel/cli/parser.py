@@ -47,7 +47,7 @@ def make_parser() -> Parser:
     _verify(add("verify", "check every usable back end against float64, and bar it from what it fails"))
     _tune(add("tune", "time the back ends, their tiles and the host's code, and write a plan of the fastest"))
     _run(add("run", "run an unchanged program enabled, workers included, and print the report at its end"))
-    _demo(add("demo", "train and generate with a small model, stock and then enabled"))
+    _demo(add("demo", "run LoRA, full fine-tuning and generate on a small model, stock and then enabled"))
     _bench(add("bench", "time our kernels beside the installed peers and a device copy"))
     _patch(add("patch", "put the same dispatch into a host's own source, with no need for this package"))
     return parser
@@ -122,7 +122,7 @@ def _run(parser: Parser) -> None:
 
 
 def _demo(parser: Parser) -> None:
-    parser.epilog = "Exits with 1 if results differ."
+    parser.epilog = "LoRA is left out unless PEFT is installed. Exits with 1 if results differ."
     parser.add_argument("--model", metavar="NAME", help="a causal language model on the Hub or in a folder")
 
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import rocm_accel
-from rocm_accel.cli import demo
+from rocm_accel.cli.demo import jobs
 from rocm_accel.cli.main import main
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,9 +54,12 @@ def test_replayed_steps_give_the_same_tokens(device, routes, graphs, do_sample):
     assert routes.calls("decode") == {"host": 9, "graph": count - 10}
 
 
-def test_the_demo_takes_it(capsys, monkeypatch):
+def test_the_demo_takes_it(capsys, monkeypatch, device, routes):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(demo, "_SENTENCES", ("Bread needs flour.", "Seven is prime."))
-    monkeypatch.setattr(demo, "_NEW_TOKENS", 4)
+    monkeypatch.setattr(jobs, "_SENTENCES", ("Bread needs flour.", "Seven is prime."))
+    job = jobs.checkpoint(NAME, device)
+    short = job._replace(lora=job.lora._replace(steps=2), full=job.full._replace(steps=2), new_tokens=4)
+    monkeypatch.setattr(jobs, "checkpoint", lambda name, device: {NAME: short}[name])
     assert main(["demo", "--model", NAME]) == 0
     assert NAME in capsys.readouterr().out
+    assert routes.backends("lora") - {"host"}
