@@ -131,6 +131,9 @@ def _bench(parser: Parser) -> None:
     parser.add_argument(
         "cases", nargs="*", metavar="CASE", help="the cases to run, or prefixes of their names"
     )
+    parser.add_argument(
+        "--exact", action="store_true", help="take each CASE as a whole name, not as a prefix"
+    )
     parser.add_argument("--list", action="store_true", help="print the names of the cases")
     parser.add_argument("--small", action="store_true", help="use tiny sizes, as is always done on a CPU")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a chart: .svg, .png or .pdf")

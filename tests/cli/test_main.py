@@ -7,6 +7,7 @@ from rocm_accel.cli.main import main
     ("arguments", "variables", "message"),
     [
         (["bench", "nothing"], {}, "no case starts with 'nothing'"),
+        (["bench", "--exact", "norm"], {}, "no case is named 'norm'"),
         (["bench", "--plot", "chart.txt"], {}, "ends in .svg, .png, .pdf"),
         (["demo", "--model", "./no such folder"], {}, "cannot load './no such folder'"),
         (["demo"], {"ROCM_ACCEL_ROPE": "fast"}, "ROCM_ACCEL_ROPE: unknown name 'fast'"),

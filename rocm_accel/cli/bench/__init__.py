@@ -6,7 +6,9 @@ import argparse
 import gc
 import importlib
 import json
+import operator
 import pkgutil
+import sys
 from typing import Any
 
 import torch
@@ -24,7 +26,9 @@ from rocm_accel.version import __version__
 _FORMAT_VERSION = 1
 _LIBRARIES = (
     *("torch", "triton", "transformers", "peft", "trl", "bitsandbytes", "transformer-engine"),
-    *("liger-kernel", "unsloth", "amd-aiter"),
+    *("liger-kernel", "unsloth", "amd-aiter", "megatron-core"),
+    # These can change what stock runs.
+    *("kernels", "flash-linear-attention", "fla-core", "causal-conv1d"),
 )
 
 
@@ -32,10 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = session.best_device()
     setup = Setup(device, session.best_dtype(device), arguments.small or device.type == "cpu")
     known = dict(_all_cases(setup))
-    for prefix in arguments.cases:
-        if not any(name.startswith(prefix) for name in known):
-            raise UsageError(f"no case starts with {prefix!r}; rocm-accel bench --list names them")
-    names = [name for name in known if name.startswith(tuple(arguments.cases) or "")]
+    names = _chosen(list(known), arguments.cases, arguments.exact)
     if arguments.list:
         print("\n".join(names))
         return 0
@@ -45,6 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
     cases = []
     for name in (progress := tqdm(names, leave=False, disable=None)):
         progress.set_description(name)
+        # What the compiler keeps of an earlier case would count towards this one's peak memory.
+        torch.compiler.reset()
         gc.collect()
         torch.manual_seed(0)
         cases.append({"name": name, **measure(known[name](), setup)})
@@ -56,6 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         "dtype": str(setup.dtype).removeprefix("torch."),
         "small": setup.small,
         "versions": {"rocm-accel": __version__, **versions},
+        "hub_kernels": _hub_kernels(),
         "cases": cases,
     }
     print(json.dumps(results, indent=2) if arguments.json else _as_text(results))
@@ -69,6 +73,23 @@ def _all_cases(setup: Setup) -> Cases:
     for _, name, _ in pkgutil.iter_modules(benchmarks.__path__, f"{benchmarks.__name__}."):
         if hasattr(module := importlib.import_module(name), "cases"):
             yield from module.cases(setup)
+
+
+def _chosen(names: list[str], words: list[str], is_exact: bool) -> list[str]:
+    matches, relation = (operator.eq, "is named") if is_exact else (str.startswith, "starts with")
+    for word in words:
+        if not any(matches(name, word) for name in names):
+            raise UsageError(f"no case {relation} {word!r}; rocm-accel bench --list names them")
+    return [name for name in names if not words or any(matches(name, word) for word in words)]
+
+
+def _hub_kernels() -> list[str] | None:
+    """Names those that anyone loaded in this process. Gives None if ``kernels`` is too old to keep a list."""
+    if (kernels := sys.modules.get("kernels")) is None:
+        return []
+    if not hasattr(kernels, "get_loaded_kernels"):
+        return None
+    return sorted({kernel.module.__name__ for kernel in kernels.get_loaded_kernels()})
 
 
 def _ratio(ratio: float | None, baseline: str) -> str:
@@ -94,4 +115,9 @@ def _as_text(results: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     sizes = ", tiny sizes" if results["small"] else ""
     table = format_table(("case", "contender", "time", "ratio", "peak memory", "error", "ran on"), rows)
-    return f"{results['device']}, {results['dtype']}{sizes}\n{versions}\n\n{table}"
+    loaded = results["hub_kernels"]
+    hub = (
+        "unknown, since this kernels package keeps no list" if loaded is None else ", ".join(loaded) or "none"
+    )
+    machine = f"{results['device']}, {results['dtype']}{sizes}"
+    return f"{machine}\n{versions}\nHub kernels loaded in this process: {hub}\n\n{table}"
