@@ -117,7 +117,8 @@ def _colours(names: list[str]) -> dict[str, str]:
 
 
 def _draw(axes: Any, panel: _Panel, colours: dict[str, str], is_first: bool) -> None:
-    position, names, longest = 0.0, {}, 1.0
+    names: dict[float, str] = {}
+    position, longest = 0.0, 1.0
     for case, bars in panel.bars.items():
         places, lengths = [position + n for n in range(len(bars))], [bar.length for bar in bars.values()]
         drawn = axes.barh(places, lengths, color=[colours[name] for name in bars])
