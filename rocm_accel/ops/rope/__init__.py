@@ -36,6 +36,9 @@ OP = Op(
         "packed sequences with cos and sin": Feature(
             lambda kind: kind.packed and not kind.angles, stored=False
         ),
+        "packed sequences with a scale": Feature(
+            lambda kind: kind.packed and kind.form.scale != 1, stored=False
+        ),
         "interleaved pairs written as halves": Feature(
             lambda kind: kind.form.interleaved != kind.form.interleaved_out, stored=False
         ),

@@ -44,10 +44,17 @@ class RopeForm(NamedTuple):
     #: Where set, the tokens of a "bshd" sequence are an image this wide. Each head's first half is rotated
     #: by row and its second by column, so ``width`` is half a head. The tables list rows, then columns.
     image_width: int = 0
+    #: It multiplies the cosines and sines, as in YaRN. Channels that are only copied keep their size.
+    scale: float = 1.0
 
     def tables_interleaved(self) -> bool:
         """A column for each channel follows the order of the forward's output."""
         return self.interleaved if self.transposed else self.interleaved_out
+
+    def of_its_kind(self) -> RopeForm:
+        """One image width and one scale stand for all, since no kernel depends on their values."""
+        form = self._replace(image_width=2) if self.image_width else self
+        return form if self.scale == 1 else form._replace(scale=1.25)
 
     def transpose(self) -> RopeForm:
         return self._replace(
@@ -122,7 +129,7 @@ class RopeCall(NamedTuple):
             first.dtype,
             self.out_dtype,
             cos.dtype,
-            self.form._replace(image_width=2) if self.form.image_width else self.form,
+            self.form.of_its_kind(),
             tuple([tensor.shape[head_axis] for tensor in self.tensors()]),
             first.shape[-1],
             self.sin is None,

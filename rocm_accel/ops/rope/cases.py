@@ -82,6 +82,7 @@ def _megatron(form: RopeForm, head_dim: int = 128) -> RopeCase:
 
 _LLAMA = RopeForm("bhsd", 128)
 _SBHD = RopeForm("sbhd", 128)
+_YARN = RopeForm("sbhd", 64, scale=1.35)
 CASES = {
     "transformers": RopeCase(_LLAMA),
     "transformers, tables by row": RopeCase(_LLAMA, per_row=True),
@@ -109,6 +110,8 @@ CASES = {
     "Megatron, offsets": replace(_megatron(_SBHD), offsets=True),
     "Megatron, context parallel": _megatron(_SBHD._replace(cp_size=2, cp_rank=1)),
     "Megatron, packed": _megatron(RopeForm("thd", 128)),
+    "Megatron, YaRN": _megatron(_YARN, 64),
+    "Megatron, latent attention, packed": _megatron(_YARN._replace(layout="thd", interleaved=True), 64),
     "image": RopeCase(RopeForm("bshd", 32, image_width=2), (8,), 64),
 }
 #: scripts/cross_compile.py compiles these. The pattern finds the lines that read tables and bounds.
@@ -118,7 +121,7 @@ COMPILED = {
         for layout in ("sbhd", "thd")
         for heads, width in ((32, 128), (8, 128), (64, 64))
     },
-    **{name: CASES[name] for name in ("Megatron, query and key", "transformers")},
+    **{name: CASES[name] for name in ("Megatron, query and key", "Megatron, YaRN", "transformers")},
     "Llama 3.2": RopeCase(RopeForm("bhsd", 64), head_dim=64),
     "gpt-oss": RopeCase(RopeForm("bhsd", 64, per_pair=True), (64, 8), 64),
 }

@@ -68,6 +68,8 @@ def _tables_by_token(call: RopeCall, dtype: torch.dtype) -> tuple[Tensor, Tensor
 
     first = look_up(call.cos)
     cos, sin = (first.cos(), first.sin()) if call.sin is None else (first, look_up(call.sin))
+    if form.scale != 1:
+        cos, sin = cos * form.scale, sin * form.scale
     return shaped(cos, 1.0), shaped(sin, 0.0)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rocm_accel.libraries.offsets import MAX_OFFSET, extent
 from rocm_accel.ops.rope import OP
-from rocm_accel.ops.rope.call import RopeCall
+from rocm_accel.ops.rope.call import RopeCall, RopeForm
 from rocm_accel.reporting.reasons import Reason, unsupported
 from rocm_accel.routing.backend import Forward
 from rocm_accel.running.binding import tensor_count
@@ -22,6 +22,7 @@ LACKS = OP.select(
     "offsets",
     "context parallel",
     "packed sequences with cos and sin",
+    "packed sequences with a scale",
     "interleaved pairs written as halves",
     "reversed rotation",
     "a result of another dtype",
@@ -38,6 +39,11 @@ def flags(call: RopeCall) -> dict[str, int]:
         "reuse_freqs_front_part": form.per_pair,
         "nope_first": form.trailing,
     }
+
+
+def passes_angles(angles: bool, form: RopeForm) -> bool:
+    """No kernel takes a scale, so it goes into tables of cosines and sines."""
+    return angles and form.scale == 1
 
 
 def check_call(call: RopeCall, offset_unit: int) -> Reason | None:
@@ -116,4 +122,7 @@ def _tables(call: RopeCall, positions: int, fp32: bool) -> list[Tensor]:
             table = table[..., :columns]
         table = table.reshape(-1, 1, 1, columns).contiguous()
         tables.append(table.float() if fp32 else table)
+    if form.scale != 1:
+        wide = [table.float() for table in tables]
+        tables = [x * form.scale for x in ((wide[0].cos(), wide[0].sin()) if call.sin is None else wide)]
     return tables if call.cu_seqlens is None else [call.cu_seqlens.int(), *tables]

@@ -16,7 +16,7 @@ from rocm_accel.ops.rope.backends import aiter_call
 from rocm_accel.ops.rope.backends.base import RopeBackend
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeKind
 from rocm_accel.ops.shared.precision import UP_TO_SINGLE
-from rocm_accel.reporting.reasons import Reason, Unusable, opt_in, unsupported
+from rocm_accel.reporting.reasons import Reason, Unusable, no_gain, opt_in, unsupported
 from rocm_accel.routing.backend import Forward, Limits, Wanted
 from rocm_accel.routing.op import Baseline
 
@@ -60,6 +60,9 @@ class AiterRope(RopeBackend):
             return [opt_in("checking packed bounds for it would wait for the device")]
         return self.kernels.why_not_built()
 
+    def why_last(self, kind: RopeKind) -> Reason | None:
+        return None if kind.form.scale == 1 else no_gain("scaling the tables for it takes further launches")
+
     def checks_values(self, call: RopeCall) -> bool:
         return call.cu_seqlens is not None
 
@@ -102,7 +105,7 @@ class AiterRope(RopeBackend):
 
     def bind_forward(self, call: RopeCall, wanted: Wanted) -> Forward:
         width = call.form.image_width
-        form = _form(len(call.tensors()), call.sin is None, call.cu_seqlens is not None, width > 0)
+        form = _form_of_kind(call.kind())
         function = self._functions[form, call.form.transposed]
         flags = aiter_call.flags(call).values()
 
@@ -130,11 +133,8 @@ class AiterRope(RopeBackend):
         return x.element_size() if self.kernels.install.has(_VECTORISED) else 1
 
 
-def _form(tensors: int, angles: bool, packed: bool, image: bool) -> str:
-    if packed or image:
-        return "rope_thd" if packed else "rope_2d"
-    return "rope" + "_cached" * (not angles) + "_2c" * (tensors == 2)
-
-
 def _form_of_kind(kind: RopeKind) -> str:
-    return _form(len(kind.heads), kind.angles, kind.packed, kind.form.image_width > 0)
+    if kind.packed or kind.form.image_width:
+        return "rope_thd" if kind.packed else "rope_2d"
+    angles = aiter_call.passes_angles(kind.angles, kind.form)
+    return "rope" + "_cached" * (not angles) + "_2c" * (len(kind.heads) == 2)

@@ -68,14 +68,14 @@ class AiterTritonRope(RopeBackend):
         return self._source.hazard()
 
     def prepare(self, kind: RopeKind) -> None:
-        module, form = self._source.load(), _form(kind.angles, kind.packed)
+        module, form = self._source.load(), _form(kind)
         passed = ("x", "out", *_TABLES[form], "rotate_style", "reuse_freqs_front_part", "nope_first")
         # The public wrappers allocate their own output, in a layout that would then need a copy.
         for backward, name in enumerate((f"{form}_fwd", f"{form}_bwd")):
             self._functions[form, bool(backward)] = bind(module, name, passed, **_FIXED)
 
     def bind_forward(self, call: RopeCall, wanted: Wanted) -> Forward:
-        form = _form(call.sin is None, call.cu_seqlens is not None)
+        form = _form(call.kind())
         function, flags = self._functions[form, call.form.transposed], aiter_call.flags(call)
 
         def kernel(outputs: Sequence[Tensor], inputs: Sequence[Tensor], tables: Sequence[Tensor]) -> None:
@@ -91,5 +91,6 @@ class HubRope(AiterTritonRope):
     source = staticmethod(lambda: Hub("aiter-rope", (3, 2), "rope", having="_rope_fwd"))
 
 
-def _form(angles: bool, packed: bool) -> str:
-    return "_rope_thd" if packed else "_rope" if angles else "_rope_cached"
+def _form(kind: RopeKind) -> str:
+    angles = aiter_call.passes_angles(kind.angles, kind.form)
+    return "_rope_thd" if kind.packed else "_rope" if angles else "_rope_cached"

@@ -133,14 +133,14 @@ def rope_kernel(
     y_b: tl.tensor, y_s: tl.tensor, y_h: tl.tensor, y_d: tl.tensor,
     y_out_b: tl.tensor, y_out_s: tl.tensor, y_out_h: tl.tensor, y_out_d: tl.tensor,
     cos_row: tl.tensor, cos_position: tl.tensor, cos_d: tl.tensor,
-    sin_row: tl.tensor, sin_position: tl.tensor, sin_d: tl.tensor,
+    sin_row: tl.tensor, sin_position: tl.tensor, sin_d: tl.tensor, scale: tl.tensor,
     ALIGN: tl.constexpr, TABLE_ALIGN: tl.constexpr, X_HEADS: tl.constexpr, Y_HEADS: tl.constexpr,
     PAIRS: tl.constexpr, COPIED: tl.constexpr, TRAILING: tl.constexpr,
     INTERLEAVED: tl.constexpr, INTERLEAVED_OUT: tl.constexpr, TABLES_INTERLEAVED: tl.constexpr,
     PER_PAIR: tl.constexpr, ANGLES: tl.constexpr, REVERSE: tl.constexpr, TRANSPOSED: tl.constexpr,
     PACKED: tl.constexpr, OFFSETS: tl.constexpr, CP_SIZE: tl.constexpr, BATCH_INNER: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, HEAD_BLOCKS: tl.constexpr, BLOCK_X: tl.constexpr, BLOCK_Y: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr, BLOCK_COPIED: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr, BLOCK_COPIED: tl.constexpr, SCALED: tl.constexpr,
 ) -> None:
     head_block = tl.program_id(0) % HEAD_BLOCKS
     token = tl.program_id(0) // HEAD_BLOCKS * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None, None]
@@ -190,6 +190,8 @@ def rope_kernel(
     else:
         sin += (row * sin_row + position * sin_position) * TABLE_ALIGN
         sin_a, sin_b = _load_table(sin, sin_d, in_table, PAIRS, BLOCK_PAIRS, TABLES_INTERLEAVED, PER_PAIR)
+    if SCALED:
+        cos_a, cos_b, sin_a, sin_b = cos_a * scale, cos_b * scale, sin_a * scale, sin_b * scale
     if PACKED or OFFSETS:
         # Only the device knows these positions. One outside the table must not pass for a result.
         cos_a, cos_b = tl.where(in_table, cos_a, float("nan")), tl.where(in_table, cos_b, float("nan"))

@@ -27,7 +27,7 @@ class Grid(NamedTuple):
     programs: int
     warps: int
     #: The kernel's arguments after its pointers, by name.
-    arguments: dict[str, int]
+    arguments: dict[str, float]
 
 
 def pointers_of(call: RopeCall, results: tuple[Tensor, ...]) -> Pointers:
@@ -77,6 +77,8 @@ def describe_launch(call: RopeCall, results: tuple[Tensor, ...], wave_size: int,
         "cp_rank": form.cp_rank,
         **strides,
         **table_strides,
+        "scale": float(form.scale),
+        "SCALED": form.scale != 1,
         "ALIGN": align,
         "TABLE_ALIGN": table_align,
         "X_HEADS": x_heads,
