@@ -36,6 +36,7 @@ HOSTS = {
     "peft": "rocm_accel.adapters.peft:PeftAdapter",
     "transformer_engine": "rocm_accel.adapters.transformer_engine:TransformerEngineAdapter",
     "apex": "rocm_accel.adapters.apex:ApexAdapter",
+    "megatron": "rocm_accel.adapters.megatron:MegatronAdapter",
 }
 
 _backends: dict[tuple[object, ...], Any] = {}

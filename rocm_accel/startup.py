@@ -13,7 +13,7 @@ def _act() -> None:
         if settings.read_switch("ROCM_ACCEL"):
             control.enable()
         elif settings.read_switch(settings.TE_SWITCH):
-            # The switch itself adds Transformer Engine's RoPE, and nothing else.
+            # The switch itself adds the RoPE of Transformer Engine and Megatron, and nothing else.
             control.enable(hosts=())
     except (ValueError, ImportError) as error:
         # Python would bury the message in a traceback about a .pth file, and carry on regardless.

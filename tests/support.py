@@ -1,9 +1,11 @@
+import multiprocessing
 import os
 import subprocess
 import sys
 import textwrap
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -91,6 +93,19 @@ def run_python(code, *, check=True, **variables):
     )
     assert not check or result.returncode == 0, result.stderr
     return result
+
+
+def run_on_two_ranks(function, *args):
+    """Calls ``function(rank, *args)`` in two forks, which keep this process's imports and patches."""
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=function, args=(rank, *args)) for rank in range(2)]
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        for process in ranks:
+            process.start()
+    for process in ranks:
+        process.join(60)
+        process.kill()
+    assert [process.exitcode for process in ranks] == [0, 0]
 
 
 def results_and_gradients(function, inputs, dtype=None, seed=1):

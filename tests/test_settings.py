@@ -51,7 +51,8 @@ def test_arguments_win_over_variables(monkeypatch):
         (
             {"hosts": ["jax"]},
             {},
-            "hosts: unknown name 'jax'; the choices are transformers, peft, transformer_engine, apex",
+            "hosts: unknown name 'jax'; the choices are "
+            "transformers, peft, transformer_engine, apex, megatron",
         ),
         ({"hosts": True}, {}, "hosts: unknown name 'true'"),
         ({"rope": "triton,flash"}, {}, "rope: unknown name 'flash'; the choices are .*triton"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable, Collection, Mapping
@@ -31,6 +32,8 @@ class Adapter:
     ops: ClassVar[Mapping[str, str]]
     #: The module whose import starts the patching, if it is not the package itself.
     entry: str | None = None
+    #: ``NVTE_USE_AITER_ROPE`` adds these ops, and no others, where the host is not among those to patch.
+    switched_ops: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -50,9 +53,10 @@ class Adapter:
 
     def wanted_ops(self, settings: Settings) -> Collection[str] | str:
         """Return the ops to patch, or why the host is left as it is."""
-        if self.package not in settings.hosts:
+        switched = self.switched_ops if settings.te_switch else ()
+        if not (ops := self.ops if self.package in settings.hosts else switched):
             return "not among the hosts given to enable()"
-        return [op for op in self.ops if not settings.leaves_alone(op)]
+        return [op for op in ops if not settings.leaves_alone(op)]
 
     def patchers(self, ops: Collection[str], settings: Settings) -> dict[str, str]:
         """Return the modules that patch, by a name for notes. A host may need some that serve no one op."""
@@ -61,6 +65,13 @@ class Adapter:
     def why_nothing_to_patch(self) -> Reason | None:
         """Say why the host cannot be patched, as far as that shows before it is imported."""
         return None
+
+    def has_file(self, *path: str) -> bool:
+        """Look into the package without importing it."""
+        folders = getattr(sys.modules.get(self.package), "__path__", None)
+        if self.package not in sys.modules:
+            folders = getattr(importlib.util.find_spec(self.package), "submodule_search_locations", None)
+        return any(os.path.exists(os.path.join(folder, *path)) for folder in folders or ())
 
     def version(self) -> str | None:
         return getattr(sys.modules.get(self.package), "__version__", None)

@@ -62,6 +62,17 @@ def replaced_like(model: Any, function: Any) -> Any:
     return model if inner is model.__wrapped__ else patches.replacement_for(inner, make)
 
 
+def modules_holding(name: str) -> list[tuple[str, ModuleType, Any]]:
+    """List each imported module that has this name, with its path and what it holds there."""
+    return [
+        (path, module, held)
+        for path, module in sys.modules.copy().items()
+        # A lazy module would import, or warn, if it were asked for anything in the usual way.
+        if issubclass(type(module), ModuleType)
+        and (held := object.__getattribute__(module, "__dict__").get(name)) is not None
+    ]
+
+
 class Patches:
     """The replacements that one op has made in one host, and its notes for the report.
 
@@ -82,6 +93,19 @@ class Patches:
         original = slot.get()
         slot.set(replacement := self.replacement_for(original, make_replacement))
         self._made.append((slot, original, replacement))
+
+    def wrap_with_imports(self, slot: Slot, make_replacement: Callable[[Any], Any]) -> None:
+        """Also reach the modules that have imported the function, and restore those that import ours."""
+
+        def exchange(old: Any, new: Any) -> None:
+            for _, module, held in modules_holding(slot.name):
+                if held is old:
+                    setattr(module, slot.name, new)
+
+        original = slot.get()
+        self.wrap(slot, make_replacement)
+        exchange(original, replacement := slot.get())
+        self.on_restore(lambda: exchange(replacement, original))
 
     def replacement_for(self, original: Any, make: Callable[[Any], Any]) -> Any:
         # It is a plain function, because torch.compile skips wrapt's proxies, and skips a wrapper that has

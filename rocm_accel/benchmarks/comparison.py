@@ -61,6 +61,8 @@ class Comparison(NamedTuple):
     queued: int = 1
     #: This stands in for the error of a baseline that does not fit in memory.
     rounding_error: float = 0.0
+    #: Measuring ends with this, which gives back what the contenders share, such as a process group.
+    close: Callable[[], None] = lambda: None
 
 
 #: A case is a name and a function that builds its tensors when its turn comes.
@@ -97,7 +99,8 @@ def measure(case: Comparison, setup: Setup) -> dict[str, Any]:
 
     watched = [contender._replace(within=partial(watching, contender)) for contender in case.contenders]
     rounds = 1 if setup.small else case.rounds
-    rows = timing.measure(watched, case.expected, setup.dtype, clock, rounds, case.rounding_error)
+    with contextlib.closing(case):
+        rows = timing.measure(watched, case.expected, setup.dtype, clock, rounds, case.rounding_error)
     for row in rows:
         row.update(seen[row["name"]], **({"peak_bytes": None} if row["problem"] else {}))
     return {"clock": case.clock, "baseline": rows[0]["name"], "results": rows}

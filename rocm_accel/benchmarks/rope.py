@@ -66,7 +66,7 @@ class _Pass:
         return Comparison([self.copy, ours, *peers], "kernel", self.expected)
 
 
-def _angles(positions: int, head_dim: int, device: torch.device) -> Tensor:
+def angles_of(positions: int, head_dim: int, device: torch.device) -> Tensor:
     frequencies = 10000.0 ** -(torch.arange(0, head_dim, 2, device=device) / head_dim)
     return torch.outer(torch.arange(positions, device=device), frequencies).repeat(1, 2)
 
@@ -78,7 +78,7 @@ def _in_te(setup: Setup, make_work: Callable[[], Work]) -> list[Contender]:
 
 def _megatron(setup: Setup, heads: int, head_dim: int, backward: bool, sequences: int = 0) -> Comparison:
     length, packed = setup.length(_TOKENS), sequences > 0
-    x, angles = setup.random(length, _BATCH, heads, head_dim), _angles(length, head_dim, setup.device)
+    x, angles = setup.random(length, _BATCH, heads, head_dim), angles_of(length, head_dim, setup.device)
     layout, bounds = "sbhd", None
     if packed:
         x, layout = x.flatten(0, 1), "thd"
@@ -113,7 +113,7 @@ def _beside_aiter(megatron_case: Callable[[], Comparison]) -> Comparison:
 def _qkv(setup: Setup, backward: bool) -> Comparison:
     """Megatron's packed projection has 8 groups of four query heads, a key head and a value head."""
     length, head_dim = setup.length(_TOKENS), 128
-    sizes, angles = [4 * head_dim, head_dim, head_dim], _angles(length, head_dim, setup.device)
+    sizes, angles = [4 * head_dim, head_dim, head_dim], angles_of(length, head_dim, setup.device)
     qkv, freqs = setup.random(length, _BATCH, 8, sum(sizes)), angles[:, None, None]
     grads = [setup.random(length, _BATCH, heads, head_dim) for heads in (32, 8, 8) if backward]
 
@@ -133,7 +133,7 @@ def _transformers(setup: Setup, batch: int, tokens: int, backward: bool) -> Comp
 
     length, head_dim = setup.length(tokens), 128
     inputs = [setup.random(batch, length, heads, head_dim).transpose(1, 2) for heads in (32, 8)]
-    angles = _angles(length + 1, head_dim, setup.device)[None, 1:]
+    angles = angles_of(length + 1, head_dim, setup.device)[None, 1:]
     cos, sin = angles.cos().to(setup.dtype), angles.sin().to(setup.dtype)
     grads = [torch.randn_like(x) for x in inputs if backward]
     timed = _Pass(lambda q, k: [*rope(q, k, cos=cos, sin=sin, layout="bhsd")], inputs, grads)

@@ -37,7 +37,8 @@ NAMES = {
     "function_stack_at": ("torch._C:_get_function_stack_at", _FUNCTION_MODES),
     "TorchDispatchMode": (
         "torch.utils._python_dispatch:TorchDispatchMode",
-        "rope, norm, glu, experts and conv in transformers, lora in PEFT, decode, unpad, warmup and --model",
+        "rope, norm, glu, experts and conv in transformers, lora in PEFT, rope in Megatron, decode, unpad, "
+        "warmup and --model",
     ),
     "native_sdpa": ("torch._C:_nn.scaled_dot_product_attention", "attention in transformers"),
     "version_of": (

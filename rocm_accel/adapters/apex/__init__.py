@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
-import os
-import sys
 from collections.abc import Collection
 from typing import ClassVar
 
@@ -30,16 +27,9 @@ class ApexAdapter(Adapter):
 
     def why_nothing_to_patch(self) -> Reason | None:
         """Judge by the files, because importing Apex can start a build."""
-        folders = getattr(sys.modules.get(self.package), "__path__", None)
-        if self.package not in sys.modules:
-            folders = getattr(importlib.util.find_spec(self.package), "submodule_search_locations", None)
-
-        def has(*path: str) -> bool:
-            return any(os.path.exists(os.path.join(folder, *path)) for folder in folders or ())
-
-        if has("transformer", "functional", "fused_rope.py"):
+        if self.has_file("transformer", "functional", "fused_rope.py"):
             return None
-        if any(map(has, _LANDMARKS)):
+        if any(map(self.has_file, _LANDMARKS)):
             return unavailable(f"this Apex has no {self.entry}")
         remedy = "pip uninstall apex; if you need Apex, install it from https://github.com/ROCm/apex"
         text = "this is an unrelated package named apex, not NVIDIA's or ROCm's Apex"

@@ -48,11 +48,11 @@ class Values:
 class Observation:
     """The results of ``code(*inputs)``, and their gradients."""
 
-    def __init__(self, code: Callable[..., Any], *inputs: Tensor) -> None:
+    def __init__(self, code: Callable[..., Any], *inputs: Tensor, may_read_integers: bool = False) -> None:
         if not all(x.is_floating_point() for x in inputs):
             raise Unrecognized("was given a tensor that is not floating-point")
         self._inputs = [x.detach().requires_grad_() for x in inputs]
-        with without_surprises():
+        with without_surprises(may_read_integers):
             # As leaves, the inputs also make code that writes to them raise.
             self.results = _as_tuple(code(*self._inputs))
         if not all(isinstance(y, Tensor) and y.is_floating_point() and y.requires_grad for y in self.results):
@@ -97,19 +97,25 @@ def _pairs(host: Sequence[Tensor], ours: Sequence[Tensor]) -> Iterator[tuple[Ten
 
 
 class _NoSurprises(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self, may_read_integers: bool) -> None:
+        super().__init__()
+        self._may_read_integers = may_read_integers
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise Unrecognized("draws random numbers")
-        if torch.Tag.data_dependent_output in func.tags:
+        if torch.Tag.data_dependent_output in func.tags and (
+            not self._may_read_integers or args[0].is_floating_point()
+        ):
             raise Unrecognized("looks at the values of its tensors")
         return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
-def without_surprises() -> Iterator[None]:
+def without_surprises(may_read_integers: bool = False) -> Iterator[None]:
     """Stops host code that does something for which one run cannot vouch, or that raises."""
     try:
-        with _NoSurprises():
+        with _NoSurprises(may_read_integers):
             yield
     except Exception as error:
         if isinstance(error, Unrecognized) or is_out_of_memory(error):

@@ -5,11 +5,9 @@ The modules beside this one import torch, so each is loaded only once TE has don
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import ClassVar
 
 from rocm_accel.adapters.base import Adapter, installed_version
-from rocm_accel.settings import Settings
 
 
 class TransformerEngineAdapter(Adapter):
@@ -18,12 +16,7 @@ class TransformerEngineAdapter(Adapter):
     ops: ClassVar = {"rope": "rope.wrappers", "attention": "attention.wrappers"}
     #: This module imports all those that we patch. It loads before the package has set its version.
     entry = "transformer_engine.pytorch"
+    switched_ops = ("rope",)
 
     def version(self) -> str | None:
         return super().version() or installed_version(self.package)
-
-    def wanted_ops(self, settings: Settings) -> Collection[str] | str:
-        if settings.te_switch and self.package not in settings.hosts:
-            # The switch itself adds RoPE, and nothing else.
-            return [] if settings.leaves_alone("rope") else ["rope"]
-        return super().wanted_ops(settings)

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from rocm_accel.adapters.base import Unsupported
+from rocm_accel.adapters.patching import modules_holding
 
 HOST = "transformer_engine"
 _ROOT = "transformer_engine.pytorch"
@@ -33,11 +34,8 @@ def holders_of(name: str) -> list[ModuleType]:
     original = getattr(home_of("fused_attn_fwd"), name)
     return [
         module
-        for path, module in sys.modules.copy().items()
-        # getattr would make some modules import, or warn, when they lack the name.
-        if isinstance(module, ModuleType)
-        and (held := vars(module).get(name)) is not None
-        and (held is original or (path.startswith(f"{_ROOT}.") and hasattr(held, "__code__")))
+        for path, module, held in modules_holding(name)
+        if held is original or (path.startswith(f"{_ROOT}.") and hasattr(held, "__code__"))
     ]
 
 

@@ -12,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from rocm_accel import registry, report
+from rocm_accel.adapters.megatron import ROPE_MODULE
 from rocm_accel.adapters.transformers import HOST as TRANSFORMERS
 from rocm_accel.cli.verify import checks
 from rocm_accel.cli.warmup.steps import compiled_kernels
@@ -32,6 +33,7 @@ _ENTRIES = {
     "transformers": "transformers.modeling_utils",
     "peft": "peft",
     "transformer_engine": "transformer_engine.pytorch",
+    "megatron": ROPE_MODULE,
 }
 _NOT_REACHED = "the settings leave this op alone, or the model uses an implementation that we do not route"
 

@@ -1,4 +1,4 @@
-"""RoPE in Megatron's forms, through Transformer Engine and Apex."""
+"""RoPE in Megatron's forms, through Transformer Engine, Apex and Megatron's own code."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from rocm_accel import report
+from rocm_accel.adapters.megatron import HOST as MEGATRON
+from rocm_accel.adapters.megatron import ROPE_MODULE
 from rocm_accel.adapters.transformer_engine.locations import home_of
 from rocm_accel.measuring import session
 from rocm_accel.measuring.timing import Work
@@ -20,6 +22,8 @@ from rocm_accel.routing.samples import Inputs, ModelShape
 
 #: A rotation takes a tensor, its table of angles and any bounds of packed sequences.
 Rotation = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+#: YaRN scales gpt-oss's rotations by this.
+YARN_SCALE = 1.3466
 
 
 def te_rope_module() -> ModuleType:
@@ -43,7 +47,12 @@ def _apex() -> Rotation:
     )
 
 
-_ROTATIONS = {"transformer_engine": transformer_engine, "apex": _apex}
+def _unfused() -> Rotation:
+    module = importlib.import_module(ROPE_MODULE)
+    return lambda x, angles, bounds: module._apply_rotary_pos_emb_bshd(x, angles, mscale=YARN_SCALE)
+
+
+_ROTATIONS = {"transformer_engine": transformer_engine, "apex": _apex, MEGATRON: _unfused}
 
 
 def workloads(model: ModelShape, lengths: Sequence[int]) -> list[Workload]:
@@ -62,7 +71,8 @@ def workloads(model: ModelShape, lengths: Sequence[int]) -> list[Workload]:
             host, "rope", f"{form}, {BATCH * n} tokens", functools.partial(rope_work, find, model, form, n)
         )
         for host, find in rotations.items()
-        for form in ("dense", "packed")
+        # Megatron's packed function needs a process group.
+        for form in (("dense",) if host == MEGATRON else ("dense", "packed"))
         for n in lengths
     ]
 

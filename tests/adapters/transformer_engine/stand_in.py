@@ -6,6 +6,7 @@ name from the frame of the TE function that called it.
 
 import contextlib
 import enum
+import functools
 import importlib
 import importlib.util
 import os
@@ -41,6 +42,7 @@ class _Anything(type):
         return name
 
 
+@functools.cache
 def prepare():
     """After this, ``import transformer_engine`` works. The changes to torch last for the process."""
     root = Path(importlib.util.find_spec("transformer_engine").origin).parent

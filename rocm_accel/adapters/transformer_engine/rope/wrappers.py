@@ -9,12 +9,11 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from rocm_accel.adapters.guards import route_to_host
+from rocm_accel.adapters import aiter_switch
 from rocm_accel.adapters.patching import Patches
 from rocm_accel.adapters.rope_function import Translation, route_apply
 from rocm_accel.adapters.signature import Arguments, Signature
 from rocm_accel.adapters.transformer_engine.locations import HOST, home_of
-from rocm_accel.adapters.transformer_engine.rope import aiter_switch
 from rocm_accel.ops.rope.call import LAYOUT_AXES, RopeCall, RopeForm
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
@@ -53,7 +52,7 @@ def _single(fork_has_aiter: Callable[[], bool] | None, arguments: Arguments) -> 
     if "start_positions" not in arguments and arguments["tensor_format"] != "thd":
         # TE 2.2 applies context parallelism to packed sequences only.
         arguments.update(cp_size=1, cp_rank=0)
-    order = _order(t, freqs, arguments["cu_seqlens"], arguments.get("start_positions"))
+    order = aiter_switch.order_for(HOST, t, freqs, arguments["cu_seqlens"], arguments.get("start_positions"))
     if isinstance(order, Route):
         return order
     if isinstance(call := translate(t, freqs, arguments), Route):
@@ -74,7 +73,7 @@ def _single(fork_has_aiter: Callable[[], bool] | None, arguments: Arguments) -> 
 
 def _query_key_value(arguments: Arguments) -> Translation | Route:
     qkv, q_freqs, k_freqs = arguments["qkv"], arguments["q_freqs"], arguments["k_freqs"]
-    order = _order(qkv, q_freqs, k_freqs, arguments.get("start_positions"))
+    order = aiter_switch.order_for(HOST, qkv, q_freqs, k_freqs, arguments.get("start_positions"))
     if isinstance(order, Route):
         return order
     sizes = list(arguments["qkv_split_arg_list"])
@@ -110,13 +109,9 @@ def _query_key_value(arguments: Arguments) -> Translation | Route:
     return _checked(Translation([query_call, key_call], order, finish))
 
 
-def _order(first: Tensor, *others: Tensor | None) -> tuple[str, ...] | Route:
-    return route_to_host(HOST, "rope", (first, *others)) or aiter_switch.order_on(first.device)
-
-
 def _checked(translation: Translation) -> Translation:
     if translation.order:
-        aiter_switch.require_aiter(translation.calls)
+        aiter_switch.require_aiter(HOST, translation.calls)
     return translation
 
 

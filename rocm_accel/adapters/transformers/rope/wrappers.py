@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import sys
 from types import ModuleType
 
-from rocm_accel.adapters.patching import Patches, Slot, without_replacements
+from rocm_accel.adapters.patching import Patches, Slot, modules_holding, without_replacements
 from rocm_accel.adapters.probing.reflection import function_of
 from rocm_accel.adapters.probing.rotations import Parameters
 from rocm_accel.adapters.transformers import unserved
@@ -42,11 +41,4 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
 @functools.lru_cache(maxsize=64)
 def _holders(name: str, patches: Patches) -> list[tuple[str, object]]:
     """Search other modules for the name once for each ``enable()``. Later imports get the replacement."""
-    return [
-        (path, held)
-        for path, module in sys.modules.copy().items()
-        # getattr would make some modules import, or warn, for a name that they lack.
-        if type(module) is ModuleType
-        and (held := module.__dict__.get(name)) is not None
-        and not path.startswith("transformers.")
-    ]
+    return [(path, held) for path, _, held in modules_holding(name) if not path.startswith("transformers.")]

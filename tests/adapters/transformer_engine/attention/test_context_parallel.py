@@ -1,6 +1,5 @@
 """TE's own context parallelism over two CPU processes, with kernels that refuse grouped heads."""
 
-import multiprocessing
 from datetime import timedelta
 from unittest import mock
 
@@ -13,7 +12,7 @@ from transformer_engine.pytorch.attention.dot_product_attention import context_p
 
 import rocm_accel
 from tests.adapters.transformer_engine.layers import Case, assert_rounding_only
-from tests.support import Routes
+from tests.support import Routes, run_on_two_ranks
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a process that has used a GPU cannot fork")
 #: Each scheme with a case, and its kernel calls on a rank.
@@ -56,18 +55,10 @@ def run_rank(rank, scheme, store):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_rescued_layer_matches_the_whole_sequence(scheme, fork, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_a_rescued_layer_matches_the_whole_sequence(scheme, fork, tmp_path):
     SCHEMES[scheme][0].layer()
     rocm_accel.enable(anywhere=True)
-    context = multiprocessing.get_context("fork")
-    ranks = [context.Process(target=run_rank, args=(rank, scheme, tmp_path / "store")) for rank in range(2)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join(60)
-        process.kill()
-    assert [process.exitcode for process in ranks] == [0, 0]
+    run_on_two_ranks(run_rank, scheme, tmp_path / "store")
 
 
 @pytest.mark.parametrize(("scheme", "since"), [("p2p", "2.2"), ("all_gather", "2.18"), ("a2a+p2p", "2.19")])

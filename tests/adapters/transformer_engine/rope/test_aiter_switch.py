@@ -1,6 +1,5 @@
 """``NVTE_USE_AITER_ROPE``, with a double of AITER on a CPU that passes for an AMD GPU."""
 
-import runpy
 import sys
 
 import pytest
@@ -15,18 +14,6 @@ from tests.doubles.aiter_machine.modules import calls
 from tests.support import assert_near, results_and_gradients, run_python
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the double runs on the CPU")
-
-
-@pytest.fixture
-def start(monkeypatch):
-    """What the start-up hook does in a process with these variables."""
-
-    def start(**variables):
-        for name, value in {"NVTE_USE_AITER_ROPE": "1", **variables}.items():
-            monkeypatch.setenv(name, value)
-        runpy.run_module("rocm_accel.startup")
-
-    return start
 
 
 def check(format="sbhd", backward=True, **options):
