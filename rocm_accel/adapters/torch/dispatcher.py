@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.adapters.patching import Method, Patches
+from rocm_accel.running import overrides
 from rocm_accel.system import torch_internals
 from rocm_accel.system.torch_internals import DispatchKey, disable_compiler
 
@@ -46,12 +47,15 @@ def intercept(op: Any, router_name: str, patches: Patches) -> None:
             return result
         return op.redispatch(keys.remove(DispatchKey.BackendSelect), *args, **kwargs)
 
+    kernels = {**dict.fromkeys(_WITH_AUTOGRAD, with_autograd), _WITHOUT_AUTOGRAD: without_autograd}
+    entries = {f"{op.name().replace('::', '/')}/{key}" for key in kernels}
+    overrides.own_entries.update(entries)
+    patches.on_restore(lambda: overrides.own_entries.difference_update(entries))
     # A library's kernels go when the last reference to it does.
     held = [torch.library.Library("aten", "IMPL")]
     patches.on_restore(held.clear)
-    for key in _WITH_AUTOGRAD:
-        held[0].impl(op, with_autograd, key, with_keyset=True)
-    held[0].impl(op, without_autograd, _WITHOUT_AUTOGRAD, with_keyset=True)
+    for key, kernel in kernels.items():
+        held[0].impl(op, kernel, key, with_keyset=True)
 
 
 @functools.cache
