@@ -9,8 +9,15 @@ from rocm_accel.adapters.transformers.conv.wrappers import defines_convolution
 from tests.adapters.transformers.models import HYBRIDS, VOCABULARY, build
 
 OURS = "triton" if torch.cuda.is_available() else "torch"
+_RUNS_FLA = torch.cuda.is_available() and importlib.util.find_spec("fla")
 #: fla takes fp32 products in TF32, in chunks that begin with each document.
-TOLERANCE = 1e-2 if torch.cuda.is_available() and importlib.util.find_spec("fla") else 5e-5
+TOLERANCE = 1e-2 if _RUNS_FLA else 5e-5
+if _RUNS_FLA:
+    from fla.ops.gated_delta_rule import chunk_fwd
+    from triton.language import constexpr
+
+    # Its triangular solve asks for TF32 by name, whatever a test sets, and Triton forbids a later change.
+    chunk_fwd.SOLVE_TRIL_DOT_PRECISION = constexpr("ieee")
 _LAYERS = {"layer_types": ["linear_attention", "full_attention"]}
 #: These heads are large enough for fla's kernels too.
 _DELTA = {
