@@ -118,15 +118,21 @@ checkpoints = Checkpoints()
 
 class _Recomputation:
     def __init__(self, function: Callable[..., Any], settings: Settings | None, number: int | None) -> None:
+        from rocm_accel.adapters.torch import choices
         from rocm_accel.running.interception import foreign_mode
 
         self._function, self._settings, self._number = function, settings, number
-        self._mode = foreign_mode()
+        self._mode, self._choice = foreign_mode(), choices.why_torch_s_own()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from rocm_accel.adapters.torch import choices
         from rocm_accel.running.interception import modes_as_in_forward
 
-        with checkpoints.as_in_forward(self._settings, self._number), modes_as_in_forward(self._mode):
+        with (
+            checkpoints.as_in_forward(self._settings, self._number),
+            modes_as_in_forward(self._mode),
+            choices.as_in_forward(self._choice),
+        ):
             return self._function(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

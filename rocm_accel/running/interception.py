@@ -80,7 +80,7 @@ def foreign_mode() -> str | None:
     around, reason = _recomputation.replaced or ((), foreign_kernel())
     if reason or not (_CAN_TELL and (dispatch_stack_length() or function_stack_length())):
         return reason
-    for mode in _active_modes():
+    for mode in active_modes():
         if mode not in around and not type(mode).__module__.startswith(_KNOWN_MODES):
             return f"{type(mode).__name__} is active, and may redefine any torch function"
     return None
@@ -91,7 +91,7 @@ def modes_as_in_forward(in_forward: str | None) -> Iterator[None]:
     """A recomputation must take its forward's route, whichever modes surround the backward pass."""
     outer, _recomputation.replaced = (
         _recomputation.replaced,
-        (_active_modes() if _CAN_TELL else [], in_forward),
+        (active_modes(), in_forward),
     )
     try:
         yield
@@ -99,7 +99,9 @@ def modes_as_in_forward(in_forward: str | None) -> Iterator[None]:
         _recomputation.replaced = outer
 
 
-def _active_modes() -> list[Any]:
+def active_modes() -> list[Any]:
+    if not _CAN_TELL:
+        return []
     return [
         *map(function_stack_at, range(function_stack_length())),
         *map(dispatch_stack_at, range(dispatch_stack_length())),

@@ -11,14 +11,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from rocm_accel.adapters.stand_in import HAS_STAND_INS, Recipe, StandIn
-from rocm_accel.adapters.torch import HOST, dense, nested
+from rocm_accel.adapters.torch import HOST, choices, dense, nested
 from rocm_accel.adapters.torch.arguments import Sdpa, leave
 from rocm_accel.routing import router
 from rocm_accel.running.interception import foreign_mode, why_intercepted
 from rocm_accel.system import devices
-from rocm_accel.system.torch_internals import math_sdpa, sdpa_choice, sdpa_priorities
-
-_MATH = SDPBackend.MATH.value
+from rocm_accel.system.torch_internals import math_sdpa, sdpa_choice
 
 
 def math_call(
@@ -36,10 +34,8 @@ def math_call(
     call = Sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if not _may_route(call, call[:4]):
         return None
-    # SDPA itself passes no dropout mask, has switched autocast off, and comes here for want of a kernel.
-    is_direct = dropout_mask is not None or devices.is_autocasting(query.device)
-    if is_direct or not (query.is_nested or _choice(call) == SDPBackend.MATH):
-        return leave("the math kernel was called by name")
+    if dropout_mask is not None or not _is_from_sdpa(call):
+        return leave("the math kernel was called by name, or only because of the mask's strides")
     if (out := _run(call, SDPBackend.MATH)) is None:
         return None
     # SDPA drops the weights, but a direct caller may read those of dense tensors.
@@ -49,6 +45,16 @@ def math_call(
     in_this_mode = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
     weights = Recipe(in_this_mode(lambda: kernel()[1]), query.device)
     return out, StandIn.from_recipe(weights, (*out.shape[:-1], key.shape[-2]), out.dtype, out.device)
+
+
+def _is_from_sdpa(call: Sdpa) -> bool:
+    """SDPA has applied autocast and turned booleans into numbers, and comes here for want of a kernel."""
+    device, mask = call.query.device, call.attn_mask
+    if call.query.is_nested:
+        # For jagged tensors it leaves autocast on.
+        return not devices.is_autocasting(device) or call.query.dtype == torch.get_autocast_dtype(device.type)
+    is_prepared = not devices.is_autocasting(device) and (mask is None or mask.dtype != torch.bool)
+    return is_prepared and _choice(call) == SDPBackend.MATH
 
 
 def any_call(*args: Any, **kwargs: Any) -> Tensor | None:
@@ -69,18 +75,9 @@ def jagged_call(*args: Any, **kwargs: Any) -> Tensor | None:
 def _may_route(call: Sdpa, tensors: Any) -> bool:
     """Counts the call as torch's if not. ``strict`` never raises here, since any library's calls come by."""
     reason = why_intercepted(tensors) or router.why_unrouted(call.query.device) or foreign_mode()
-    if reason := reason or _why_chosen() or _why_odd(call):
+    if reason := reason or choices.why_torch_s_own() or _why_odd(call):
         router.leave(HOST, "attention", reason)
     return not reason
-
-
-def _why_chosen() -> str | None:
-    # cuDNN's switch says nothing, since Transformer Engine turns it off when it is imported.
-    cuda = torch.backends.cuda
-    are_all_on = cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled() and cuda.math_sdp_enabled()
-    if are_all_on and sdpa_priorities()[0] != _MATH:
-        return None
-    return "SDPA's kernel has been chosen, as with sdpa_kernel"
 
 
 def _why_odd(call: Sdpa) -> str | None:
@@ -88,6 +85,8 @@ def _why_odd(call: Sdpa) -> str | None:
         return "dropout is not below 1, or the scale is not finite"
     if any(x is not None and x.device != call.query.device for x in call[1:4]):
         return "the tensors lie on different devices"
+    if any(x is not None and x.layout not in (torch.strided, torch.jagged) for x in call[:4]):
+        return "a tensor is sparse"
     return None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -12,7 +13,7 @@ from rocm_accel.adapters.torch import HOST
 from rocm_accel.adapters.torch.arguments import MISFIT, Sdpa, leave
 from rocm_accel.ops.attention import dense_masks, runner
 from rocm_accel.ops.attention.api import expanded_bias
-from rocm_accel.ops.attention.bias import why_degenerate
+from rocm_accel.ops.attention.bias import distinct, why_degenerate
 from rocm_accel.ops.attention.call import FULL, AttentionCall, Uncut
 from rocm_accel.ops.attention.masking import GivenMasking, dense_masking, uncut_schedule
 from rocm_accel.routing import router
@@ -20,13 +21,13 @@ from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
 from rocm_accel.system import devices
 
-#: A mask is read with a wait for the GPU, which takes longer than the math kernel needs for fewer scores.
-_LEAST_MASKED_SCORES = 2**24
+#: Below these sizes the math kernel is done before our Python is. Reading a mask waits for the GPU too.
+_LEAST_ELEMENTS, _LEAST_WITH_A_MASK = 2**22, 2**24
 
 
 def why_unfit(call: Sdpa) -> str | None:
     query, key, value, mask = call[:4]
-    if any(x is not None and (x.is_nested or x.layout != torch.strided or not x.numel()) for x in call[:4]):
+    if any(x is not None and (x.is_nested or not x.numel()) for x in call[:4]):
         return MISFIT
     fits = (
         call.dtypes_fit()
@@ -52,21 +53,25 @@ def why_unfit(call: Sdpa) -> str | None:
 
 def run(call: Sdpa, stock: SDPBackend) -> Tensor | None:
     """``stock`` is the kernel that torch would run."""
+    if _is_small(call):
+        return leave("the call is too small to gain")
+    is_recorded = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call[:4])
+    # The math kernel saves none of its inputs, so callers may edit them, or make them in inference mode.
+    must_copy = is_recorded and stock == SDPBackend.MATH
     batch, mask = _batch_of(call), call.attn_mask
-    whole = call.on(*[_with_one_batch_axis(x, batch).transpose(1, 2) for x in call[:3]])
+    tensors = [x.clone(memory_format=torch.contiguous_format) if must_copy else x for x in call[:3]]
+    whole = call.on(*[_with_one_batch_axis(x, batch).transpose(1, 2) for x in tensors])
     baseline = Baseline.FUSED if mask is None else Baseline.MASKED
     baseline = Baseline.UNFUSED if stock == SDPBackend.MATH else baseline
     if mask is None:
         masking = dense_masking(whole.query.shape[1], whole.key.shape[1], 0, whole.window)
         out = runner.run(HOST, whole, masking, None, baseline)
-    elif _is_small(whole):
-        return leave("the call is too small to gain from reading its mask")
     else:
-        out = _run_masked(whole, _with_one_batch_axis(mask, batch), baseline)
+        out = _run_masked(whole, _with_one_batch_axis(mask, batch), baseline, must_copy)
     if isinstance(out, Route):
         return None
     shape = (*batch, *call.query.shape[-3:-1], out.shape[-1])
-    return _laid_out(out.transpose(1, 2), call.query, stock).view(shape)
+    return _laid_out(out.transpose(1, 2).view(shape), call.query, stock)
 
 
 def _batch_of(call: Sdpa) -> Sequence[int]:
@@ -80,13 +85,16 @@ def _with_one_batch_axis(tensor: Tensor, batch: Sequence[int]) -> Tensor:
     return tensor.expand(*batch, *inner).reshape(-1, *inner)
 
 
-def _is_small(whole: AttentionCall) -> bool:
-    if whole.query.is_cpu or "attention" in router.settings().named:
+def _is_small(call: Sdpa) -> bool:
+    if call.query.is_cpu or "attention" in router.settings().named:
         return False
-    return whole.size() * whole.query.shape[2] < _LEAST_MASKED_SCORES
+    # The math kernel makes the scores, and a copy of the keys for each query head.
+    heads = math.prod(_batch_of(call)) * call.query.shape[-3:-2].numel()
+    elements = heads * call.key.shape[-2] * (call.query.shape[-2] + call.key.shape[-1])
+    return elements < (_LEAST_ELEMENTS if call.attn_mask is None else _LEAST_WITH_A_MASK)
 
 
-def _run_masked(whole: AttentionCall, mask: Tensor, baseline: Baseline) -> Tensor | Route:
+def _run_masked(whole: AttentionCall, mask: Tensor, baseline: Baseline, must_copy: bool) -> Tensor | Route:
     query, queries, keys = whole.query, whole.query.shape[1], whole.key.shape[1]
     if devices.is_capturing(mask.device):
         return router.leave_or_raise(HOST, "attention", "a mask cannot be read during graph capture")
@@ -98,6 +106,8 @@ def _run_masked(whole: AttentionCall, mask: Tensor, baseline: Baseline) -> Tenso
         return runner.run(HOST, whole, masking, None, baseline)
     if (bias := dense_masks.as_bias(mask, query.dtype)) is None:
         return router.leave_or_raise(HOST, "attention", f"{query.dtype} cannot hold the mask's values")
+    if must_copy:
+        bias = (bias if is_learned else distinct(bias)).clone()
     bias = expanded_bias(bias, query, whole.key, has_sinks=False)
     if reason := why_degenerate(bias, FULL, True):
         return router.leave_or_raise(HOST, "attention", reason)
@@ -105,12 +115,11 @@ def _run_masked(whole: AttentionCall, mask: Tensor, baseline: Baseline) -> Tenso
 
 
 def _laid_out(out: Tensor, query: Tensor, stock: SDPBackend) -> Tensor:
-    """Callers ``view`` the result, so it needs the strides that torch's kernel gives."""
+    """Callers ``view`` and edit the result, so it has the strides of torch's, and is no view itself."""
     if stock == SDPBackend.MATH:
-        # The math kernel's backward does not read its result, so an edit through .data must not reach ours.
         return out.clone(memory_format=torch.contiguous_format)
-    if stock == SDPBackend.EFFICIENT_ATTENTION:
-        return out.transpose(1, 2).contiguous().transpose(1, 2)
-    strides = torch.empty_like(query, device="meta").stride()
-    order = sorted(range(4), key=lambda axis: -strides[axis])
-    return out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
+    order = [0, 2, 1, 3]
+    if stock != SDPBackend.EFFICIENT_ATTENTION or out.ndim != len(order):
+        strides = torch.empty_like(query, device="meta").stride()
+        order = sorted(range(out.ndim), key=lambda axis: -strides[axis])
+    return torch.empty_permuted(out.shape, order, dtype=out.dtype, device=out.device).copy_(out)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from rocm_accel.adapters.torch.arguments import MISFIT, Sdpa, leave
 from rocm_accel.ops.attention import runner
 from rocm_accel.ops.attention.cu_seqlens import Sequences
 from rocm_accel.ops.shared.precision import autocast
+from rocm_accel.system import devices
 
 
 def is_jagged(call: Sdpa) -> bool:
@@ -21,17 +23,27 @@ def is_jagged(call: Sdpa) -> bool:
 
 
 def run_jagged(call: Sdpa) -> Tensor | None:
-    query, key, value = (x.transpose(1, 2) for x in call[:3])
+    jagged_tensors: Any = call[:3]
+    query, key, value = (x.transpose(1, 2) for x in jagged_tensors)
     if any(x.lengths() is not None for x in (query, key, value)):
         return leave("a jagged tensor has holes")
     if call.is_causal and query.shape[1] != key.shape[1]:
         return leave("torch's kernels disagree on is_causal where queries and keys may differ in length")
     if key.shape[1] != value.shape[1]:
         return leave("the keys and values of a jagged call have offsets of their own")
+    if devices.is_capturing(query.device):
+        return leave("the offsets of a jagged tensor cannot be read during graph capture")
     packed = autocast(query.values(), key.values(), value.values())
-    if (out := _run(Sdpa(*packed, *call[3:]), query.offsets(), key.offsets())) is None:
+    bounds = query.offsets().cpu(), key.offsets().cpu()
+    if any(ends[0] or ends[-1] != len(x) for ends, x in zip(bounds, packed, strict=False)):
+        return leave("a jagged tensor's offsets do not cover its values")
+    if (out := _run(Sdpa._make((*packed, *call[3:])), *bounds)) is None:
         return None
-    return torch.nested.nested_tensor_from_jagged(out, query.offsets()).transpose(1, 2)
+    shortest, longest = map(int, bounds[0].diff().aminmax())
+    jagged = torch.nested.nested_tensor_from_jagged(
+        out, query.offsets(), min_seqlen=shortest, max_seqlen=longest
+    )
+    return jagged.transpose(1, 2)
 
 
 def run_strided(call: Sdpa) -> Tensor | None:
@@ -44,7 +56,7 @@ def run_strided(call: Sdpa) -> Tensor | None:
         return leave(MISFIT)
     packed = [torch.cat(each) for each in rows]
     bounds = (torch.tensor([0, *accumulate(lengths)], device="cpu") for lengths in (queries, keys))
-    if (out := _run(Sdpa(packed[0], packed[1], packed[2], *call[3:]), *bounds)) is None:
+    if (out := _run(Sdpa._make((*packed, *call[3:])), *bounds)) is None:
         return None
     return torch.nested.as_nested_tensor([row.transpose(0, 1) for row in out.split(queries)])
 

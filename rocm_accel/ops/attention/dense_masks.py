@@ -36,11 +36,13 @@ def as_ranges(mask: Tensor, queries: int, keys: int) -> Tensor | None:
 
 
 def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """Gives the mask as numbers of this dtype, unless that would round them."""
+    """Gives the mask as numbers of this dtype, unless that would round them or their gradient."""
     if mask.dtype == dtype:
         return mask
+    if mask.requires_grad and torch.is_grad_enabled():
+        return None
     mask = distinct(mask)
     if mask.dtype == torch.bool:
-        return torch.full_like(mask, -torch.inf, dtype=dtype).masked_fill_(mask, 0)
+        return mask.new_zeros((), dtype=dtype).where(mask, -torch.inf)
     bias = mask.to(dtype)
     return bias if (bias == mask).all() else None

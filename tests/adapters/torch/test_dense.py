@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
 
 import rocm_accel
 from tests.adapters.torch.calls import ATTENTION, compare, inputs, on_math, sdpa
@@ -55,11 +58,6 @@ def masks(device):
 RANGES, OTHERS = map(list, masks("cpu"))
 
 
-@pytest.fixture
-def any_size(monkeypatch):
-    monkeypatch.setattr("rocm_accel.adapters.torch.dense._LEAST_MASKED_SCORES", 0)
-
-
 def with_mask(mask):
     return lambda q, k, v: on_math(q, k, v, mask if mask.dtype == torch.bool else mask.to(q.dtype))
 
@@ -77,18 +75,18 @@ def test_a_math_call_is_routed(device, routes, request, name, backend):
 
 
 @pytest.mark.parametrize("name", RANGES)
-def test_our_kernel_takes_a_mask_that_is_made_of_ranges(device, routes, own_attention, any_size, name):
+def test_our_kernel_takes_a_mask_that_is_made_of_ranges(device, routes, own_attention, name):
     compare(with_mask(masks(device)[0][name]), inputs(device))
     assert routes.calls("attention") == {"triton": 1}
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_any_other_mask_is_a_bias(device, routes, own_attention, any_size, name):
+def test_any_other_mask_is_a_bias(device, routes, own_attention, name):
     compare(with_mask(masks(device)[1][name]), inputs(device))
     assert routes.calls("attention") == {ATTENTION: 1}
 
 
-def test_a_learned_bias_of_zeros_gets_its_gradient(device, routes, own_attention, any_size):
+def test_a_learned_bias_of_zeros_gets_its_gradient(device, routes, own_attention):
     compare(on_math, [*inputs(device), torch.zeros(4, 24, 24, device=device, dtype=torch.float16)])
     assert routes.calls("attention") == {ATTENTION: 1}
 
@@ -100,9 +98,7 @@ def test_a_learned_bias_of_zeros_gets_its_gradient(device, routes, own_attention
         (1e-3, torch.float32, "cannot hold the mask's values"),
     ],
 )
-def test_a_mask_that_no_kernel_gets_right_stays(
-    device, routes, own_attention, any_size, value, dtype, reason
-):
+def test_a_mask_that_no_kernel_gets_right_stays(device, routes, own_attention, value, dtype, reason):
     tensors, mask = inputs(device), torch.zeros(24, 24, device=device, dtype=dtype)
     mask[3] = value
     stock = on_math(*tensors, mask)
@@ -112,7 +108,8 @@ def test_a_mask_that_no_kernel_gets_right_stays(
 
 
 @needs_gpu
-def test_a_small_masked_call_stays(device, routes):
+def test_a_small_call_stays(device, routes, least_elements):
+    least_elements(2 * 4 * 24 * (24 + 16) + 1)
     compare(with_mask(masks(device)[0]["causal"]), inputs(device), strict=True)
     assert "too small" in routes.reasons("attention")
 
@@ -231,6 +228,47 @@ def test_a_second_derivative_and_an_edit_of_the_result(device, routes):
     rocm_accel.enable(anywhere=True)
     assert_near(results_and_gradients(penalty, tensors), exact, 1e-4)
     assert routes.calls("attention") == {ATTENTION: 1}
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_inputs_may_be_edited_afterwards_in_a_checkpoint(device, routes, has_mask):
+    def block(x):
+        x, mask = x * 1, x.detach()[0, 0, :, :1].repeat(1, 24) * x.detach()[0, 0, :, 0] if has_mask else None
+        x += on_math(x, x, x, mask)
+        if has_mask:
+            mask.neg_()
+        return x * x
+
+    # In fp32 and better, stock does save the values.
+    tensors, run = inputs(device)[:1], functools.partial(checkpoint, block, use_reentrant=False)
+    stock = results_and_gradients(run, tensors)
+    rocm_accel.enable(anywhere=True)
+    assert_near(results_and_gradients(run, tensors), stock, 4e-3)
+    assert routes.backends("attention") == {ATTENTION}
+
+
+def test_keys_and_a_mask_from_inference_mode(device, routes):
+    query, *others = inputs(device)
+    with torch.inference_mode():
+        others = [x * 1 for x in (*others, masks(device)[1]["numbers"])]
+    stock = results_and_gradients(lambda q: on_math(q, *others), [query])
+    rocm_accel.enable(anywhere=True)
+    assert_near(results_and_gradients(lambda q: on_math(q, *others), [query]), stock, 2e-3)
+    assert routes.calls("attention") == {ATTENTION: 1}
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 24, 16), (1, 2, 4, 24, 16)])
+def test_the_result_is_no_view(device, routes, shape):
+    rocm_accel.enable(anywhere=True, attention=ATTENTION)
+    assert sdpa(*inputs(device, shape))._base is None
+    assert routes.calls("attention") == {ATTENTION: 1}
+
+
+def test_a_learned_mask_in_fp32_stays(device, routes):
+    mask = torch.zeros(24, 24, device=device, requires_grad=True)
+    rocm_accel.enable(anywhere=True)
+    on_math(*inputs(device), mask)
+    assert routes.calls("attention") == {"host": 1}
 
 
 def test_a_direct_caller_of_the_math_kernel_gets_its_weights(device, routes):

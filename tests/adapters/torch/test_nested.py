@@ -65,6 +65,24 @@ def test_a_named_back_end_takes_causal_and_grouped_jagged_calls(device, routes):
     assert routes.calls("attention") == {"triton": 1}
 
 
+def test_a_jagged_result_knows_its_longest_row(device, routes):
+    rows = [torch.randn(length, 4, 16, device=device).half() for length in QUERIES]
+    x = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
+    stock = sdpa(x, x, x).transpose(1, 2).to_padded_tensor(0.0)
+    rocm_accel.enable(anywhere=True, attention=ATTENTION)
+    assert_near([sdpa(x, x, x).transpose(1, 2).to_padded_tensor(0.0)], [stock], 2e-3)
+    assert routes.calls("attention") == {ATTENTION: 1}
+
+
+def test_jagged_tensors_under_autocast(device, routes):
+    tensors = packed(device, dtype=torch.float32, channels=12)
+    with torch.autocast(device.type, torch.float16):
+        stock = jagged(tensors)
+        rocm_accel.enable(anywhere=True)
+        assert_near([jagged(tensors)], [stock], 2e-3)
+    assert routes.calls("attention") == {ATTENTION: 1}
+
+
 @pytest.mark.parametrize("named", [None, ATTENTION])
 def test_in_inference_mode(device, routes, named):
     tensors = packed(device, channels=12)

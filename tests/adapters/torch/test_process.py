@@ -2,12 +2,15 @@
 
 import importlib.util
 import io
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import rocm_accel
 from rocm_accel.running.overrides import foreign_kernel
@@ -178,6 +181,31 @@ def test_checkpointing(tensors, routes, is_reentrant):
     checkpoint(on_math, *leaves, use_reentrant=is_reentrant).backward(grad.to(tensors[0]))
     assert_near([x.grad for x in leaves], expected[1:], 1e-5)
     assert routes.backends("attention") == {ATTENTION}
+
+
+@pytest.mark.parametrize("is_around_forward", [False, True])
+def test_a_context_around_one_pass_of_a_checkpoint(tensors, routes, is_around_forward):
+    def gradient():
+        query, contexts = tensors[0].clone().requires_grad_(), [nullcontext(), sdpa_kernel(SDPBackend.MATH)]
+        with contexts[is_around_forward]:
+            out = checkpoint(sdpa, query, *tensors[1:], use_reentrant=False)
+        with contexts[not is_around_forward]:
+            return torch.autograd.grad(out, query, tensors[1])
+
+    # Our kernel runs whichever of torch's are switched off.
+    stock, tensors[:] = gradient(), [x.half() for x in tensors]
+    rocm_accel.enable(anywhere=True, attention="triton")
+    assert_near(gradient(), stock, 4e-3)
+    assert routes.calls("attention") == {"host" if is_around_forward else "triton": 2}
+
+
+def test_the_count_of_flops_stays(tensors):
+    def count():
+        with FlopCounterMode(display=False) as counter:
+            sdpa(*tensors)
+        return counter.get_total_flops()
+
+    assert before_and_after(count, None) == (4 * 4 * 24 * 24 * 16,) * 2
 
 
 @either_patch
