@@ -75,7 +75,7 @@ if __name__ == "__main__":
         print(*pool.apply(states))
 """)
     states = run("python", tmp_path / "train.py", NVTE_USE_AITER_ROPE="1").stdout
-    assert states == "off absent waiting absent absent\n"
+    assert states == "off absent waiting absent absent absent\n"
 
 
 def test_the_start_up_hook_waits_for_a_requirement_in_a_later_folder(run, tmp_path):

@@ -32,7 +32,8 @@ def test_bench_runs_and_checks_every_case(capsys, monkeypatch):
         (ours,) = (row for row in case["results"] if row["name"] == "rocm_accel")
         assert ours["time_over_baseline"] == ours["seconds"] / case["results"][0]["seconds"]
         assert ours["error"] is not None
-        assert any("host" not in route for route in ours["routes"]) != case["name"].startswith("fallback")
+        stays_with_the_host = case["name"].startswith(("fallback", "sdpa-fused"))
+        assert any("host" not in route for route in ours["routes"]) != stays_with_the_host
 
 
 def test_bench_gives_no_time_for_a_wrong_result(capsys, monkeypatch):

@@ -36,7 +36,7 @@ def test_demo(capsys, routes, device):
         3,
     ]
     assert output.count("peak GPU memory") == (3 if device.type == "cuda" else 0)
-    assert re.search(r"^Routed: [^.]*lora", output, re.MULTILINE)
+    assert re.search(r"^peft +lora +(torch|triton) ", output, re.MULTILINE)
     assert "host" not in routes.backends("lora")
     assert ATTENTION in routes.backends("attention")
     assert routes.backends("rope") - {"host"}

@@ -21,7 +21,7 @@ def test_the_report_is_json_and_a_table():
     data = report.to_dict()
     assert json.loads(json.dumps(data)) == data
     assert data["format_version"] == 1
-    assert list(data["hosts"]) == ["transformers", "peft", "transformer_engine", "apex", "megatron"]
+    assert list(data["hosts"]) == ["transformers", "peft", "transformer_engine", "apex", "megatron", "torch"]
     assert all(host.keys() >= {"state", "version", "reason"} for host in data["hosts"].values())
     assert ["direct", "attention", "torch"] in [line.split()[:3] for line in str(report).splitlines()]
     assert str(report).count("aiter: needs an AMD GPU") == 1

@@ -31,7 +31,7 @@ COSTS = {
     **dict.fromkeys(("DisableTorchFunction", "tree_map_only"), STAND_INS),
 }
 #: A step on a CPU, with the default settings, never asks for these.
-NOT_ASKED_FOR = {*ONLY_IN_GPU_BUILDS, "gpu_sleep", "default_store", "CheckpointWrapper"}
+NOT_ASKED_FOR = {*ONLY_IN_GPU_BUILDS, "gpu_sleep", "default_store", "CheckpointWrapper", "jagged_ops"}
 if devices.torch_release() < (2, 8):
     # Attention is not routed under these compilers in any case.
     NOT_ASKED_FOR |= {

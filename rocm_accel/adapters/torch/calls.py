@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend
 from rocm_accel.adapters.stand_in import HAS_STAND_INS, Recipe, StandIn
 from rocm_accel.adapters.torch import HOST, choices, dense, nested
 from rocm_accel.adapters.torch.arguments import Sdpa, leave
+from rocm_accel.ops.attention import as_stock
 from rocm_accel.routing import router
 from rocm_accel.running.interception import foreign_mode, why_intercepted
 from rocm_accel.system import devices
@@ -74,6 +75,8 @@ def jagged_call(*args: Any, **kwargs: Any) -> Tensor | None:
 
 def _may_route(call: Sdpa, tensors: Any) -> bool:
     """Counts the call as torch's if not. ``strict`` never raises here, since any library's calls come by."""
+    if as_stock.thread.is_running:
+        return False
     reason = why_intercepted(tensors) or router.why_unrouted(call.query.device) or foreign_mode()
     if reason := reason or choices.why_torch_s_own() or _why_odd(call):
         router.leave(HOST, "attention", reason)

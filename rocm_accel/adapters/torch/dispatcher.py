@@ -16,8 +16,9 @@ from torch import Tensor
 from rocm_accel.adapters.patching import Method, Patches
 from rocm_accel.running import overrides
 from rocm_accel.system import torch_internals
-from rocm_accel.system.torch_internals import DispatchKey, disable_compiler
 
+#: A torch without these must fail while it is patched, and not in the user's call.
+_INTERNALS = ("disable_compiler", "DispatchKey", "sdpa_choice", "sdpa_priorities", "math_sdpa")
 _WITH_AUTOGRAD = ("AutogradCPU", "AutogradCUDA", "AutogradNestedTensor")
 #: Calls without autograd, as in inference mode, pass this key. A kernel for the device itself would make
 #: torch's tracers keep the op whole, where they now take it apart.
@@ -27,8 +28,7 @@ _WITHOUT_AUTOGRAD = "BackendSelect"
 def intercept(op: Any, router_name: str, patches: Patches) -> None:
     """Offer each call to the function in ``calls`` of this name. If that gives None, torch runs the call."""
 
-    # A torch without these must fail now, and not when the user's call imports them.
-    operator.attrgetter("sdpa_choice", "sdpa_priorities", "math_sdpa")(torch_internals)
+    disable_compiler, DispatchKey, *_ = operator.attrgetter(*_INTERNALS)(torch_internals)
 
     @disable_compiler
     def with_autograd(keys: Any, query: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.attention import cu_seqlens, launches, lse_only, ranges, runner
+from rocm_accel.ops.attention import as_stock, cu_seqlens, launches, lse_only, ranges, runner
 from rocm_accel.ops.attention.bias import why_degenerate
 from rocm_accel.ops.attention.call import AttentionCall, Uncut, Window
 from rocm_accel.ops.attention.mask import UNREADABLE, Mask, schedule_of
@@ -137,9 +137,8 @@ def with_dense_mask(
         return reference_attention(whole, sinks, dtype=working_dtype(query.dtype))[0].to(query.dtype)
     key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], dim=2) for x in (key, value))
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale).transpose(
-        1, 2
-    )
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    return as_stock.run(sdpa, query, key, value, mask, scale=scale).transpose(1, 2)
 
 
 _Call = BoundedCall | RangedCall | MaskedCall

@@ -217,6 +217,18 @@ def test_a_call_that_transformers_routes_is_not_seen_again(routes, least_keys, n
     assert (routes.calls("attention"), rows_of_torch()) == ({"torch": 2}, before)
 
 
+@pytest.mark.parametrize("named", [None, "torch"])
+def test_a_call_that_transformers_leaves_keeps_torch_s_kernel(routes, named):
+    model, inputs = build("llama"), batch("plain")
+    length = inputs["input_ids"].shape[1]
+    # A mask that takes a gradient sends the CPU to the math kernel.
+    inputs["attention_mask"] = torch.randn(1, 1, length, length, requires_grad=True)
+    stock = model(**inputs).logits
+    rocm_accel.enable(["transformers", "torch"], anywhere=True, attention=named)
+    assert_near([model(**inputs).logits.detach()], [stock.detach()], 1e-5)
+    assert routes.calls("attention") == {"host": 2}
+
+
 def test_a_named_back_end_reaches_multihead_attention(device, routes):
     layer = torch.nn.MultiheadAttention(32, 2, batch_first=True, device=device)
     padding = torch.arange(24, device=device) >= torch.tensor([[24], [13]], device=device)

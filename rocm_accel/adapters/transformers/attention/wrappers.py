@@ -33,6 +33,7 @@ from rocm_accel.adapters.transformers.attention.loading import (
 )
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader, TracedMaskReader
 from rocm_accel.adapters.transformers.attention.packing import leak_check
+from rocm_accel.ops.attention import as_stock
 from rocm_accel.routing.router import Route
 from rocm_accel.system import devices
 
@@ -100,7 +101,7 @@ def _routed_attention(original: Callable[..., Any], patches: Patches, eager: boo
             if not (eager or args or is_dynamo_compiling()) and type(query) is Tensor:
                 may_be_hosts = repeated.hosts_calls and type(attention_mask) is not LazyMask
                 if may_be_hosts and repeated.count_if_hosts(module, *tensors, kwargs):
-                    return original(module, *tensors, **kwargs)
+                    return as_stock.run(original, module, *tensors, **kwargs)
                 out = repeated.run(watched, module, *tensors, kwargs)
             if type(out) is Route:
                 out = None
@@ -110,6 +111,7 @@ def _routed_attention(original: Callable[..., Any], patches: Patches, eager: boo
                 return out, None
             if isinstance(attention_mask, LazyMask) and not torch.compiler.is_compiling():
                 attention_mask = attention_mask.materialize()
+            return as_stock.run(original, module, query, key, value, attention_mask, *args, **kwargs)
         return original(module, query, key, value, attention_mask, *args, **kwargs)
 
     return routed_attention
