@@ -49,6 +49,7 @@ class Adapter:
 
     def watch_modules(self, entry: ModuleType) -> None:
         """Patch the host, once it is imported and its version fits. This may ``watch`` further modules."""
+        self._gates.discard(entry.__name__)
         self.patch_ops("patch", entry)
 
     def wanted_ops(self, settings: Settings) -> Collection[str] | str:

@@ -50,6 +50,7 @@ def test_disable_leaves_the_dispatcher_as_it_was(tensors, routes, named):
     assert torch.nn.functional.scaled_dot_product_attention is sdpa
     assert list(map(torch._C._dispatch_dump_table, OPS)) != tables
     assert foreign_kernel() is None
+    assert rocm_accel.report().to_dict()["hosts"]["torch"]["state"] == "patched"
     rocm_accel.disable()
     assert list(map(torch._C._dispatch_dump_table, OPS)) == tables
     sdpa(*tensors)
