@@ -1,5 +1,6 @@
 """TRL's own trainers, with the arguments that published recipes give them."""
 
+import inspect
 import json
 
 import pytest
@@ -76,6 +77,8 @@ def test_a_recipe_that_names_flash_attention_needs_only_enable(tmp_path, routes,
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_experts_are_routed_and_the_loss_is_trl_s_own(tmp_path, routes, lora):
+    if '"position_ids": position_ids' not in inspect.getsource(transformers.GptOssModel):
+        pytest.skip("this version's eager gpt-oss mixes packed documents, and so is no reference")
     build("gpt_oss").save_pretrained(tmp_path)
     reference = train(tmp_path, "eager", lora, packing=True)
     rocm_accel.enable(anywhere=True, rope="torch", experts="torch")
