@@ -222,6 +222,9 @@ def test_it_lifts_the_break_even_size_for_the_kinds_that_won(use, routes, least_
 
 
 @pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
+@pytest.mark.skipif(
+    DEFAULT != "triton", reason="the plan is for a CPU, where our kernel needs the interpreter"
+)
 @pytest.mark.parametrize("backend", ["torch", "host"])
 def test_a_choice_for_the_launches_of_a_call_holds_against_our_kernel(use, routes, own_attention, backend):
     kind = "float16, heads to 64, full, causal, square, unequal, grouped, packed, host masked"

@@ -168,7 +168,7 @@ def test_the_compiler_gets_the_same_graph(tensors, routes, recorder, mode, named
 
 @either_patch
 def test_the_compiler_does_not_trace_our_code_in_a_frame_that_it_skips(tensors, routes, recorder, named):
-    skipped = torch.compiler.disable(Attention().forward, recursive=False)
+    skipped = torch.compiler.disable(lambda *qkv: sdpa(*qkv), recursive=False)
     compare(torch.compile(lambda *qkv: skipped(*qkv), backend=recorder.backend), tensors, attention=named)
     assert (routes.calls("attention"), recorder.forward) == ({ATTENTION: 1}, [])
 

@@ -13,6 +13,8 @@ JOB = """
     from tests.support import Routes, assert_as_accurate
 
     warnings.filterwarnings("error", "rocm_accel")
+    # An NVIDIA build of torch would look for its hidden GPU. ROCm has no cuDNN.
+    torch.backends.cuda.can_use_cudnn_attention = lambda params: False
     # A mask is otherwise left to the host below millions of entries, which take a CPU too long.
     break_even._LEAST_KEYS = break_even._LEAST_KEYS_TO_WAIT = break_even._LEAST_ENTRIES_TO_WAIT = 0
     tokens = torch.randint(1, 64, (2, 160))
