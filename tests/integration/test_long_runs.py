@@ -10,11 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rocm_accel
 from rocm_accel import registry
+from rocm_accel.libraries import triton_runtime
 from rocm_accel.ops.attention import lse_only
 from rocm_accel.ops.attention.call import CAUSAL, AttentionCall
 from rocm_accel.ops.attention.pieces import aligned_span
 from rocm_accel.ops.attention.schedules import dense_schedule
-from rocm_accel.ops.rope.backends import triton_backend
 from rocm_accel.system.bounded_cache import BoundedCache
 from tests.adapters.transformers.models import build
 from tests.doubles.aiter_machine import modules as aiter_modules
@@ -177,5 +177,5 @@ def test_a_hundred_thousand_calls(routes):
     later = state_after(range(10_006, 60_006))
     assert later[:2] == (kernels, reserved)
     # The launchers' cache fills and empties, and may be caught at any point of that.
-    assert later[2] - blocks < 100 * triton_backend._MAX_LAUNCHERS
+    assert later[2] - blocks < 100 * triton_runtime._launchers._most
     assert "host" not in routes.backends("rope") | routes.backends("attention")

@@ -53,8 +53,12 @@ TRIALS = {
 
 @pytest.fixture(scope="module")
 def outcomes():
-    """Each trial runs in a fork of one process, which has imported the model but patched nothing."""
-    result = run_python(f"""
+    """Each trial runs in a fork of one process, which has imported the model but patched nothing.
+
+    Autograd refuses a fork of a process that has seen a GPU.
+    """
+    result = run_python(
+        f"""
         import json, os, peft, torch, traceback
         import rocm_accel
         from rocm_accel.system import public_equivalents, torch_internals
@@ -91,7 +95,9 @@ def outcomes():
                 print(json.dumps([trial, outcome]), flush=True)
                 os._exit(0)
             os.wait()
-    """)
+    """,
+        CUDA_VISIBLE_DEVICES="",
+    )
     return dict(map(json.loads, result.stdout.splitlines()))
 
 

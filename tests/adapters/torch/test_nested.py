@@ -76,9 +76,9 @@ def test_a_jagged_result_knows_its_longest_row(device, routes):
 
 def test_jagged_tensors_under_autocast(device, routes):
     tensors = packed(device, dtype=torch.float32, channels=12)
+    stock = jagged([x.half() for x in tensors])
+    rocm_accel.enable(anywhere=True)
     with torch.autocast(device.type, torch.float16):
-        stock = jagged(tensors)
-        rocm_accel.enable(anywhere=True)
         assert_near([jagged(tensors)], [stock], 2e-3)
     assert routes.calls("attention") == {ATTENTION: 1}
 

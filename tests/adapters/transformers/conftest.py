@@ -7,7 +7,8 @@ from tests.support import ATTENTION
 @pytest.fixture
 def enable(device):
     """Routes everything that can be served. On a GPU, calls this small are otherwise left to the host."""
-    named = {} if device.type == "cpu" else {"attention": ATTENTION}
+    # Naming a back end would also give the host torch each call of SDPA in a compiled graph.
+    named = {} if device.type == "cpu" else {"attention": ATTENTION, "hosts": ["transformers", "peft"]}
     return lambda **options: rocm_accel.enable(**{"anywhere": True, **named, **options})
 
 

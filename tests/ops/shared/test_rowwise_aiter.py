@@ -19,11 +19,11 @@ pytestmark = pytest.mark.usefixtures("no_child_trial")
 _FITTING = ("transposed heads", "heads of a fused projection", "every other channel", "expanded", "one row")
 
 
-def _inputs():
+def _inputs(device="cpu"):
     """Views that the kernels would misread, the last of which starts at an odd address."""
-    x = torch.randn(2, 3, 4, 32).half()
+    x = torch.randn(2, 3, 4, 32, device=device).half()
     for view in (*(LAYOUTS[layout](x) for layout in _FITTING), x.flatten()[1:65].view(2, 32)):
-        yield view, torch.randn(2 * view.shape[-1]).half()[::2]
+        yield view, torch.randn(2 * view.shape[-1], device=device).half()[::2]
 
 
 def _assert_right(ours, plain, inputs):
@@ -66,6 +66,8 @@ def test_what_the_hip_kernels_would_get_wrong_is_refused(aiter, routes):
 
 @pytest.mark.parametrize("name", ["aiter", "aiter-triton"])
 def test_gates_and_groups_are_refused(aiter, routes, name):
+    if name == "aiter-triton" and torch.cuda.is_available():
+        pytest.skip("AITER's stubs need CPU tensors, which Triton takes only in its interpreter")
     aiter(prebuilt=ROUNDS)
     rocm_accel.enable(hosts=[], norm=name)
     x, weight = torch.ones(7, 64).half(), torch.ones(64).half()
@@ -85,17 +87,19 @@ def test_a_build_that_truncates_bf16_fails_vetting(aiter, routes, op):
     assert routes.calls(op) == {"host": 1}
 
 
-def test_the_triton_norm_in_both_passes(aiter_triton_rows, routes):
+def test_the_triton_norm_in_both_passes(aiter_triton_rows, routes, device):
     rocm_accel.enable(hosts=[], norm="aiter-triton")
-    for inputs in _inputs():
+    for inputs in _inputs(device):
         _assert_right(rms_norm, plain_norm, inputs)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.contiguous(), lambda x: x):
-        _assert_right(rms_norm, plain_norm, next(_inputs()))
+        _assert_right(rms_norm, plain_norm, next(_inputs(device)))
     assert routes.calls("norm") == {"aiter-triton": 7}
 
 
 @pytest.mark.parametrize(("width", "is_tiled"), [(128, True), (2048, True), (2056, False)])
-def test_narrow_rows_take_the_tiled_triton_norm(aiter_triton_rows, routes, monkeypatch, width, is_tiled):
+def test_narrow_rows_take_the_tiled_triton_norm(
+    aiter_triton_rows, routes, monkeypatch, device, width, is_tiled
+):
     module, name = registry.backend("norm", "aiter-triton").source.load(), "_rmsnorm_forward_large_m_small_n"
     if installation.find().version.release < (0, 1, 10):
         # The rule is that of main's aiter/ops/triton/normalization/rmsnorm.py:160.
@@ -109,7 +113,9 @@ def test_narrow_rows_take_the_tiled_triton_norm(aiter_triton_rows, routes, monke
 
     monkeypatch.setattr(module, name, tiled)
     rocm_accel.enable(hosts=[], norm="aiter-triton")
-    _assert_right(rms_norm, plain_norm, (torch.randn(35, width).half(), torch.randn(width).half()))
+    _assert_right(
+        rms_norm, plain_norm, [torch.randn(shape, device=device).half() for shape in ((35, width), (width,))]
+    )
     assert (routes.calls("norm"), widths) == ({"aiter-triton": 1}, {width} if is_tiled else set())
 
 
@@ -117,22 +123,22 @@ def _has_the_triton_activation():
     return installation.find().version.release >= (0, 1, 15)
 
 
-def test_the_triton_activation(aiter_triton_rows, routes, monkeypatch):
+def test_the_triton_activation(aiter_triton_rows, routes, monkeypatch, device):
     if not _has_the_triton_activation():
         pytest.skip("needs AITER 0.1.15")
     # Its module names an fp8 dtype, and it asserts that its input is on a GPU.
     monkeypatch.setattr("aiter.dtypes", SimpleNamespace(fp8=torch.float8_e4m3fnuz), raising=False)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     rocm_accel.enable(hosts=[], glu="aiter-triton")
-    for x, _ in _inputs():
+    for x, _ in _inputs(device):
         _assert_right(glu, plain_glu, (x,))
     assert routes.calls("glu") == {"aiter-triton": 6}
 
 
-def test_an_aiter_without_the_triton_activation_is_named(aiter_triton_rows, routes):
+def test_an_aiter_without_the_triton_activation_is_named(aiter_triton_rows, routes, device):
     if _has_the_triton_activation():
         pytest.skip("needs an AITER before 0.1.15")
     rocm_accel.enable(hosts=[], glu="aiter-triton")
-    glu(torch.randn(3, 16))
+    glu(torch.randn(3, 16, device=device))
     assert routes.calls("glu") == {"host": 1}
     assert "upgrade to 0.1.15" in routes.reasons("glu")

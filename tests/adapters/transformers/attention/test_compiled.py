@@ -76,8 +76,7 @@ def test_a_function_mode_sees_the_host_s_attention(device, enable, routes):
     # The standard is compiled too: torch's compiler applies such a mode again when its graph runs.
     with torch.no_grad(), Doubling():
         stock = logits()
-        # The host torch would take the graph's call of SDPA, once the mode has seen it.
-        enable(hosts="transformers")
+        enable()
         assert_near([logits()], [stock], 1e-4)
     assert routes.backends("attention") == {"host"}
 

@@ -1,12 +1,14 @@
 """Whole models on our own attention kernel, which a Radeon without AITER and AOTriton gets by default."""
 
 import copy
+import inspect
 from itertools import product
 
 import pytest
 import torch
 import transformers
 from torch.nn.modules.module import register_module_forward_hook
+from transformers import masking_utils
 
 import rocm_accel
 from rocm_accel.libraries import triton_runtime
@@ -170,6 +172,11 @@ def test_training_with_an_image(device, radeon, routes, family, form):
     [*product(("mistral", "gpt_oss", "llama4_text"), ("dynamic", "static"))],
 )
 def test_generation(device, trusted, routes, model_type, cache):
+    builders = masking_utils.create_masks_for_generate, masking_utils.create_chunked_causal_mask
+    passes_blocks, takes_blocks = ("block_sequence_ids" in inspect.signature(f).parameters for f in builders)
+    if (model_type, cache) == ("llama4_text", "static") and passes_blocks and not takes_blocks:
+        pytest.skip("this version of transformers raises TypeError for it")
+
     def follow_script(so_far, scores):
         return scores.index_fill(1, torch.tensor([so_far.shape[1]], device=device), torch.inf)
 

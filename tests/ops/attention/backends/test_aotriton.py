@@ -225,6 +225,8 @@ def test_the_version_comes_from_the_mapped_library_then_the_header(rocm, tmp_pat
 def test_it_is_ahead_of_our_kernel_where_one_launch_and_no_wait_do(
     rocm, own_attention, routes, release, name, backend, why
 ):
+    if backend == "triton" and torch.cuda.is_available():
+        pytest.skip("the imitation needs CPU tensors, which Triton takes only in its interpreter")
     rocm(release)
     assert served_by(CASES[name], routes) == backend
     assert why in routes.reasons("attention")
