@@ -78,7 +78,7 @@ def toy(device: torch.device) -> Job:
     return Job(
         f"A random Llama of {layers} layers and width {width}",
         lambda: transformers.LlamaForCausalLM(config).to(session.best_dtype(device)),
-        Recipe(partial(torch.optim.AdamW, lr=0.2 / width), 20),
+        Recipe(partial(torch.optim.AdamW, lr=0.2 / width), 40 if device.type == "cuda" else 20),
         Recipe(partial(torch.optim.AdamW, lr=0.4 / width), 8),
         [counting(17 * number, length) for number, length in enumerate(lengths)],
         [counting(5, 12), counting(60, 7)],

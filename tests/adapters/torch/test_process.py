@@ -277,5 +277,7 @@ def test_a_model_of_diffusers(device, routes, make):
         given = {name: x.to(latents) for name, x in others.items()}
         return model.to(latents.dtype)(latents, encoder_hidden_states=text, **given).sample
 
-    compare(denoise, [x.to(device).half() for x in (latents, torch.randn(2, 7, 32))], attention="triton")
+    # With heads this small, stock's gradients are NaN on cuDNN's kernel.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        compare(denoise, [x.to(device).half() for x in (latents, torch.randn(2, 7, 32))], attention="triton")
     assert routes.calls("attention") == {"triton": 2}

@@ -97,10 +97,10 @@ def test_packed_keys_that_no_query_sees_get_zero_gradients(backend, device, rout
     assert served_by(case, routes, device) == {backend}
 
 
-def test_an_architecture_without_a_config(aiter_triton, amd_gpu, routes, monkeypatch):
+def test_an_architecture_without_a_config(aiter_triton, amd_gpu, routes, monkeypatch, device):
     monkeypatch.setattr(devices, "architecture", lambda device: "gfx90a")
     rocm_accel.enable(hosts=[], attention="aiter-triton")
-    assert served_by(Case(), routes, "cpu") == {"host"}
+    assert served_by(Case(), routes, device) == {"host"}
     assert "it has no config for gfx90a, only for gfx" in routes.reasons("attention")
 
 
@@ -205,9 +205,9 @@ def test_a_model_trains_in_bf16_like_stock(aiter_triton, device, routes):
     assert routes.calls("rope") == routes.calls("attention") == {"aiter-triton": 60}
 
 
-def test_fp32_heads_too_wide_for_shared_memory(aiter_triton, amd_gpu, monkeypatch):
+def test_fp32_heads_too_wide_for_shared_memory(aiter_triton, amd_gpu, monkeypatch, device):
     def reasons(dtype, width):
-        x = torch.empty(1, 8, 2, width, dtype=dtype)
+        x = torch.empty(1, 8, 2, width, dtype=dtype, device=device)
         backend = registry.backend("attention", "aiter-triton")
         return [
             reason.text for reason in backend.refusals(AttentionCall(x, x, x, 1.0).kind(), Baseline.UNFUSED)
