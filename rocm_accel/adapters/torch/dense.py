@@ -22,7 +22,7 @@ from rocm_accel.routing.router import Route
 from rocm_accel.system import devices
 
 #: Below these sizes the math kernel is done before our Python is. Reading a mask waits for the GPU too.
-_LEAST_ELEMENTS, _LEAST_WITH_A_MASK = 2**22, 2**24
+_LEAST_ELEMENTS, _LEAST_WITH_A_MASK = 2**24, 2**26
 
 
 def why_unfit(call: Sdpa) -> str | None:
