@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib.util
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -75,6 +76,8 @@ def both_passes(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad:
 
 def measure(case: Comparison, setup: Setup) -> dict[str, Any]:
     """Gives each contender's time and error, the back ends that it ran on, and a step's peak memory."""
+    # The fp32 model behind the expected results may wait in a cycle of references, and count towards a peak.
+    gc.collect()
     seen: dict[str, dict[str, Any]] = {c.name: {"peak_bytes": None, "routes": []} for c in case.contenders}
     take_peak: Callable[[], int | None] = partial(session.take_peak_memory, setup.device)
 
