@@ -171,4 +171,4 @@ def _training_step(setup: Setup, name: str) -> Comparison:
             Contender("stock", lambda: step),
             Contender(OURS, lambda: step, enabled, allowed_error=rounding),
         ]
-        return Comparison(contenders, "step", exact, rounds=3, samples=3, close=stack.pop_all().close)
+        return Comparison(contenders, "step", exact, rounds=6, close=stack.pop_all().close)

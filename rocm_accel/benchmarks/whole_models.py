@@ -197,4 +197,6 @@ def _published_step(setup: Setup, name: str, form: str) -> Comparison:
         contenders.append(Contender(f"{OURS}, low_memory", work, partial(session.enabled, low_memory=True)))
     exact = _by_document(model, documents, in_fp32=True)
     rounding_error = relative_error(_by_document(model, documents, in_fp32=False), exact)
-    return Comparison(contenders, "step", exact, rounds=2, samples=3, rounding_error=rounding_error)
+    # Qwen3.5's step is bound by the CPU, whose pace drifts.
+    rounds = 4 if name == "qwen3.5-2b" else 2
+    return Comparison(contenders, "step", exact, rounds=rounds, samples=3, rounding_error=rounding_error)
