@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -15,6 +14,7 @@ from rocm_accel.adapters.torch import HOST, choices, dense, nested
 from rocm_accel.adapters.torch.arguments import Sdpa, leave
 from rocm_accel.ops.attention import as_stock
 from rocm_accel.routing import router
+from rocm_accel.running.edit_watch import CAN_WATCH, is_edited, watch
 from rocm_accel.running.interception import foreign_mode, why_intercepted
 from rocm_accel.system import devices
 from rocm_accel.system.torch_internals import math_sdpa, sdpa_choice
@@ -42,10 +42,23 @@ def math_call(
     # SDPA drops the weights, but a direct caller may read those of dense tensors.
     if query.is_nested or not HAS_STAND_INS:
         return out, None
-    kernel = functools.partial(math_sdpa.decompose, *call[:6], scale=scale, enable_gqa=enable_gqa)
-    in_this_mode = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
-    weights = Recipe(in_this_mode(lambda: kernel()[1]), query.device)
-    return out, StandIn.from_recipe(weights, (*out.shape[:-1], key.shape[-2]), out.dtype, out.device)
+    return out, StandIn.from_recipe(_weights(call), (*out.shape[:-1], key.shape[-2]), out.dtype, out.device)
+
+
+def _weights(call: Sdpa) -> Recipe:
+    is_recorded = torch.is_grad_enabled()
+    read = (call.query, call.key, call.attn_mask)
+    watches = [watch(x) for x in read if CAN_WATCH and x is not None and not x.is_inference()]
+
+    def compute() -> Tensor:
+        if any(is_edited(*edits) for edits in watches):
+            raise RuntimeError(
+                "rocm_accel computes attention's weights when they are read, and an input was edited"
+            )
+        with torch.set_grad_enabled(is_recorded):
+            return math_sdpa.decompose(*call[:6], scale=call.scale, enable_gqa=call.enable_gqa)[1]
+
+    return Recipe(compute, call.query.device)
 
 
 def _is_from_sdpa(call: Sdpa) -> bool:

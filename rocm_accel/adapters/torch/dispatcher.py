@@ -27,12 +27,13 @@ _WITHOUT_AUTOGRAD = "BackendSelect"
 
 def intercept(op: Any, router_name: str, patches: Patches) -> None:
     """Offer each call to the function in ``calls`` of this name. If that gives None, torch runs the call."""
-
     disable_compiler, DispatchKey, *_ = operator.attrgetter(*_INTERNALS)(torch_internals)
 
     @disable_compiler
     def with_autograd(keys: Any, query: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (result := router_named(router_name)(query, *args, **kwargs)) is not None:
+        # Autograd's lazy zeros look like plain tensors, and have no memory to hand to a kernel.
+        has_memory = not keys.has(DispatchKey.ZeroTensor)
+        if has_memory and (result := router_named(router_name)(query, *args, **kwargs)) is not None:
             return result
         if op.has_kernel_for_dispatch_key(DispatchKey.CUDA if query.is_cuda else DispatchKey.CPU):
             # Another library has registered a kernel for the device.

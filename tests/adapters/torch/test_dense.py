@@ -279,6 +279,24 @@ def test_a_direct_caller_of_the_math_kernel_gets_its_weights(device, routes):
     assert "called by name" in routes.reasons("attention")
 
 
+def test_those_weights_are_not_computed_from_an_edited_query(device):
+    tensors = inputs(device, (1, 2, 2, 24, 16))
+    rocm_accel.enable(anywhere=True)
+    _, weights = torch.ops.aten._scaled_dot_product_attention_math(*tensors)
+    tensors[0].neg_()
+    with pytest.raises(RuntimeError, match="an input was edited"):
+        weights.sum()
+
+
+def test_lazy_zeros_get_torch_s_code(device, routes):
+    query, *others = inputs(device, (1, 2, 2, 24, 16))
+    query = torch._efficientzerotensor(query.shape, dtype=query.dtype, device=device)
+    stock = sdpa(query, *others)
+    rocm_accel.enable(anywhere=True)
+    assert torch.equal(sdpa(query, *others), stock)
+    assert routes.calls("attention") == {}
+
+
 def test_a_causal_bias_of_torch_s(device, routes, own_attention):
     tensors = inputs(device, (2, 4, 8, 16), (2, 4, 24, 16))
     compare(lambda *qkv: sdpa(*qkv, causal_lower_right(8, 24)), tensors, attention="triton")
