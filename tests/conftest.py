@@ -1,6 +1,5 @@
 import gc
 import importlib.metadata
-import importlib.util
 import os
 import sys
 
@@ -10,6 +9,8 @@ import torch
 if not torch.cuda.is_available():
     # Read when Triton is first imported.
     os.environ["TRITON_INTERPRET"] = "1"
+# Liger would compile some 200 variants of its experts' kernels to choose among, which takes minutes.
+os.environ["LIGER_FUSED_MOE_AUTOTUNE"] = "0"
 if importlib.metadata.version("transformers").startswith("4."):
     # Trainer imports it if it is there, and the one that TRL brings needs a newer huggingface_hub.
     sys.modules["datasets"] = None
@@ -19,17 +20,8 @@ from rocm_accel.ops.attention import readback
 from rocm_accel.routing import verdicts, vetting
 from tests.support import Routes
 
-pytest_plugins = ["tests.backend_fixtures", "tests.compile_fixtures"]
+pytest_plugins = ["tests.backend_fixtures", "tests.compile_fixtures", "tests.quick_interpreter"]
 torch.set_num_threads(1)
-
-
-def pytest_sessionstart():
-    """Triton's interpreter redoes each integer operation in 64 bits, for an assertion that it then skips."""
-    if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
-        from triton.runtime.interpreter import interpreter_builder
-
-        if not interpreter_builder.options.debug:
-            vars(interpreter_builder.options)["sanitize_overflow"] = False
 
 
 def pytest_collection_finish():

@@ -95,15 +95,15 @@ def run_python(code, *, check=True, **variables):
     return result
 
 
-def run_on_two_ranks(function, *args):
-    """Calls ``function(rank, *args)`` in two forks, which keep this process's imports and patches."""
-    context = multiprocessing.get_context("fork")
+def run_on_two_ranks(function, *args, start="fork"):
+    """Calls ``function(rank, *args)`` twice. Forks keep our imports and patches, but cannot use a GPU."""
+    context = multiprocessing.get_context(start)
     ranks = [context.Process(target=function, args=(rank, *args)) for rank in range(2)]
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
         for process in ranks:
             process.start()
     for process in ranks:
-        process.join(60)
+        process.join(60 if start == "fork" else 300)
         process.kill()
     assert [process.exitcode for process in ranks] == [0, 0]
 

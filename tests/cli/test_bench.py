@@ -15,25 +15,30 @@ from rocm_accel.ops.rope.backends.pytorch import TorchRope
 from rocm_accel.ops.rope.backends.triton_backend import TritonRope
 from tests.support import ATTENTION
 
+#: The cases are dealt out to this many tests, which can run side by side.
+PARTS = 8
 
-def test_bench_runs_and_checks_every_case(capsys, monkeypatch):
-    if torch.cuda.is_available():
-        # Or tiny calls would stay with the host.
-        monkeypatch.setenv("ROCM_ACCEL_ATTENTION", ATTENTION)
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_bench_runs_and_checks_every_case(capsys, monkeypatch, part):
     assert main(["bench", "--list"]) == 0
     names = capsys.readouterr().out.split()
     names = [name for name in names if not torch.cuda.is_available() or "transformers" not in name]
     # These run in other processes, and give only their times.
     names = [name for name in names if name not in ("generate-first-call", "first-lora-step")]
-    assert main(["bench", "--small", "--json", "--exact", *names]) == 0
-    results = json.loads(capsys.readouterr().out)
-    assert [case["name"] for case in results["cases"]] == names
-    for case in results["cases"]:
+    for name in names[part::PARTS]:
+        stays_with_the_host = name.startswith(("fallback", "sdpa-fused"))
+        with monkeypatch.context() as patch:
+            if torch.cuda.is_available() and not stays_with_the_host:
+                # Or tiny calls would stay with the host too.
+                patch.setenv("ROCM_ACCEL_ATTENTION", ATTENTION)
+            code = main(["bench", "--small", "--json", "--exact", name])
+        (case,) = json.loads(capsys.readouterr().out)["cases"]
+        assert (code, case["name"]) == (0, name), case
         (ours,) = (row for row in case["results"] if row["name"] == "rocm_accel")
         assert ours["time_over_baseline"] == ours["seconds"] / case["results"][0]["seconds"]
         assert ours["error"] is not None
-        stays_with_the_host = case["name"].startswith(("fallback", "sdpa-fused"))
-        assert any("host" not in route for route in ours["routes"]) != stays_with_the_host
+        assert any("host" not in route for route in ours["routes"]) != stays_with_the_host, case
 
 
 def test_bench_gives_no_time_for_a_wrong_result(capsys, monkeypatch):
