@@ -21,6 +21,7 @@ PARTS = 8
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_bench_runs_and_checks_every_case(capsys, monkeypatch, part):
+    monkeypatch.setattr("rocm_accel.ops.loss.runner._FEWEST_LOGITS", 0)
     assert main(["bench", "--list"]) == 0
     names = capsys.readouterr().out.split()
     names = [name for name in names if not torch.cuda.is_available() or "transformers" not in name]

@@ -51,7 +51,8 @@ def split_heads(rank, folder):
 
 
 def test_tensor_parallelism(tmp_path):
-    run_on_two_ranks(split_heads, tmp_path)
+    # Beside a GPU, autograd has threads of its own, and refuses to run in a fork.
+    run_on_two_ranks(split_heads, tmp_path, start="spawn" if torch.cuda.is_available() else "fork")
 
 
 class ExchangeThroughCpu:
@@ -70,6 +71,8 @@ def split_tokens(rank, folder):
     from torch.distributed.tensor.experimental import context_parallel
 
     mesh = join(rank, folder, "cuda")
+    # ROCm has no cuDNN, and on torch 2.11 stock's ring crashes in it.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     inspect.getmodule(context_parallel)._create_rotater = lambda *_, **__: ExchangeThroughCpu()
     whole = torch.randn(4, 2, 4, 512, 64, device="cuda", dtype=torch.bfloat16)
 
