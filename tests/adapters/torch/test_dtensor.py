@@ -71,9 +71,9 @@ def split_tokens(rank, folder):
     from torch.distributed.tensor.experimental import context_parallel
 
     mesh = join(rank, folder, "cuda")
-    # ROCm has no cuDNN, and on torch 2.11 stock's ring crashes in it.
+    # ROCm has no cuDNN, so its ring runs flash attention.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    inspect.getmodule(context_parallel)._create_rotater = lambda *_, **__: ExchangeThroughCpu()
+    inspect.unwrap(context_parallel).__globals__["_create_rotater"] = lambda *_, **__: ExchangeThroughCpu()
     whole = torch.randn(4, 2, 4, 512, 64, device="cuda", dtype=torch.bfloat16)
 
     def both_passes(query, key, value, grad):
