@@ -103,7 +103,7 @@ def test_doctor_answers_without_torch(run):
 @pytest.fixture
 def with_hosts(run, tmp_path):
     """The command, with this environment's torch and transformers in reach. Gives its JSON."""
-    folders = [*(p for p in sys.path if p.endswith("site-packages")), sysconfig.get_path("purelib")]
+    folders = [*(p for p in sys.path if p.endswith("-packages")), sysconfig.get_path("purelib")]
     variables = {"PYTHONPATH": os.pathsep.join(folders), "XDG_CACHE_HOME": str(tmp_path)}
     variables |= {"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1", "ROCM_ACCEL_ANYWHERE": "1"}
 
