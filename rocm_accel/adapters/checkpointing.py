@@ -118,20 +118,22 @@ checkpoints = Checkpoints()
 
 class _Recomputation:
     def __init__(self, function: Callable[..., Any], settings: Settings | None, number: int | None) -> None:
-        from rocm_accel.adapters.torch import choices
+        # Importing it adds its question to those that are answered.
+        from rocm_accel.adapters.torch import choices  # noqa: F401
+        from rocm_accel.running import recomputation
         from rocm_accel.running.interception import foreign_mode
 
         self._function, self._settings, self._number = function, settings, number
-        self._mode, self._choice = foreign_mode(), choices.why_torch_s_own()
+        self._mode, self._answers = foreign_mode(), recomputation.answers()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from rocm_accel.adapters.torch import choices
+        from rocm_accel.running import recomputation
         from rocm_accel.running.interception import modes_as_in_forward
 
         with (
             checkpoints.as_in_forward(self._settings, self._number),
             modes_as_in_forward(self._mode),
-            choices.as_in_forward(self._choice),
+            recomputation.answering(self._answers),
         ):
             return self._function(*args, **kwargs)
 

@@ -62,14 +62,16 @@ def replaced_like(model: Any, function: Any) -> Any:
     return model if inner is model.__wrapped__ else patches.replacement_for(inner, make)
 
 
+def namespaces() -> list[tuple[str, ModuleType, dict[str, Any]]]:
+    """A lazy module would import, or warn, if it were asked for anything in the usual way."""
+    modules = (item for item in sys.modules.copy().items() if issubclass(type(item[1]), ModuleType))
+    return [(path, module, object.__getattribute__(module, "__dict__")) for path, module in modules]
+
+
 def modules_holding(name: str) -> list[tuple[str, ModuleType, Any]]:
     """List each imported module that has this name, with its path and what it holds there."""
     return [
-        (path, module, held)
-        for path, module in sys.modules.copy().items()
-        # A lazy module would import, or warn, if it were asked for anything in the usual way.
-        if issubclass(type(module), ModuleType)
-        and (held := object.__getattribute__(module, "__dict__").get(name)) is not None
+        (path, module, held) for path, module, names in namespaces() if (held := names.get(name)) is not None
     ]
 
 

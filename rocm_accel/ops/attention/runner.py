@@ -18,6 +18,7 @@ from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
 from rocm_accel.running.binding import Binding, Run, layouts
+from rocm_accel.running.recomputation import sdpa_switches
 from rocm_accel.running.runner import KnownCalls
 
 #: Kernels hold the scale in fp32 and multiply it further, so one near that type's least would become zero.
@@ -70,8 +71,7 @@ def switches() -> Hashable:
     is_deterministic = torch.are_deterministic_algorithms_enabled() and determinism()
     return (
         is_deterministic,
-        torch.backends.cuda.flash_sdp_enabled(),
-        torch.backends.cuda.mem_efficient_sdp_enabled(),
+        sdpa_switches(),
     )
 
 

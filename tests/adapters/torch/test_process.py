@@ -184,20 +184,23 @@ def test_checkpointing(tensors, routes, is_reentrant):
     assert routes.backends("attention") == {ATTENTION}
 
 
+@pytest.mark.parametrize("backend", ["triton", ATTENTION])
+@pytest.mark.parametrize(
+    "context", [lambda: sdpa_kernel(SDPBackend.MATH), torch.autograd.forward_ad.dual_level]
+)
 @pytest.mark.parametrize("is_around_forward", [False, True])
-def test_a_context_around_one_pass_of_a_checkpoint(tensors, routes, is_around_forward):
+def test_a_context_around_one_pass_of_a_checkpoint(tensors, routes, is_around_forward, context, backend):
     def gradient():
-        query, contexts = tensors[0].clone().requires_grad_(), [nullcontext(), sdpa_kernel(SDPBackend.MATH)]
+        query, contexts = tensors[0].clone().requires_grad_(), [nullcontext(), context()]
         with contexts[is_around_forward]:
             out = checkpoint(sdpa, query, *tensors[1:], use_reentrant=False)
         with contexts[not is_around_forward]:
             return torch.autograd.grad(out, query, tensors[1])
 
-    # Our kernel runs whichever of torch's are switched off.
     stock, tensors[:] = gradient(), [x.half() for x in tensors]
-    rocm_accel.enable(anywhere=True, attention="triton")
+    rocm_accel.enable(anywhere=True, attention=backend)
     assert_near(gradient(), stock, 4e-3)
-    assert routes.calls("attention") == {"host" if is_around_forward else "triton": 2}
+    assert routes.calls("attention") == {"host" if is_around_forward else backend: 2}
 
 
 def test_the_count_of_flops_stays(tensors):

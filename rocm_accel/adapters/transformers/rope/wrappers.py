@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from types import ModuleType
 
-from rocm_accel.adapters.patching import Patches, Slot, modules_holding, without_replacements
+from rocm_accel.adapters.patching import Patches, Slot, namespaces, without_replacements
 from rocm_accel.adapters.probing.reflection import function_of
 from rocm_accel.adapters.probing.rotations import Parameters
 from rocm_accel.adapters.transformers import unserved
@@ -41,4 +41,9 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
 @functools.lru_cache(maxsize=64)
 def _holders(name: str, patches: Patches) -> list[tuple[str, object]]:
     """Search other modules for the name once for each ``enable()``. Later imports get the replacement."""
-    return [(path, held) for path, _, held in modules_holding(name) if not path.startswith("transformers.")]
+    return [(path, names.get(name)) for path, names in _other_namespaces(patches) if name in names]
+
+
+@functools.lru_cache(maxsize=1)
+def _other_namespaces(patches: Patches) -> list[tuple[str, dict[str, object]]]:
+    return [(path, names) for path, _, names in namespaces() if not path.startswith("transformers.")]
