@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from rocm_accel.running.overrides import foreign_kernel
-from rocm_accel.running.recomputation import as_in_forward
+from rocm_accel.running.recomputation import as_in_forward, this_thread
 from rocm_accel.system.torch_internals import find
 
 are_functorch_transforms_active = find("are_functorch_transforms_active")
@@ -57,7 +57,8 @@ def why_intercepted(tensors: Iterable[Any] = ()) -> str | None:
         return "this torch does not show whether a transform or a tracer is active"
     if is_jit_tracing():
         return _TRACING
-    if are_functorch_transforms_active() or _is_forward_mode_on():
+    is_dual = _is_forward_mode_on() if this_thread.answers else forward_ad_level(forward_ad) >= 0
+    if is_dual or are_functorch_transforms_active():
         return "a torch.func transform or forward-mode differentiation is active"
     if length := dispatch_stack_length():
         for mode in map(dispatch_stack_at, range(length)):

@@ -18,7 +18,8 @@ class _Recomputation(threading.local):
     answers: dict[Question, tuple[Any, Any]] | None = None
 
 
-_recomputation = _Recomputation()
+#: Code that runs in every call looks here first, which spares it two Python calls outside a recomputation.
+this_thread = _Recomputation()
 _questions: dict[Question, Question] = {}
 
 
@@ -26,7 +27,7 @@ def as_in_forward(question: Callable[[], Answer]) -> Callable[[], Answer]:
     """A recomputation gets its forward's answer, unless it has entered a context of its own."""
 
     def ask() -> Answer:
-        now, answers = question(), _recomputation.answers
+        now, answers = question(), this_thread.answers
         return (
             answers[question][1] if answers and question in answers and answers[question][0] == now else now
         )
@@ -41,12 +42,12 @@ def answers() -> dict[Question, Any]:
 
 @contextlib.contextmanager
 def answering(in_forward: dict[Question, Any]) -> Iterator[None]:
-    outer = _recomputation.answers
-    _recomputation.answers = {question: (question(), answer) for question, answer in in_forward.items()}
+    outer = this_thread.answers
+    this_thread.answers = {question: (question(), answer) for question, answer in in_forward.items()}
     try:
         yield
     finally:
-        _recomputation.answers = outer
+        this_thread.answers = outer
 
 
 @as_in_forward

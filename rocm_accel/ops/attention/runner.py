@@ -18,7 +18,7 @@ from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
 from rocm_accel.running.binding import Binding, Run, layouts
-from rocm_accel.running.recomputation import sdpa_switches
+from rocm_accel.running.recomputation import sdpa_switches, this_thread
 from rocm_accel.running.runner import KnownCalls
 
 #: Kernels hold the scale in fp32 and multiply it further, so one near that type's least would become zero.
@@ -69,10 +69,10 @@ def _learn(route: Route, whole: AttentionCall, schedule: Schedule, like: Hashabl
 def switches() -> Hashable:
     """Gives those of torch's settings on which a route depends."""
     is_deterministic = torch.are_deterministic_algorithms_enabled() and determinism()
-    return (
-        is_deterministic,
-        sdpa_switches(),
-    )
+    if this_thread.answers:
+        return is_deterministic, *sdpa_switches()
+    cuda = torch.backends.cuda
+    return is_deterministic, cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
 
 
 def bind(backend: AttentionBackend, whole: AttentionCall, schedule: Schedule) -> Run:
