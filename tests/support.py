@@ -17,6 +17,10 @@ ROOT = Path(__file__).parent.parent
 #: The attention back end that this machine's best device has.
 ATTENTION = "aotriton" if torch.version.hip and torch.cuda.is_available() else "torch"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_bias_by_position = pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="torch 2.6's own linear layer refuses a bias with two axes"
+)
+needs_fsdp_on_cpu = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6's FSDP2 needs a GPU")
 routes_when_compiled = pytest.mark.skipif(
     torch.__version__ < "2.8", reason="compiled attention is routed from torch 2.8"
 )

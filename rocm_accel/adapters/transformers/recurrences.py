@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rocm_accel.adapters.base import classes_of, names_used_by, owner_of
 from rocm_accel.adapters.patching import Patches, Slot, without_replacements
-from rocm_accel.adapters.probing.reflection import function_of
+from rocm_accel.adapters.probing.reflection import function_of, module_of
 from rocm_accel.adapters.transformers import HOST, unserved
 from rocm_accel.adapters.transformers.attention.loading import is_missing
 from rocm_accel.adapters.transformers.functions import implementation_of
@@ -78,4 +78,6 @@ def _always(cause: tuple[str, str], *_: Any) -> tuple[str, str]:
 
 
 def _if_chosen_by_layer(cause: tuple[str, str], layer: Any, _: Any) -> tuple[str, str]:
-    return cause if owner_of(layer.chunk_gated_delta_rule) == HOST else ("", "")
+    # The compiler traces this, and in torch 2.6 it cannot follow ``owner_of``.
+    is_reference = module_of(layer.chunk_gated_delta_rule).startswith(f"{HOST}.")
+    return cause if is_reference else ("", "")

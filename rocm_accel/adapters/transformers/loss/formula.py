@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -66,7 +67,8 @@ def as_selection(op: Any, logits: Tensor, args: Any) -> Step | None:
         return lambda x: x.reshape(*args[0][:-1], x.shape[-1])
     if op in (aten.slice.Tensor, aten.select.int) and (args[0] if args else 0) % logits.ndim != last:
         return lambda x: op(x, *args)
-    if op is aten.alias.default:
+    # Older versions of torch also record the colon in ``logits[..., :-1, :]``.
+    if op is aten.alias.default or (op is aten.slice.Tensor and args[1:] == (0, sys.maxsize)):
         return lambda x: x
     if op is aten.index.Tensor:
         indexed = sum(x.ndim if x is not None and x.dtype == torch.bool else 1 for x in args[0])

@@ -25,7 +25,12 @@ _PASS_ALONG = (
     *("torch.nn.parallel.distributed", "deepspeed.", __name__),
 )
 #: These read on behalf of their caller.
-_GO_BETWEENS = ("transformers.utils.generic", "dataclasses", "torch.utils._pytree")
+_GO_BETWEENS = (
+    "transformers.utils.generic",
+    "dataclasses",
+    "torch.utils._pytree",
+    "torch._dynamo.eval_frame",
+)
 #: These hand out every field.
 _ALL_FIELDS = frozenset(("__dict__", "items", "values", "to_tuple", "copy", "popitem"))
 _revealing = threading.RLock()
@@ -79,6 +84,8 @@ class _Guarded:
             return getattr(self, name)
         return value
 
+    # It may change the output's class, which torch 2.6's compiler cannot trace.
+    @torch.compiler.disable
     def __getitem__(self: Any, key: Any) -> Any:
         value = super().__getitem__(key)  # type: ignore[misc]
         if _holds_deferred(value) and not _is_passed_along(inspect.currentframe()):

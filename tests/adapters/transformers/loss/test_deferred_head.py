@@ -19,7 +19,7 @@ from tests.adapters.transformers.loss.support import (
     tiny,
 )
 from tests.adapters.transformers.models import VOCABULARY
-from tests.support import assert_near
+from tests.support import assert_near, needs_bias_by_position
 
 TOLERANCE = 1e-5
 MODELS = {
@@ -170,6 +170,7 @@ def test_lora_on_the_layers_keeps_the_loss_fused(device, routes, products):
     assert not products
 
 
+@needs_bias_by_position
 def test_a_bias_for_each_position_goes_to_the_host(device, routes):
     model, inputs = tiny(device=device), labelled(device)
     model.lm_head.bias = nn.Parameter(torch.randn(inputs["labels"].shape[1], VOCABULARY, device=device))

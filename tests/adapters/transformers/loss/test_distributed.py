@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import rocm_accel
 from tests.adapters.transformers.loss.support import enable, labelled, tiny, watch_products
 from tests.adapters.transformers.loss.test_peft_heads import adapted
-from tests.support import Routes, assert_near
+from tests.support import Routes, assert_near, needs_fsdp_on_cpu
 
 
 def _fsdp(units, model, **options):
@@ -81,6 +81,7 @@ def _rank(rank, store):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it forks")
+@needs_fsdp_on_cpu
 def test_two_ranks(tmp_path):
     tiny()
     torch.multiprocessing.start_processes(_rank, (tmp_path / "store",), nprocs=2, start_method="fork")

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import rocm_accel
 from tests.adapters.transformers.models import build
 from tests.adapters.transformers.unpad.support import enable, padded
-from tests.support import Routes, assert_near
+from tests.support import Routes, assert_near, needs_fsdp_on_cpu
 
 
 def _fsdp(model, units=()):
@@ -64,6 +64,7 @@ def _rank(rank, store):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it forks")
+@needs_fsdp_on_cpu
 def test_two_ranks(tmp_path):
     build("llama")
     torch.multiprocessing.start_processes(_rank, (tmp_path / "store",), nprocs=2, start_method="fork")

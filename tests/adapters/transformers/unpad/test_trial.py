@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.adapters.transformers.models import IS_V5, build
 from tests.adapters.transformers.unpad.support import compare, enable, padded
-from tests.support import Routes
+from tests.support import Routes, needs_bias_by_position
 
 HYBRIDS = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -166,6 +166,7 @@ def test_the_verdict_follows_a_change_of_an_attribute():
     assert set(changed.tolist()) <= set(inputs["input_ids"].flatten().tolist())
 
 
+@needs_bias_by_position
 def test_the_verdict_follows_the_shape_of_a_weight():
     model = build("llama", mlp_bias=True)
     compare(model, padded())
