@@ -86,6 +86,27 @@ def test_any_other_mask_is_a_bias(device, routes, own_attention, name):
     assert routes.calls("attention") == {ATTENTION: 1}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("keys", [6, 40])
+@pytest.mark.parametrize("fault", ["query", "keys", "one key", "NaN in the mask", "inf in the mask"])
+def test_a_nan_is_not_hidden(device, routes, fault, keys, dtype):
+    query, key, _ = tensors = inputs(device, key=(2, 4, keys, 16), dtype=dtype)
+    mask = torch.randn(24, keys, device=device, dtype=dtype)
+    # This query sees no key, and keeps its zeros.
+    mask[3] = -torch.inf
+    spoilt = {"query": query[0, 1, 2], "keys": key[1, 0], "one key": key[1, 0, 0]}.get(fault, mask[1, :1])
+    spoilt.fill_(torch.inf if fault in ("one key", "inf in the mask") else torch.nan)
+    attend = with_mask(mask) if "mask" in fault else on_math
+    stock = results_and_gradients(attend, tensors)
+    for named in (None, ATTENTION):
+        rocm_accel.enable(anywhere=True, attention=named)
+        routes.reset()
+        ours = results_and_gradients(attend, tensors)
+        assert routes.backends("attention") - {"host"}
+        torch.testing.assert_close(ours[0], stock[0], rtol=0, atol=0.01, equal_nan=True)
+        assert not all(gradient.isfinite().all() for gradient in ours[1:])
+
+
 def test_a_learned_bias_of_zeros_gets_its_gradient(device, routes, own_attention):
     compare(on_math, [*inputs(device), torch.zeros(4, 24, 24, device=device, dtype=torch.float16)])
     assert routes.calls("attention") == {ATTENTION: 1}

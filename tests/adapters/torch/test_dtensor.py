@@ -26,14 +26,17 @@ def join(rank, folder, device):
     return DeviceMesh.from_group(dist.group.WORLD, device)
 
 
-def when_enabled(run):
+def when_enabled(run, is_fused=False):
     """Gives the results with the default settings, and with a named back end."""
     for named in (None, ATTENTION):
         rocm_accel.enable("torch", anywhere=True, strict=True, attention=named)
         routes = Routes()
         yield run()
-        assert routes.backends("attention") <= {"host"}
-        assert not named or "is a DTensor" in routes.reasons("attention")
+        if is_fused and not named:
+            assert not routes.calls("attention")
+        else:
+            assert routes.backends("attention") == {"host"}
+            assert "is a DTensor" in routes.reasons("attention")
 
 
 def split_heads(rank, folder):
@@ -90,7 +93,7 @@ def split_tokens(rank, folder):
     stock = on_shards(both_passes, whole)
     assert stock[0].shape[2] == 256
     torch.testing.assert_close(stock[0].double(), exact[0], rtol=0.02, atol=0.02)
-    for results in when_enabled(partial(on_shards, both_passes, whole)):
+    for results in when_enabled(partial(on_shards, both_passes, whole), is_fused=True):
         assert torch.equal(results[0], stock[0])
         # The backward kernels add in no fixed order.
         assert_as_accurate(results, stock, exact)

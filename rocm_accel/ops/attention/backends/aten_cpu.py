@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
+from rocm_accel.ops.attention.bias import distinct
 from rocm_accel.ops.attention.call import CAUSAL, AttentionCall, AttentionGradients, AttentionResult
 from rocm_accel.ops.attention.reference import attention_scores
 from rocm_accel.system import devices
@@ -24,6 +25,9 @@ class CpuKernel(TiledKernel):
             attn_mask=tile.bias,
             scale=tile.scale,
         )
+        is_lost = _rows_of_nan(tile, lse)
+        if is_lost.any():
+            out, lse = out.masked_fill(is_lost[..., None], torch.nan), lse.masked_fill(is_lost, torch.nan)
         return AttentionResult(out.transpose(1, 2), lse)
 
     def backward_tile(
@@ -49,6 +53,17 @@ class CpuKernel(TiledKernel):
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
     return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+def _rows_of_nan(tile: AttentionCall, lse: Tensor) -> Tensor:
+    """The op may give zeros where a score is infinite, and take a row of NaN scores for a hidden one."""
+    is_infinite = lse.isposinf()
+    if not (lse == 0).any():
+        return is_infinite
+    is_clean = tile.query.isfinite().all() and tile.key.isfinite().all()
+    if is_clean and (tile.bias is None or not distinct(tile.bias).isnan().any()):
+        return is_infinite
+    return is_infinite | attention_scores(tile, lse.dtype).amax(-1).isnan()
 
 
 def _bias_gradient(tile: AttentionCall, result: AttentionResult, grad_out: Tensor) -> Tensor:
