@@ -118,23 +118,14 @@ checkpoints = Checkpoints()
 
 class _Recomputation:
     def __init__(self, function: Callable[..., Any], settings: Settings | None, number: int | None) -> None:
-        # Importing it adds its question to those that are answered.
-        from rocm_accel.adapters.torch import choices  # noqa: F401
-        from rocm_accel.running import recomputation
-        from rocm_accel.running.interception import foreign_mode
+        # That module imports torch, which enable() may come before.
+        from rocm_accel.running.contexts import Answers
 
         self._function, self._settings, self._number = function, settings, number
-        self._mode, self._answers = foreign_mode(), recomputation.answers()
+        self._answers = Answers.now()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from rocm_accel.running import recomputation
-        from rocm_accel.running.interception import modes_as_in_forward
-
-        with (
-            checkpoints.as_in_forward(self._settings, self._number),
-            modes_as_in_forward(self._mode),
-            recomputation.answering(self._answers),
-        ):
+        with checkpoints.as_in_forward(self._settings, self._number), self._answers.given_again():
             return self._function(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

@@ -8,7 +8,8 @@ import torch
 
 from rocm_accel.routing import router
 from rocm_accel.routing.router import Route
-from rocm_accel.running.interception import foreign_mode, why_intercepted
+from rocm_accel.running.contexts import foreign_mode
+from rocm_accel.running.interception import why_intercepted
 
 
 def is_compiling(host: str, op: str) -> bool:

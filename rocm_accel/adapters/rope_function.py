@@ -18,7 +18,8 @@ from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route, RouteCache
 from rocm_accel.running.binding import Run, bind, run_on
-from rocm_accel.running.interception import foreign_mode, why_intercepted
+from rocm_accel.running.contexts import foreign_mode
+from rocm_accel.running.interception import why_intercepted
 from rocm_accel.running.runner import KnownCalls
 
 _SCALARS = frozenset((type(None), bool, int, str))

@@ -11,7 +11,8 @@ from torch import Tensor
 from rocm_accel.reporting.reasons import Reason, opt_in
 from rocm_accel.routing.backend import Backend, Backward, Forward, Wanted
 from rocm_accel.routing.op import Baseline
-from rocm_accel.running.interception import foreign_mode, is_batched
+from rocm_accel.running.contexts import foreign_mode
+from rocm_accel.running.interception import is_batched
 from rocm_accel.system import devices
 
 

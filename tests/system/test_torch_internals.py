@@ -173,7 +173,8 @@ def test_a_mode_that_torch_does_not_show_counts_as_foreign(name):
         from rocm_accel.system import torch_internals
 
         torch_internals.NAMES[{name!r}] = ("torch:_moved", "")
-        from rocm_accel.running.interception import foreign_mode, why_intercepted
+        from rocm_accel.running.contexts import foreign_mode
+        from rocm_accel.running.interception import why_intercepted
 
         for mode in (contextlib.nullcontext(), torch.device("cpu"), FlopCounterMode(display=False)):
             with mode:

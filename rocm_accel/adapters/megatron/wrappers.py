@@ -7,11 +7,8 @@ that where a kernel can find the positions, and otherwise let it run and route i
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
-import threading
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -31,19 +28,12 @@ from rocm_accel.adapters.signature import Arguments, Signature
 from rocm_accel.ops.rope.call import RopeCall
 from rocm_accel.routing import router
 from rocm_accel.routing.router import NoBackend, Route
+from rocm_accel.running import as_stock
 from rocm_accel.running.binding import bind, layouts
 from rocm_accel.running.runner import NOTHING_TO_COMPUTE, KnownCalls
 
 #: This is a call's result, the counted route to the host, or None if the calls inside it are to be routed.
 Outcome = Tensor | Route | None
-
-
-class _Thread(threading.local):
-    #: Megatron's code is running for a probe, or for a call that has been counted as the host's.
-    is_unrouted = False
-
-
-_thread = _Thread()
 
 
 def patch(module: ModuleType, patches: Patches) -> None:
@@ -53,15 +43,6 @@ def patch(module: ModuleType, patches: Patches) -> None:
             patches.wrap_with_imports(slot, kind(function, patches).wrap)
         else:
             patches.note(foreign_note(slot.describe(), function))
-
-
-@contextlib.contextmanager
-def _unrouted() -> Iterator[None]:
-    _thread.is_unrouted = True
-    try:
-        yield
-    finally:
-        _thread.is_unrouted = False
 
 
 def _decline(reason: str) -> Route:
@@ -85,10 +66,9 @@ class _Function:
         # After a graph break the compiler would go on to trace our own code, frame by frame.
         @torch.compiler.disable
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-            outcome = None if _thread.is_unrouted else self._route(args, kwargs)
+            outcome = None if as_stock.thread.is_running else self._route(args, kwargs)
             if isinstance(outcome, Route):
-                with _unrouted():
-                    return original(*args, **kwargs)
+                return as_stock.run(original, *args, **kwargs)
             return outcome
 
         def routed_rope(*args: Any, **kwargs: Any) -> Any:
@@ -120,9 +100,8 @@ class _Function:
 
     def _recognise(self, function: Method, like: Tensor, usage: Usage, require: Require) -> Behaviour:
         require(Definition((HOST,), function))
-        with _unrouted():
-            with_options = functools.partial(function, **usage.options.keywords(self._latent_name))
-            return formulas.recognise(with_options, like, usage)
+        with_options = functools.partial(function, **usage.options.keywords(self._latent_name))
+        return as_stock.run(formulas.recognise, with_options, like, usage)
 
     def _run(self, call: RopeCall, behaviour: Behaviour, order: tuple[str, ...]) -> Tensor | Route:
         """Gives the result, or the route to the host, which is not counted yet."""

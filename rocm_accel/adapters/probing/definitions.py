@@ -41,7 +41,7 @@ from rocm_accel.adapters.probing.reflection import (
     names_in,
     package_of,
 )
-from rocm_accel.running.interception import foreign_mode
+from rocm_accel.running.contexts import foreign_mode
 from rocm_accel.system.torch_internals import (
     MODULE_BUFFERS,
     MODULE_CHILDREN,

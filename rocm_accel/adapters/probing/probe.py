@@ -13,7 +13,8 @@ from torch import Tensor
 from rocm_accel.adapters.checkpointing import checkpoints
 from rocm_accel.adapters.probing.definitions import Definition
 from rocm_accel.adapters.probing.observation import Unrecognized
-from rocm_accel.running.interception import foreign_mode, why_intercepted
+from rocm_accel.running.contexts import foreign_mode
+from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices
 from rocm_accel.system.threads import on_fresh_thread
 from rocm_accel.system.torch_internals import MODULE_IS_REPLICA

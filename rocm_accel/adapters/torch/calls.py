@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from rocm_accel.adapters.stand_in import HAS_STAND_INS, Recipe, StandIn
-from rocm_accel.adapters.torch import HOST, choices, dense, nested
+from rocm_accel.adapters.torch import HOST, dense, nested
 from rocm_accel.adapters.torch.arguments import Sdpa, leave
-from rocm_accel.ops.attention import as_stock
 from rocm_accel.routing import router
+from rocm_accel.running import as_stock
+from rocm_accel.running.contexts import current, foreign_mode
 from rocm_accel.running.edit_watch import CAN_WATCH, is_edited, watch
-from rocm_accel.running.interception import foreign_mode, why_intercepted
+from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices
 from rocm_accel.system.torch_internals import math_sdpa, sdpa_choice
 
@@ -91,7 +92,7 @@ def _may_route(call: Sdpa, tensors: Any) -> bool:
     if as_stock.thread.is_running:
         return False
     reason = why_intercepted(tensors) or router.why_unrouted(call.query.device) or foreign_mode()
-    if reason := reason or choices.why_torch_s_own() or _why_odd(call):
+    if reason := reason or current.why_sdpa_stays() or _why_odd(call):
         router.leave(HOST, "attention", reason)
     return not reason
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rocm_accel.ops.attention import as_stock, cu_seqlens, launches, lse_only, ranges, runner
+from rocm_accel.ops.attention import cu_seqlens, launches, lse_only, ranges, runner
 from rocm_accel.ops.attention.bias import why_degenerate
 from rocm_accel.ops.attention.call import AttentionCall, Uncut, Window
 from rocm_accel.ops.attention.mask import UNREADABLE, Mask, schedule_of
@@ -23,7 +23,7 @@ from rocm_accel.ops.attention.schedules import Schedule, cached
 from rocm_accel.ops.shared.precision import working_dtype
 from rocm_accel.routing.backend import Wanted
 from rocm_accel.routing.op import Baseline
-from rocm_accel.running import custom_op
+from rocm_accel.running import as_stock, custom_op
 from rocm_accel.system import devices
 
 #: This stands for all values of a mask that could not be read, as during graph capture.

@@ -17,8 +17,8 @@ from rocm_accel.ops.attention.schedules import Schedule
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
+from rocm_accel.running import contexts
 from rocm_accel.running.binding import Binding, Run, layouts
-from rocm_accel.running.recomputation import sdpa_switches, this_thread
 from rocm_accel.running.runner import KnownCalls
 
 #: Kernels hold the scale in fp32 and multiply it further, so one near that type's least would become zero.
@@ -69,10 +69,7 @@ def _learn(route: Route, whole: AttentionCall, schedule: Schedule, like: Hashabl
 def switches() -> Hashable:
     """Gives those of torch's settings on which a route depends."""
     is_deterministic = torch.are_deterministic_algorithms_enabled() and determinism()
-    if this_thread.answers:
-        return is_deterministic, *sdpa_switches()
-    cuda = torch.backends.cuda
-    return is_deterministic, cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
+    return is_deterministic, contexts.current.sdpa_switches()
 
 
 def bind(backend: AttentionBackend, whole: AttentionCall, schedule: Schedule) -> Run:

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from rocm_accel.ops.attention.bias import why_degenerate
 from rocm_accel.ops.attention.call import Window
-from rocm_accel.running.interception import foreign_mode
+from rocm_accel.running.contexts import foreign_mode
 from rocm_accel.system import devices
 from rocm_accel.system.torch_internals import version_of
 

@@ -29,7 +29,7 @@ from rocm_accel.ops.attention.backends.unfused import UNFUSED
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
-from rocm_accel.running.interception import foreign_mode
+from rocm_accel.running.contexts import foreign_mode
 from rocm_accel.running.plain_gradients import plain_gradients
 from rocm_accel.system import devices
 

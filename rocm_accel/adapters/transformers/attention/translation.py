@@ -27,8 +27,8 @@ from rocm_accel.ops.shared.precision import autocast
 from rocm_accel.routing import router
 from rocm_accel.routing.op import Baseline
 from rocm_accel.routing.router import Route
+from rocm_accel.running import contexts
 from rocm_accel.running.binding import Run
-from rocm_accel.running.recomputation import sdpa_switches
 from rocm_accel.system import devices
 from rocm_accel.system.torch_internals import native_sdpa
 
@@ -174,7 +174,7 @@ def _passes_grouped_heads(key: Tensor, value: Tensor) -> bool:
 
 
 def why_not_flash(eager: bool) -> str | None:
-    if eager or sdpa_switches()[0] or "attention" in router.settings().named:
+    if eager or contexts.current.sdpa_switches()[0] or "attention" in router.settings().named:
         return None
     return "SDPA has been told not to use flash attention"
 

@@ -33,8 +33,8 @@ from rocm_accel.adapters.transformers.attention.loading import (
 )
 from rocm_accel.adapters.transformers.attention.mask_rules import MaskReader, TracedMaskReader
 from rocm_accel.adapters.transformers.attention.packing import leak_check
-from rocm_accel.ops.attention import as_stock
 from rocm_accel.routing.router import Route
+from rocm_accel.running import as_stock
 from rocm_accel.system import devices
 
 _PARAMETERS = ("module", "query", "key", "value", "attention_mask")

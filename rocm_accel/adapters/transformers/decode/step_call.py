@@ -12,7 +12,8 @@ from transformers import Cache
 from rocm_accel.ops.attention.runner import switches as attention_switches
 from rocm_accel.ops.decode.call import NotReplayed
 from rocm_accel.routing import router
-from rocm_accel.running.interception import foreign_mode, why_intercepted
+from rocm_accel.running.contexts import foreign_mode
+from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices
 
 MASK = "attention_mask"

@@ -26,7 +26,8 @@ from rocm_accel.adapters.transformers.low_memory.saving import (
 from rocm_accel.libraries import host_memory
 from rocm_accel.libraries.host_memory import NoRoom, Parked, Pool
 from rocm_accel.routing import counts, router
-from rocm_accel.running.interception import foreign_mode, why_intercepted
+from rocm_accel.running.contexts import foreign_mode
+from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices, torch_internals
 
 OP = "low_memory"

@@ -19,7 +19,7 @@ from rocm_accel.ops.attention.call import AttentionCall, AttentionGradients, Att
 from rocm_accel.ops.attention.launches import Attend
 from rocm_accel.reporting.reasons import Code, Reason, no_gain, unsupported
 from rocm_accel.routing.op import Baseline
-from rocm_accel.running.recomputation import sdpa_switches
+from rocm_accel.running import contexts
 from rocm_accel.system import devices
 
 #: Sequences lie along a grid axis of 16 bits.
@@ -55,7 +55,7 @@ class AtenBackend(AttentionBackend):
         return super().why_last(kind) or (_TILES if is_tiled else None)
 
     def check_call(self, call: AttentionCall) -> Reason | None:
-        is_flash_on, is_efficient_on = sdpa_switches()
+        is_flash_on, is_efficient_on = contexts.current.sdpa_switches()
         if not (is_flash_on and is_efficient_on):
             is_efficient = isinstance(self.kernel(call.kind()), EfficientKernel)
             if not (is_efficient_on if is_efficient else is_flash_on):

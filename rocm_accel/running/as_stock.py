@@ -1,6 +1,7 @@
-"""A call that has been counted as its host's keeps the host's kernel, even where that is SDPA's math kernel.
+"""Running a host's code so that the SDPA and Megatron RoPE calls inside it are neither routed nor counted.
 
-It may have been left on purpose, as when both passes of a checkpoint have to drop the same weights.
+The outer call has been counted already. It may have been left to the host on purpose, as when both passes
+of a checkpoint have to drop the same weights.
 """
 
 from __future__ import annotations
