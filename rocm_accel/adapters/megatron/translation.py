@@ -100,6 +100,9 @@ def _call(t: Tensor, table: Tensor, layout: str, options: Options) -> RopeCall:
     if restores_pairs := latent and restores_pairs:
         # Megatron's table follows the halves that it rotates, and the op's follows the result.
         table = table.unflatten(-1, (2, -1)).transpose(-1, -2).flatten(-2)
+    if latent and table.requires_grad and torch.is_grad_enabled():
+        # For the angles' gradient Megatron saves a rearranged copy, so callers may edit the tensor.
+        t = t.clone()
     pairing = interleaved or latent, interleaved or restores_pairs
     form = RopeForm(layout, table.shape[-1], *pairing, reverse=inverse, scale=scale)
     order = tuple(range(t.ndim))

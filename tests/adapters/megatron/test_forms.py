@@ -135,6 +135,17 @@ def test_tables_from_inference_mode_serve_in_training(device, routes):
     assert routes.backends("rope") == {"triton"}
 
 
+def test_latent_attention_with_learned_angles_may_overwrite_its_input(device, routes):
+    def write_back(t, freqs):
+        t = t * 1
+        return t.copy_(rotate(t, freqs, latent=True))
+
+    against_stock(
+        write_back, [torch.randn(6, 2, 3, 8, device=device), torch.randn(6, 1, 1, 8, device=device)]
+    )
+    assert routes.calls("rope") == {"triton": 1}
+
+
 class _Reads(torch.overrides.TorchFunctionMode):
     # A mode from any other module would stop all routing.
     __module__ = "torch.testing"
