@@ -9,13 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
+from torch.overrides import TorchFunctionMode
 
 from rocm_accel.running.overrides import foreign_kernel
 from rocm_accel.system.torch_internals import find
@@ -50,50 +51,64 @@ def _sdpa_switches() -> tuple[bool, bool]:
     return cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
 
 
-def _why_sdpa_stays() -> str | None:
+def _is_sdpa_kernel_chosen() -> bool:
     # cuDNN's switch says nothing, since Transformer Engine turns it off when it is imported.
     are_all_on = all(_sdpa_switches()) and cuda.math_sdp_enabled()
-    if not are_all_on or _sdpa_priorities()[0] == SDPBackend.MATH.value:
-        return "SDPA's kernel has been chosen, as with sdpa_kernel"
-    if any(type(mode).__module__ == "torch.utils.flop_counter" for mode in _active_modes()):
-        return "FlopCounterMode is active, and would not see our kernels"
-    return None
+    return not are_all_on or _sdpa_priorities()[0] == SDPBackend.MATH.value
 
 
 class _Contexts(threading.local):
     """A recomputation shadows these on its own thread, so that an ordinary call pays nothing for it."""
 
     sdpa_switches = staticmethod(_sdpa_switches)
-    why_sdpa_stays = staticmethod(_why_sdpa_stays)
+    is_sdpa_kernel_chosen = staticmethod(_is_sdpa_kernel_chosen)
     forward_ad_level = staticmethod(functools.partial(_forward_ad_level or (lambda _: -1), forward_ad))
-    #: In a recomputation, this holds the modes around the backward pass, and the forward's ``foreign_mode``.
-    replaced_modes: tuple[list[Any], str | None] | None = None
+    foreign_kernel = staticmethod(foreign_kernel)
+    #: In a recomputation, the kinds of mode around its forward pass count in place of those around it.
+    modes_around_forward: Sequence[type] = ()
+    modes_around_backward: Sequence[Any] = ()
 
 
 current = _Contexts()
 _QUESTIONS = [name for name, value in vars(_Contexts).items() if isinstance(value, staticmethod)]
 
 
-def foreign_mode() -> str | None:
+def _kinds_of_mode(is_in_torch_function: bool = False) -> list[type]:
+    """torch takes a ``TorchFunctionMode`` off its stack for as long as the function that it has seen runs."""
+    earlier = current.modes_around_forward
+    kinds = [kind for kind in earlier if not (is_in_torch_function and issubclass(kind, TorchFunctionMode))]
+    return kinds + [type(mode) for mode in _active_modes() if mode not in current.modes_around_backward]
+
+
+def foreign_mode(is_in_torch_function: bool = False) -> str | None:
     """Names a mode or a registered kernel that may change values, and so has to see the host's own ops."""
-    around, reason = current.replaced_modes or ((), foreign_kernel())
-    if reason or not (CAN_TELL and (dispatch_stack_length() or _function_stack_length())):
+    if reason := current.foreign_kernel():
         return reason
-    for mode in _active_modes():
-        if mode not in around and not type(mode).__module__.startswith(_KNOWN_MODES):
-            return f"{type(mode).__name__} is active, and may redefine any torch function"
+    if current.modes_around_forward or (CAN_TELL and (dispatch_stack_length() or _function_stack_length())):
+        for kind in _kinds_of_mode(is_in_torch_function):
+            if not kind.__module__.startswith(_KNOWN_MODES):
+                return f"{kind.__name__} is active, and may redefine any torch function"
     return None
+
+
+def why_sdpa_stays() -> str | None:
+    """This is asked from inside torch's ``scaled_dot_product_attention``."""
+    if current.is_sdpa_kernel_chosen():
+        return "SDPA's kernel has been chosen, as with sdpa_kernel"
+    if any(kind.__module__ == "torch.utils.flop_counter" for kind in _kinds_of_mode()):
+        return "FlopCounterMode is active, and would not see our kernels"
+    return foreign_mode(is_in_torch_function=True)
 
 
 class Answers(NamedTuple):
     """What the contexts said when a checkpoint began its forward pass."""
 
     by_question: dict[str, Any]
-    foreign_mode: str | None
+    kinds_of_mode: list[type]
 
     @classmethod
     def now(cls) -> Answers:
-        return cls({name: getattr(current, name)() for name in _QUESTIONS}, foreign_mode())
+        return cls({name: getattr(current, name)() for name in _QUESTIONS}, _kinds_of_mode())
 
     @contextlib.contextmanager
     def given_again(self) -> Iterator[None]:
@@ -101,7 +116,7 @@ class Answers(NamedTuple):
         for name, answer in self.by_question.items():
             ask = getattr(_Contexts, name)
             shadows[name] = functools.partial(_as_in_forward, ask, ask(), answer)
-        current.replaced_modes = _active_modes(), self.foreign_mode
+        current.modes_around_forward, current.modes_around_backward = self.kinds_of_mode, _active_modes()
         try:
             yield
         finally:

@@ -14,7 +14,7 @@ from rocm_accel.adapters.torch import HOST, dense, nested
 from rocm_accel.adapters.torch.arguments import Sdpa, leave
 from rocm_accel.routing import router
 from rocm_accel.running import as_stock
-from rocm_accel.running.contexts import current, foreign_mode
+from rocm_accel.running.contexts import why_sdpa_stays
 from rocm_accel.running.edit_watch import CAN_WATCH, is_edited, watch
 from rocm_accel.running.interception import why_intercepted
 from rocm_accel.system import devices
@@ -91,8 +91,8 @@ def _may_route(call: Sdpa, tensors: Any) -> bool:
     """Counts the call as torch's if not. ``strict`` never raises here, since any library's calls come by."""
     if as_stock.thread.is_running:
         return False
-    reason = why_intercepted(tensors) or router.why_unrouted(call.query.device) or foreign_mode()
-    if reason := reason or current.why_sdpa_stays() or _why_odd(call):
+    reason = why_intercepted(tensors) or router.why_unrouted(call.query.device)
+    if reason := reason or why_sdpa_stays() or _why_odd(call):
         router.leave(HOST, "attention", reason)
     return not reason
 

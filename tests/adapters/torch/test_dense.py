@@ -107,6 +107,16 @@ def test_a_nan_is_not_hidden(device, routes, fault, keys, dtype):
         assert not all(gradient.isfinite().all() for gradient in ours[1:])
 
 
+def test_scores_that_overflow_give_nan(routes):
+    query, key, value = inputs("cpu", key=(2, 4, 4, 16), dtype=torch.float32)
+    query[:, :, 1], key[..., 0], key[..., 1] = 1e30, 1e30, -1e30
+    stock = on_math(query, key, value)
+    rocm_accel.enable(anywhere=True)
+    assert stock[:, :, 1].isnan().all()
+    assert torch.equal(on_math(query, key, value).isnan(), stock.isnan())
+    assert routes.calls("attention") == {"torch": 1}
+
+
 def test_a_learned_bias_of_zeros_gets_its_gradient(device, routes, own_attention):
     compare(on_math, [*inputs(device), torch.zeros(4, 24, 24, device=device, dtype=torch.float16)])
     assert routes.calls("attention") == {ATTENTION: 1}

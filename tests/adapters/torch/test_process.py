@@ -203,6 +203,27 @@ def test_a_context_around_one_pass_of_a_checkpoint(tensors, routes, is_around_fo
     assert routes.calls("attention") == {"host" if is_around_forward else backend: 2}
 
 
+@either_patch
+def test_a_function_mode_sees_sdpa_and_its_checkpoint_is_routed(tensors, routes, named):
+    seen = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    def gradient():
+        query = tensors[0].clone().requires_grad_()
+        with Watch():
+            return torch.autograd.grad(
+                checkpoint(sdpa, query, *tensors[1:], use_reentrant=False), query, query
+            )
+
+    stock, ours = before_and_after(gradient, named)
+    assert_near(ours, stock, 1e-5)
+    assert (routes.calls("attention"), seen.count(sdpa)) == ({ATTENTION: 2}, 2)
+
+
 def test_the_count_of_flops_stays(tensors):
     def count():
         with FlopCounterMode(display=False) as counter:

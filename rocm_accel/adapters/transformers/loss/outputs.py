@@ -86,11 +86,11 @@ class _Guarded:
 
     # It may change the output's class, which torch 2.6's compiler cannot trace.
     @torch.compiler.disable
-    def __getitem__(self: Any, key: Any) -> Any:
-        value = super().__getitem__(key)  # type: ignore[misc]
+    def __getitem__(self: Any, k: Any) -> Any:
+        value = super().__getitem__(k)  # type: ignore[misc]
         if _holds_deferred(value) and not _is_passed_along(inspect.currentframe()):
             _reveal(self)
-            return self[key]
+            return self[k]
         return value
 
     def get(self: Any, key: str, default: Any = None) -> Any:

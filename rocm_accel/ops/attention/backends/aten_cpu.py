@@ -60,8 +60,9 @@ def _rows_of_nan(tile: AttentionCall, lse: Tensor) -> Tensor:
     is_infinite = lse.isposinf()
     if not (lse == 0).any():
         return is_infinite
-    is_clean = tile.query.isfinite().all() and tile.key.isfinite().all()
-    if is_clean and (tile.bias is None or not distinct(tile.bias).isnan().any()):
+    # The scores are quadratic in size, so they are made only if one of them can be NaN.
+    bound = float(tile.query.abs().amax()) * float(tile.key.abs().amax()) * tile.key.shape[-1]
+    if bound < torch.finfo(lse.dtype).max and (tile.bias is None or not distinct(tile.bias).isnan().any()):
         return is_infinite
     return is_infinite | attention_scores(tile, lse.dtype).amax(-1).isnan()
 
