@@ -28,9 +28,9 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
             continue
         if value is function:
             patches.wrap(slot, translator(function, parameters, patches).wrap_function)
-            for path, names in _other_namespaces(patches):
+            for path, held in _holders(name, patches):
                 # A replacement from before the last disable() routes nothing either.
-                if name in names and without_replacements(names.get(name)) is function:
+                if without_replacements(held) is function:
                     note = f"{path} imported {slot.describe()} before enable(), and its calls are not routed"
                     patches.note(note)
         else:
@@ -38,7 +38,12 @@ def patch_model(module: ModuleType, patches: Patches) -> None:
     unserved.count_in(module, "rope", patches)
 
 
+@functools.lru_cache(maxsize=64)
+def _holders(name: str, patches: Patches) -> list[tuple[str, object]]:
+    """Search other modules for the name once for each ``enable()``. Later imports get the replacement."""
+    return [(path, names.get(name)) for path, names in _other_namespaces(patches) if name in names]
+
+
 @functools.lru_cache(maxsize=1)
 def _other_namespaces(patches: Patches) -> list[tuple[str, dict[str, object]]]:
-    """Lists them once for each ``enable()``. Later imports get the replacement."""
     return [(path, names) for path, _, names in namespaces() if not path.startswith("transformers.")]
