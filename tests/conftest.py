@@ -18,7 +18,7 @@ if importlib.metadata.version("transformers").startswith("4."):
 import rocm_accel
 from rocm_accel.ops.attention import readback
 from rocm_accel.routing import verdicts, vetting
-from tests.support import Routes
+from tests.support import Routes, shrink_heap
 
 pytest_plugins = ["tests.backend_fixtures", "tests.compile_fixtures", "tests.quick_interpreter"]
 torch.set_num_threads(1)
@@ -30,11 +30,9 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _small_heap():
-    """``enable()`` walks the heap too, to find models that were built before it."""
-    gc.collect()
-    gc.freeze()
+    shrink_heap()
 
 
 @pytest.fixture(autouse=True)

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -83,6 +84,12 @@ class Products(TorchDispatchMode):
         if op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
             self.flops += 2 * args[-2].numel() * args[-1].shape[1]
         return op(*args, **(kwargs or {}))
+
+
+def shrink_heap():
+    """``enable()`` walks the heap, to find models that were built before it. It skips what is frozen."""
+    gc.collect()
+    gc.freeze()
 
 
 def run_python(code, *, check=True, **variables):

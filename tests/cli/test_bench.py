@@ -13,7 +13,7 @@ from rocm_accel.cli.main import main
 from rocm_accel.measuring import session
 from rocm_accel.ops.rope.backends.pytorch import TorchRope
 from rocm_accel.ops.rope.backends.triton_backend import TritonRope
-from tests.support import ATTENTION
+from tests.support import ATTENTION, shrink_heap
 
 #: The cases are dealt out to this many tests, which can run side by side.
 PARTS = 8
@@ -28,6 +28,7 @@ def test_bench_runs_and_checks_every_case(capsys, monkeypatch, part):
     # These run in other processes, and give only their times.
     names = [name for name in names if name not in ("generate-first-call", "first-lora-step")]
     for name in names[part::PARTS]:
+        shrink_heap()
         stays_with_the_host = name.startswith(("fallback", "sdpa-fused"))
         with monkeypatch.context() as patch:
             if torch.cuda.is_available() and not stays_with_the_host:

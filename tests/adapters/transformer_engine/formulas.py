@@ -16,17 +16,22 @@ def rope(
     if tensor_format == "thd":
         sequences = t.split((cu_seqlens // cp_size).diff().tolist())
     else:
-        sequences = t.unbind(tensor_format.index("b"))
+        # Rows that share their positions are rotated together, since a test may have 2^16 of them.
+        rows = t if tensor_format == "sbhd" else t.transpose(0, 1)
+        sequences = [rows] if start_positions is None else rows.split(1, 1)
     rotated = []
     for number, x in enumerate(sequences):
         chunks = torch.arange(len(x) * cp_size, device=t.device).tensor_split(2 * cp_size)
         positions = torch.cat((chunks[cp_rank], chunks[-1 - cp_rank]))
-        angles = freqs[positions + (0 if start_positions is None else start_positions[number]), 0].to(t.dtype)
+        angles = freqs[positions + (0 if start_positions is None else start_positions[number])].to(t.dtype)
+        angles = angles[:, 0] if tensor_format == "thd" else angles
         x, rest = x[..., : angles.shape[-1]], x[..., angles.shape[-1] :]
         a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
         turned = torch.stack((-b, a), -1 if interleaved else -2).flatten(-2)
         rotated.append(torch.cat((x * angles.cos() + turned * angles.sin(), rest), -1))
-    return torch.cat(rotated) if tensor_format == "thd" else torch.stack(rotated, tensor_format.index("b"))
+    if tensor_format == "thd":
+        return torch.cat(rotated)
+    return torch.cat(rotated, 1).movedim(1, tensor_format.index("b")).contiguous()
 
 
 def attention(

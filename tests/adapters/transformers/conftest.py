@@ -4,6 +4,11 @@ import rocm_accel
 from tests.support import ATTENTION
 
 
+def pytest_collection_modifyitems(items):
+    """Each ``enable()`` patches every model that has been imported, so the file with the most runs last."""
+    items.sort(key=lambda item: item.nodeid.startswith("tests/adapters/transformers/test_models.py"))
+
+
 @pytest.fixture
 def enable(device):
     """Routes everything that can be served. On a GPU, calls this small are otherwise left to the host."""
