@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from rocm_accel.ops.attention.backends.aten_tiles import TiledKernel
-from rocm_accel.ops.attention.bias import distinct
 from rocm_accel.ops.attention.call import CAUSAL, AttentionCall, AttentionGradients, AttentionResult
 from rocm_accel.ops.attention.reference import attention_scores
 from rocm_accel.system import devices
@@ -26,8 +25,7 @@ class CpuKernel(TiledKernel):
             scale=tile.scale,
         )
         is_lost = _rows_of_nan(tile, lse)
-        if is_lost.any():
-            out, lse = out.masked_fill(is_lost[..., None], torch.nan), lse.masked_fill(is_lost, torch.nan)
+        out, lse = out.masked_fill(is_lost[..., None], torch.nan), lse.masked_fill(is_lost, torch.nan)
         return AttentionResult(out.transpose(1, 2), lse)
 
     def backward_tile(
@@ -56,15 +54,19 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
 
 
 def _rows_of_nan(tile: AttentionCall, lse: Tensor) -> Tensor:
-    """The op may give zeros where a score is infinite, and take a row of NaN scores for a hidden one."""
-    is_infinite = lse.isposinf()
-    if not (lse == 0).any():
-        return is_infinite
-    # The scores are quadratic in size, so they are made only if one of them can be NaN.
-    bound = float(tile.query.abs().amax()) * float(tile.key.abs().amax()) * tile.key.shape[-1]
-    if bound < torch.finfo(lse.dtype).max and (tile.bias is None or not distinct(tile.bias).isnan().any()):
-        return is_infinite
-    return is_infinite | attention_scores(tile, lse.dtype).amax(-1).isnan()
+    """The op may give zeros where a score is infinite, and take a row of NaN scores for a hidden one.
+
+    It then gives an ``lse`` of zero too, so the score of one visible key has to tell the two apart.
+    """
+    query, key = _heads_first(tile.query, tile.key)
+    bias, seen = (
+        (lse.new_zeros(()), torch.zeros_like(lse, dtype=torch.long))
+        if tile.bias is None
+        else tile.bias.max(-1)
+    )
+    index = seen.reshape(*key.shape[:2], -1, 1).expand(-1, -1, -1, key.shape[-1])
+    score = (query.to(lse.dtype) * key.gather(2, index).view(query.shape)).sum(-1) + bias
+    return lse.isposinf() | ((lse == 0) & score.isnan())
 
 
 def _bias_gradient(tile: AttentionCall, result: AttentionResult, grad_out: Tensor) -> Tensor:
