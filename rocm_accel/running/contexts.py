@@ -64,7 +64,7 @@ class _Contexts(threading.local):
     is_sdpa_kernel_chosen = staticmethod(_is_sdpa_kernel_chosen)
     forward_ad_level = staticmethod(functools.partial(_forward_ad_level or (lambda _: -1), forward_ad))
     foreign_kernel = staticmethod(foreign_kernel)
-    #: In a recomputation, the kinds of mode around its forward pass count in place of those around it.
+    #: In a recomputation, the modes around the forward pass count in place of those around the backward.
     modes_around_forward: Sequence[type] = ()
     modes_around_backward: Sequence[Any] = ()
 

@@ -117,6 +117,16 @@ def test_scores_that_overflow_give_nan(routes):
     assert routes.calls("attention") == {"torch": 1}
 
 
+def test_keys_of_nan_behind_an_infinite_one_give_nan(routes):
+    query, key, value = inputs("cpu", key=(2, 2, 4, 16), dtype=torch.float32)
+    query[..., 0], key[0, 1, 0, 0], key[0, 1, 1:] = 1, -torch.inf, torch.nan
+    stock = on_math(query, key, value, enable_gqa=True)
+    rocm_accel.enable(anywhere=True)
+    assert stock[0, 2:].isnan().all()
+    torch.testing.assert_close(on_math(query, key, value, enable_gqa=True), stock, equal_nan=True)
+    assert routes.calls("attention") == {"torch": 1}
+
+
 def test_a_learned_bias_of_zeros_gets_its_gradient(device, routes, own_attention):
     compare(on_math, [*inputs(device), torch.zeros(4, 24, 24, device=device, dtype=torch.float16)])
     assert routes.calls("attention") == {ATTENTION: 1}

@@ -66,7 +66,9 @@ def _rows_of_nan(tile: AttentionCall, lse: Tensor) -> Tensor:
     )
     index = seen.reshape(*key.shape[:2], -1, 1).expand(-1, -1, -1, key.shape[-1])
     score = (query.to(lse.dtype) * key.gather(2, index).view(query.shape)).sum(-1) + bias
-    return lse.isposinf() | ((lse == 0) & score.isnan())
+    # That one score may be -inf, while the other keys hold NaNs.
+    has_nan_key = key.amax((2, 3)).isnan().repeat_interleave(query.shape[1] // key.shape[1], 1)
+    return lse.isposinf() | ((lse == 0) & (score.isnan() | has_nan_key[..., None]))
 
 
 def _bias_gradient(tile: AttentionCall, result: AttentionResult, grad_out: Tensor) -> Tensor:
